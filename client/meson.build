@@ -2,6 +2,7 @@ libmoe_inc = include_directories('include')
 libmoe_symbols = meson.current_source_dir() / 'lib/libmoe.sym'
 
 libmoe = shared_library('moe',
+  'lib/admin.c',
   'lib/buffer.c',
   'lib/call.c',
   'lib/client.c',
@@ -31,6 +32,11 @@ import('pkgconfig').generate(
 
 moectl_sources = files(
   'moectl/bench.c',
+  'moectl/change.c',
+  'moectl/doctor.c',
+  'moectl/doctor_daemon.c',
+  'moectl/doctor_gpu.c',
+  'moectl/doctor_socket.c',
   'moectl/document.c',
   'moectl/heat_map.c',
   'moectl/inspect.c',
@@ -48,7 +54,10 @@ moectl_sources = files(
 )
 
 moectl = executable('moectl', moectl_sources,
-  dependencies: [checkpoint_dep, common_dep, dependency('ncursesw'), json_dep, libmoe_dep],
+  dependencies: [
+    checkpoint_dep, common_dep, dependency('ncursesw'), json_dep, libmoe_dep, proto_dep,
+    have_cuda ? cuda_driver_dep : [],
+  ],
   install: true,
   install_rpath: '$ORIGIN/..' / get_option('libdir'),
 )

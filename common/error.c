@@ -30,6 +30,14 @@ void error_prefix(struct error *err, const char *format, ...)
 	error_format(err, cause.code, "%s: %s", context, cause.message);
 }
 
+void error_append(struct error *err, const char *text)
+{
+	size_t used = err ? strlen(err->message) : 0;
+
+	if (err)
+		snprintf(err->message + used, sizeof err->message - used, "%s", text);
+}
+
 void name_list_add(struct name_list *list, const char *name)
 {
 	size_t used = strlen(list->text);

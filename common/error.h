@@ -16,6 +16,8 @@ void error_format(struct error *err, int code, const char *format, ...) __attrib
 /* Puts "context: " before the message. */
 void error_prefix(struct error *err, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+void error_append(struct error *err, const char *text);
+
 /* "a, b, c", for a message that says what could have been asked for. Starts zeroed; a long list is cut short. */
 struct name_list {
 	char text[sizeof(struct error)];

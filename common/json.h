@@ -1,6 +1,7 @@
 /* Builds JSON with json-c. A NULL parent, which is how a failed allocation shows, takes its children with it. */
 #pragma once
 
+#include <errno.h>
 #include <inttypes.h>
 #include <json-c/json.h>
 #include <math.h>
@@ -51,11 +52,19 @@ static inline void json_add_counts(json_object *parent, const char *key, const u
 		json_add_count(array, NULL, counts[i]);
 }
 
-/* Frees the document and returns its text, to be freed; or NULL. */
+/* json-c leaves out what it has no memory for, and only errno tells. So call nothing that sets errno until the finish.
+ */
+static inline json_object *json_start(void)
+{
+	errno = 0;
+	return json_object_new_object();
+}
+
+/* Frees the document and returns its text, to be freed; or NULL if it is not whole. */
 static inline char *json_finish(json_object *root)
 {
 	const char *text = root ? json_object_to_json_string_ext(root, JSON_FLAGS) : NULL;
-	char *copy = text ? strdup(text) : NULL;
+	char *copy = text && errno != ENOMEM ? strdup(text) : NULL;
 
 	json_object_put(root);
 	return copy;

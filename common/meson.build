@@ -1,5 +1,8 @@
 common_dep = declare_dependency(
-  link_with: static_library('common', 'dtype.c', 'error.c', 'log.c', 'text.c', include_directories: root_inc),
+  link_with: static_library('common',
+    'dtype.c', 'error.c', 'log.c', 'machine.c', 'source.c', 'text.c',
+    include_directories: root_inc,
+  ),
   include_directories: root_inc,
   dependencies: [m_dep, threads_dep],
 )

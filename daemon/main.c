@@ -3,48 +3,91 @@
 #include <sys/resource.h>
 
 #include "common/log.h"
-#include "daemon/config.h"
-#include "daemon/load.h"
-#include "daemon/server/listener.h"
+#include "daemon/catalog/change.h"
 #include "daemon/server/server.h"
 
-#define EXIT_USAGE 2
+#define EXIT_USAGE 2 /* for which the service is not restarted */
 
 static int open_backend(const struct config *config, struct backend **ret, struct error *err)
 {
 	const struct backend_options options = {
 		.max_rows = config->max_batch_tokens,
 		.threads = config->threads,
-		.isa = config->cpu_kernels,
-		.ordinal = config->ordinal,
+		.isa = *config->cpu_kernels ? config->cpu_kernels : NULL,
+		.ordinal = config->device.ordinal,
 	};
 
-	if (config->device != DEVICE_CPU) {
+	if (config->device.kind != DEVICE_CPU) {
 		int r = cuda_backend_open(&options, ret, err);
 
-		if (r != -ENODEV || config->device == DEVICE_CUDA)
+		if (r != -ENODEV || config->device.kind == DEVICE_CUDA)
 			return r;
 		log_info("not using a GPU: %s", err->message);
 	}
 	return cpu_backend_open(&options, ret, err);
 }
 
-static int load_and_serve(const struct config *config, const struct listeners *listeners, struct error *err)
+static int serve_on(struct config *config, const struct listeners *listeners, struct error *err)
 {
-	struct catalog catalog = { 0 };
 	struct backend *backend;
+	struct server server;
 
 	int r = open_backend(config, &backend, err);
 	if (r < 0)
 		return r;
 	log_info("using %s: %s", backend->device, backend->description);
 
-	r = catalog_load(&catalog, config, backend, err);
-	if (r == 0)
-		r = server_run(config, &catalog, backend, listeners, err);
-	catalog_unload(&catalog);
+	r = server_open(&server, config, backend, listeners, err);
+	if (r == 0) {
+		r = server_run(&server, err);
+		server_close(&server);
+	}
 	backend->ops->close(backend);
 	return r;
+}
+
+/* Listening comes first, so that a socket in use is found before minutes of loading. Early clients wait. */
+static int serve(struct config *config, struct error *err)
+{
+	struct listeners listeners;
+
+	int r = listeners_open(&listeners, config, err);
+	if (r == 0) {
+		r = serve_on(config, &listeners, err);
+		listeners_close(&listeners);
+	}
+	if (r < 0)
+		service_failed(err);
+	return r;
+}
+
+/* Touches no socket and no device, so it is safe beside a running daemon. */
+static int check(const struct config *config, struct error *err)
+{
+	struct change change = { .wanted = &config->roster };
+	const struct adapter *adapter;
+	const struct model *model;
+	struct catalog empty;
+
+	catalog_init(&empty, NULL);
+	load_init(&change.load, NULL);
+	change.load.options = config->loading;
+
+	int r = listeners_check(config, err);
+	if (r == 0)
+		r = change_prepare(&change, &empty, err);
+	if (r < 0)
+		return r;
+	TAILQ_FOREACH (model, &change.load.stock.models, link)
+		printf("model %s: %zu MoE layers of %s\n", model->held.source.name, model->n_layers,
+		       model->config.model_type);
+	TAILQ_FOREACH (adapter, &change.load.stock.adapters, link)
+		printf("adapter %s of %s: rank %u\n", adapter->held.source.name, adapter->model->held.source.name,
+		       adapter->rank);
+	printf("%s: no problem found; %s %.1f MB of weights\n", *config->file ? config->file : "the options",
+	       config->roster.count ? "about" : "no model, so", (double)change.load.need.weights / 1e6);
+	stock_clear(&change.load.stock);
+	return 0;
 }
 
 /* Each client costs a descriptor, and the usual soft limit of 1024 exists only for select(). */
@@ -58,35 +101,37 @@ static void raise_file_limit(void)
 	}
 }
 
+static int run(struct config *config, struct error *err)
+{
+	if (config->help) {
+		config_print_help(stdout);
+		return 0;
+	}
+	if (config->version) {
+		puts("moed " MOED_VERSION);
+		return 0;
+	}
+	log_set_level(config->log_level);
+	raise_file_limit();
+	if (config->check)
+		return check(config, err);
+	signal(SIGPIPE, SIG_IGN);
+	signal(SIGHUP, SIG_IGN); /* until the loop takes it */
+	return serve(config, err);
+}
+
 int main(int argc, char **argv)
 {
 	struct config config;
-	struct listeners listeners;
 	struct error err;
+	int status = EXIT_SUCCESS;
 
-	if (config_from_arguments(argc, argv, &config, &err) < 0) {
-		log_error("%s (see moed --help)", err.message);
-		return EXIT_USAGE;
-	}
-	if (config.help) {
-		config_print_help(stdout);
-		return EXIT_SUCCESS;
-	}
-	if (config.version) {
-		puts("moed " MOED_VERSION);
-		return EXIT_SUCCESS;
-	}
-
-	signal(SIGPIPE, SIG_IGN);
-	raise_file_limit();
-
-	/* Listening comes first, so that a socket in use is found before minutes of loading. Early clients wait. */
-	int r = listeners_open(&listeners, &config, &err);
-	if (r == 0) {
-		r = load_and_serve(&config, &listeners, &err);
-		listeners_close(&listeners);
-	}
-	if (r < 0)
+	if (config_read(&config, argc, argv, &err) < 0)
+		status = EXIT_USAGE;
+	else if (run(&config, &err) < 0)
+		status = EXIT_FAILURE;
+	if (status != EXIT_SUCCESS)
 		log_error("%s", err.message);
-	return r < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+	config_free(&config);
+	return status;
 }

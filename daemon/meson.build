@@ -2,10 +2,15 @@ json_dep = dependency('json-c')
 
 subdir('checkpoint')
 
+inih_dep = dependency('inih')
+
 # What has no need of the event loop, so that the unit tests can link it.
 daemon_core_dep = declare_dependency(
   link_with: static_library('daemon_core',
-    'config.c',
+    'config/config.c',
+    'config/file.c',
+    'config/roster.c',
+    'config/settings.c',
     'sched/convoy.c',
     'sched/cost.c',
     'sched/sched.c',
@@ -13,37 +18,49 @@ daemon_core_dep = declare_dependency(
     'telemetry/layer_meter.c',
     'telemetry/meter.c',
     'telemetry/routing.c',
-    dependencies: common_dep,
+    c_args: '-DHAVE_INI_VARIABLES=@0@'.format(cc.has_header_symbol('ini.h', 'ini_max_line').to_int()),
+    dependencies: [common_dep, inih_dep],
   ),
-  dependencies: common_dep,
+  dependencies: [common_dep, inih_dep],
 )
 
-moed = executable('moed',
-  'catalog.c',
-  'engine/engine.c',
-  'load.c',
-  'main.c',
-  'server/accounts.c',
-  'server/call.c',
-  'server/command.c',
-  'server/connection.c',
-  'server/dispatcher.c',
-  'server/exporter.c',
-  'server/gate.c',
-  'server/listener.c',
-  'server/memfd.c',
-  'server/quota.c',
-  'server/request.c',
-  'server/resource.c',
-  'server/server.c',
-  'server/timer.c',
-  'server/topic.c',
-  'telemetry/documents.c',
-  'telemetry/metrics.c',
-  'telemetry/stats.c',
-  dependencies: [
-    checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, json_dep, proto_dep,
-    dependency('libmicrohttpd'), dependency('libuv'),
-  ],
-  install: true,
+daemon_needs = [
+  checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, json_dep, proto_dep,
+  dependency('libmicrohttpd'), dependency('libsystemd'), dependency('libuv'),
+]
+daemon_dep = declare_dependency(
+  link_with: static_library('daemon',
+    'catalog/catalog.c',
+    'catalog/change.c',
+    'catalog/load.c',
+    'engine/engine.c',
+    'server/accounts.c',
+    'server/call.c',
+    'server/closer.c',
+    'server/command.c',
+    'server/connection.c',
+    'server/dispatcher.c',
+    'server/exporter.c',
+    'server/gate.c',
+    'server/listener.c',
+    'server/memfd.c',
+    'server/order.c',
+    'server/quota.c',
+    'server/request.c',
+    'server/resource.c',
+    'server/server.c',
+    'server/service.c',
+    'server/socket_file.c',
+    'server/steward.c',
+    'server/timer.c',
+    'server/topic.c',
+    'telemetry/documents.c',
+    'telemetry/metrics.c',
+    'telemetry/stats.c',
+    dependencies: daemon_needs,
+  ),
+  dependencies: daemon_needs,
 )
+
+moed_main = files('main.c')
+moed = executable('moed', moed_main, dependencies: daemon_dep, install: true)

@@ -60,7 +60,7 @@ struct segment {
 	struct view given_logits;	/* [rows][experts], for `health` alone; only with OP_EXPERTS, and optional */
 	const struct backend_adapter *const *adapters; /* [rows], each of this layer or NULL; or NULL for none */
 
-	/* Set by run(), to host memory that is valid until the next run() or load(). */
+	/* Set by run(), to host memory that is valid until the next run(). */
 	const int32_t *used_ids; /* [rows][top_k]. A caller's ids are saturated to 32 bits but otherwise as given; the
 				  * slot of one outside the layer added nothing, whatever its weight */
 	const float *logits;	 /* [rows][experts], if wanted and the router ran; otherwise NULL */
@@ -94,7 +94,12 @@ struct backend {
 	uint8_t uuid[DEVICE_UUID_SIZE]; /* of a GPU; otherwise zero */
 	uint32_t knee;	  /* about as many rows for one expert as take as long to compute as its weights do to read */
 	bool time_sliced; /* clients most likely use it too, and it runs one process at a time */
-	uint64_t scratch_bytes; /* reserved on the device; grows in load() */
+	uint64_t scratch_bytes; /* reserved on the device. It grows in load(), so do not read it meanwhile */
+};
+
+/* In bytes of the device's memory. All layers share one scratch, as large as the largest of them needs. */
+struct backend_need {
+	uint64_t weights, scratch;
 };
 
 struct backend_layer {
@@ -110,8 +115,13 @@ struct backend_event;
 
 /* -ENOTRECOVERABLE from any function means that the device is lost to this process. */
 struct backend_ops {
-	/* These six may be called from any thread, but only one at a time. */
 	void (*close)(struct backend *backend);
+
+	/* These six may be called from any thread, during run() too, but only one at a time. */
+	int (*free_memory)(struct backend *backend, uint64_t *ret, struct error *err);
+	/* Checks a layer and says what load() would take. Reads no matrix, and keeps nothing. */
+	int (*measure)(struct backend *backend, const struct layer_desc *desc, struct backend_need *ret,
+		       struct error *err);
 	/* Packs the weights and grows the scratch memory to fit the layer. Keeps no pointer into *desc. */
 	int (*load)(struct backend *backend, const struct layer_desc *desc, struct backend_layer **ret,
 		    struct error *err);
@@ -120,8 +130,9 @@ struct backend_ops {
 	int (*load_adapter)(struct backend *backend, const struct backend_layer *layer, const struct adapter_desc *desc,
 			    struct backend_adapter **ret, struct error *err);
 	void (*unload_adapter)(struct backend *backend, struct backend_adapter *adapter);
-	/* Runs 1 to BATCH_MAX_SEGMENTS segments, within max_rows and max_slots, as one batch. Allocates nothing, and
-	 * returns once other processes can see the outputs. */
+
+	/* Runs 1 to BATCH_MAX_SEGMENTS segments, within max_rows and max_slots, as one batch; from any thread, but one
+	 * at a time. Allocates nothing, and returns once other processes can see the outputs. */
 	int (*run)(struct backend *backend, const struct backend_layer *layer, struct segment *segments,
 		   size_t n_segments, struct error *err);
 

@@ -3,12 +3,16 @@
 #include <endian.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/util.h"
 
 #define INPUT_MIN_CAPACITY 4096
+
+/* The kernel's limit. It would close those that do not fit itself, in the thread that reads. */
+#define MESSAGE_MAX_FDS 253
 
 struct header {
 	uint32_t size, n_fds;
@@ -24,7 +28,7 @@ struct unsent_frame {
 
 union control {
 	struct cmsghdr align;
-	char bytes[CMSG_SPACE(CHANNEL_MAX_FDS * sizeof(int))];
+	char bytes[CMSG_SPACE(MESSAGE_MAX_FDS * sizeof(int))];
 };
 
 int socket_address(const char *path, struct sockaddr_un *ret, struct error *err)
@@ -41,9 +45,14 @@ int socket_address(const char *path, struct sockaddr_un *ret, struct error *err)
 	return 0;
 }
 
+static void close_now(int fd)
+{
+	close(fd);
+}
+
 void channel_init(struct channel *channel, int socket, uint32_t max_frame)
 {
-	*channel = (struct channel){ .socket = socket, .max_frame = max_frame };
+	*channel = (struct channel){ .socket = socket, .max_frame = max_frame, .discard = close_now };
 	STAILQ_INIT(&channel->output);
 }
 
@@ -65,9 +74,16 @@ void channel_close(struct channel *channel)
 	}
 	for (size_t i = 0; i < channel->n_fds; i++)
 		if (channel->fds[i] >= 0)
-			close(channel->fds[i]);
+			channel->discard(channel->fds[i]);
 	free(channel->input);
-	close(channel->socket);
+
+	int unread = 0;
+	if (channel->discard != close_now && ioctl(channel->socket, FIONREAD, &unread) == 0 && unread) {
+		shutdown(channel->socket, SHUT_RDWR);
+		channel->discard(channel->socket);
+	} else {
+		close(channel->socket);
+	}
 	channel_init(channel, -1, 0);
 }
 
@@ -117,7 +133,7 @@ static int keep_fds(struct channel *channel, struct msghdr *message, struct erro
 			if (channel->n_fds < CHANNEL_MAX_FDS) {
 				channel->fds[channel->n_fds++] = fd;
 			} else {
-				close(fd);
+				channel->discard(fd);
 				lost = true;
 			}
 		}
@@ -184,11 +200,12 @@ int channel_next(struct channel *channel, struct frame *ret, struct error *err)
 
 static ssize_t send_frame(int socket, struct unsent_frame *frame)
 {
-	union control control = { 0 };
+	union control control;
 	struct iovec rest = { frame->bytes + frame->sent, frame->size - frame->sent };
 	struct msghdr message = { .msg_iov = &rest, .msg_iovlen = 1 };
 
 	if (frame->fd >= 0) {
+		memset(&control, 0, CMSG_SPACE(sizeof(int)));
 		control.align.cmsg_level = SOL_SOCKET;
 		control.align.cmsg_type = SCM_RIGHTS;
 		control.align.cmsg_len = CMSG_LEN(sizeof(int));

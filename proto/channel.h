@@ -12,7 +12,6 @@
 #include "common/error.h"
 
 #define PROTOCOL_VERSION 1
-#define ADMIN_SOCKET_SUFFIX ".admin"
 #define FRAME_HEADER_SIZE 8
 #define COMMAND_MAX_SIZE (64u << 10)
 #define REPLY_MAX_SIZE (256u << 20)
@@ -29,7 +28,8 @@ struct frame {
 
 struct channel {
 	int socket;
-	uint32_t max_frame; /* that the peer may send */
+	uint32_t max_frame;	 /* that the peer may send */
+	void (*discard)(int fd); /* closes a descriptor of the peer's, or a socket that may hold some */
 
 	uint8_t *input; /* bytes [consumed, filled) are unparsed */
 	size_t consumed, filled, capacity;

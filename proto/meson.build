@@ -7,7 +7,9 @@ messages = custom_target('messages',
 )
 
 proto_dep = declare_dependency(
-  link_with: static_library('proto', 'channel.c', 'uuid.c', messages, dependencies: [common_dep, protobuf_dep]),
+  link_with: static_library('proto', 'channel.c', 'paths.c', 'uuid.c', messages,
+    dependencies: [common_dep, protobuf_dep],
+  ),
   sources: messages[1],
   dependencies: [common_dep, protobuf_dep],
 )

@@ -37,8 +37,8 @@ need_packages() {
 }
 
 need_build_packages() {
-	need_packages build-essential meson ninja-build pkg-config protobuf-c-compiler libprotobuf-c-dev libuv1-dev \
-		libjson-c-dev libmicrohttpd-dev libncurses-dev libpcre2-dev libpthreadpool-dev
+	need_packages build-essential help2man meson ninja-build pkg-config protobuf-c-compiler libprotobuf-c-dev libuv1-dev \
+		libinih-dev libjson-c-dev libmicrohttpd-dev libncurses-dev libpcre2-dev libpthreadpool-dev libsystemd-dev
 }
 
 # need_python REQUIREMENTS [PIP_OPTION...] installs into .venv, and puts that on PATH.

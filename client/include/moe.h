@@ -24,6 +24,7 @@ extern "C" {
 #endif
 
 #define MOE_DEFAULT_SOCKET "/run/moed/moed.sock"
+#define MOE_DEFAULT_ADMIN_SOCKET "/run/moed-admin/moed.sock"
 
 /* A wait's timeout is in milliseconds, as in poll(). */
 #define MOE_FOREVER (-1)
@@ -155,6 +156,31 @@ void moe_adapter_close(struct moe_adapter *adapter);
 
 /* Valid until the adapter is closed. */
 const struct moe_adapter_info *moe_adapter_describe(const struct moe_adapter *adapter);
+
+/* ---- Changing what is served ----
+ * Only a client of the admin socket may; others get -EPERM. A change happens whole or not at all, and the daemon serves
+ * on meanwhile. Requests in flight finish on the old weights, and old handles fail with -ESTALE.
+ *
+ * These wait as long as it takes, through any signal. Unless ret is NULL, *ret gets a JSON document of what changed, as
+ * `moectl load --json` prints it; release it with free(). */
+
+struct moe_source {
+	uint32_t size;
+	uint32_t flags;	     /* none yet */
+	const char *model;   /* NULL selects the folder's own name or, for an adapter, the only model */
+	const char *adapter; /* the name of an adapter of that model; NULL for the model itself */
+	const char *folder;  /* or a hub id, as the daemon sees it; NULL for an unload */
+};
+
+/* Takes the place of any model or adapter of the same name. A model's adapters are read again for its successor.
+ * Returns -ENOMEM, with the sizes, if it will not fit beside what is loaded. */
+int moe_load(struct moe_client *client, const struct moe_source *source, char **ret, struct moe_error *err);
+
+/* Returns once the memory is free. A model takes its adapters with it. */
+int moe_unload(struct moe_client *client, const struct moe_source *source, char **ret, struct moe_error *err);
+
+/* Has the daemon read its options again, as SIGHUP does. */
+int moe_reload(struct moe_client *client, char **ret, struct moe_error *err);
 
 /* ---- Buffers ----
  * Making one is slow next to a request: make a few and reuse them. The CUDA kinds need a daemon on a GPU that this

@@ -6,6 +6,8 @@
 #include <sys/time.h>
 #include <unistd.h>
 
+#include "proto/paths.h"
+
 #define DEFAULT_TIMEOUT_MS 30000
 
 const char *moe_version(void)
@@ -94,7 +96,9 @@ static int connect_socket(const char *path, int32_t timeout_ms, struct error *er
 	r = errno == EAGAIN ? -ETIMEDOUT : -errno;
 	close(fd);
 	return error_set(err, r, "cannot connect to %s: %s%s", path, strerror(-r),
-			 r == -ENOENT || r == -ECONNREFUSED ? " (is moed running?)" : "");
+			 r == -ENOENT || r == -ECONNREFUSED ? " (is moed running?)"
+			 : r == -EACCES			    ? " (`moectl doctor` says who may)"
+							    : "");
 }
 
 static int greet(struct moe_client *client, const char *name, struct error *err)
@@ -139,14 +143,13 @@ static int read_options(const struct moe_connect_options *given, struct moe_conn
 int moe_connect(const char *path, const struct moe_connect_options *options, struct moe_client **ret,
 		struct moe_error *err)
 {
-	const char *from_environment = secure_getenv("MOED_SOCKET");
 	struct moe_connect_options settings;
 
 	int r = read_options(options, &settings, as_error(err));
 	if (r < 0)
 		return r;
 	if (!path)
-		path = from_environment && *from_environment ? from_environment : MOE_DEFAULT_SOCKET;
+		path = client_socket_path(NULL);
 	int fd = connect_socket(path, settings.timeout_ms, as_error(err));
 	if (fd < 0)
 		return fd;

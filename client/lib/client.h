@@ -167,6 +167,10 @@ void exchange_clear(struct moe_client *client, struct exchange *exchange);
 int exchange_call(struct moe_client *client, Moe__Command *command, int fd, Moe__Reply__BodyCase expected,
 		  struct exchange *ret, struct error *err);
 
+/* ---- topic.c ---- */
+
+int copy_json(const Moe__Document *document, char **ret, struct error *err);
+
 /* ---- resource.c ---- */
 
 /* Opens the daemon's GPU, if the daemon offers the feature. */

@@ -10,7 +10,7 @@ struct moe_subscription {
 	uint64_t seen; /* samples, whether given or lost */
 };
 
-static int copy_json(const Moe__Document *document, char **ret, struct error *err)
+int copy_json(const Moe__Document *document, char **ret, struct error *err)
 {
 	char *json = strdup(document->json);
 

@@ -64,7 +64,7 @@ static int add_model(json_object *root, struct checkpoint *checkpoint, struct er
 static int add_adapter(json_object *root, const struct checkpoint *checkpoint, struct error *err)
 {
 	struct checkpoint_adapter *adapter;
-	int r = adapter_open(checkpoint, adapter_name, &adapter, err);
+	int r = adapter_open(checkpoint_config(checkpoint), adapter_name, &adapter, err);
 
 	if (r < 0)
 		return r;

@@ -13,18 +13,22 @@
 #define FIRST_FLAG_VALUE 256 /* what getopt returns for the first flag: above every character */
 
 static const struct command *const commands[] = {
-	&wait_command, &run_command,	&bench_command,	  &synth_command,   &stats_command,
-	&top_command,  &models_command, &clients_command, &inspect_command,
+	&wait_command,	  &doctor_command, &stats_command,  &top_command,    &models_command,
+	&clients_command, &load_command,   &unload_command, &reload_command, &inspect_command,
+	&run_command,	  &bench_command,  &synth_command,
 };
 
 static struct globals globals;
-static bool help, version;
+static bool help, help_all, version;
 
 static const struct flag global_flags[] = {
 	{ "socket", "PATH", "the daemon's socket (default $MOED_SOCKET, or " MOE_DEFAULT_SOCKET ")",
 	  .text = &globals.socket },
+	{ "admin-socket", "PATH", "its admin socket (default $MOED_ADMIN_SOCKET, or the one that goes with the socket)",
+	  .text = &globals.admin_socket },
 	{ "model", "NAME", "may be left out when the daemon serves one model", .text = &globals.model },
 	{ "help", NULL, "show this and exit", .on = &help },
+	{ "help-all", NULL, "show the options of every command and exit", .on = &help_all },
 	{ "version", NULL, "show the version and exit", .on = &version },
 	{ NULL },
 };
@@ -34,7 +38,7 @@ static void print_flags(const struct flag *flags)
 	for (const struct flag *flag = flags; flag && flag->name; flag++) {
 		int width = printf("  --%s %s", flag->name, flag->value ? flag->value : "");
 
-		printf("%*s%s\n", MAX(22 - width, 1), "", flag->help);
+		printf("%*s%s\n", MAX(23 - width, 2), "", flag->help);
 	}
 }
 
@@ -51,6 +55,21 @@ static void print_help(const struct command *command)
 		puts("\nOptions:");
 	}
 	print_flags(global_flags);
+}
+
+/* In the form from which help2man makes the manual page. */
+static void print_all_help(void)
+{
+	puts("Usage: moectl [OPTION...] COMMAND\n\nOperates and tests a moed daemon.\n\nOptions:");
+	print_flags(global_flags);
+	puts("\n*Commands*");
+	for (size_t i = 0; i < ARRAY_SIZE(commands); i++) {
+		const struct command *command = commands[i];
+
+		printf("\n%s%s%s:\n\n%s.\n\n", command->name, command->operands ? " " : "",
+		       command->operands ? command->operands : "", command->summary);
+		print_flags(command->flags);
+	}
 }
 
 static int set_choice(const struct flag *flag, const char *text, struct error *err)
@@ -145,7 +164,7 @@ static int parse(int argc, char **argv, const struct command **ret, char ***ret_
 		optind++;
 	}
 	if (optind == argc)
-		return help || version ? 0 : error_set(err, -EINVAL, "name a command");
+		return help || help_all || version ? 0 : error_set(err, -EINVAL, "name a command");
 
 	argc -= optind;
 	argv += optind;
@@ -174,6 +193,8 @@ int main(int argc, char **argv)
 	int r = 0;
 	if (version)
 		puts("moectl " MOED_VERSION);
+	else if (help_all)
+		print_all_help();
 	else if (help || !command)
 		print_help(command);
 	else

@@ -7,8 +7,9 @@
 
 /* Options that every command takes, before or after its name. */
 struct globals {
-	const char *socket; /* NULL selects libmoe's default */
-	const char *model;  /* NULL selects the only one */
+	const char *socket;	  /* NULL selects libmoe's default */
+	const char *admin_socket; /* NULL selects the one that goes with it */
+	const char *model;	  /* NULL selects the only one */
 };
 
 /* A command's option, and where its value goes. */
@@ -34,5 +35,6 @@ struct command {
 	int (*run)(const struct globals *globals, char **operands, struct error *err);
 };
 
-extern const struct command bench_command, clients_command, inspect_command, models_command, run_command, stats_command,
-	synth_command, top_command, wait_command;
+extern const struct command bench_command, clients_command, doctor_command, inspect_command, load_command,
+	models_command, reload_command, run_command, stats_command, synth_command, top_command, unload_command,
+	wait_command;

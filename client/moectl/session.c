@@ -1,10 +1,8 @@
 #include "client/moectl/session.h"
 
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-
-#include "proto/channel.h"
+#include <unistd.h>
 
 const char *const buffer_kinds[] = { "host", "cuda-ipc", "cuda-vmm", NULL };
 
@@ -29,15 +27,37 @@ int check_model(const struct globals *globals, struct moe_client *client, struct
 	return r;
 }
 
+struct path find_admin_socket(const struct globals *globals)
+{
+	const char *given = globals->admin_socket ? globals->admin_socket : getenv("MOED_ADMIN_SOCKET");
+	const char *clients = client_socket_path(globals->socket);
+	struct path path = admin_socket_beside(clients), apart = admin_socket_apart(clients);
+
+	if (given && *given)
+		snprintf(path.text, sizeof path.text, "%s", given);
+	else if (*apart.text && access(path.text, F_OK) < 0)
+		path = apart;
+	return path;
+}
+
+int connect_to_admin(const struct globals *globals, int32_t timeout_ms, struct moe_client **ret, struct error *err)
+{
+	const struct moe_connect_options options = { sizeof options, timeout_ms };
+
+	int r = moe_connect(find_admin_socket(globals).text, &options, ret, MOE_ERROR(err));
+	if (r == -EACCES)
+		error_format(err, r, "only root and the daemon's user may use the admin socket %s; try sudo",
+			     find_admin_socket(globals).text);
+	else if (r == -ENOENT)
+		error_append(err, "; this command needs the admin socket, which --admin-socket names");
+	return r;
+}
+
 int connect_as_operator(const struct globals *globals, struct moe_client **ret, struct error *err)
 {
-	const char *socket = globals->socket ? globals->socket : getenv("MOED_SOCKET");
-	char admin[PATH_MAX];
+	int r = connect_to_admin(globals, 0, ret, err);
 
-	snprintf(admin, sizeof admin, "%s" ADMIN_SOCKET_SUFFIX, socket && *socket ? socket : MOE_DEFAULT_SOCKET);
-
-	int r = moe_connect(admin, NULL, ret, MOE_ERROR(err));
-	if (r < 0 && r != -ETIMEDOUT) /* that is a daemon which is still loading */
+	if (r < 0 && r != -ETIMEDOUT && !globals->admin_socket) /* a timeout is a daemon that is still loading */
 		r = moe_connect(globals->socket, NULL, ret, MOE_ERROR(err));
 	return r < 0 ? r : check_model(globals, *ret, err);
 }

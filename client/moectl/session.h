@@ -5,6 +5,7 @@
 
 #include "client/moectl/moectl.h"
 #include "common/json.h"
+#include "proto/paths.h"
 
 /* The two structs have one layout. */
 #define MOE_ERROR(err) ((struct moe_error *)(err))
@@ -29,7 +30,12 @@ int session_open(struct session *session, const struct globals *globals, struct 
 /* With --model, a daemon that lacks that model is an error, and the client is then disconnected. */
 int check_model(const struct globals *globals, struct moe_client *client, struct error *err);
 
-/* Connects through the admin socket beside the clients', if this user may, and checks the model. */
+/* The one that is given, or else the one that goes with the clients' socket. */
+struct path find_admin_socket(const struct globals *globals);
+
+int connect_to_admin(const struct globals *globals, int32_t timeout_ms, struct moe_client **ret, struct error *err);
+
+/* Connects through the admin socket if this user may, or else as a client, and checks the model. */
 int connect_as_operator(const struct globals *globals, struct moe_client **ret, struct error *err);
 
 /* Prints a document on one line, and frees it. */

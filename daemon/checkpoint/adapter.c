@@ -134,15 +134,14 @@ static int read_folder(struct open_adapter *open, const char *folder, struct err
 	return r;
 }
 
-int adapter_open(const struct checkpoint *checkpoint, const char *name, struct checkpoint_adapter **ret,
-		 struct error *err)
+int adapter_open(const struct model_config *model, const char *name, struct checkpoint_adapter **ret, struct error *err)
 {
 	struct open_adapter *open = calloc(1, sizeof *open);
 	char *folder = NULL;
 
 	if (!open)
 		return error_no_memory(err);
-	open->model = checkpoint_config(checkpoint);
+	open->model = model;
 
 	int r = hub_resolve(name, &folder, err);
 	if (r == 0)

@@ -15,9 +15,9 @@ struct checkpoint_adapter {
 	char unapplied[ADAPTER_NAME_SIZE];
 };
 
-/* Checks every layer, by the config and the tensor headers. `name` is a folder or a hub id. Close the adapter before
- * the checkpoint. */
-int adapter_open(const struct checkpoint *checkpoint, const char *name, struct checkpoint_adapter **ret,
+/* Checks every layer, by the config and the tensor headers. `name` is a folder or a hub id. *model must outlive the
+ * adapter. */
+int adapter_open(const struct model_config *model, const char *name, struct checkpoint_adapter **ret,
 		 struct error *err);
 void adapter_close(struct checkpoint_adapter *adapter);
 

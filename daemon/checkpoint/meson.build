@@ -23,6 +23,7 @@ checkpoint_sources = files(
   'safetensors_write.c',
   'scheme.c',
   'shards.c',
+  'stamp.c',
   'transpose.c',
   'updates.c',
   'weight.c',

@@ -13,7 +13,7 @@ struct engine {
 	void *context;
 
 	pthread_t thread;
-	sem_t started;
+	sem_t started, finished;
 	struct batch *batch; /* handed over by `started`; NULL ends the thread */
 };
 
@@ -64,6 +64,7 @@ static void *work(void *argument)
 		if (!engine->batch)
 			return NULL;
 		run_batch(engine->backend, engine->batch);
+		sem_post(&engine->finished);
 		engine->done(engine->context);
 	}
 }
@@ -76,6 +77,7 @@ int engine_create(struct backend *backend, void (*done)(void *context), void *co
 		return error_no_memory(err);
 	*engine = (struct engine){ .backend = backend, .done = done, .context = context };
 	sem_init(&engine->started, 0, 0);
+	sem_init(&engine->finished, 0, 0);
 
 	errno = pthread_create(&engine->thread, NULL, work, engine);
 	if (errno) {
@@ -95,6 +97,7 @@ void engine_destroy(struct engine *engine)
 	engine_start(engine, NULL);
 	pthread_join(engine->thread, NULL);
 	sem_destroy(&engine->started);
+	sem_destroy(&engine->finished);
 	free(engine);
 }
 
@@ -102,4 +105,9 @@ void engine_start(struct engine *engine, struct batch *batch)
 {
 	engine->batch = batch;
 	sem_post(&engine->started);
+}
+
+void engine_collect(struct engine *engine)
+{
+	sem_trywait(&engine->finished);
 }

@@ -28,3 +28,6 @@ void engine_destroy(struct engine *engine);
 
 /* The engine is idle, and the batch is its own until it calls `done`. */
 void engine_start(struct engine *engine, struct batch *batch);
+
+/* After `done`: makes the batch's results visible to the calling thread. */
+void engine_collect(struct engine *engine);

@@ -23,6 +23,15 @@ void sched_add_model(struct sched *sched, struct sched_model *model, bool shares
 	TAILQ_INSERT_TAIL(&sched->models, model, link);
 }
 
+void sched_remove_model(struct sched *sched, struct sched_model *model)
+{
+	while (!TAILQ_EMPTY(&model->lane.clients))
+		convoy_forget(TAILQ_FIRST(&model->lane.clients));
+	if (sched->owner == &model->lane)
+		sched->owner = NULL;
+	TAILQ_REMOVE(&sched->models, model, link);
+}
+
 void sched_add_queue(struct sched_model *model, struct sched_queue *queue, struct cost_shape shape, uint32_t max_slots)
 {
 	double knee_slots = MAX((double)shape.experts * shape.knee, QUICK_FLOP / shape.slot_flop);

@@ -130,6 +130,9 @@ void sched_init(struct sched *sched, uint32_t max_rows, bool merge);
 /* `shares_device` says that the clients' pauses are work for the same device, so that it is never idle during one. */
 void sched_add_model(struct sched *sched, struct sched_model *model, bool shares_device);
 
+/* It has no jobs. */
+void sched_remove_model(struct sched *sched, struct sched_model *model);
+
 /* max_slots is at least the top_k of any job. */
 void sched_add_queue(struct sched_model *model, struct sched_queue *queue, struct cost_shape shape, uint32_t max_slots);
 

@@ -21,7 +21,12 @@ void account_admission(const struct request *request)
 static void count_outcome(const struct request *request, int code, uint64_t now)
 {
 	struct meter *meters[] = { own_meter(request), whole_meter(request) };
-	uint64_t *outcomes = request->model ? request->model->outcomes : request->connection->server->stats.strays;
+	struct server *server = request->connection->server;
+
+	/* By name, since the request's own model may have been replaced. */
+	struct model *model =
+		request->model ? models_find(&server->catalog.models, request->model->held.source.name) : NULL;
+	uint64_t *outcomes = model ? model->outcomes : server->stats.strays;
 
 	outcomes[outcome_of(code)]++;
 	for (size_t i = 0; i < ARRAY_SIZE(meters); i++)

@@ -193,12 +193,14 @@ static int resolve_range(struct request *request, struct model *model, const Moe
 			err, -ENOTSUP,
 			"adapter %s also updates %s, which the daemon does not apply; run that in the client, and "
 			"use the experts operation",
-			adapter->name, adapter->unapplied);
+			adapter->held.source.name, adapter->unapplied);
 
 	const struct backend_adapter *part = adapter->parts[request->layer - model->layers];
-	if (part && range->rows && request->whole.op != OP_ROUTE)
+	if (part && range->rows && request->whole.op != OP_ROUTE) {
+		adapter->held.references++;
 		request->ranges[request->n_ranges++] =
-			(struct adapter_range){ part, (uint32_t)range->first_row, (uint32_t)range->rows };
+			(struct adapter_range){ adapter, part, (uint32_t)range->first_row, (uint32_t)range->rows };
+	}
 	return 0;
 }
 
@@ -250,9 +252,11 @@ static int resolve_options(struct request *request, const Moe__Submit *submit, s
 
 int call_resolve(struct request *request, const Moe__Submit *submit, struct error *err)
 {
-	int r = catalog_find_handle(request->connection->server->catalog, submit->model, &request->model, err);
-	if (r == 0)
-		r = model_find_layer(request->model, submit->layer, &request->layer, err);
+	int r = catalog_find_handle(&request->connection->server->catalog, submit->model, &request->model, err);
+	if (r != 0)
+		return r;
+	request->model->held.references++;
+	r = model_find_layer(request->model, submit->layer, &request->layer, err);
 	if (r == 0)
 		r = resolve_shape(request, submit, err);
 	if (r == 0)

@@ -1,10 +1,12 @@
 #include "daemon/server/command.h"
 
+#include <inttypes.h>
 #include <stdalign.h>
 #include <stdlib.h>
-#include <unistd.h>
 
+#include "common/log.h"
 #include "common/util.h"
+#include "daemon/server/closer.h"
 #include "daemon/server/request.h"
 #include "daemon/server/server.h"
 #include "daemon/server/topic.h"
@@ -95,6 +97,8 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 	welcome.daemon_version = MOED_VERSION;
 	connection->features = welcome.features;
 	connection->state = CONNECTION_OPEN;
+	log_debug("client %" PRIu64 " is %s, pid %d, uid %u", connection->id, connection->name, (int)connection->pid,
+		  (unsigned)connection->uid);
 	connection_reply(connection, REPLY(id, WELCOME, welcome, &welcome), -1);
 	return 0;
 }
@@ -124,16 +128,16 @@ static int open_model(struct connection *connection, uint64_t id, const char *na
 	Moe__Model out = MOE__MODEL__INIT;
 	struct model *model;
 
-	int r = catalog_find_name(connection->server->catalog, name, &model, err);
+	int r = catalog_find_name(&connection->server->catalog, name, &model, err);
 	if (r < 0)
 		return r;
 
 	Moe__Layer *layers = calloc(model->n_layers, sizeof *layers);
 	out.layers = calloc(model->n_layers, sizeof(Moe__Layer *));
 	if (layers && out.layers) {
-		out.handle = model->handle;
-		out.name = model->name;
-		out.family = model->family;
+		out.handle = model->held.handle;
+		out.name = model->held.source.name;
+		out.family = model->config.model_type;
 		out.n_layers = model->n_layers;
 		for (size_t i = 0; i < model->n_layers; i++)
 			describe_layer(out.layers[i] = &layers[i], &model->layers[i], connection->server);
@@ -152,15 +156,15 @@ static int open_adapter(struct connection *connection, uint64_t id, const Moe__O
 	struct adapter *adapter;
 	struct model *model;
 
-	int r = catalog_find_handle(connection->server->catalog, open->model, &model, err);
+	int r = catalog_find_handle(&connection->server->catalog, open->model, &model, err);
 	if (r == 0)
 		r = model_find_adapter_name(model, open->name, &adapter, err);
 	if (r != 0)
 		return r;
-	out.handle = adapter->handle;
-	out.name = adapter->name;
+	out.handle = adapter->held.handle;
+	out.name = adapter->held.source.name;
 	out.rank = adapter->rank;
-	out.weight_bytes = adapter->bytes;
+	out.weight_bytes = adapter->held.bytes;
 	out.fingerprint = adapter->fingerprint;
 	connection_reply(connection, REPLY(id, ADAPTER, adapter, &out), -1);
 	return 0;
@@ -172,6 +176,8 @@ static int cancel(struct connection *connection, uint64_t id, uint64_t command)
 
 	request_cancel(connection, command, &cancelled);
 	subscription_cancel(connection, command, &cancelled);
+	if (command)
+		steward_cancel(&connection->server->steward, connection, command, &cancelled);
 	connection_reply(connection, DONE(id), -1);
 	return 0;
 }
@@ -212,6 +218,10 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 		return open_adapter(connection, command->id, command->open_adapter, err);
 	case MOE__COMMAND__BODY_CANCEL:
 		return cancel(connection, command->id, command->cancel->command);
+	case MOE__COMMAND__BODY_LOAD:
+	case MOE__COMMAND__BODY_UNLOAD:
+	case MOE__COMMAND__BODY_RELOAD:
+		return steward_command(connection, command, err);
 	default:
 		return error_set(err, -EINVAL, "the command is empty");
 	}
@@ -235,6 +245,6 @@ int command_handle(struct connection *connection, const struct frame *frame, str
 		connection_refuse(connection, command->id, err);
 
 	if (frame->fd >= 0)
-		close(frame->fd);
+		close_later(frame->fd);
 	return r;
 }

@@ -7,6 +7,7 @@
 
 #include "common/log.h"
 #include "common/util.h"
+#include "daemon/server/closer.h"
 #include "daemon/server/command.h"
 #include "daemon/server/limits.h"
 #include "daemon/server/request.h"
@@ -50,7 +51,9 @@ static void close_connection(struct connection *connection)
 	if (connection->awaits_turn)
 		TAILQ_REMOVE(&server->turns, connection, turn_link);
 	server->stats.clients--;
+	log_debug("client %" PRIu64 " (%s) has left", connection->id, connection->name);
 
+	steward_cancel(&server->steward, connection, 0, &gone);
 	subscriptions_end(connection, &gone);
 	requests_abort(connection, &gone);
 	resources_drop(connection);
@@ -112,7 +115,7 @@ static bool is_drained(const struct connection *connection)
 {
 	const struct server *server = connection->server;
 
-	return server->stage != STAGE_SERVING && connection->owed == 0 &&
+	return server->stage >= STAGE_DRAINING && connection->owed == 0 &&
 	       (!connection->channel.unsent || server->stage != STAGE_DRAINING);
 }
 
@@ -190,6 +193,7 @@ void connection_refuse(struct connection *connection, uint64_t id, const struct 
 {
 	Moe__Error error = MOE__ERROR__INIT;
 
+	log_debug("client %" PRIu64 " (%s) is refused: %s", connection->id, connection->name, failure->message);
 	error.code = (uint32_t)-failure->code;
 	error.message = (char *)failure->message;
 	connection_reply(connection, REPLY(id, ERROR, error, &error), -1);
@@ -237,6 +241,7 @@ void connection_open(struct server *server, int fd, bool admin)
 	connection->references = 1;
 	snprintf(connection->name, sizeof connection->name, "unnamed");
 	channel_init(&connection->channel, fd, COMMAND_MAX_SIZE);
+	connection->channel.discard = close_later;
 	sched_client_init(&connection->sched);
 	meter_init(&connection->meter, server->config->recent_ms * NS_PER_MS, now_ns());
 	TAILQ_INIT(&connection->requests);

@@ -25,7 +25,7 @@ static void list_adapters(const struct backend_adapter **out, const struct reque
 	for (uint32_t row = part->first_row; row - part->first_row < part->rows; row++) {
 		while (range < end && range->first_row + range->rows <= row)
 			range++;
-		*out++ = range < end && range->first_row <= row ? range->adapter : NULL;
+		*out++ = range < end && range->first_row <= row ? range->part : NULL;
 	}
 }
 
@@ -136,6 +136,7 @@ static void launch(uv_idle_t *idle)
 	fill_batch(dispatcher);
 	account_batch_start(dispatcher);
 	dispatcher->busy = true;
+	dispatcher->server->watchdog.batches.begun++;
 	uv_ref((uv_handle_t *)&dispatcher->done);
 	engine_start(dispatcher->engine, &dispatcher->batch);
 	timer_stop(&dispatcher->hold);
@@ -158,6 +159,8 @@ static void on_done(uv_async_t *async)
 	struct dispatcher *dispatcher = container_of(async, struct dispatcher, done);
 	uint64_t now = now_ns();
 
+	engine_collect(dispatcher->engine);
+	dispatcher->server->watchdog.batches.ended++;
 	sched_finish(&dispatcher->sched, &dispatcher->plan, now);
 	account_batch_end(dispatcher, now);
 	for (size_t i = 0; i < dispatcher->plan.n_parts; i++)
@@ -192,9 +195,9 @@ void dispatcher_add(struct dispatcher *dispatcher, struct request *request)
 	launch_soon(dispatcher);
 }
 
-static void schedule_model(struct sched *sched, struct model *model)
+void dispatcher_add_model(struct dispatcher *dispatcher, struct model *model)
 {
-	sched_add_model(sched, &model->lane, model->layers[0].backend->time_sliced);
+	sched_add_model(&dispatcher->sched, &model->lane, model->layers[0].backend->time_sliced);
 	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 		double slot_flop = 2.0 * (double)layer->meter.footprint.routed.weights / layer->experts;
 		struct cost_shape shape = { layer->experts, layer->top_k, layer->backend->knee, slot_flop };
@@ -208,8 +211,6 @@ int dispatcher_init(struct dispatcher *dispatcher, struct server *server, struct
 	dispatcher->server = server;
 	dispatcher->deadline_ns = NEVER;
 	sched_init(&dispatcher->sched, server->config->max_batch_tokens, !server->config->no_batching);
-	for (size_t i = 0; i < server->catalog->n_models; i++)
-		schedule_model(&dispatcher->sched, &server->catalog->models[i]);
 	dispatcher->row_adapters = calloc(server->config->max_batch_tokens, sizeof(struct backend_adapter *));
 	if (!dispatcher->row_adapters)
 		return error_no_memory(err);

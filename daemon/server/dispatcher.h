@@ -7,6 +7,7 @@
 #include "daemon/sched/sched.h"
 #include "daemon/server/timer.h"
 
+struct model;
 struct request;
 struct server;
 
@@ -28,6 +29,9 @@ struct dispatcher {
 
 int dispatcher_init(struct dispatcher *dispatcher, struct server *server, struct error *err);
 void dispatcher_destroy(struct dispatcher *dispatcher);
+
+/* The model's layers are loaded. */
+void dispatcher_add_model(struct dispatcher *dispatcher, struct model *model);
 
 /* The request's input is ready, and it has at least one row. */
 void dispatcher_add(struct dispatcher *dispatcher, struct request *request);

@@ -18,6 +18,7 @@
 #define MAX_RESOURCES_IN_ALL 32768 /* with the assured ones, under the kernel's 65530 mappings for a process */
 #define ASSURED_RESOURCES 4
 #define MAX_SUBSCRIPTIONS_IN_ALL 256
+#define MAX_ORDERS 256
 #define MAX_IPC_BYTES_IN_ALL (UINT64_C(16) << 40)
 
 #define MIN_SUBSCRIPTION_INTERVAL_MS 10

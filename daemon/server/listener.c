@@ -1,78 +1,29 @@
 #include "daemon/server/listener.h"
 
+#include <grp.h>
 #include <netdb.h>
+#include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "client/include/moe.h"
 #include "common/log.h"
 #include "proto/channel.h"
+#include "proto/paths.h"
 
 #define CLIENT_MODE 0660
 #define ADMIN_MODE 0600
+#define ADMIN_NAME "admin" /* its FileDescriptorName= */
 
-static int new_socket(int family, struct error *err)
-{
-	int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-
-	return fd < 0 ? error_errno(err, "cannot make a socket") : fd;
-}
-
-static int remove_stale(const struct sockaddr_un *address, struct error *err)
-{
-	const char *path = address->sun_path;
-	struct stat status;
-
-	if (lstat(path, &status) < 0)
-		return 0; /* if that matters, bind() will say why */
-	if (!S_ISSOCK(status.st_mode))
-		return error_set(err, -EEXIST, "%s exists and is not a socket", path);
-
-	int probe = new_socket(AF_UNIX, err);
-	if (probe < 0)
-		return probe;
-
-	int r = 0;
-	if (connect(probe, (const struct sockaddr *)address, sizeof *address) == 0 || errno == EAGAIN)
-		r = error_set(err, -EADDRINUSE, "another daemon is listening on %s", path);
-	else if (errno != ECONNREFUSED || unlink(path) < 0)
-		r = error_errno(err, "cannot replace the socket %s", path);
-	close(probe);
-	return r;
-}
-
-static void listener_close(struct listener *listener)
-{
-	unlink(listener->address.sun_path); /* while it still listens, or the file might be a successor's */
-	close(listener->fd);
-}
-
-static int listener_open(struct listener *listener, const char *path, mode_t mode, struct error *err)
-{
-	int r = socket_address(path, &listener->address, err);
-	if (r == 0)
-		r = remove_stale(&listener->address, err);
-	if (r < 0)
-		return r;
-
-	listener->fd = new_socket(AF_UNIX, err);
-	if (listener->fd < 0)
-		return listener->fd;
-	if (bind(listener->fd, (const struct sockaddr *)&listener->address, sizeof listener->address) < 0) {
-		r = error_errno(err, "cannot make the socket %s", path);
-		close(listener->fd);
-	} else if (chmod(path, mode) < 0 || listen(listener->fd, SOMAXCONN) < 0) {
-		r = error_errno(err, "cannot listen on %s", path);
-		listener_close(listener);
-	}
-	return r;
-}
+/* ---- Metrics ---- */
 
 static int listen_tcp(const struct addrinfo *address, struct error *err)
 {
-	int fd = new_socket(address->ai_family, err);
+	int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 	if (fd < 0)
-		return fd;
+		return error_errno(err, "cannot make a socket");
 
 	if (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)) == 0 &&
 	    bind(fd, address->ai_addr, address->ai_addrlen) == 0 && listen(fd, SOMAXCONN) == 0)
@@ -117,28 +68,126 @@ static int open_metrics(struct listeners *listeners, const struct endpoint *endp
 	return 0;
 }
 
+/* ---- Socket activation ---- */
+
+static bool is_open_to_all(const struct socket_file *file)
+{
+	struct stat status;
+
+	return stat(file->address.sun_path, &status) == 0 && (status.st_mode & S_IWOTH);
+}
+
+static int adopt(struct listeners *listeners, int fd, bool admin, const struct config *config, struct error *err)
+{
+	struct socket_file *file = admin ? &listeners->admin : &listeners->clients;
+	const char *path = file->address.sun_path, *configured = admin ? config->admin_socket : config->socket;
+
+	if (file->fd >= 0)
+		return error_set(
+			err, -EINVAL,
+			"too many were passed: one is for clients, and one with FileDescriptorName=" ADMIN_NAME);
+
+	int r = socket_file_adopt(file, fd, err);
+	if (r < 0)
+		return r;
+	if (admin && is_open_to_all(file))
+		return error_set(err, -EPERM, "any user could load models through %s; give it SocketMode=0600", path);
+	if (is_open_to_all(file))
+		log_warning("any user may connect to %s; SocketMode=0660 would admit only its group", path);
+	if ((*configured && strcmp(configured, path) != 0) || (!admin && *config->socket_group))
+		log_warning("%s comes from a socket unit, so the options for that socket have no effect", path);
+	return 0;
+}
+
+static int adopt_all(struct listeners *listeners, const struct config *config, struct error *err)
+{
+	char **names = NULL;
+	int n = sd_listen_fds_with_names(1, &names), r = n < 0 ? error_set(err, n, "%s", strerror(-n)) : 0;
+
+	for (int i = 0; i < n; i++) {
+		if (r == 0)
+			r = adopt(listeners, SD_LISTEN_FDS_START + i, strcmp(names[i], ADMIN_NAME) == 0, config, err);
+		free(names[i]);
+	}
+	free(names);
+	if (r < 0)
+		error_prefix(err, "the sockets from systemd");
+	return r;
+}
+
+/* ---- The config's sockets ---- */
+
+static int find_group(const struct config *config, gid_t *ret, struct error *err)
+{
+	const char *name = config->socket_group;
+	const struct group *group = *name ? getgrnam(name) : NULL;
+	bool is_number = *name && strlen(name) < 10 && !name[strspn(name, "0123456789")];
+
+	*ret = group ? group->gr_gid : is_number ? (gid_t)strtoul(name, NULL, 10) : (gid_t)-1;
+	return group || is_number || !*name ? 0
+					    : error_set(err, -ENOENT, "--socket-group: there is no group '%s'", name);
+}
+
+static struct path admin_path(const struct config *config, const char *client_path)
+{
+	struct path path;
+
+	if (!*config->admin_socket)
+		return (strcmp(client_path, MOE_DEFAULT_SOCKET) == 0 ? admin_socket_apart
+								     : admin_socket_beside)(client_path);
+	memcpy(path.text, config->admin_socket, sizeof path.text);
+	return path;
+}
+
+static int of_flag(const char *flag, int result, struct error *err)
+{
+	if (result < 0)
+		error_prefix(err, "%s", flag);
+	return result;
+}
+
+int listeners_check(const struct config *config, struct error *err)
+{
+	const char *path = client_socket_path(config->socket);
+	struct sockaddr_un address;
+	gid_t group;
+
+	int r = of_flag("--socket", socket_address(path, &address, err), err);
+	if (r == 0)
+		r = of_flag("--admin-socket", socket_address(admin_path(config, path).text, &address, err), err);
+	return r < 0 ? r : find_group(config, &group, err);
+}
+
+static int open_missing(struct listeners *listeners, const struct config *config, struct error *err)
+{
+	gid_t group;
+
+	int r = find_group(config, &group, err);
+	if (r == 0 && listeners->clients.fd < 0)
+		r = of_flag("--socket",
+			    socket_file_open(&listeners->clients, client_socket_path(config->socket), CLIENT_MODE,
+					     group, err),
+			    err);
+	if (r == 0 && listeners->admin.fd < 0)
+		r = of_flag("--admin-socket",
+			    socket_file_open(&listeners->admin,
+					     admin_path(config, listeners->clients.address.sun_path).text, ADMIN_MODE,
+					     (gid_t)-1, err),
+			    err);
+	if (r == 0 && *config->metrics.port && (r = open_metrics(listeners, &config->metrics, err)) < 0)
+		error_prefix(err, "--metrics on %s, port %s", config->metrics.host, config->metrics.port);
+	return r;
+}
+
 int listeners_open(struct listeners *listeners, const struct config *config, struct error *err)
 {
-	char beside[sizeof(struct sockaddr_un) + sizeof ADMIN_SOCKET_SUFFIX];
+	*listeners = (struct listeners){ { -1 }, { -1 }, -1 };
 
-	int r = listener_open(&listeners->clients, config->socket, CLIENT_MODE, err);
-	if (r < 0) {
-		error_prefix(err, "--socket");
-		return r;
-	}
-	snprintf(beside, sizeof beside, "%s" ADMIN_SOCKET_SUFFIX, config->socket);
-	r = listener_open(&listeners->admin, config->admin_socket ? config->admin_socket : beside, ADMIN_MODE, err);
-	if (r < 0) {
-		error_prefix(err, "--admin-socket");
-		listener_close(&listeners->clients);
-		return r;
-	}
-	listeners->metrics = -1;
-	r = *config->metrics.port ? open_metrics(listeners, &config->metrics, err) : 0;
-	if (r < 0) {
-		error_prefix(err, "--metrics on %s, port %s", config->metrics.host, config->metrics.port);
+	int r = adopt_all(listeners, config, err);
+	if (r == 0)
+		r = open_missing(listeners, config, err);
+	if (r < 0)
 		listeners_close(listeners);
-	}
 	return r;
 }
 
@@ -146,6 +195,6 @@ void listeners_close(struct listeners *listeners)
 {
 	if (listeners->metrics >= 0)
 		close(listeners->metrics);
-	listener_close(&listeners->admin);
-	listener_close(&listeners->clients);
+	socket_file_close(&listeners->admin);
+	socket_file_close(&listeners->clients);
 }

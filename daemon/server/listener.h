@@ -1,18 +1,16 @@
-/* The listening sockets and their files. */
+/* The listening sockets: those that systemd passed in, or else those of the config. */
 #pragma once
 
-#include <sys/un.h>
-
-#include "daemon/config.h"
+#include "daemon/config/config.h"
+#include "daemon/server/socket_file.h"
 
 struct listeners {
-	struct listener {
-		int fd;
-		struct sockaddr_un address;
-	} clients, admin;
+	struct socket_file clients, admin;
 	int metrics; /* a TCP socket, or -1 */
 };
 
-/* Replaces a socket that a dead daemon left, but never a live one or another kind of file. */
+/* Checks what can be checked without making a socket. */
+int listeners_check(const struct config *config, struct error *err);
+
 int listeners_open(struct listeners *listeners, const struct config *config, struct error *err);
 void listeners_close(struct listeners *listeners);

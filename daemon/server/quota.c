@@ -19,6 +19,7 @@ void allowances_init(struct allowance allowances[N_QUOTAS], const struct config 
 		[QUOTA_RESOURCES] = { "buffers and events", -ENOSPC, MAX_RESOURCES, MAX_RESOURCES_IN_ALL,
 				      ASSURED_RESOURCES },
 		[QUOTA_SUBSCRIPTIONS] = { "subscriptions", -ENOSPC, MAX_SUBSCRIPTIONS, MAX_SUBSCRIPTIONS_IN_ALL },
+		[QUOTA_ORDERS] = { "loads, unloads and reloads under way", -EAGAIN, MAX_ORDERS, MAX_ORDERS },
 		[QUOTA_HOST_BYTES] = { "bytes of host buffers", -ENOSPC, host / 2, host, 0, "--max-host-buffer-mib" },
 		[QUOTA_IPC_BYTES] = { "bytes of CUDA IPC buffers", -ENOSPC, MAX_IPC_BYTES, MAX_IPC_BYTES_IN_ALL },
 		[QUOTA_VMM_BYTES] = { "bytes of CUDA VMM buffers", -ENOSPC, gpu / 2, gpu, 0, "--max-gpu-buffer-mib" },

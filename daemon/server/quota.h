@@ -1,7 +1,7 @@
 /* Counts what each connection holds of the daemon, and what all of them do, against the limits. */
 #pragma once
 
-#include "daemon/config.h"
+#include "daemon/config/config.h"
 
 struct connection;
 
@@ -9,6 +9,7 @@ enum quota {
 	QUOTA_REQUESTS,
 	QUOTA_RESOURCES,
 	QUOTA_SUBSCRIPTIONS,
+	QUOTA_ORDERS,
 	QUOTA_HOST_BYTES,
 	QUOTA_IPC_BYTES,
 	QUOTA_VMM_BYTES,

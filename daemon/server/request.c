@@ -9,6 +9,11 @@
 
 static void request_free(struct request *request)
 {
+	struct catalog *catalog = &request->connection->server->catalog;
+
+	for (size_t i = 0; i < request->n_ranges; i++)
+		catalog_put_adapter(catalog, request->ranges[i].adapter);
+	catalog_put_model(catalog, request->model);
 	for (size_t i = 0; i < N_TENSORS; i++)
 		resource_put(request->buffers[i]);
 	resource_put(request->event);

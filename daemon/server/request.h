@@ -2,7 +2,7 @@
  * to the dispatcher. */
 #pragma once
 
-#include "daemon/catalog.h"
+#include "daemon/catalog/catalog.h"
 #include "daemon/server/connection.h"
 #include "daemon/server/resource.h"
 
@@ -23,7 +23,8 @@ static inline struct view *segment_view(struct segment *segment, int tensor)
 }
 
 struct adapter_range {
-	const struct backend_adapter *adapter;
+	struct adapter *adapter; /* a reference, like the request's model, buffers and event */
+	const struct backend_adapter *part;
 	uint32_t first_row, rows;
 };
 

@@ -73,6 +73,7 @@ static void on_closed(uv_work_t *work, int status)
 	struct resource *resource = work->data;
 	struct server *server = resource->connection->server;
 
+	server->watchdog.closings.ended++;
 	count_buffer(resource, -1);
 	if (resource->release_command) {
 		connection_reply(resource->connection, DONE(resource->release_command), -1);
@@ -86,6 +87,7 @@ static void on_closed(uv_work_t *work, int status)
 
 static void reap_first(struct server *server)
 {
+	server->watchdog.closings.begun++;
 	server->reaper.work.data = TAILQ_FIRST(&server->reaper.queue);
 	uv_queue_work(&server->loop, &server->reaper.work, close_resource, on_closed);
 }
@@ -221,6 +223,7 @@ static void on_opened(uv_work_t *work, int status)
 	struct opening *opening = container_of(work, struct opening, work);
 	struct connection *connection = opening->resource->connection;
 
+	connection->server->watchdog.openings.ended++;
 	connection_settle(connection);
 	if (opening->error.code < 0) {
 		connection_refuse(connection, opening->command, &opening->error);
@@ -262,6 +265,7 @@ static int start_opening(struct connection *connection, const struct opening *pl
 	opening->resource = resource;
 	opening->client_fd = fd;
 	opening->reply_fd = -1;
+	connection->server->watchdog.openings.begun++;
 	uv_queue_work(&connection->server->loop, &opening->work, open_resource, on_opened);
 	return 0;
 }

@@ -8,6 +8,7 @@
 
 #include "common/log.h"
 #include "common/util.h"
+#include "daemon/server/closer.h"
 #include "daemon/server/connection.h"
 
 #define ACCEPT_PAUSE_MS 100
@@ -38,12 +39,11 @@ static void on_connection(uv_poll_t *poll, int status, int events)
 	}
 }
 
-static int open_door(struct server *server, struct door *door, const struct listener *listener)
+static int make_door(struct server *server, struct door *door, const struct socket_file *file)
 {
 	int r = uv_timer_init(&server->loop, &door->pause);
-	if (r == 0)
-		r = uv_poll_init(&server->loop, &door->poll, listener->fd);
-	return r < 0 ? r : uv_poll_start(&door->poll, UV_READABLE, on_connection);
+
+	return r < 0 ? r : uv_poll_init(&server->loop, &door->poll, file->fd);
 }
 
 static void shut_door(struct door *door)
@@ -58,12 +58,15 @@ static void on_stage_limit(uv_timer_t *timer);
 static void enter_stage(struct server *server, enum stage stage)
 {
 	struct connection *connection;
+	uint64_t limit_ms = stage == STAGE_DRAINING ? server->config->drain_timeout_ms : ABORT_TIMEOUT_MS;
 
 	server->stage = stage;
+	service_stopping(stage == STAGE_DRAINING ? "Finishing the requests in flight" : "Stopping",
+			 limit_ms + 2 * ABORT_TIMEOUT_MS);
 	shut_door(&server->clients);
 	shut_door(&server->admin);
-	uv_timer_start(&server->stage_limit, on_stage_limit,
-		       stage == STAGE_DRAINING ? server->config->drain_timeout_ms : ABORT_TIMEOUT_MS, 0);
+	steward_cancel(&server->steward, NULL, 0, &server->stop);
+	uv_timer_start(&server->stage_limit, on_stage_limit, limit_ms, 0);
 	uv_unref((uv_handle_t *)&server->stage_limit);
 	TAILQ_FOREACH (connection, &server->connections, link)
 		connection_stop(connection);
@@ -71,14 +74,14 @@ static void enter_stage(struct server *server, enum stage stage)
 
 static void stop_harder(struct server *server)
 {
-	if (server->stage == STAGE_SERVING) {
+	if (server->stage < STAGE_DRAINING) {
 		server->stop = (struct error){ -ESHUTDOWN, "the daemon is shutting down" };
 		enter_stage(server, STAGE_DRAINING);
 	} else if (server->stage == STAGE_DRAINING) {
 		log_info("failing the %" PRIu64 " requests that are left", server->stats.meter.in_flight);
 		enter_stage(server, STAGE_ABORTING);
 	} else {
-		log_error("exiting while a batch or a call to the driver is still running");
+		log_error("exiting while a batch, a load or a call to the driver is still running");
 		_exit(EXIT_FAILURE); /* exit() would wait for that thread */
 	}
 }
@@ -90,16 +93,47 @@ static void on_stage_limit(uv_timer_t *timer)
 
 static void on_signal(uv_signal_t *handle, int signal)
 {
-	log_info("stopping: %s", strsignal(signal));
-	stop_harder(handle->loop->data);
+	struct server *server = handle->loop->data;
+
+	if (signal != SIGHUP) {
+		log_info("stopping: %s", strsignal(signal));
+		stop_harder(server);
+	} else if (server->stage < STAGE_DRAINING) {
+		steward_reload(&server->steward);
+	}
+}
+
+static void fail(struct server *server, const struct error *failure)
+{
+	server->stop = server->failure = *failure;
+	if (failure->code == -ENOTRECOVERABLE)
+		error_prefix(&server->failure, "the device is lost");
+	enter_stage(server, STAGE_ABORTING);
 }
 
 void server_check_device(struct server *server, const struct error *failure)
 {
-	if (failure->code != -ENOTRECOVERABLE || server->stop.code == failure->code)
+	if (failure->code == -ENOTRECOVERABLE && !server->failure.code)
+		fail(server, failure);
+}
+
+void server_started(struct server *server, const struct error *failure)
+{
+	if (server->stage != STAGE_STARTING)
 		return;
-	server->stop = *failure;
-	enter_stage(server, STAGE_ABORTING);
+	if (failure) {
+		fail(server, failure);
+		return;
+	}
+	server->stage = STAGE_SERVING;
+	meter_init(&server->stats.meter, server->config->recent_ms * NS_PER_MS, now_ns());
+	resume_accepting(&server->clients.pause);
+	resume_accepting(&server->admin.pause);
+	if (TAILQ_EMPTY(&server->catalog.models))
+		log_warning("%s names no model; add a line `model = DIR` and reload", server->config->file);
+	log_info("ready on %s", server->listeners->clients.address.sun_path);
+	service_announce(server, NULL);
+	watchdog_start(&server->watchdog, &server->loop);
 }
 
 static int watch_signal(struct server *server, uv_signal_t *handle, int signal)
@@ -125,8 +159,10 @@ static void before_sleep(uv_prepare_t *prepare)
 			   &server->loop);
 }
 
-static int start(struct server *server, const struct listeners *listeners, struct error *err)
+static int set_up(struct server *server, struct error *err)
 {
+	const struct listeners *listeners = server->listeners;
+
 	int r = uv_timer_init(&server->loop, &server->stage_limit);
 	if (r == 0)
 		r = uv_idle_init(&server->loop, &server->turn);
@@ -139,17 +175,23 @@ static int start(struct server *server, const struct listeners *listeners, struc
 	if (r == 0)
 		r = watch_signal(server, &server->sigint, SIGINT);
 	if (r == 0)
-		r = open_door(server, &server->clients, &listeners->clients);
+		r = watch_signal(server, &server->sighup, SIGHUP);
 	if (r == 0)
-		r = open_door(server, &server->admin, &listeners->admin);
+		r = make_door(server, &server->clients, &listeners->clients);
+	if (r == 0)
+		r = make_door(server, &server->admin, &listeners->admin);
 	if (r < 0)
 		return error_set(err, r, "cannot set up the event loop: %s", uv_strerror(r));
 	uv_unref((uv_handle_t *)&server->before_sleep);
 
-	r = gate_init(&server->gate, server, err);
+	r = closer_start(err);
+	if (r == 0)
+		r = gate_init(&server->gate, server, err);
 	if (r == 0 && listeners->metrics >= 0)
 		r = exporter_start(&server->exporter, &server->loop, listeners->metrics, &server->stats, err);
-	return r < 0 ? r : dispatcher_init(&server->dispatcher, server, err);
+	if (r == 0)
+		r = dispatcher_init(&server->dispatcher, server, err);
+	return r < 0 ? r : steward_start(&server->steward, err);
 }
 
 static void close_handle(uv_handle_t *handle, void *unused)
@@ -158,41 +200,50 @@ static void close_handle(uv_handle_t *handle, void *unused)
 		uv_close(handle, NULL);
 }
 
-int server_run(const struct config *config, struct catalog *catalog, struct backend *backend,
-	       const struct listeners *listeners, struct error *err)
+void server_close(struct server *server)
 {
-	struct server server = {
+	dispatcher_destroy(&server->dispatcher);
+	steward_destroy(&server->steward);
+	exporter_stop(&server->exporter);
+	gate_destroy(&server->gate);
+	closer_stop();
+	uv_walk(&server->loop, close_handle, NULL);
+	uv_run(&server->loop, UV_RUN_DEFAULT);
+	uv_loop_close(&server->loop);
+}
+
+int server_open(struct server *server, struct config *config, struct backend *backend,
+		const struct listeners *listeners, struct error *err)
+{
+	*server = (struct server){
 		.config = config,
-		.catalog = catalog,
+		.listeners = listeners,
 		.backend = backend,
-		.stats = { catalog, backend, server.gpu_uuid.text, config->load_balance_alpha },
+		.stats = { &server->catalog, backend, server->gpu_uuid.text, config->load_balance_alpha },
 	};
 
-	int r = uv_loop_init(&server.loop);
+	int r = uv_loop_init(&server->loop);
 	if (r < 0)
 		return error_set(err, r, "cannot make the event loop: %s", uv_strerror(r));
-	server.loop.data = &server;
-	TAILQ_INIT(&server.connections);
-	TAILQ_INIT(&server.turns);
-	reaper_init(&server.reaper);
-	meter_init(&server.stats.meter, config->recent_ms * NS_PER_MS, now_ns());
-	allowances_init(server.allowances, config);
+	server->loop.data = server;
+	TAILQ_INIT(&server->connections);
+	TAILQ_INIT(&server->turns);
+	reaper_init(&server->reaper);
+	steward_init(&server->steward, server);
+	meter_init(&server->stats.meter, config->recent_ms * NS_PER_MS, now_ns());
+	allowances_init(server->allowances, config);
 	if (backend->ops->create_vmm)
-		server.gpu_uuid = uuid_format(backend->uuid);
+		server->gpu_uuid = uuid_format(backend->uuid);
 
-	r = start(&server, listeners, err);
-	if (r == 0) {
-		log_info("ready on %s", config->socket);
-		uv_run(&server.loop, UV_RUN_DEFAULT);
-		if (server.stop.code != -ESHUTDOWN)
-			r = error_set(err, server.stop.code, "the device is lost: %s", server.stop.message);
-	}
-
-	dispatcher_destroy(&server.dispatcher);
-	exporter_stop(&server.exporter);
-	gate_destroy(&server.gate);
-	uv_walk(&server.loop, close_handle, NULL);
-	uv_run(&server.loop, UV_RUN_DEFAULT);
-	uv_loop_close(&server.loop);
+	r = set_up(server, err);
+	if (r < 0)
+		server_close(server);
 	return r;
+}
+
+int server_run(struct server *server, struct error *err)
+{
+	uv_run(&server->loop, UV_RUN_DEFAULT);
+	*err = server->failure;
+	return err->code;
 }

@@ -5,13 +5,15 @@
 #include <uv.h>
 
 #include "common/spin.h"
-#include "daemon/catalog.h"
-#include "daemon/config.h"
+#include "daemon/catalog/catalog.h"
+#include "daemon/config/config.h"
 #include "daemon/server/dispatcher.h"
 #include "daemon/server/exporter.h"
 #include "daemon/server/gate.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/resource.h"
+#include "daemon/server/service.h"
+#include "daemon/server/steward.h"
 #include "daemon/telemetry/stats.h"
 #include "proto/uuid.h"
 
@@ -21,8 +23,9 @@ struct door {
 };
 
 struct server {
-	const struct config *config;
-	struct catalog *catalog;
+	struct config *config; /* a reload changes it */
+	const struct listeners *listeners;
+	struct catalog catalog;
 	struct backend *backend;
 	struct uuid_text gpu_uuid; /* empty on the CPU */
 
@@ -30,7 +33,7 @@ struct server {
 	uv_prepare_t before_sleep;
 	struct spin engine_spin, client_spin;
 	struct door clients, admin;
-	uv_signal_t sigterm, sigint;
+	uv_signal_t sigterm, sigint, sighup;
 
 	TAILQ_HEAD(, connection) connections;
 	uint64_t last_connection_id;
@@ -41,21 +44,33 @@ struct server {
 	struct gate gate;
 	struct dispatcher dispatcher;
 	struct reaper reaper;
+	struct steward steward;
+	struct watchdog watchdog;
 	struct stats stats;
 	struct exporter exporter;
 
 	enum stage {
+		STAGE_STARTING, /* the first models are loading, and clients wait to be accepted */
 		STAGE_SERVING,
 		STAGE_DRAINING, /* requests in flight finish, and new ones are refused */
 		STAGE_ABORTING, /* only the running batch finishes */
 	} stage;
 	uv_timer_t stage_limit;
-	struct error stop; /* why the daemon is stopping; its code is 0 until then */
+	struct error stop;    /* what clients are told while the daemon is stopping; its code is 0 until then */
+	struct error failure; /* likewise, if that is not for a signal */
 };
 
-/* Serves clients until SIGTERM or SIGINT, or until the device is lost, which is an error. */
-int server_run(const struct config *config, struct catalog *catalog, struct backend *backend,
-	       const struct listeners *listeners, struct error *err);
+/* Keeps the three pointers. */
+int server_open(struct server *server, struct config *config, struct backend *backend,
+		const struct listeners *listeners, struct error *err);
+void server_close(struct server *server);
+
+/* Loads the models and serves them until SIGTERM or SIGINT. That they cannot be loaded is an error, and so is a device
+ * that is lost. */
+int server_run(struct server *server, struct error *err);
+
+/* For the steward, when the first load has ended. `failure` may be NULL. */
+void server_started(struct server *server, const struct error *failure);
 
 /* Every failure of the back end passes through here: if it means that the device is lost, the daemon stops. */
 void server_check_device(struct server *server, const struct error *failure);

@@ -31,7 +31,7 @@ static void add_client(json_object *list, const struct connection *connection, u
 
 static char *clients_document(const struct connection *asker)
 {
-	json_object *root = json_object_new_object(), *list = json_add(root, "clients", json_object_new_array());
+	json_object *root = json_start(), *list = json_add(root, "clients", json_object_new_array());
 	const struct connection *connection;
 	uint64_t now = now_ns();
 

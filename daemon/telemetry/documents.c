@@ -110,14 +110,14 @@ static void add_shape(json_object *out, const struct layer *layer, const struct 
 static void add_adapters(json_object *entry, const struct model *model)
 {
 	json_object *adapters = json_add(entry, "adapters", json_object_new_array());
+	const struct adapter *adapter;
 
-	for (const struct adapter *adapter = model->adapters; adapter < model->adapters + model->n_adapters;
-	     adapter++) {
+	TAILQ_FOREACH (adapter, &model->adapters, link) {
 		json_object *out = json_add(adapters, NULL, json_object_new_object());
 
-		json_add_text(out, "name", adapter->name);
+		json_add_text(out, "name", adapter->held.source.name);
 		json_add_count(out, "rank", adapter->rank);
-		json_add_count(out, "weight_bytes", adapter->bytes);
+		json_add_count(out, "weight_bytes", adapter->held.bytes);
 		json_add_hex(out, "fingerprint", adapter->fingerprint);
 	}
 }
@@ -127,12 +127,13 @@ static void add_models(json_object *root, const struct viewpoint *from,
 {
 	const struct catalog *catalog = from->stats->catalog;
 	json_object *models = json_add(root, "models", json_object_new_array());
+	const struct model *model;
 
-	for (const struct model *model = catalog->models; model < catalog->models + catalog->n_models; model++) {
+	TAILQ_FOREACH (model, &catalog->models, link) {
 		json_object *entry = json_add(models, NULL, json_object_new_object());
 
-		json_add_text(entry, "name", model->name);
-		json_add_text(entry, "family", model->family);
+		json_add_text(entry, "name", model->held.source.name);
+		json_add_text(entry, "family", model->config.model_type);
 		add_adapters(entry, model);
 
 		json_object *layers = json_add(entry, "layers", json_object_new_array());
@@ -163,7 +164,7 @@ static void add_memory(json_object *root, const struct stats *stats)
 
 char *stats_document(const struct stats *stats, uint64_t now)
 {
-	json_object *root = json_object_new_object();
+	json_object *root = json_start();
 
 	json_add_text(root, "version", MOED_VERSION);
 	json_add_text(root, "device", stats->backend->device);
@@ -178,7 +179,7 @@ char *stats_document(const struct stats *stats, uint64_t now)
 
 char *models_document(const struct stats *stats)
 {
-	json_object *root = json_object_new_object();
+	json_object *root = json_start();
 
 	add_models(root, &(struct viewpoint){ stats }, add_shape);
 	return json_finish(root);

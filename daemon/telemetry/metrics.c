@@ -79,12 +79,12 @@ static void put_usage(struct page *page, const struct meter *meter, uint64_t now
 
 static void put_outcomes(struct page *page, const struct stats *stats)
 {
-	const struct catalog *catalog = stats->catalog;
+	const struct model *model;
 
 	begin(page, "counter", "requests_total", "Requests that have ended.");
 	for (enum outcome i = 0; i < N_OUTCOMES; i++) {
-		for (const struct model *model = catalog->models; model < catalog->models + catalog->n_models; model++)
-			sample(page, "", LABELS("model", model->name, "status", outcome_name(i)),
+		TAILQ_FOREACH (model, &stats->catalog->models, link)
+			sample(page, "", LABELS("model", model->held.source.name, "status", outcome_name(i)),
 			       (double)model->outcomes[i]);
 		if (stats->strays[i])
 			sample(page, "", LABELS("model", "", "status", outcome_name(i)), (double)stats->strays[i]);
@@ -100,18 +100,20 @@ struct layer_report {
 /* A metric's samples must stand together, and each layer has several metrics. Returns NULL if memory is short. */
 static struct layer_report *report_layers(const struct stats *stats, uint64_t now, size_t *ret_count)
 {
-	const struct model *models = stats->catalog->models, *end = models + stats->catalog->n_models;
+	const struct model *model;
 	size_t n = 0;
 
-	for (const struct model *model = models; model < end; model++)
+	TAILQ_FOREACH (model, &stats->catalog->models, link)
 		n += model->n_layers;
 	*ret_count = n;
 
 	struct layer_report *reports = calloc(n + 1, sizeof *reports), *out = reports;
-	for (const struct model *model = models; reports && model < end; model++) {
+	if (!reports)
+		return NULL;
+	TAILQ_FOREACH (model, &stats->catalog->models, link) {
 		for (const struct layer *layer = model->layers; layer < model->layers + model->n_layers;
 		     layer++, out++) {
-			out->model = model->name;
+			out->model = model->held.source.name;
 			snprintf(out->number, sizeof out->number, "%u", layer->number);
 			out->routing = routing_report(layer_meter_read(&layer->meter, PERIOD_RECENT, now),
 						      stats->load_balance_alpha);
@@ -155,6 +157,9 @@ static void put_daemon(struct page *page, const struct stats *stats)
 	begin(page, "gauge", "build_info", "The daemon's version and device.");
 	sample(page, "", LABELS("version", MOED_VERSION, "device", stats->backend->device, "UUID", stats->gpu_uuid), 1);
 	single(page, "gauge", "clients", "Open connections.", (double)stats->clients);
+	begin(page, "counter", "changes_total", "Loads, unloads and reloads since the start.");
+	sample(page, "", LABELS("status", "ok"), (double)stats->changes_made);
+	sample(page, "", LABELS("status", "error"), (double)stats->changes_failed);
 	begin(page, "gauge", "memory_bytes", "Memory that the daemon holds.");
 	for (const struct memory_use *use = uses.items; use < uses.items + uses.count; use++)
 		sample(page, "", LABELS("device", use->device, "kind", use->kind), (double)use->bytes);

@@ -1,7 +1,7 @@
 /* The daemon's own counters. Those of a model or a layer are in the catalog. */
 #pragma once
 
-#include "daemon/catalog.h"
+#include "daemon/catalog/catalog.h"
 
 struct stats {
 	const struct catalog *catalog;
@@ -10,7 +10,9 @@ struct stats {
 	double load_balance_alpha;
 
 	struct meter meter;
-	uint64_t strays[N_OUTCOMES];					/* requests that named no model */
+	uint64_t strays[N_OUTCOMES];					/* requests for no model that is served */
+	uint64_t changes_made, changes_failed;				/* loads, unloads and reloads */
+	uint64_t weight_bytes, adapter_bytes, scratch_bytes;		/* with those that only requests still hold */
 	uint64_t clients, buffers, host_buffer_bytes, gpu_buffer_bytes; /* now */
 };
 

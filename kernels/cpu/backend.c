@@ -2,9 +2,11 @@
 #include "kernels/backend.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/machine.h"
 #include "kernels/cpu/batch.h"
 
 /* Multiply-adds over 16-bit weights read, in a second. The machines in docs/performance.md give 8 and 11. */
@@ -13,9 +15,13 @@
 struct cpu_backend {
 	struct backend base;
 	const struct family *family;
-	struct team *team;
+	struct team *team, *loaders; /* two, so that a load holds up no batch */
 	uint32_t max_rows;
-	struct pages scratch; /* shared by all layers */
+
+	/* Shared by all layers. The last batch's results are still in it, so a load that needs more leaves that in
+	 * `grown` for the next batch to take. */
+	struct pages scratch, grown;
+	pthread_mutex_t grown_lock;
 };
 
 static void cpu_close(struct backend *backend)
@@ -23,33 +29,78 @@ static void cpu_close(struct backend *backend)
 	struct cpu_backend *cpu = container_of(backend, struct cpu_backend, base);
 
 	team_destroy(cpu->team);
+	team_destroy(cpu->loaders);
 	pages_unmap(&cpu->scratch);
+	pages_unmap(&cpu->grown);
 	free(cpu);
 }
 
-static int grow_scratch(struct cpu_backend *cpu, struct cpu_layer *layer, struct error *err)
+static int cpu_free_memory(struct backend *backend, uint64_t *ret, struct error *err)
 {
+	*ret = machine_free_memory("");
+	return 0;
+}
+
+static int plan(const struct cpu_backend *cpu, struct cpu_layer *layer, const struct layer_desc *desc,
+		struct backend_need *ret, struct error *err)
+{
+	int r = layer_plan(layer, desc, cpu->family, err);
+	if (r < 0)
+		return r;
+
 	struct batch_size most = { MIN(cpu->max_rows, BATCH_MAX_SEGMENTS), cpu->max_rows,
 				   batch_max_slots(cpu->max_rows, layer->rule.top_k), cpu->max_rows };
-	uint64_t size = batch_scratch_size(layer, most, team_size(cpu->team));
-	char what[96];
-
-	snprintf(what, sizeof what, "scratch memory for %u rows of %u experts each", cpu->max_rows, layer->rule.top_k);
+	*ret = (struct backend_need){ layer->base.bytes, batch_scratch_size(layer, most, team_size(cpu->team)) };
 	if (most.rows + most.slots > BATCH_MAX_ENTRIES)
-		return error_set(err, -ENOMEM, "%s would take %" PRIu64 " MiB and hold more than %d slots", what,
-				 size >> 20, BATCH_MAX_ENTRIES);
-
-	if (size > cpu->scratch.size) {
-		struct pages grown;
-		int r = pages_map(&grown, size, what, err);
-		if (r < 0)
-			return r;
-		pages_unmap(&cpu->scratch);
-		cpu->scratch = grown;
-		cpu->base.scratch_bytes = grown.size;
-	}
+		return error_set(err, -ENOMEM,
+				 "scratch memory for %u rows of %u experts each would take %" PRIu64
+				 " MiB and hold more than %d slots",
+				 cpu->max_rows, layer->rule.top_k, ret->scratch >> 20, BATCH_MAX_ENTRIES);
 	layer->base.max_slots = most.slots;
 	return 0;
+}
+
+static int cpu_measure(struct backend *backend, const struct layer_desc *desc, struct backend_need *ret,
+		       struct error *err)
+{
+	return plan(container_of(backend, struct cpu_backend, base), &(struct cpu_layer){ 0 }, desc, ret, err);
+}
+
+static struct pages swap_grown(struct cpu_backend *cpu, struct pages given)
+{
+	pthread_mutex_lock(&cpu->grown_lock);
+	struct pages taken = cpu->grown;
+	cpu->grown = given;
+	pthread_mutex_unlock(&cpu->grown_lock);
+	return taken;
+}
+
+static int grow_scratch(struct cpu_backend *cpu, uint64_t size, struct error *err)
+{
+	struct pages pages;
+	char what[64];
+
+	if (size <= cpu->base.scratch_bytes)
+		return 0;
+	snprintf(what, sizeof what, "scratch memory for %u rows", cpu->max_rows);
+	int r = pages_map(&pages, size, what, err);
+	if (r < 0)
+		return r;
+	cpu->base.scratch_bytes = pages.size;
+	pages = swap_grown(cpu, pages);
+	pages_unmap(&pages);
+	return 0;
+}
+
+static void *current_scratch(struct cpu_backend *cpu)
+{
+	struct pages grown = swap_grown(cpu, (struct pages){ 0 });
+
+	if (grown.data) {
+		pages_unmap(&cpu->scratch);
+		cpu->scratch = grown;
+	}
+	return cpu->scratch.data;
 }
 
 static void cpu_unload(struct backend *backend, struct backend_layer *base)
@@ -69,11 +120,12 @@ static int cpu_load(struct backend *backend, const struct layer_desc *desc, stru
 	if (!layer)
 		return error_no_memory(err);
 
-	int r = layer_plan(layer, desc, cpu->family, err);
+	struct backend_need need;
+	int r = plan(cpu, layer, desc, &need, err);
 	if (r == 0)
-		r = grow_scratch(cpu, layer, err);
+		r = grow_scratch(cpu, need.scratch, err);
 	if (r == 0)
-		r = layer_pack(layer, desc, cpu->team, err);
+		r = layer_pack(layer, desc, cpu->loaders, err);
 	if (r < 0) {
 		cpu_unload(backend, &layer->base);
 		return r;
@@ -98,7 +150,7 @@ static int cpu_load_adapter(struct backend *backend, const struct backend_layer 
 	if (!adapter)
 		return error_no_memory(err);
 
-	int r = adapter_pack(adapter, container_of(layer, struct cpu_layer, base), desc, cpu->team, err);
+	int r = adapter_pack(adapter, container_of(layer, struct cpu_layer, base), desc, cpu->loaders, err);
 	if (r < 0) {
 		cpu_unload_adapter(backend, &adapter->base);
 		return r;
@@ -119,7 +171,7 @@ static int check_segment(const struct router *rule, const struct segment *segmen
 static int cpu_run(struct backend *backend, const struct backend_layer *base, struct segment *segments,
 		   size_t n_segments, struct error *err)
 {
-	const struct cpu_backend *cpu = container_of(backend, struct cpu_backend, base);
+	struct cpu_backend *cpu = container_of(backend, struct cpu_backend, base);
 	const struct cpu_layer *layer = container_of(base, struct cpu_layer, base);
 	struct batch_size size = batch_measure(segments, n_segments);
 
@@ -134,7 +186,7 @@ static int cpu_run(struct backend *backend, const struct backend_layer *base, st
 				 "a batch has 1 to %u rows and at most %u slots, not %" PRIu64 " and %" PRIu64,
 				 cpu->max_rows, base->max_slots, size.rows, size.slots);
 
-	batch_run(layer, segments, n_segments, cpu->team, cpu->scratch.data);
+	batch_run(layer, segments, n_segments, cpu->team, current_scratch(cpu));
 	return 0;
 }
 
@@ -154,6 +206,8 @@ static void cpu_release(struct backend *backend, const struct memory *memory)
 
 static const struct backend_ops cpu_ops = {
 	.close = cpu_close,
+	.free_memory = cpu_free_memory,
+	.measure = cpu_measure,
 	.load = cpu_load,
 	.unload = cpu_unload,
 	.load_adapter = cpu_load_adapter,
@@ -187,11 +241,14 @@ int cpu_backend_open(const struct backend_options *options, struct backend **ret
 	if (!cpu)
 		return error_no_memory(err);
 	*cpu = (struct cpu_backend){ .base = { .ops = &cpu_ops, .device = "cpu", .knee = KNEE },
-				     .max_rows = options->max_rows };
+				     .max_rows = options->max_rows,
+				     .grown_lock = PTHREAD_MUTEX_INITIALIZER };
 
 	int r = family_select(options->isa, &cpu->family, err);
 	if (r == 0)
 		r = team_create(options->threads, &cpu->team, err);
+	if (r == 0)
+		r = team_create(options->threads, &cpu->loaders, err);
 	if (r < 0) {
 		cpu_close(&cpu->base);
 		return r;

@@ -9,9 +9,21 @@ endif
 # Plain loops along a row are left to the compiler, which at -O2 takes on only those of a known length.
 cpu_flags = ['-ftree-vectorize']
 
+# Unrolled kernels take minutes to compile with every check. ASan sees the accesses that those left out would guard.
+family_checks = []
+if get_option('b_sanitize') != 'none'
+  family_checks = [
+    '-O1', '-g1', '-fno-sanitize=null,object-size,pointer-overflow', '-fno-sanitize-recover=all',
+    '-fno-sanitize-address-use-after-scope',
+  ]
+endif
+
 cpu_families = []
 foreach name, flags : cpu_family_flags
-  cpu_families += static_library('cpu_' + name, name + '.c', c_args: cpu_flags + flags, dependencies: common_dep)
+  cpu_families += static_library('cpu_' + name, name + '.c',
+    c_args: cpu_flags + flags + family_checks,
+    dependencies: common_dep,
+  )
 endforeach
 
 cpu_backend_dep = declare_dependency(

@@ -16,6 +16,16 @@
 /* About what it costs to sleep and be woken. Clients share the cores, so a longer wait gives the core up. */
 #define SPIN_NS (50 * NS_PER_US)
 
+/* ThreadSanitizer cannot see how pthreadpool orders its threads. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define happens_before __tsan_release
+#define happens_after __tsan_acquire
+#else
+#define happens_before(object) (void)(object)
+#define happens_after(object) (void)(object)
+#endif
+
 /* A count that threads can wait on. */
 struct latch {
 	alignas(CACHE_LINE) atomic_uint count;
@@ -89,6 +99,8 @@ void team_stage(struct member *member, uint32_t n_tasks, void (*task)(const stru
 static void run_member(void *opaque, size_t index)
 {
 	struct team *team = opaque;
+
+	happens_after(&team->body);
 	struct member member = { .team = team, .context = team->context, .index = index, .count = team->n_members };
 
 	team->body(&member);
@@ -99,6 +111,7 @@ static void run_member(void *opaque, size_t index)
 		if (index == 0)
 			latch_wait(&team->arrived, member.count);
 	}
+	happens_before(&team->pool);
 }
 
 void team_run(struct team *team, bool alone, void (*body)(struct member *member), void *context)
@@ -108,8 +121,10 @@ void team_run(struct team *team, bool alone, void (*body)(struct member *member)
 	team->n_members = alone ? 1 : team->size;
 	memset(team->stages, 0, sizeof team->stages);
 	memset(&team->arrived, 0, sizeof team->arrived);
+	happens_before(&team->body);
 	pthreadpool_parallelize_1d(alone ? NULL : team->pool, run_member, team, team->n_members,
 				   PTHREADPOOL_FLAG_DISABLE_DENORMALS | PTHREADPOOL_FLAG_YIELD_WORKERS);
+	happens_after(&team->pool);
 }
 
 static uint32_t usable_cores(void)

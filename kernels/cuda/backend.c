@@ -1,4 +1,5 @@
 /* The CUDA back end's entry points. docs/cuda.md describes the whole. */
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -13,8 +14,15 @@
 
 struct cuda_backend {
 	struct gpu_backend common;
-	struct scratch scratch;
+	struct gpu loader; /* the same GPU, on its load stream */
 	uint32_t max_rows;
+
+	/* A batch may be running in the scratch, so a load that needs more leaves that in `grown` for the next to take.
+	 */
+	struct scratch scratch, grown;
+	pthread_mutex_t grown_lock;
+	uint64_t pinned_bytes; /* of the larger */
+
 	uint32_t checked[LAYOUT_COUNT]; /* a bit for each kind of score with which it has passed the self-check */
 	bool told_of_rounding;
 };
@@ -31,6 +39,7 @@ static void cuda_close(struct backend *backend)
 	if (cuda->common.gpu.context)
 		gpu_enter(&cuda->common.gpu, NULL);
 	cuda_scratch_free(&cuda->scratch);
+	cuda_scratch_free(&cuda->grown);
 	gpu_close(&cuda->common.gpu);
 	free(cuda);
 }
@@ -48,7 +57,7 @@ static int check_once(struct cuda_backend *cuda, const struct shape *shape, enum
 		if (!(layouts >> layout & 1) || (cuda->checked[layout] & scores))
 			continue;
 
-		int r = cuda_self_check(&cuda->common.gpu, layout, score, err);
+		int r = cuda_self_check(&cuda->loader, layout, score, err);
 		if (r < 0)
 			return r;
 		cuda->checked[layout] |= scores;
@@ -67,31 +76,92 @@ static void tell_of_rounding(struct cuda_backend *cuda, const struct experts *ex
 	cuda->told_of_rounding = true;
 }
 
+static int cuda_free_memory(struct backend *backend, uint64_t *ret, struct error *err)
+{
+	size_t free_bytes = 0, total_bytes;
+
+	int r = gpu_enter(&cuda_of(backend)->loader, err);
+	if (r == 0)
+		r = CUDA_CALL(err, MemGetInfo, &free_bytes, &total_bytes);
+	*ret = free_bytes;
+	return r;
+}
+
+static int cuda_measure(struct backend *backend, const struct layer_desc *desc, struct backend_need *ret,
+			struct error *err)
+{
+	struct cuda_layer layer = { 0 };
+
+	int r = cuda_layer_plan(&layer, desc, cuda_of(backend)->max_rows, err);
+	if (r < 0)
+		return r;
+	ret->scratch = layer.layout.device_bytes;
+	return cuda_weights_measure(desc, &layer.weights.shape, &ret->weights, err);
+}
+
+static struct scratch swap_grown(struct cuda_backend *cuda, struct scratch given)
+{
+	pthread_mutex_lock(&cuda->grown_lock);
+	struct scratch taken = cuda->grown;
+	cuda->grown = given;
+	pthread_mutex_unlock(&cuda->grown_lock);
+	return taken;
+}
+
+static int grow_scratch(struct cuda_backend *cuda, const struct scratch_layout *layout, struct error *err)
+{
+	const uint64_t device_bytes = cuda->common.base.scratch_bytes;
+	struct scratch scratch = { .device_bytes = MAX(layout->device_bytes, device_bytes),
+				   .pinned_bytes = MAX(layout->pinned_bytes, cuda->pinned_bytes) };
+
+	if (scratch.device_bytes == device_bytes && scratch.pinned_bytes == cuda->pinned_bytes)
+		return 0;
+	int r = cuda_scratch_alloc(&scratch, err);
+	if (r < 0) {
+		error_prefix(err, "no room for batches of %u rows", cuda->max_rows);
+		return r;
+	}
+	cuda->common.base.scratch_bytes = scratch.device_bytes;
+	cuda->pinned_bytes = scratch.pinned_bytes;
+	scratch = swap_grown(cuda, scratch);
+	cuda_scratch_free(&scratch);
+	return 0;
+}
+
+static const struct scratch *current_scratch(struct cuda_backend *cuda)
+{
+	const struct scratch grown = swap_grown(cuda, (struct scratch){ 0 });
+
+	if (grown.device) {
+		cuda_scratch_free(&cuda->scratch);
+		cuda->scratch = grown;
+	}
+	return &cuda->scratch;
+}
+
 static int cuda_load(struct backend *backend, const struct layer_desc *desc, struct backend_layer **ret,
 		     struct error *err)
 {
 	struct cuda_backend *cuda = cuda_of(backend);
-	struct shape shape;
-
-	int r = shape_of(desc, &shape, err);
-	if (r == 0)
-		r = gpu_enter(&cuda->common.gpu, err);
-	if (r == 0)
-		r = check_once(cuda, &shape, desc->router.score, err);
-	if (r < 0)
-		return r;
-
 	struct cuda_layer *layer = calloc(1, sizeof *layer);
 	if (!layer)
 		return error_no_memory(err);
-	r = cuda_layer_load(layer, &cuda->common.gpu, &cuda->scratch, desc, cuda->max_rows, err);
-	backend->scratch_bytes = cuda->scratch.device_bytes;
+
+	int r = cuda_layer_plan(layer, desc, cuda->max_rows, err);
+	if (r == 0)
+		r = gpu_enter(&cuda->loader, err);
+	if (r == 0)
+		r = check_once(cuda, &layer->weights.shape, desc->router.score, err);
+	if (r == 0)
+		r = grow_scratch(cuda, &layer->layout, err);
+	if (r == 0)
+		r = cuda_layer_fill(layer, &cuda->loader, desc, err);
 	if (r < 0) {
 		free(layer);
 		return r;
 	}
-	tell_of_rounding(cuda, &desc->routed, shape.compute);
-	tell_of_rounding(cuda, &desc->shared, shape.compute);
+	tell_of_rounding(cuda, &desc->routed, layer->weights.shape.compute);
+	tell_of_rounding(cuda, &desc->shared, layer->weights.shape.compute);
 	*ret = &layer->base;
 	return 0;
 }
@@ -108,7 +178,7 @@ static void cuda_unload(struct backend *backend, struct backend_layer *base)
 static int cuda_load_adapter(struct backend *backend, const struct backend_layer *layer,
 			     const struct adapter_desc *desc, struct backend_adapter **ret, struct error *err)
 {
-	const struct gpu *gpu = &cuda_of(backend)->common.gpu;
+	const struct gpu *gpu = &cuda_of(backend)->loader;
 	struct cuda_adapter *adapter = malloc(sizeof *adapter);
 
 	int r = adapter ? gpu_enter(gpu, err) : error_no_memory(err);
@@ -133,17 +203,19 @@ static void cuda_unload_adapter(struct backend *backend, struct backend_adapter 
 static int cuda_run(struct backend *backend, const struct backend_layer *layer, struct segment *segments,
 		    size_t n_segments, struct error *err)
 {
-	const struct cuda_backend *cuda = cuda_of(backend);
+	struct cuda_backend *cuda = cuda_of(backend);
 
 	int r = gpu_enter(&cuda->common.gpu, err);
 	if (r < 0)
 		return r;
-	return cuda_batch_run(&cuda->common.gpu, &cuda->scratch, container_of(layer, struct cuda_layer, base), segments,
-			      n_segments, NULL, err);
+	return cuda_batch_run(&cuda->common.gpu, current_scratch(cuda), container_of(layer, struct cuda_layer, base),
+			      segments, n_segments, NULL, err);
 }
 
 static const struct backend_ops cuda_ops = {
 	.close = cuda_close,
+	.free_memory = cuda_free_memory,
+	.measure = cuda_measure,
 	.load = cuda_load,
 	.unload = cuda_unload,
 	.load_adapter = cuda_load_adapter,
@@ -175,7 +247,10 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 		cuda_close(base);
 		return r;
 	}
+	cuda->loader = *gpu;
+	cuda->loader.stream = gpu->load_stream;
 	cuda->max_rows = options->max_rows;
+	pthread_mutex_init(&cuda->grown_lock, NULL);
 	base->ops = &cuda_ops;
 	base->knee = KNEE;
 	base->time_sliced = true;

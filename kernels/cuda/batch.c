@@ -5,34 +5,17 @@
 #include "common/util.h"
 #include "kernels/cuda/stages.h"
 
-/* The old memory goes only once the new is there, so that a failed load leaves the other layers working. */
-static int scratch_grow(struct scratch *scratch, const struct scratch_layout *layout, struct error *err)
+int cuda_scratch_alloc(struct scratch *scratch, struct error *err)
 {
-	if (layout->device_bytes > PLAN_MAX_SCRATCH_BYTES)
-		return error_set(err, -ENOMEM,
-				 "%" PRIu64 " MiB of GPU memory are needed, but the limit is %" PRIu64 " MiB",
-				 layout->device_bytes >> 20, PLAN_MAX_SCRATCH_BYTES >> 20);
-	if (layout->device_bytes > scratch->device_bytes) {
-		CUdeviceptr larger;
+	int r = gpu_alloc(scratch->device_bytes, &scratch->device, err);
 
-		int r = gpu_alloc(layout->device_bytes, &larger, err);
-		if (r < 0)
-			return r;
+	if (r == 0)
+		r = gpu_alloc_pinned(scratch->pinned_bytes, &scratch->pinned, err);
+	if (r < 0) {
 		gpu_free(scratch->device);
-		scratch->device = larger;
-		scratch->device_bytes = layout->device_bytes;
+		*scratch = (struct scratch){ 0 };
 	}
-	if (layout->pinned_bytes > scratch->pinned_bytes) {
-		struct pinned larger;
-
-		int r = gpu_alloc_pinned(layout->pinned_bytes, &larger, err);
-		if (r < 0)
-			return r;
-		gpu_free_pinned(&scratch->pinned);
-		scratch->pinned = larger;
-		scratch->pinned_bytes = layout->pinned_bytes;
-	}
-	return 0;
+	return r;
 }
 
 void cuda_scratch_free(const struct scratch *scratch)
@@ -41,13 +24,11 @@ void cuda_scratch_free(const struct scratch *scratch)
 	gpu_free_pinned(&scratch->pinned);
 }
 
-int cuda_layer_load(struct cuda_layer *layer, const struct gpu *gpu, struct scratch *scratch,
-		    const struct layer_desc *desc, uint32_t max_rows, struct error *err)
+int cuda_layer_plan(struct cuda_layer *layer, const struct layer_desc *desc, uint32_t max_rows, struct error *err)
 {
 	const uint64_t max_slots = batch_max_slots(max_rows, desc->router.top_k);
-	struct shape shape;
 
-	int r = shape_of(desc, &shape, err);
+	int r = shape_of(desc, &layer->weights.shape, err);
 	if (r < 0)
 		return r;
 	if (max_slots > PLAN_MAX_SLOTS)
@@ -58,16 +39,34 @@ int cuda_layer_load(struct cuda_layer *layer, const struct gpu *gpu, struct scra
 
 	layer->max_rows = max_rows;
 	layer->base.max_slots = max_slots;
-	layer->layout = plan_scratch(&shape, max_rows, max_slots);
-	r = scratch_grow(scratch, &layer->layout, err);
-	if (r < 0) {
-		error_prefix(err, "no room for batches of %u rows", max_rows);
-		return r;
-	}
-	r = cuda_weights_load(&layer->weights, gpu, desc, &shape, err);
-	if (r == 0)
-		layer->base.bytes = layer->weights.allocation.bytes;
+	layer->layout = plan_scratch(&layer->weights.shape, max_rows, max_slots);
+	if (layer->layout.device_bytes > PLAN_MAX_SCRATCH_BYTES)
+		return error_set(err, -ENOMEM,
+				 "batches of %u rows need %" PRIu64 " MiB of GPU memory, but the limit is %" PRIu64
+				 " MiB",
+				 max_rows, layer->layout.device_bytes >> 20, PLAN_MAX_SCRATCH_BYTES >> 20);
+	return 0;
+}
+
+int cuda_layer_fill(struct cuda_layer *layer, const struct gpu *gpu, const struct layer_desc *desc, struct error *err)
+{
+	const struct shape shape = layer->weights.shape;
+
+	int r = cuda_weights_load(&layer->weights, gpu, desc, &shape, err);
+	layer->base.bytes = layer->weights.allocation.bytes;
 	return r;
+}
+
+int cuda_layer_load(struct cuda_layer *layer, const struct gpu *gpu, struct scratch *scratch,
+		    const struct layer_desc *desc, uint32_t max_rows, struct error *err)
+{
+	int r = cuda_layer_plan(layer, desc, max_rows, err);
+	if (r < 0)
+		return r;
+	*scratch = (struct scratch){ .device_bytes = layer->layout.device_bytes,
+				     .pinned_bytes = layer->layout.pinned_bytes };
+	r = cuda_scratch_alloc(scratch, err);
+	return r < 0 ? r : cuda_layer_fill(layer, gpu, desc, err);
 }
 
 /* The scratch memory is sized by these limits, so they are not left to the caller. */

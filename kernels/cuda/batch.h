@@ -17,11 +17,19 @@ struct cuda_layer {
 	uint32_t max_rows;
 };
 
-/* Grows *scratch to fit the layer and loads its weights. Release it with cuda_weights_free(&layer->weights). */
+/* Checks the layer, and fills in all of it but the weights, of which it sets only the shape. */
+int cuda_layer_plan(struct cuda_layer *layer, const struct layer_desc *desc, uint32_t max_rows, struct error *err);
+
+/* Loads a planned layer's weights. Release them with cuda_weights_free(&layer->weights). */
+int cuda_layer_fill(struct cuda_layer *layer, const struct gpu *gpu, const struct layer_desc *desc, struct error *err);
+
+/* Allocates the sizes that *scratch holds. A failure leaves nothing to free. */
+int cuda_scratch_alloc(struct scratch *scratch, struct error *err);
+void cuda_scratch_free(const struct scratch *scratch);
+
+/* All three, for a layer with a scratch of its own. */
 int cuda_layer_load(struct cuda_layer *layer, const struct gpu *gpu, struct scratch *scratch,
 		    const struct layer_desc *desc, uint32_t max_rows, struct error *err);
-
-void cuda_scratch_free(const struct scratch *scratch);
 
 /* As backend_ops.run(). `plan` is NULL for the planner's choice; every plan gives the same bits. */
 int cuda_batch_run(const struct gpu *gpu, const struct scratch *scratch, const struct cuda_layer *layer,

@@ -76,6 +76,8 @@ int gpu_open(struct gpu *gpu, uint32_t ordinal, struct error *err)
 	if (r == 0)
 		r = CUDA_CALL(err, StreamCreate, &gpu->stream, CU_STREAM_NON_BLOCKING);
 	if (r == 0)
+		r = CUDA_CALL(err, StreamCreate, &gpu->load_stream, CU_STREAM_NON_BLOCKING);
+	if (r == 0)
 		r = CUDA_CALL(err, StreamCreate, &gpu->side_stream, CU_STREAM_NON_BLOCKING);
 	return r;
 }
@@ -87,6 +89,8 @@ void gpu_close(struct gpu *gpu)
 	gpu_enter(gpu, NULL);
 	if (gpu->side_stream)
 		cu.StreamDestroy(gpu->side_stream);
+	if (gpu->load_stream)
+		cu.StreamDestroy(gpu->load_stream);
 	if (gpu->stream)
 		cu.StreamDestroy(gpu->stream);
 	if (gpu->module)

@@ -9,7 +9,8 @@ struct gpu {
 	CUcontext context;
 	CUmodule module;
 	CUfunction kernels[KERNEL_COUNT];
-	CUstream stream;      /* loads and batches */
+	CUstream stream;      /* of all work that this struct is passed to */
+	CUstream load_stream; /* takes its place in a copy, for loading beside a batch */
 	CUstream side_stream; /* clears new buffers, without waiting for a batch */
 	uint32_t multiprocessors;
 	int major, minor; /* compute capability */

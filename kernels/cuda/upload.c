@@ -130,20 +130,29 @@ void upload_plain(struct uploader *up, const void *to, const struct matrices *st
 	}
 }
 
+int upload_measure(upload_filler *fill, void *context, uint64_t *ret_bytes, struct error *err)
+{
+	struct uploader up = { .err = err };
+
+	fill(&up, context);
+	*ret_bytes = up.allocation.bytes;
+	return up.result;
+}
+
 int upload_all(const struct gpu *gpu, upload_filler *fill, void *context, struct allocation *ret, struct error *err)
 {
 	struct uploader up = { .gpu = gpu, .err = err };
+	uint64_t bytes;
 
-	fill(&up, context);
-	if (up.result < 0)
-		return up.result;
-	int r = gpu_alloc(up.allocation.bytes, &up.allocation.address, err);
+	int r = upload_measure(fill, context, &bytes, err);
+	if (r < 0)
+		return r;
+	r = gpu_alloc(bytes, &up.allocation.address, err);
 	if (r < 0) {
 		error_prefix(err, "no room for the weights");
 		return r;
 	}
 
-	up.allocation.bytes = 0;
 	fill(&up, context);
 	r = gpu_drain(gpu, up.result, err);
 	free(up.rows);

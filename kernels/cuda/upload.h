@@ -15,6 +15,9 @@ struct allocation {
 struct uploader;
 typedef void upload_filler(struct uploader *up, void *context);
 
+/* The first run alone. */
+int upload_measure(upload_filler *fill, void *context, uint64_t *ret_bytes, struct error *err);
+
 /* A failure leaves nothing to free. */
 int upload_all(const struct gpu *gpu, upload_filler *fill, void *context, struct allocation *ret, struct error *err);
 

@@ -90,15 +90,28 @@ static void upload_layer(struct uploader *up, void *context)
 	}
 }
 
-int cuda_weights_load(struct weights *weights, const struct gpu *gpu, const struct layer_desc *desc,
-		      const struct shape *shape, struct error *err)
+static struct weights empty_weights(const struct layer_desc *desc, const struct shape *shape)
 {
-	*weights = (struct weights){
+	return (struct weights){
 		.shape = *shape,
 		.sizes = layer_sizes(desc),
 		.activation = desc->activation,
 		.norm_epsilon = desc->norm_epsilon,
 	};
+}
+
+int cuda_weights_measure(const struct layer_desc *desc, const struct shape *shape, uint64_t *ret_bytes,
+			 struct error *err)
+{
+	struct weights weights = empty_weights(desc, shape);
+
+	return upload_measure(upload_layer, &(struct layer_upload){ &weights, desc }, ret_bytes, err);
+}
+
+int cuda_weights_load(struct weights *weights, const struct gpu *gpu, const struct layer_desc *desc,
+		      const struct shape *shape, struct error *err)
+{
+	*weights = empty_weights(desc, shape);
 	return upload_all(gpu, upload_layer, &(struct layer_upload){ weights, desc }, &weights->allocation, err);
 }
 

@@ -27,6 +27,8 @@ struct weights {
 int cuda_weights_load(struct weights *weights, const struct gpu *gpu, const struct layer_desc *desc,
 		      const struct shape *shape, struct error *err);
 void cuda_weights_free(const struct weights *weights);
+int cuda_weights_measure(const struct layer_desc *desc, const struct shape *shape, uint64_t *ret_bytes,
+			 struct error *err);
 
 struct cuda_adapter {
 	struct backend_adapter base;

@@ -31,7 +31,7 @@ gpusim_wrap = generator(
 )
 gpusim_kernel_options = {
   'cpp_args': [
-    gpusim_cpp_args, '-O2', '-fno-sanitize=address', '-fsanitize=thread,alignment', '-fno-exceptions',
+    gpusim_cpp_args, '-O2', '-g1', '-fno-sanitize=address', '-fsanitize=thread,alignment', '-fno-exceptions',
     '-ffp-contract=off', '-U_FORTIFY_SOURCE', '-Wno-unknown-pragmas',
   ],
   'include_directories': [include_directories('include'), root_inc],

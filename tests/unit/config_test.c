@@ -1,5 +1,6 @@
 #include "common/util.h"
-#include "daemon/config.h"
+#include "daemon/config/config.h"
+#include "proto/paths.h"
 #include "tests/support/suite.h"
 
 static struct config config;
@@ -8,33 +9,36 @@ static struct error err;
 static int parse(const char *line)
 {
 	static char words[256];
-	char *argv[32] = { "moed" }, *rest = words;
+	static char *argv[32] = { "moed" };
+	char *rest = words;
 	int argc = 1;
 
 	snprintf(words, sizeof words, "%s", line);
 	while (rest && *rest)
 		argv[argc++] = strsep(&rest, " ");
-	return config_from_arguments(argc, argv, &config, &err);
+	config_free(&config);
+	return config_read(&config, argc, argv, &err);
 }
 
 START_TEST(defaults)
 {
 	unsetenv("MOED_SOCKET");
 	assert_ok(parse("--model m"));
-	ck_assert_str_eq(config.socket, "/run/moed/moed.sock");
-	ck_assert_int_eq(config.device, DEVICE_AUTO);
+	ck_assert_str_eq(client_socket_path(config.socket), "/run/moed/moed.sock");
+	ck_assert_int_eq(config.device.kind, DEVICE_AUTO);
 	ck_assert_uint_eq(config.max_batch_tokens, 4096);
-	ck_assert(!config.no_batching && config.n_layer_ranges == 0 && !*config.metrics.port);
+	ck_assert(!config.no_batching && config.loading.layers.count == 0 && !*config.metrics.port);
 }
 END_TEST
 
 START_TEST(values)
 {
 	assert_ok(parse("--model=m --layers 0-3,7 --device cuda:2 --threads 3 --no-batching --socket s"));
-	ck_assert(config.device == DEVICE_CUDA && config.ordinal == 2 && config.threads == 3 && config.no_batching);
-	ck_assert_uint_eq(config.n_layer_ranges, 2);
-	ck_assert(config.layers[0].first == 0 && config.layers[0].last == 3);
-	ck_assert(config.layers[1].first == 7 && config.layers[1].last == 7);
+	ck_assert(config.device.kind == DEVICE_CUDA && config.device.ordinal == 2 && config.threads == 3 &&
+		  config.no_batching);
+	ck_assert_uint_eq(config.loading.layers.count, 2);
+	ck_assert(config.loading.layers.items[0].first == 0 && config.loading.layers.items[0].last == 3);
+	ck_assert(config.loading.layers.items[1].first == 7 && config.loading.layers.items[1].last == 7);
 }
 END_TEST
 
@@ -42,18 +46,19 @@ START_TEST(the_environment_names_the_socket_unless_a_flag_does)
 {
 	setenv("MOED_SOCKET", "/a", 1);
 	assert_ok(parse("--model m"));
-	ck_assert_str_eq(config.socket, "/a");
+	ck_assert_str_eq(client_socket_path(config.socket), "/a");
 	assert_ok(parse("--model m --socket /b"));
-	ck_assert_str_eq(config.socket, "/b");
+	ck_assert_str_eq(client_socket_path(config.socket), "/b");
 }
 END_TEST
 
 START_TEST(an_adapter_belongs_to_the_model_before_it)
 {
 	assert_ok(parse("--adapter a=x --model m --adapter b=y --model n --adapter a=z"));
-	ck_assert_uint_eq(config.n_adapters, 3);
-	ck_assert(config.adapters[0].model == 0 && config.adapters[1].model == 0 && config.adapters[2].model == 1);
-	ck_assert_str_eq(config.adapters[2].source.folder, "z");
+	ck_assert_uint_eq(config.roster.count, 5);
+	ck_assert(roster_has(&config.roster, "m", "a") && roster_has(&config.roster, "m", "b"));
+	ck_assert(roster_has(&config.roster, "n", "a") && !roster_has(&config.roster, "n", "b"));
+	ck_assert_str_eq(config.roster.entries[4].source.folder, "z");
 }
 END_TEST
 
@@ -70,8 +75,8 @@ static const char *const names[][3] = {
 START_TEST(model_names)
 {
 	assert_ok(parse(names[_i][0]));
-	ck_assert_str_eq(config.models[0].name, names[_i][1]);
-	ck_assert_str_eq(config.models[0].folder, names[_i][2]);
+	ck_assert_str_eq(config.roster.entries[0].source.name, names[_i][1]);
+	ck_assert_str_eq(config.roster.entries[0].source.folder, names[_i][2]);
 }
 END_TEST
 

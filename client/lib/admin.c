@@ -1,0 +1,57 @@
+/* Changing what the daemon serves. */
+#include "client/lib/client.h"
+
+static int order(struct moe_client *client, Moe__Command *command, char **ret, struct error *err)
+{
+	struct exchange exchange = EXCHANGE_INIT;
+
+	int r = exchange_start(client, &exchange, command, -1, err);
+	if (r == 0)
+		do
+			r = exchange_wait(client, &exchange, MOE__REPLY__BODY_DOCUMENT, UNTIL_FINAL_REPLY, MOE_FOREVER,
+					  err);
+		while (r == -EINTR && exchange.in_flight);
+	if (r == 0 && ret)
+		r = copy_json(exchange.reply->document, ret, err);
+	exchange_clear(client, &exchange);
+	return r;
+}
+
+static int read_source(const struct moe_source *given, Moe__Source *ret, struct error *err)
+{
+	struct moe_source source;
+
+	int r = copy_sized(&source, sizeof source, SIZE_UP_TO(struct moe_source, folder), given, "moe_source", err);
+	if (r < 0)
+		return r;
+	if (source.flags)
+		return error_set(err, -ENOTSUP, "libmoe " MOED_VERSION " does not know the flags %#x", source.flags);
+	if (source.adapter && !*source.adapter) /* the daemon would take it for the model */
+		return error_set(err, -EINVAL, "the adapter's name is empty");
+	moe__source__init(ret);
+	ret->model = source.model ? (char *)source.model : ret->model;
+	ret->adapter = source.adapter ? (char *)source.adapter : ret->adapter;
+	ret->folder = source.folder ? (char *)source.folder : ret->folder;
+	return 0;
+}
+
+int moe_load(struct moe_client *client, const struct moe_source *source, char **ret, struct moe_error *err)
+{
+	Moe__Source message;
+
+	int r = read_source(source, &message, as_error(err));
+	return r < 0 ? r : order(client, COMMAND(LOAD, load, &message), ret, as_error(err));
+}
+
+int moe_unload(struct moe_client *client, const struct moe_source *source, char **ret, struct moe_error *err)
+{
+	Moe__Source message;
+
+	int r = read_source(source, &message, as_error(err));
+	return r < 0 ? r : order(client, COMMAND(UNLOAD, unload, &message), ret, as_error(err));
+}
+
+int moe_reload(struct moe_client *client, char **ret, struct moe_error *err)
+{
+	return order(client, COMMAND(RELOAD, reload, &(Moe__Reload)MOE__RELOAD__INIT), ret, as_error(err));
+}

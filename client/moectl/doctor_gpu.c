@@ -1,0 +1,102 @@
+/* The driver and the GPUs, as this process sees them. */
+#include <unistd.h>
+
+#include "client/moectl/doctor.h"
+#include "proto/uuid.h"
+
+#define CONTROL_NODE "/dev/nvidiactl"
+#define MEMORY_NODE "/dev/nvidia-uvm"
+
+/* Host buffers work without one, and on most machines there is none to find. */
+static void find_no_driver(struct examination *examination, const char *remedy, const char *reason)
+{
+	if (*examination->daemon_gpu || access(CONTROL_NODE, F_OK) == 0)
+		find(examination, "driver", VERDICT_WARNING, remedy, "%s", reason);
+	else
+		find_ok(examination, "driver", "not needed, as no NVIDIA GPU shows here (%s)", reason);
+}
+
+#if HAVE_CUDA
+
+#include "common/cuda_driver.h"
+
+static int attribute(CUdevice device, CUdevice_attribute which)
+{
+	int value = 0;
+
+	cu.DeviceGetAttribute(&value, which, device);
+	return value;
+}
+
+static void examine_gpu(struct examination *examination, int ordinal)
+{
+	struct error err;
+	CUdevice device;
+	CUuuid uuid;
+	char name[80], check[24];
+
+	snprintf(check, sizeof check, "cuda:%d", ordinal);
+	if (CUDA_CALL(&err, DeviceGet, &device, ordinal) < 0 ||
+	    CUDA_CALL(&err, DeviceGetName, name, sizeof name, device) < 0 ||
+	    CUDA_CALL(&err, DeviceGetUuid, &uuid, device) < 0) {
+		find(examination, check, VERDICT_PROBLEM, "see `nvidia-smi` and the kernel's log", "%s", err.message);
+		return;
+	}
+
+	struct uuid_text id = uuid_format((const uint8_t *)uuid.bytes);
+	int major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+	bool mps = attribute(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
+	bool shared = mps || attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) == CU_COMPUTEMODE_DEFAULT;
+	bool vmm = attribute(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+	const char *remedy = major < 8 ? "moed needs compute capability 8.0; use another GPU, or `device = cpu`"
+			     : !shared ? "only one process may use it; run `sudo nvidia-smi -c DEFAULT`, or MPS"
+			     : !vmm    ? "use CUDA IPC or host buffers"
+				       : NULL;
+
+	find(examination, check, remedy ? VERDICT_WARNING : VERDICT_OK, remedy,
+	     "%s, compute capability %d.%d, %s%s; VMM %s, IPC events %s, MPS %s", name, major,
+	     attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR), id.text,
+	     strcmp(id.text, examination->daemon_gpu) == 0 ? ", the daemon's" : "", vmm ? "yes" : "no",
+	     attribute(device, CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED) ? "yes" : "no", mps ? "on" : "off");
+}
+
+static const char *driver_remedy(void)
+{
+	if (access(CONTROL_NODE, F_OK) < 0)
+		return "install NVIDIA's driver; give a container the GPU with `--gpus all`";
+	if (access(MEMORY_NODE, F_OK) < 0)
+		return MEMORY_NODE " is missing; run `sudo nvidia-modprobe -u -c 0`";
+	if (eaccess(CONTROL_NODE, R_OK | W_OK) < 0)
+		return "join the group that owns " CONTROL_NODE;
+	return "check CUDA_VISIBLE_DEVICES, that libcuda.so.1 is the driver's own, and reboot if the driver was "
+	       "upgraded";
+}
+
+void examine_gpus(struct examination *examination)
+{
+	int version, count;
+	struct error err;
+
+	if (cuda_driver_load(&err) < 0 || CUDA_CALL(&err, DriverGetVersion, &version) < 0 ||
+	    CUDA_CALL(&err, DeviceGetCount, &count) < 0) {
+		find_no_driver(examination, driver_remedy(), err.message);
+		return;
+	}
+
+	bool old = version / 1000 < CUDA_VERSION / 1000;
+	find(examination, "driver", old ? VERDICT_PROBLEM : VERDICT_OK,
+	     old ? "upgrade the driver, or build moed with an older toolkit" : NULL,
+	     "it is for CUDA %d.%d, and moed was built with %d.%d", version / 1000, version % 1000 / 10,
+	     CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
+	for (int ordinal = 0; ordinal < count; ordinal++)
+		examine_gpu(examination, ordinal);
+}
+
+#else
+
+void examine_gpus(struct examination *examination)
+{
+	find_no_driver(examination, "build moed where nvcc is installed", "this build has no CUDA");
+}
+
+#endif

@@ -1,0 +1,210 @@
+#include "daemon/catalog/catalog.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* ---- Weights that are not served ---- */
+
+void stock_init(struct stock *stock)
+{
+	TAILQ_INIT(&stock->models);
+	TAILQ_INIT(&stock->adapters);
+}
+
+static void free_adapter(struct adapter *adapter)
+{
+	for (size_t i = 0; i < adapter->model->n_layers; i++) {
+		struct backend *backend = adapter->model->layers[i].backend;
+
+		if (adapter->parts[i])
+			backend->ops->unload_adapter(backend, adapter->parts[i]);
+	}
+	free(adapter);
+}
+
+static void free_model(struct model *model)
+{
+	for (size_t i = 0; i < model->n_layers; i++) {
+		struct layer *layer = &model->layers[i];
+
+		if (layer->weights)
+			layer->backend->ops->unload(layer->backend, layer->weights);
+		layer_meter_destroy(&layer->meter);
+	}
+	free(model->layers);
+	free(model);
+}
+
+/* Adapters go before their models. */
+void stock_clear(struct stock *stock)
+{
+	for (struct adapter *adapter = TAILQ_FIRST(&stock->adapters), *next; adapter; adapter = next) {
+		next = TAILQ_NEXT(adapter, link);
+		free_adapter(adapter);
+	}
+	for (struct model *model = TAILQ_FIRST(&stock->models), *next; model; model = next) {
+		next = TAILQ_NEXT(model, link);
+		free_model(model);
+	}
+	stock_init(stock);
+}
+
+/* ---- Coming and going ---- */
+
+void catalog_init(struct catalog *catalog, void (*on_waste)(struct catalog *catalog))
+{
+	*catalog = (struct catalog){ .on_waste = on_waste };
+	TAILQ_INIT(&catalog->models);
+	stock_init(&catalog->waste);
+}
+
+static void enlist(struct catalog *catalog, struct holding *held)
+{
+	held->handle = ++catalog->last_handle;
+	held->references++;
+}
+
+void catalog_add_model(struct catalog *catalog, struct model *model)
+{
+	struct model *old = models_find(&catalog->models, model->held.source.name);
+
+	enlist(catalog, &model->held);
+	if (!old) {
+		TAILQ_INSERT_TAIL(&catalog->models, model, link);
+		return;
+	}
+	memcpy(model->outcomes, old->outcomes, sizeof old->outcomes);
+	TAILQ_INSERT_BEFORE(old, model, link);
+	catalog_remove_model(catalog, old);
+}
+
+void catalog_add_adapter(struct catalog *catalog, struct adapter *adapter)
+{
+	struct adapter *old = adapters_find(&adapter->model->adapters, adapter->held.source.name);
+
+	enlist(catalog, &adapter->held);
+	adapter->model->held.references++;
+	TAILQ_INSERT_TAIL(&adapter->model->adapters, adapter, link);
+	if (old)
+		catalog_remove_adapter(catalog, old);
+}
+
+void catalog_remove_model(struct catalog *catalog, struct model *model)
+{
+	while (!TAILQ_EMPTY(&model->adapters))
+		catalog_remove_adapter(catalog, TAILQ_FIRST(&model->adapters));
+	TAILQ_REMOVE(&catalog->models, model, link);
+	catalog_put_model(catalog, model);
+}
+
+void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter)
+{
+	TAILQ_REMOVE(&adapter->model->adapters, adapter, link);
+	catalog_put_adapter(catalog, adapter);
+}
+
+void catalog_put_model(struct catalog *catalog, struct model *model)
+{
+	if (!model || --model->held.references)
+		return;
+	TAILQ_INSERT_TAIL(&catalog->waste.models, model, link);
+	catalog->on_waste(catalog);
+}
+
+void catalog_put_adapter(struct catalog *catalog, struct adapter *adapter)
+{
+	if (!adapter || --adapter->held.references)
+		return;
+	TAILQ_INSERT_TAIL(&catalog->waste.adapters, adapter, link);
+	catalog_put_model(catalog, adapter->model);
+	catalog->on_waste(catalog);
+}
+
+/* ---- Finding ---- */
+
+struct model *models_find(const struct models *models, const char *name)
+{
+	struct model *model;
+
+	TAILQ_FOREACH (model, models, link)
+		if (strcmp(model->held.source.name, name) == 0)
+			break;
+	return model;
+}
+
+struct adapter *adapters_find(const struct adapters *adapters, const char *name)
+{
+	struct adapter *adapter;
+
+	TAILQ_FOREACH (adapter, adapters, link)
+		if (strcmp(adapter->held.source.name, name) == 0)
+			break;
+	return adapter;
+}
+
+int catalog_find_name(const struct catalog *catalog, const char *name, struct model **ret, struct error *err)
+{
+	struct model *model = TAILQ_FIRST(&catalog->models);
+	struct name_list names = { "" };
+
+	if (!model)
+		return error_set(err, -ENOENT, "the daemon serves no model; `moectl load DIR` adds one");
+	*ret = *name || TAILQ_NEXT(model, link) ? models_find(&catalog->models, name) : model;
+	if (*ret)
+		return 0;
+	TAILQ_FOREACH (model, &catalog->models, link)
+		name_list_add(&names, model->held.source.name);
+	if (!*name)
+		return error_set(err, -ENOENT, "name a model; the daemon serves %s", names.text);
+	return error_set(err, -ENOENT, "there is no model '%.*s'; the daemon serves %s", SOURCE_NAME_SIZE, name,
+			 names.text);
+}
+
+int catalog_find_handle(const struct catalog *catalog, uint64_t handle, struct model **ret, struct error *err)
+{
+	TAILQ_FOREACH (*ret, &catalog->models, link)
+		if ((*ret)->held.handle == handle)
+			return 0;
+	return error_set(err, -ESTALE, "model handle %" PRIu64 " is stale: open the model again", handle);
+}
+
+static int compare_number(const void *key, const void *layer)
+{
+	uint64_t wanted = *(const uint64_t *)key, number = ((const struct layer *)layer)->number;
+
+	return (wanted > number) - (wanted < number);
+}
+
+int model_find_layer(struct model *model, uint64_t number, struct layer **ret, struct error *err)
+{
+	*ret = bsearch(&number, model->layers, model->n_layers, sizeof *model->layers, compare_number);
+	if (*ret)
+		return 0;
+	return error_set(err, -ENOENT,
+			 "layer %" PRIu64 " of %s is not served; its %zu MoE layers here run from %u to %u", number,
+			 model->held.source.name, model->n_layers, model->layers[0].number,
+			 model->layers[model->n_layers - 1].number);
+}
+
+int model_find_adapter_name(struct model *model, const char *name, struct adapter **ret, struct error *err)
+{
+	struct name_list names = { "" };
+	const struct adapter *adapter;
+
+	*ret = adapters_find(&model->adapters, name);
+	if (*ret)
+		return 0;
+	TAILQ_FOREACH (adapter, &model->adapters, link)
+		name_list_add(&names, adapter->held.source.name);
+	return error_set(err, -ENOENT, "%s has no adapter '%.*s'; it has %s", model->held.source.name, SOURCE_NAME_SIZE,
+			 name, *names.text ? names.text : "none, and `moectl load --adapter NAME=DIR` adds one");
+}
+
+int model_find_adapter_handle(struct model *model, uint64_t handle, struct adapter **ret, struct error *err)
+{
+	TAILQ_FOREACH (*ret, &model->adapters, link)
+		if ((*ret)->held.handle == handle)
+			return 0;
+	return error_set(err, -ESTALE, "adapter handle %" PRIu64 " is stale, or not of %s: open the adapter again",
+			 handle, model->held.source.name);
+}

@@ -1,0 +1,117 @@
+/* The models and adapters being served, with their weights resident in a back end.
+ *
+ * Only the event loop changes the lists of a catalog, and never while a load runs, so that may read them. */
+#pragma once
+
+#include "daemon/checkpoint/model_config.h"
+#include "daemon/config/config.h"
+#include "daemon/sched/sched.h"
+#include "daemon/telemetry/layer_meter.h"
+#include "daemon/telemetry/outcome.h"
+#include "kernels/backend.h"
+
+#define CATALOG_MAX_MODELS 64
+#define CATALOG_MAX_ADAPTERS 1024
+
+struct layer {
+	uint32_t number;
+	uint32_t hidden, expert_hidden, width, experts, top_k, shared_width, vocabulary;
+	char format[32];
+	bool rounds_activations;
+	uint64_t fingerprint;
+
+	struct backend *backend;
+	struct backend_layer *weights;
+	struct sched_queue queue;
+	struct layer_meter meter;
+};
+
+static inline struct layer *layer_of(const struct sched_batch *batch)
+{
+	return container_of(batch->queue, struct layer, queue);
+}
+
+/* What models and adapters have in common. */
+struct holding {
+	struct source source;
+	uint64_t stamp; /* of its files, when they were opened */
+	uint64_t bytes;
+	uint64_t handle;     /* names this very set of weights, and is never reused */
+	unsigned references; /* the list's, and each request's. A model also has its adapters' */
+};
+
+struct adapter {
+	struct holding held;
+	TAILQ_ENTRY(adapter) link;
+	struct model *model;
+	uint32_t rank; /* the largest */
+	uint64_t fingerprint;
+
+	/* A module of the MoE block that it updates and back ends do not, such as the router; empty if there is none.
+	 * A client that holds such modules can still run the experts. */
+	char unapplied[128];
+	struct backend_adapter *parts[]; /* one for each of the model's layers; NULL where it changes nothing */
+};
+
+TAILQ_HEAD(adapters, adapter);
+
+struct model {
+	struct holding held;
+	TAILQ_ENTRY(model) link;
+	struct model_config config; /* so that adapters need none of its files */
+	struct load_options options;
+	struct layer *layers; /* by ascending number */
+	size_t n_layers;
+	struct adapters adapters;
+
+	struct sched_model lane;
+	uint64_t outcomes[N_OUTCOMES]; /* of the requests for its name */
+};
+
+TAILQ_HEAD(models, model);
+
+/* Weights that are not served: not yet, or no longer. */
+struct stock {
+	struct models models;
+	struct adapters adapters;
+};
+
+void stock_init(struct stock *stock);
+
+/* Frees them all, which may block in a back end. */
+void stock_clear(struct stock *stock);
+
+struct catalog {
+	struct models models;
+	uint64_t last_handle;
+
+	/* What has lost its last reference. */
+	struct stock waste;
+	void (*on_waste)(struct catalog *catalog);
+};
+
+void catalog_init(struct catalog *catalog, void (*on_waste)(struct catalog *catalog));
+
+/* Each takes the place of any with the same name. */
+void catalog_add_model(struct catalog *catalog, struct model *model);
+void catalog_add_adapter(struct catalog *catalog, struct adapter *adapter);
+
+/* Their handles are stale from now on. A model takes its adapters with it. */
+void catalog_remove_model(struct catalog *catalog, struct model *model);
+void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter);
+
+/* These drop a reference, and accept NULL. */
+void catalog_put_model(struct catalog *catalog, struct model *model);
+void catalog_put_adapter(struct catalog *catalog, struct adapter *adapter);
+
+/* Or NULL. */
+struct model *models_find(const struct models *models, const char *name);
+struct adapter *adapters_find(const struct adapters *adapters, const char *name);
+
+/* An empty name selects the only model. */
+int catalog_find_name(const struct catalog *catalog, const char *name, struct model **ret, struct error *err);
+int catalog_find_handle(const struct catalog *catalog, uint64_t handle, struct model **ret, struct error *err);
+
+int model_find_layer(struct model *model, uint64_t number, struct layer **ret, struct error *err);
+int model_find_adapter_name(struct model *model, const char *name, struct adapter **ret, struct error *err);
+int model_find_adapter_handle(struct model *model, uint64_t handle, struct adapter **ret, struct error *err);

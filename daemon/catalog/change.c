@@ -1,0 +1,142 @@
+#include "daemon/catalog/change.h"
+
+#include "common/log.h"
+#include "daemon/checkpoint/stamp.h"
+
+static bool is_current(const struct change *change, const struct holding *held, const struct source *source)
+{
+	return !change->afresh && strcmp(held->source.folder, source->folder) == 0 && held->stamp &&
+	       held->stamp == folder_stamp(source->folder);
+}
+
+static bool is_named(const struct change *change, const char *model, const char *adapter)
+{
+	return roster_has(change->wanted, model, adapter) || roster_has(change->former, model, adapter);
+}
+
+/* A replacement gets the adapters of the old model too, but for those that the change itself decides on. */
+static int plan_model(struct change *change, const struct catalog *catalog, const struct source *source,
+		      struct error *err)
+{
+	const struct model *old = models_find(&catalog->models, source->name);
+	const struct adapter *adapter;
+
+	if (old && memcmp(&old->options, &change->load.options, sizeof old->options) == 0 &&
+	    is_current(change, &old->held, source))
+		return 0;
+
+	int r = load_add_model(&change->load, source, err);
+	if (r < 0 || !old)
+		return r;
+	TAILQ_FOREACH (adapter, &old->adapters, link) {
+		if (is_named(change, source->name, adapter->held.source.name))
+			continue;
+		r = load_add_adapter(&change->load, TAILQ_LAST(&change->load.stock.models, models),
+				     &adapter->held.source, err);
+		if (r < 0) {
+			error_append(err, "; to replace the model without this adapter, unload the adapter first");
+			break;
+		}
+	}
+	return r;
+}
+
+static int plan_adapter(struct change *change, const struct catalog *catalog, const struct roster_entry *entry,
+			struct error *err)
+{
+	struct model *model = models_find(&change->load.stock.models, entry->model);
+
+	int r = model ? 0 : catalog_find_name(catalog, entry->model, &model, err);
+	if (r < 0)
+		return r;
+
+	const struct adapter *old = adapters_find(&model->adapters, entry->source.name);
+	return old && is_current(change, &old->held, &entry->source)
+		       ? 0
+		       : load_add_adapter(&change->load, model, &entry->source, err);
+}
+
+static bool is_dropped(const struct change *change, const char *model, const char *adapter)
+{
+	return is_named(change, model, adapter) && !roster_has(change->wanted, model, adapter);
+}
+
+static int check_counts(const struct change *change, const struct catalog *catalog, struct error *err)
+{
+	size_t n_models = 0, n_adapters = 0;
+	const struct adapter *adapter;
+	const struct model *model;
+
+	roster_foreach (entry, change->wanted)
+		++*(entry->is_adapter ? &n_adapters : &n_models);
+	TAILQ_FOREACH (model, &catalog->models, link) {
+		const char *name = model->held.source.name;
+
+		n_models += !is_named(change, name, NULL);
+		TAILQ_FOREACH (adapter, &model->adapters, link)
+			n_adapters +=
+				!is_dropped(change, name, NULL) && !is_named(change, name, adapter->held.source.name);
+	}
+	if (n_models > CATALOG_MAX_MODELS)
+		return error_set(err, -ENOSPC, "%zu models are over the limit of %d", n_models, CATALOG_MAX_MODELS);
+	if (n_adapters > CATALOG_MAX_ADAPTERS)
+		return error_set(err, -ENOSPC, "%zu adapters are over the limit of %d", n_adapters,
+				 CATALOG_MAX_ADAPTERS);
+	return 0;
+}
+
+int change_prepare(struct change *change, const struct catalog *catalog, struct error *err)
+{
+	int r = check_counts(change, catalog, err);
+
+	roster_foreach (entry, change->wanted)
+		if (r == 0 && !entry->is_adapter)
+			r = plan_model(change, catalog, &entry->source, err);
+	roster_foreach (entry, change->wanted)
+		if (r == 0 && entry->is_adapter)
+			r = plan_adapter(change, catalog, entry, err);
+	if (r == 0 && change->load.backend)
+		r = load_fill(&change->load, err);
+	load_close(&change->load);
+	if (r < 0)
+		stock_clear(&change->load.stock);
+	return r;
+}
+
+bool change_removes(const struct change *change, const struct catalog *catalog, const struct roster_entry *entry)
+{
+	const struct model *model = models_find(&catalog->models, entry->model);
+
+	return model && (!entry->is_adapter || adapters_find(&model->adapters, entry->source.name)) &&
+	       is_dropped(change, entry->model, adapter_name_of(entry));
+}
+
+static void remove_entry(struct catalog *catalog, const struct roster_entry *entry)
+{
+	struct model *model = models_find(&catalog->models, entry->model);
+
+	if (entry->is_adapter) {
+		log_info("%s: unloading adapter %s", entry->model, entry->source.name);
+		catalog_remove_adapter(catalog, adapters_find(&model->adapters, entry->source.name));
+	} else {
+		log_info("%s: unloading", entry->model);
+		catalog_remove_model(catalog, model);
+	}
+}
+
+void change_commit(struct change *change, struct catalog *catalog)
+{
+	struct stock *stock = &change->load.stock;
+
+	roster_foreach (entry, change->former)
+		if (change_removes(change, catalog, entry))
+			remove_entry(catalog, entry);
+	for (struct model *model; (model = TAILQ_FIRST(&stock->models));) {
+		TAILQ_REMOVE(&stock->models, model, link);
+		catalog_add_model(catalog, model);
+	}
+	for (struct adapter *adapter; (adapter = TAILQ_FIRST(&stock->adapters));) {
+		TAILQ_REMOVE(&stock->adapters, adapter, link);
+		catalog_add_adapter(catalog, adapter);
+	}
+}

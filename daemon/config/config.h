@@ -1,0 +1,70 @@
+/* The daemon's options: the defaults, then those of a file, then those of the command line. */
+#pragma once
+
+#include <stdint.h>
+#include <stdio.h>
+
+#include "daemon/config/roster.h"
+
+#define CONFIG_DEFAULT_FILE "/etc/moed/moed.conf"
+#define CONFIG_MAX_LAYER_RANGES 256
+
+/* How a checkpoint is loaded. Unused bytes are zero, so that memcmp() compares two. */
+struct load_options {
+	struct layer_ranges {
+		uint32_t count; /* 0 selects every layer */
+		struct layer_range {
+			uint32_t first, last;
+		} items[CONFIG_MAX_LAYER_RANGES];
+	} layers;
+	uint32_t activations;
+};
+
+enum {
+	ACTIVATIONS_EXACT,
+	ACTIVATIONS_QUANTIZED
+};
+
+struct config {
+	int argc; /* what it was read from, for reading it again */
+	char **argv;
+	char file[PATH_MAX]; /* empty for none, like every text here */
+
+	struct roster roster;
+	struct load_options loading;
+	char socket[PATH_MAX], admin_socket[PATH_MAX];
+	char socket_group[256];
+	struct endpoint {
+		char host[256];
+		char port[8];
+	} metrics;
+	struct device_choice {
+		enum {
+			DEVICE_AUTO,
+			DEVICE_CPU,
+			DEVICE_CUDA
+		} kind;
+		uint32_t ordinal;
+	} device;
+	uint32_t threads;
+	char cpu_kernels[32];
+	uint32_t max_batch_tokens;
+	uint32_t input_timeout_ms, drain_timeout_ms, recent_ms;
+	uint32_t max_host_buffer_mib, max_gpu_buffer_mib;
+	double load_balance_alpha;
+	uint32_t log_level; /* enum log_level */
+	bool no_batching, no_cuda_ipc;
+	bool check, help, version;
+};
+
+/* Keeps argv. Call config_free() whatever the result. An error names the flag, or the file and line. */
+int config_read(struct config *config, int argc, char **argv, struct error *err);
+void config_free(struct config *config);
+
+/* Gives the name of the next option, from *cursor = 0, that differs and that only a restart changes; or NULL. */
+const char *config_next_fixed_change(const struct config *running, const struct config *wanted, size_t *cursor);
+
+/* Takes over the other options. */
+void config_adopt(struct config *running, struct config *wanted);
+
+void config_print_help(FILE *out);

@@ -1,0 +1,157 @@
+#include "daemon/server/order.h"
+
+#include <stdlib.h>
+
+#include "common/json.h"
+#include "daemon/server/service.h"
+
+struct order *order_new(enum order_kind kind, struct backend *backend)
+{
+	struct order *order = calloc(1, sizeof *order);
+
+	if (order) {
+		order->kind = kind;
+		load_init(&order->change.load, backend);
+	}
+	return order;
+}
+
+void order_free(struct order *order)
+{
+	roster_free(&order->roster);
+	config_free(&order->config);
+	free(order->summary);
+	free(order);
+}
+
+/* An unload has no folder, and a model without a name is named after its folder. */
+static int read_subject(struct roster_entry *subject, const Moe__Source *given, bool unload, struct error *err)
+{
+	subject->is_adapter = *given->adapter != '\0';
+	if (unload && *given->folder)
+		return error_set(err, -EINVAL, "an unload takes names, and no folder");
+	if (unload && !subject->is_adapter && !*given->model)
+		return error_set(err, -EINVAL, "name the model or adapter to unload");
+	if ((size_t)snprintf(subject->model, sizeof subject->model, "%s", given->model) >= sizeof subject->model)
+		return error_set(err, -EINVAL, "a name has 1 to %d bytes", SOURCE_NAME_SIZE - 1);
+	return source_init(&subject->source, subject->is_adapter ? given->adapter : given->model,
+			   unload ? "-" : given->folder, err);
+}
+
+int order_from_command(const Moe__Command *command, struct backend *backend, struct order **ret, struct error *err)
+{
+	bool load = command->body_case == MOE__COMMAND__BODY_LOAD,
+	     unload = command->body_case == MOE__COMMAND__BODY_UNLOAD;
+	struct order *order = order_new(load ? ORDER_LOAD : unload ? ORDER_UNLOAD : ORDER_RELOAD, backend);
+
+	if (!order)
+		return error_no_memory(err);
+	order->id = command->id;
+
+	int r = load || unload ? read_subject(&order->subject, load ? command->load : command->unload, unload, err) : 0;
+	if (r < 0)
+		order_free(order);
+	else
+		*ret = order;
+	return r;
+}
+
+/* ---- Preparing ---- */
+
+static int plan_reload(struct order *order, const struct config *running, struct error *err)
+{
+	int r = config_read(&order->config, running->argc, running->argv, err);
+	if (r < 0)
+		return r;
+	order->change.wanted = &order->config.roster;
+	order->change.former = &running->roster;
+	order->change.load.options = order->config.loading;
+	return 0;
+}
+
+static int plan_subject(struct order *order, const struct catalog *catalog, struct error *err)
+{
+	const struct roster_entry *subject = &order->subject;
+	struct adapter *adapter = NULL;
+	struct model *model = NULL;
+	int r = 0;
+
+	if (subject->is_adapter || order->kind == ORDER_UNLOAD)
+		r = catalog_find_name(catalog, subject->model, &model, err);
+	if (r == 0 && subject->is_adapter && order->kind == ORDER_UNLOAD)
+		r = model_find_adapter_name(model, subject->source.name, &adapter, err);
+	if (r != 0)
+		return r;
+
+	if (order->kind == ORDER_UNLOAD) {
+		order->change.former = &order->roster;
+		order->handle = adapter ? adapter->held.handle : model->held.handle;
+	} else {
+		order->change.wanted = &order->roster;
+		order->change.afresh = true;
+	}
+	return roster_add(&order->roster, &subject->source, subject->is_adapter ? model->held.source.name : NULL, err);
+}
+
+static json_object *add_name(json_object *list, const char *model, const char *adapter)
+{
+	json_object *out = json_add(list, NULL, json_object_new_object());
+
+	json_add_text(out, "model", model);
+	if (adapter)
+		json_add_text(out, "adapter", adapter);
+	return out;
+}
+
+static char *summarize(const struct order *order, const struct config *running, const struct catalog *catalog)
+{
+	const struct change *change = &order->change;
+	json_object *root = json_start(), *list = json_add(root, "loaded", json_object_new_array());
+	const struct adapter *adapter;
+	const struct model *model;
+	const char *option;
+
+	TAILQ_FOREACH (model, &change->load.stock.models, link)
+		json_add_count(add_name(list, model->held.source.name, NULL), "weight_bytes", model->held.bytes);
+	TAILQ_FOREACH (adapter, &change->load.stock.adapters, link)
+		json_add_count(add_name(list, adapter->model->held.source.name, adapter->held.source.name),
+			       "weight_bytes", adapter->held.bytes);
+
+	list = json_add(root, "unloaded", json_object_new_array());
+	roster_foreach (entry, change->former)
+		if (change_removes(change, catalog, entry))
+			add_name(list, entry->model, adapter_name_of(entry));
+
+	list = json_add(root, "needs_restart", json_object_new_array());
+	for (size_t at = 0;
+	     order->kind == ORDER_RELOAD && (option = config_next_fixed_change(running, &order->config, &at));)
+		json_add_text(list, NULL, option);
+	return json_finish(root);
+}
+
+static int prepare(struct order *order, const struct config *config, const struct catalog *catalog, struct error *err)
+{
+	struct load *load = &order->change.load;
+
+	load->options = config->loading;
+	load->recent_ns = config->recent_ms * NS_PER_MS;
+	load->report = order->kind == ORDER_START || order->kind == ORDER_RELOAD ? service_progress : service_status;
+
+	int r = 0;
+	if (order->kind == ORDER_START)
+		order->change.wanted = &config->roster;
+	else
+		r = order->kind == ORDER_RELOAD ? plan_reload(order, config, err) : plan_subject(order, catalog, err);
+	if (r == 0)
+		r = change_prepare(&order->change, catalog, err);
+	if (r == 0 && order->connection && !(order->summary = summarize(order, config, catalog))) {
+		stock_clear(&load->stock);
+		r = error_no_memory(err);
+	}
+	return r;
+}
+
+void order_prepare(struct order *order, const struct config *config, const struct catalog *catalog)
+{
+	order->error.code = prepare(order, config, catalog, &order->error);
+}

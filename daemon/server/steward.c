@@ -1,0 +1,283 @@
+#include "daemon/server/steward.h"
+
+#include <inttypes.h>
+#include <malloc.h>
+
+#include "common/log.h"
+#include "daemon/server/server.h"
+
+static void take_turn(uv_idle_t *idle);
+
+/* Not at once: whoever dropped the last reference to a model may still be looking at it. */
+static void turn_soon(struct steward *steward)
+{
+	if (!steward->busy)
+		uv_idle_start(&steward->turn, take_turn);
+}
+
+static void on_waste(struct catalog *catalog)
+{
+	turn_soon(&container_of(catalog, struct server, catalog)->steward);
+}
+
+static void enqueue(struct steward *steward, struct order *order)
+{
+	TAILQ_INSERT_TAIL(&steward->queue, order, link);
+	turn_soon(steward);
+}
+
+/* A NULL failure stands for success. */
+static void answer(struct order *order, const struct error *failure)
+{
+	struct connection *connection = order->connection;
+	Moe__Document document = MOE__DOCUMENT__INIT;
+
+	if (connection) {
+		document.json = order->summary;
+		if (failure)
+			connection_refuse(connection, order->id, failure);
+		else
+			connection_reply(connection, REPLY(order->id, DOCUMENT, document, &document), -1);
+		quota_give_back(connection, QUOTA_ORDERS, 1);
+		connection_settle(connection);
+		connection_put(connection);
+	}
+	order_free(order);
+}
+
+/* ---- Freeing ---- */
+
+/* On a pool thread. */
+static void sweep(uv_work_t *work)
+{
+	stock_clear(&container_of(work, struct steward, work)->waste);
+	malloc_trim(0);
+}
+
+static void on_swept(uv_work_t *work, int status)
+{
+	struct steward *steward = container_of(work, struct steward, work);
+
+	steward->server->stats.weight_bytes -= steward->waste_weight_bytes;
+	steward->server->stats.adapter_bytes -= steward->waste_adapter_bytes;
+	for (struct order *order = TAILQ_FIRST(&steward->unloads), *next; order; order = next) {
+		next = TAILQ_NEXT(order, link);
+		if (order->handle == 0) {
+			TAILQ_REMOVE(&steward->unloads, order, link);
+			answer(order, NULL);
+		}
+	}
+	steward->busy = false;
+	turn_soon(steward);
+}
+
+/* Marks the unload that waits for it, and returns its size. */
+static uint64_t write_off(struct steward *steward, const struct holding *held)
+{
+	struct order *order;
+
+	TAILQ_FOREACH (order, &steward->unloads, link)
+		if (order->handle == held->handle)
+			order->handle = 0;
+	return held->bytes;
+}
+
+static void start_sweep(struct steward *steward, struct stock *waste)
+{
+	struct adapter *adapter;
+	struct model *model;
+
+	steward->waste_weight_bytes = steward->waste_adapter_bytes = 0;
+	TAILQ_FOREACH (adapter, &waste->adapters, link)
+		steward->waste_adapter_bytes += write_off(steward, &adapter->held);
+	TAILQ_FOREACH (model, &waste->models, link) {
+		steward->waste_weight_bytes += write_off(steward, &model->held);
+		sched_remove_model(&steward->server->dispatcher.sched, &model->lane);
+	}
+	TAILQ_CONCAT(&steward->waste.adapters, &waste->adapters, link);
+	TAILQ_CONCAT(&steward->waste.models, &waste->models, link);
+	uv_queue_work(&steward->server->loop, &steward->work, sweep, on_swept);
+}
+
+/* ---- Orders ---- */
+
+/* On a pool thread. A checkpoint's headers take far more of the heap than the daemon otherwise does. */
+static void prepare(uv_work_t *work)
+{
+	struct steward *steward = container_of(work, struct steward, work);
+
+	order_prepare(steward->running, steward->server->config, &steward->server->catalog);
+	malloc_trim(0);
+}
+
+static void adopt_config(struct server *server, struct config *wanted)
+{
+	const char *option;
+
+	for (size_t at = 0; (option = config_next_fixed_change(server->config, wanted, &at));)
+		log_warning("the option %s changes only with a restart", option);
+	log_info("reloaded");
+	config_adopt(server->config, wanted);
+	log_set_level(server->config->log_level);
+	server->stats.load_balance_alpha = server->config->load_balance_alpha;
+}
+
+static void commit(struct server *server, struct order *order)
+{
+	const struct stock *stock = &order->change.load.stock;
+	const struct adapter *adapter;
+	struct model *model;
+
+	TAILQ_FOREACH (model, &stock->models, link) {
+		server->stats.weight_bytes += model->held.bytes;
+		dispatcher_add_model(&server->dispatcher, model);
+	}
+	TAILQ_FOREACH (adapter, &stock->adapters, link)
+		server->stats.adapter_bytes += adapter->held.bytes;
+	change_commit(&order->change, &server->catalog);
+	if (order->kind == ORDER_RELOAD)
+		adopt_config(server, &order->config);
+}
+
+/* An order that was cancelled too late to stop it is committed, and answered with success. */
+static void on_prepared(uv_work_t *work, int status)
+{
+	struct steward *steward = container_of(work, struct steward, work);
+	struct server *server = steward->server;
+	struct order *order = steward->running;
+	const struct error *failure = order->error.code == 0		? NULL
+				      : order->error.code == -ECANCELED ? order->abort
+									: &order->error;
+
+	steward->running = NULL;
+	steward->busy = false;
+	turn_soon(steward);
+	server->stats.scratch_bytes = server->backend->scratch_bytes;
+	if (!failure)
+		commit(server, order);
+
+	if (order->kind == ORDER_START) {
+		server_started(server, failure);
+	} else {
+		++*(failure ? &server->stats.changes_failed : &server->stats.changes_made);
+		if (failure)
+			log_error("%s; nothing has changed", failure->message);
+		server_check_device(server, &order->error);
+		service_announce(server, order->kind == ORDER_RELOAD ? failure : NULL);
+	}
+	if (!failure && order->kind == ORDER_UNLOAD)
+		TAILQ_INSERT_TAIL(&steward->unloads, order, link);
+	else
+		answer(order, failure);
+}
+
+static void take_turn(uv_idle_t *idle)
+{
+	struct steward *steward = container_of(idle, struct steward, turn);
+	struct stock *waste = &steward->server->catalog.waste;
+
+	uv_idle_stop(idle);
+	if (!TAILQ_EMPTY(&waste->models) || !TAILQ_EMPTY(&waste->adapters)) {
+		steward->busy = true;
+		start_sweep(steward, waste);
+	} else if ((steward->running = TAILQ_FIRST(&steward->queue))) {
+		steward->busy = true;
+		TAILQ_REMOVE(&steward->queue, steward->running, link);
+		if (steward->running->kind == ORDER_RELOAD)
+			service_reloading();
+		uv_queue_work(&steward->server->loop, &steward->work, prepare, on_prepared);
+	}
+}
+
+int steward_start(struct steward *steward, struct error *err)
+{
+	struct order *order = order_new(ORDER_START, steward->server->backend);
+
+	if (!order)
+		return error_no_memory(err);
+	enqueue(steward, order);
+	return 0;
+}
+
+void steward_reload(struct steward *steward)
+{
+	struct order *order = TAILQ_LAST(&steward->queue, orders);
+
+	if (order && order->kind == ORDER_RELOAD && !order->connection)
+		return; /* that has yet to read the file */
+	order = order_new(ORDER_RELOAD, steward->server->backend);
+	if (order)
+		enqueue(steward, order);
+	else
+		log_error("cannot reload: out of memory");
+}
+
+int steward_command(struct connection *connection, const Moe__Command *command, struct error *err)
+{
+	struct server *server = connection->server;
+	struct order *order;
+
+	if (!connection->admin)
+		return error_set(err, -EPERM, "only the admin socket can change what is served");
+	int r = quota_check(connection, QUOTA_ORDERS, 1, err);
+	if (r == 0)
+		r = order_from_command(command, server->backend, &order, err);
+	if (r != 0)
+		return r;
+	log_debug("client %" PRIu64 " (%s, uid %u) orders a change", connection->id, connection->name,
+		  (unsigned)connection->uid);
+	order->connection = connection_get(connection);
+	quota_take(connection, QUOTA_ORDERS, 1);
+	connection_owe(connection);
+	enqueue(&server->steward, order);
+	return 0;
+}
+
+static bool is_meant(const struct order *order, const struct connection *connection, uint64_t id)
+{
+	return !connection || (order->connection == connection && (!id || order->id == id));
+}
+
+static void answer_meant(struct orders *orders, const struct connection *connection, uint64_t id,
+			 const struct error *failure)
+{
+	for (struct order *order = TAILQ_FIRST(orders), *next; order; order = next) {
+		next = TAILQ_NEXT(order, link);
+		if (is_meant(order, connection, id)) {
+			TAILQ_REMOVE(orders, order, link);
+			answer(order, failure);
+		}
+	}
+}
+
+/* An unload that is waiting has happened, so it only stops waiting. */
+void steward_cancel(struct steward *steward, const struct connection *connection, uint64_t id,
+		    const struct error *reason)
+{
+	if (steward->running && is_meant(steward->running, connection, id)) {
+		steward->running->abort = reason;
+		steward->running->change.load.cancelled = true;
+	}
+	answer_meant(&steward->queue, connection, id, reason);
+	answer_meant(&steward->unloads, connection, id, NULL);
+}
+
+void steward_init(struct steward *steward, struct server *server)
+{
+	steward->server = server;
+	TAILQ_INIT(&steward->queue);
+	TAILQ_INIT(&steward->unloads);
+	stock_init(&steward->waste);
+	catalog_init(&server->catalog, on_waste);
+	uv_idle_init(&server->loop, &steward->turn);
+}
+
+void steward_destroy(struct steward *steward)
+{
+	struct catalog *catalog = &steward->server->catalog;
+
+	steward->busy = true; /* for good */
+	while (!TAILQ_EMPTY(&catalog->models))
+		catalog_remove_model(catalog, TAILQ_FIRST(&catalog->models));
+	stock_clear(&catalog->waste);
+}

@@ -1,0 +1,19 @@
+# shellcheck shell=bash
+# Completes moed's options, which it takes from --help.
+
+_moed() {
+	local word=$2 previous=$3 choices
+
+	case $previous in
+	--device) choices='auto cpu cuda' ;;
+	--activations) choices='exact quantized' ;;
+	--log-level) choices='error warning info debug' ;;
+	--cpu-kernels) choices='avx512 avx2 portable' ;;
+	--socket-group) choices=$(compgen -g) ;;
+	--* | =) [[ $word == -* ]] || return 0 ;&
+	*) choices=$("$1" --help | awk '/^  --/ { print $1 }') ;;
+	esac
+	mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")
+}
+
+complete -o default -F _moed moed

@@ -1,0 +1,34 @@
+#include "proto/paths.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/include/moe.h"
+
+#define CLIENT_FOLDER "/run/moed/"
+#define ADMIN_FOLDER "/run/moed-admin/"
+
+const char *client_socket_path(const char *given)
+{
+	const char *path = given && *given ? given : secure_getenv("MOED_SOCKET");
+
+	return path && *path ? path : MOE_DEFAULT_SOCKET;
+}
+
+struct path admin_socket_beside(const char *client_path)
+{
+	struct path path;
+
+	snprintf(path.text, sizeof path.text, "%s.admin", client_path);
+	return path;
+}
+
+struct path admin_socket_apart(const char *client_path)
+{
+	struct path path = { "" };
+
+	if (strncmp(client_path, CLIENT_FOLDER, strlen(CLIENT_FOLDER)) == 0)
+		snprintf(path.text, sizeof path.text, ADMIN_FOLDER "%s", client_path + strlen(CLIENT_FOLDER));
+	return path;
+}
