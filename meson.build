@@ -15,6 +15,10 @@ add_project_arguments(
   language: 'c',
 )
 
+if get_option('fuzz')
+  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+endif
+
 m_dep = cc.find_library('m')
 dl_dep = cc.find_library('dl', required: false)
 threads_dep = dependency('threads')
@@ -40,6 +44,9 @@ subdir('packaging')
 check_dep = dependency('check', required: get_option('tests'))
 if check_dep.found()
   subdir('tests')
+endif
+if check_dep.found() or get_option('fuzz')
+  subdir('tests/fuzz')
 endif
 
 summary('Back ends', have_cuda ? 'CPU and CUDA' : 'CPU only')

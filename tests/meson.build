@@ -10,6 +10,10 @@ subdir('checkpoint')
 subdir('unit')
 subdir('sim')
 subdir('e2e')
+if get_option('b_sanitize') != 'thread'
+  subdir('faults')
+endif
+subdir('soak')
 subdir('conformance')
 subdir('bench')
 if get_option('torch_python') != ''

@@ -58,8 +58,8 @@ struct moe_connect_options {
 };
 
 /* Blocks until the daemon answers. A NULL path selects $MOED_SOCKET, or else MOE_DEFAULT_SOCKET; options may be NULL.
- * Returns -ENOENT or -ECONNREFUSED if no daemon is there, -ETIMEDOUT if it is still loading, and -EPROTO if no protocol
- * version is shared. */
+ * Returns -ENOENT or -ECONNREFUSED if no daemon is there, -ETIMEDOUT if it is still loading, -EAGAIN if it has its
+ * limit of clients, and -EPROTO if no protocol version is shared. */
 int moe_connect(const char *path, const struct moe_connect_options *options, struct moe_client **ret,
 		struct moe_error *err);
 

@@ -113,7 +113,9 @@ static int greet(struct moe_client *client, const char *name, struct error *err)
 	if (r == -ETIMEDOUT)
 		return error_set(err, r, "the daemon has not answered in time; `moectl wait` waits for it to load");
 	if (r < 0)
-		return r;
+		return client->cause == -EAGAIN
+			       ? error_set(err, -EAGAIN, "%s", client->failure.message + strlen(LOST_THE_DAEMON))
+			       : r;
 
 	const Moe__Welcome *welcome = exchange.reply->welcome;
 	client->features = welcome->features;

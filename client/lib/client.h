@@ -12,6 +12,8 @@
 #include "proto/messages.h"
 #include "proto/uuid.h"
 
+#define LOST_THE_DAEMON "lost the daemon: " /* starts the message of a connection's failure */
+
 /* The start of everything that moe_disconnect() has to free. */
 struct handle {
 	struct moe_client *client;
@@ -47,6 +49,7 @@ struct moe_client {
 	uint64_t last_id;
 	LIST_HEAD(, handle) handles;
 	struct error failure; /* of the connection, for good; its code is 0 until then */
+	int cause;	      /* the code of what led to that */
 
 	/* One waiting thread polls the socket for all, and the others wait for it to have done so. */
 	bool polling;

@@ -73,6 +73,8 @@ static const char *remedy_for(int code)
 		return "restart the daemon, which replaces the socket. A container must mount its folder, not the file";
 	case -ETIMEDOUT:
 		return "it is loading or stuck: see `systemctl status moed`, or wait with `moectl wait`";
+	case -EAGAIN:
+		return "find the program that leaks connections with `sudo moectl clients`";
 	case -EPROTO:
 		return "install one version of moed and its clients, and restart the daemon";
 	default:

@@ -9,8 +9,7 @@ struct parser {
 	const char *path;
 	const char *text, *at, *end; /* *end is a NUL */
 	json_tokener *tokener;
-	json_visitor *visit;
-	void *context;
+	int depth;
 	struct error *err;
 };
 
@@ -40,43 +39,87 @@ static bool consume(struct parser *parser, char mark)
 	return found;
 }
 
-static int parse_value(struct parser *parser, json_object **ret)
+/* json-c leaves out what it has no memory for, and only errno tells. */
+static int parse_scalar(struct parser *parser, json_object **ret)
 {
 	json_tokener_reset(parser->tokener);
+	errno = 0;
 	*ret = json_tokener_parse_ex(parser->tokener, parser->at, (int)(parser->end - parser->at) + 1);
+	if (errno == ENOMEM)
+		return error_no_memory(parser->err);
 	parser->at += json_tokener_get_parse_end(parser->tokener);
 
 	enum json_tokener_error fault = json_tokener_get_error(parser->tokener);
 	return fault == json_tokener_success ? 0 : syntax_error(parser, json_tokener_error_desc(fault));
 }
 
-static int parse_member(struct parser *parser)
+/* A NULL key is that of an array's item. */
+static int add_member(void *parent, const char *key, json_object *value, struct error *err)
 {
-	json_object *key = NULL, *value = NULL;
-	int r = peek(parser) == '"' ? parse_value(parser, &key) : syntax_error(parser, "expected a quoted name");
+	if ((key ? json_object_object_add(parent, key, value) : json_object_array_add(parent, value)) < 0)
+		return error_no_memory(err);
+	json_object_get(value);
+	return 0;
+}
 
-	if (r == 0)
-		r = consume(parser, ':') ? parse_value(parser, &value) : syntax_error(parser, "expected a colon");
-	if (r == 0)
-		r = key ? parser->visit(parser->context, json_object_get_string(key), value, parser->err)
-			: error_no_memory(parser->err);
-	json_object_put(key);
-	json_object_put(value);
+static int parse_members(struct parser *parser, char closing, json_visitor *visit, void *context);
+
+/* Objects and arrays are not left to json-c, whose parser can crash within them when memory runs out. Release *ret
+ * whatever the result. */
+static int parse_value(struct parser *parser, json_object **ret)
+{
+	bool is_object = consume(parser, '{');
+
+	if (!is_object && !consume(parser, '['))
+		return parse_scalar(parser, ret);
+	if (parser->depth == JSON_MAX_DEPTH)
+		return syntax_error(parser, "nesting too deep");
+	*ret = is_object ? json_object_new_object() : json_object_new_array();
+	if (!*ret)
+		return error_no_memory(parser->err);
+
+	parser->depth++;
+	int r = parse_members(parser, is_object ? '}' : ']', add_member, *ret);
+	parser->depth--;
 	return r;
 }
 
-static int parse_object(struct parser *parser)
+static int parse_key(struct parser *parser, json_object **ret)
+{
+	int r = peek(parser) == '"' ? parse_scalar(parser, ret) : syntax_error(parser, "expected a quoted name");
+
+	return r < 0 || consume(parser, ':') ? r : syntax_error(parser, "expected a colon");
+}
+
+static int parse_members(struct parser *parser, char closing, json_visitor *visit, void *context)
+{
+	int r = 0;
+
+	for (bool first = true; r == 0 && !consume(parser, closing); first = false) {
+		json_object *key = NULL, *value = NULL;
+
+		if (!first && !consume(parser, ','))
+			return syntax_error(parser, "expected a comma");
+		if (closing == '}')
+			r = parse_key(parser, &key);
+		if (r == 0)
+			r = parse_value(parser, &value);
+		if (r == 0)
+			r = visit(context, json_object_get_string(key), value, parser->err);
+		json_object_put(key);
+		json_object_put(value);
+	}
+	return r;
+}
+
+static int parse_document(struct parser *parser, json_visitor *visit, void *context)
 {
 	if (!consume(parser, '{'))
 		return error_set(parser->err, -EBADMSG, "%s: expected one JSON object", parser->path);
-	for (bool first = true; !consume(parser, '}'); first = false) {
-		int r = first || consume(parser, ',') ? parse_member(parser) : syntax_error(parser, "expected a comma");
 
-		if (r < 0)
-			return r;
-	}
+	int r = parse_members(parser, '}', visit, context);
 	peek(parser);
-	return parser->at == parser->end ? 0 : syntax_error(parser, "text follows the object");
+	return r < 0 || parser->at == parser->end ? r : syntax_error(parser, "text follows the object");
 }
 
 /* Editors on Windows may add a byte order mark, or save in another encoding. */
@@ -99,7 +142,7 @@ int json_file_visit(const struct file *file, uint64_t offset, uint64_t size, jso
 		return error_set(err, -EFBIG, "%s: %" PRIu64 " bytes of JSON are over the limit of %d", file->path,
 				 size, JSON_MAX_BYTES);
 
-	json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH);
+	json_tokener *tokener = json_tokener_new();
 	if (!tokener)
 		return error_no_memory(err);
 	json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
@@ -107,23 +150,15 @@ int json_file_visit(const struct file *file, uint64_t offset, uint64_t size, jso
 	char *text = calloc(size + 1, 1);
 	int r = text ? file_read(file, offset, size, text, err) : error_no_memory(err);
 	if (r == 0) {
-		struct parser parser = { file->path, text, text, text + size, tokener, visit, context, err };
+		struct parser parser = { file->path, text, text, text + size, tokener, .depth = 1, .err = err };
 
 		r = check_encoding(&parser);
 		if (r == 0)
-			r = parse_object(&parser);
+			r = parse_document(&parser, visit, context);
 	}
 	free(text);
 	json_tokener_free(tokener);
 	return r;
-}
-
-static int add_member(void *object, const char *key, json_object *value, struct error *err)
-{
-	if (json_object_object_add(object, key, value) < 0)
-		return error_no_memory(err);
-	json_object_get(value);
-	return 0;
 }
 
 int json_file_load(const char *path, json_object **ret, struct error *err)

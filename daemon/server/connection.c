@@ -17,6 +17,8 @@
 /* How long one client's commands may keep the loop from the others. */
 #define TURN_NS NS_PER_MS
 
+#define DROP_LOG_BURST 20 /* and then one a second */
+
 struct connection *connection_get(struct connection *connection)
 {
 	connection->references++;
@@ -60,11 +62,28 @@ static void close_connection(struct connection *connection)
 	uv_close((uv_handle_t *)&connection->poll, on_closed);
 }
 
+/* The journal has a budget for the whole service, which one client must not be able to spend. */
+static void log_drop(const struct connection *connection, const struct error *cause)
+{
+	struct server *server = connection->server;
+	uint64_t now = now_ns(), due = MAX(server->drop_log_ns, now);
+
+	if (due > now + DROP_LOG_BURST * NS_PER_S) {
+		server->unlogged_drops++;
+		return;
+	}
+	server->drop_log_ns = due + NS_PER_S;
+	if (server->unlogged_drops)
+		log_warning("dropped %" PRIu64 " more clients, too quickly to list", server->unlogged_drops);
+	server->unlogged_drops = 0;
+	log_warning("dropping client %" PRIu64 " (%s, pid %d): %s", connection->id, connection->name,
+		    (int)connection->pid, cause->message);
+}
+
 static void drop(struct connection *connection, const struct error *cause)
 {
 	if (cause->code != -ECONNRESET) {
-		log_warning("dropping client %" PRIu64 " (%s, pid %d): %s", connection->id, connection->name,
-			    (int)connection->pid, cause->message);
+		log_drop(connection, cause);
 		connection_refuse(connection, 0, cause);
 	}
 	close_connection(connection);

@@ -1,6 +1,7 @@
 #include "daemon/server/listener.h"
 
 #include <grp.h>
+#include <libgen.h>
 #include <netdb.h>
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -15,6 +16,7 @@
 
 #define CLIENT_MODE 0660
 #define ADMIN_MODE 0600
+#define FOLDER_MODE 0755
 #define ADMIN_NAME "admin" /* its FileDescriptorName= */
 
 /* ---- Metrics ---- */
@@ -158,22 +160,42 @@ int listeners_check(const struct config *config, struct error *err)
 	return r < 0 ? r : find_group(config, &group, err);
 }
 
+/* Only the default folders are the daemon's to make. It never removes them, since containers may have mounted one. */
+static void make_default_folder(const char *path)
+{
+	char copy[PATH_MAX];
+
+	if (strcmp(path, MOE_DEFAULT_SOCKET) != 0 && strcmp(path, MOE_DEFAULT_ADMIN_SOCKET) != 0)
+		return;
+	snprintf(copy, sizeof copy, "%s", path);
+
+	const char *folder = dirname(copy);
+	if (mkdir(folder, FOLDER_MODE) == 0)
+		chmod(folder, FOLDER_MODE); /* whatever the umask */
+}
+
+static int open_file(struct socket_file *file, const char *path, mode_t mode, gid_t group, struct error *err)
+{
+	if (file->fd >= 0)
+		return 0;
+	make_default_folder(path);
+	return socket_file_open(file, path, mode, group, err);
+}
+
 static int open_missing(struct listeners *listeners, const struct config *config, struct error *err)
 {
+	struct socket_file *clients = &listeners->clients;
 	gid_t group;
 
 	int r = find_group(config, &group, err);
-	if (r == 0 && listeners->clients.fd < 0)
-		r = of_flag("--socket",
-			    socket_file_open(&listeners->clients, client_socket_path(config->socket), CLIENT_MODE,
-					     group, err),
+	if (r == 0)
+		r = of_flag("--socket", open_file(clients, client_socket_path(config->socket), CLIENT_MODE, group, err),
 			    err);
-	if (r == 0 && listeners->admin.fd < 0)
-		r = of_flag("--admin-socket",
-			    socket_file_open(&listeners->admin,
-					     admin_path(config, listeners->clients.address.sun_path).text, ADMIN_MODE,
-					     (gid_t)-1, err),
-			    err);
+	if (r == 0) {
+		struct path path = admin_path(config, clients->address.sun_path);
+
+		r = of_flag("--admin-socket", open_file(&listeners->admin, path.text, ADMIN_MODE, (gid_t)-1, err), err);
+	}
 	if (r == 0 && *config->metrics.port && (r = open_metrics(listeners, &config->metrics, err)) < 0)
 		error_prefix(err, "--metrics on %s, port %s", config->metrics.host, config->metrics.port);
 	return r;

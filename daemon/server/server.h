@@ -37,7 +37,8 @@ struct server {
 
 	TAILQ_HEAD(, connection) connections;
 	uint64_t last_connection_id;
-	TAILQ_HEAD(, connection) turns; /* those with something to do that waits for no I/O */
+	uint64_t drop_log_ns, unlogged_drops; /* the lines about dropped clients are paid for up to that time */
+	TAILQ_HEAD(, connection) turns;	      /* those with something to do that waits for no I/O */
 	uv_idle_t turn;
 	struct allowance allowances[N_QUOTAS];
 

@@ -16,6 +16,7 @@ if get_option('b_sanitize') != 'none'
     '-O1', '-g1', '-fno-sanitize=null,object-size,pointer-overflow', '-fno-sanitize-recover=all',
     '-fno-sanitize-address-use-after-scope',
   ]
+  family_checks += get_option('fuzz') ? ['-fno-sanitize=fuzzer-no-link,undefined'] : []
 endif
 
 cpu_families = []

@@ -16,3 +16,6 @@ benchmark('telemetry', telemetry_bench, env: test_env, depends: [moed, moectl], 
 
 benchmark('sched', find_program('python3'), args: files('sched_bench.py'), env: test_env, depends: [moed, moectl],
           timeout: 1200)
+
+benchmark('service', find_program('python3'), args: files('service_bench.py'), env: test_env, depends: [moed, moectl],
+          timeout: 600)

@@ -51,7 +51,7 @@ TCase *add_tests(Suite *suite, const char *name)
 	return tests;
 }
 
-static void synthesize(const char *folder, const char *shape, const char *flag, const char *value, const char *seed)
+void synthesize(const char *folder, const char *shape, const char *flag, const char *value, const char *seed)
 {
 	const char *flags[] = { "--shape", shape, flag, value, "--seed", seed, "--layers", "2", folder, NULL };
 
@@ -115,15 +115,25 @@ const struct layer_desc *layer_desc(uint32_t number)
 	return &layers[number]->desc;
 }
 
-struct peer *new_peer(void)
+static struct peer *connect_to(const char *socket)
 {
 	const struct moe_connect_options options = { sizeof options, MOE_FOREVER };
 
 	ck_assert_uint_lt(n_peers, ARRAY_SIZE(peers));
 	struct peer *peer = &peers[n_peers++];
-	assert_ok(moe_connect(daemon_under_test.socket, &options, &peer->client, &err));
+	assert_ok(moe_connect(socket, &options, &peer->client, &err));
 	assert_ok(moe_model_open(peer->client, basename(model_folder), &peer->model, &err));
 	return peer;
+}
+
+struct peer *new_peer(void)
+{
+	return connect_to(daemon_under_test.socket);
+}
+
+struct peer *new_operator(void)
+{
+	return connect_to(daemon_under_test.admin_socket);
 }
 
 enum moe_buffer_kind buffer_kind(int i)

@@ -16,6 +16,9 @@
 #define TOP_K 4
 #define SHAPE_OF_MOST "deepseek_v3:72,40,16,4"
 
+/* SOURCE(model, adapter, folder) */
+#define SOURCE(...) (&(struct moe_source){ sizeof(struct moe_source), 0, __VA_ARGS__ })
+
 struct peer {
 	struct moe_client *client;
 	struct moe_model *model;
@@ -37,6 +40,9 @@ TCase *add_tests(Suite *suite, const char *name);
 /* The adapters have rank 16, and are called "0", "1" and so on. */
 void serve_with(const char *shape, const char *format, size_t n_adapters, const char *const *arguments);
 
+/* Makes two layers of a checkpoint, or with --lora of an adapter. */
+void synthesize(const char *folder, const char *shape, const char *flag, const char *value, const char *seed);
+
 /* For a test that makes the daemon end: returns its exit status. */
 int daemon_exit_status(void);
 
@@ -48,6 +54,7 @@ void resume_daemon(void);
 const struct layer_desc *layer_desc(uint32_t number);
 
 struct peer *new_peer(void);
+struct peer *new_operator(void);
 
 /* Cycles through the kinds of buffer that the daemon takes. */
 enum moe_buffer_kind buffer_kind(int i);
@@ -68,4 +75,5 @@ void add_protocol_tests(Suite *suite);
 void add_isolation_tests(Suite *suite);
 void add_ending_tests(Suite *suite);
 void add_telemetry_tests(Suite *suite);
+void add_change_tests(Suite *suite);
 void add_cuda_tests(Suite *suite);

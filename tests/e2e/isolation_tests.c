@@ -174,6 +174,28 @@ START_TEST(host_memory_is_limited_for_one_client_and_for_all)
 }
 END_TEST
 
+/* Rows that run no expert, or whose request fails, are where an earlier batch's values could come through. */
+START_TEST(no_output_depends_on_what_another_client_left_in_scratch_memory)
+{
+	const uint8_t *outputs[2];
+
+	serve();
+	struct peer *secretive = new_peer();
+	struct problem *spy = new_problem(new_peer(), .op = MOE_OP_EXPERTS, .rows = 3, .padding = 3);
+
+	memset(spy->ids, 0xff, sizeof *spy->ids * 3 * TOP_K);
+	spy->ids[TOP_K] = 1;
+	spy->ids[2 * TOP_K] = _i ? EXPERTS : -1;
+	for (unsigned short seed = 0; seed < 2; seed++) {
+		problem_solve(new_problem(secretive, .rows = 20, .seed = seed));
+		problem_submit(spy);
+		ck_assert_int_eq(moe_wait(spy->request, MOE_FOREVER, &err), _i ? -ERANGE : 0);
+		outputs[seed] = problem_snapshot(spy);
+	}
+	ck_assert_mem_eq(outputs[0], outputs[1], spy->size);
+}
+END_TEST
+
 void add_isolation_tests(Suite *suite)
 {
 	TCase *tests = add_tests(suite, "isolation");
@@ -183,6 +205,7 @@ void add_isolation_tests(Suite *suite)
 	tcase_add_test(tests, a_client_that_leaves_mid_stream_takes_only_its_own_work);
 	tcase_add_test(tests, ids_rewritten_during_a_request_hurt_nobody);
 	tcase_add_test(tests, host_memory_is_limited_for_one_client_and_for_all);
+	tcase_add_loop_test(tests, no_output_depends_on_what_another_client_left_in_scratch_memory, 0, 2);
 	if (geteuid() == 0)
 		tcase_add_test(tests, another_user_can_share_buffers);
 	else

@@ -16,6 +16,7 @@ int main(int argc, char **argv)
 	add_isolation_tests(suite);
 	add_ending_tests(suite);
 	add_telemetry_tests(suite);
+	add_change_tests(suite);
 	if (strcmp(device, "cpu") == 0) { /* these never reach a device */
 		add_library_tests(suite);
 		add_protocol_tests(suite);

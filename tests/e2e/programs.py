@@ -4,7 +4,8 @@ import json
 import os
 import struct
 import subprocess
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOED, MOECTL = os.environ["MOED"], os.environ["MOECTL"]
+BUILD = Path(os.environ["BUILD"]).resolve()
+ROOT = Path(__file__).parents[2]
+
+# For the stand-in CUDA driver, in a build that has one.
+STAND_IN = {"LD_LIBRARY_PATH": str(BUILD / "tests/gpusim")} if (BUILD / "tests/gpusim/libcuda.so.1").exists() else None
 
 # Types that NumPy lacks are held as their bits, in types that no served tensor has.
 DTYPES = {"F32": "float32", "F16": "float16", "I32": "int32", "I64": "int64", "U8": "uint8", "I8": "int8"}
@@ -48,13 +54,20 @@ def load(path: Path) -> Tensors:
 
 
 @contextmanager
-def serving(socket: Path, *flags: object) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen([MOED, "--device", "cpu", "--socket", socket, *map(str, flags)]) as daemon:
+def serving(socket: Path, *flags: object, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    with subprocess.Popen([MOED, "--device", "cpu", "--socket", socket, *map(str, flags)], **options) as daemon:
         try:
             run(MOECTL, "--socket", socket, "wait")
             yield daemon
         finally:
             daemon.terminate()
+
+
+def eventually(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
 
 
 def synth(folder: Path, shape: str, *flags: object) -> Path:

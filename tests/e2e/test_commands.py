@@ -9,18 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from programs import MOECTL, MOED, load, run, save, serving
+from programs import BUILD, MOECTL, MOED, ROOT, load, run, save, serving
 
-BUILD = os.environ["BUILD"]
-ROOT = Path(__file__).parents[2]
+COMMANDS = "wait run bench synth stats top models clients inspect load unload reload doctor".split()
 X = np.random.default_rng(0).standard_normal((6, 64)).astype("float32")
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models") / "tiny"
-    run(MOECTL, "synth", "--shape", "tiny", "--layers", 3, folder)
-    return folder
 
 
 @pytest.fixture
@@ -41,7 +33,7 @@ def run_layer(daemon, tmp_path):
     return call
 
 
-@pytest.mark.parametrize("command", ["wait", "run", "bench", "synth", "stats", "top", "models", "clients", "inspect"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(command):
     assert f"\n  {command} " in run(MOECTL, "--help")
     assert run(MOECTL, command, "--help").startswith(f"Usage: moectl {command}")

@@ -12,25 +12,35 @@ struct channel wire = { .socket = -1 };
 static Moe__Reply *reply;
 static uint64_t last_id;
 
-void wire_connect(void)
+static void connect_to(const char *path)
 {
 	struct sockaddr_un address;
 	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 
-	assert_ok(socket_address(daemon_under_test.socket, &address, (struct error *)&err));
+	assert_ok(socket_address(path, &address, (struct error *)&err));
 	ck_assert_int_eq(connect(fd, (struct sockaddr *)&address, sizeof address), 0);
 	channel_close(&wire);
 	channel_init(&wire, fd, REPLY_MAX_SIZE);
 }
 
+void wire_connect(void)
+{
+	connect_to(daemon_under_test.socket);
+}
+
 const Moe__Welcome *wire_open(void)
+{
+	return wire_open_at(daemon_under_test.socket);
+}
+
+const Moe__Welcome *wire_open_at(const char *path)
 {
 	Moe__Hello hello = MOE__HELLO__INIT;
 
 	hello.min_version = PROTOCOL_VERSION;
 	hello.max_version = PROTOCOL_VERSION + 1;
 	hello.features = UINT64_MAX;
-	wire_connect();
+	connect_to(path);
 	assert_ok(wire_call(COMMAND(HELLO, hello, &hello)));
 	return reply->welcome;
 }

@@ -11,6 +11,7 @@ void wire_connect(void);
 
 /* Connects and says hello. The welcome is valid until the next reply. */
 const Moe__Welcome *wire_open(void);
+const Moe__Welcome *wire_open_at(const char *path);
 
 void wire_send_bytes(const void *bytes, size_t size, size_t n_fds);
 

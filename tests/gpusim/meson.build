@@ -55,6 +55,7 @@ gpusim_driver = shared_library(
   soversion: '1',
   include_directories: root_inc,
   dependencies: [cuda_headers_dep, threads_dep, dl_dep],
+  cpp_args: '-fno-sanitize=thread', # whose hooks are the emulator's here
   link_whole: gpusim_kernels,
   link_with: gpusim_emulator,
   link_args: '-Wl,-z,nodelete',

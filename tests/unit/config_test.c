@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "common/util.h"
 #include "daemon/config/config.h"
 #include "proto/paths.h"
@@ -103,6 +105,7 @@ static const char *const mistakes[][2] = {
 	{ "--model m=", "folder is missing" },
 	{ "--model a/m --model b/m", "two models are called 'm'" },
 	{ "--model m --adapter a=x --adapter a=y", "two adapters of one model are called 'a'" },
+	{ "--config /dev/null --adapter a=x", "the adapter a has no model" },
 	{ "--activations fast", "expected exact or quantized" },
 	{ "--load-balance-alpha -1", "at least 0" },
 	{ "--load-balance-alpha nan", "at least 0" },
@@ -130,6 +133,109 @@ START_TEST(mistakes_are_named)
 }
 END_TEST
 
+/* Reads a file of that text, and then the flags. */
+static int parse_file(const char *text, size_t size, const char *flags)
+{
+	char path[] = "/tmp/moed-config-XXXXXX", line[256];
+	int fd = mkstemp(path);
+
+	ck_assert_int_eq(write(fd, text, size), (ssize_t)size);
+	close(fd);
+	snprintf(line, sizeof line, "%s--config %s", flags, path);
+
+	int r = parse(line);
+	unlink(path);
+	ck_assert(r == 0 || strstr(err.message, path));
+	return r;
+}
+
+static const char *const spellings[] = {
+	"model = /a b/m\nthreads = 3\nno-batching = yes\ndevice = cuda:1\n",
+	"\xef\xbb\xbfmodel=/a b/m\r\nthreads=3\r\nno-batching=on\r\ndevice=cuda:1",
+	"\xef\xbb\xbf# old Macs\rmodel=/a b/m\rthreads=3\rno-batching=1\rdevice=cuda:1\r",
+	"[Moed]\nModel = \"/a b/m\"  \n THREADS\t=\t'3' \n\tNo_Batching = True\n  Device = CUDA:1\t\n",
+	"; a comment\n\nmodel = /a b/m # one\nthreads: 3 ; two\n--no-batching = \"yes\" # three\ndevice = cuda:1\n",
+};
+
+START_TEST(a_file_may_be_saved_in_many_ways)
+{
+	assert_ok(parse_file(spellings[_i], strlen(spellings[_i]), ""));
+	ck_assert_uint_eq(config.roster.count, 1);
+	ck_assert_str_eq(config.roster.entries[0].source.folder, "/a b/m");
+	ck_assert(config.threads == 3 && config.no_batching && config.device.ordinal == 1);
+}
+END_TEST
+
+static const char *const values_in_files[][2] = {
+	{ "model = /a#b;c", "/a#b;c" },
+	{ "model = \"/a #b ;c\"", "/a #b ;c" },
+	{ "model = q=/a:b", "/a:b" },
+	{ "model = beside", "/tmp/beside" },
+	{ "model = a/b/c", "/tmp/a/b/c" },
+	{ "model = some-org/some-model", "some-org/some-model" },
+	{ "model = some-org/some-model@refs/pr/1", "some-org/some-model@refs/pr/1" },
+};
+
+START_TEST(a_folder_is_read_whole_and_from_the_files_own)
+{
+	assert_ok(parse_file(values_in_files[_i][0], strlen(values_in_files[_i][0]), ""));
+	ck_assert_str_eq(config.roster.entries[0].source.folder, values_in_files[_i][1]);
+}
+END_TEST
+
+START_TEST(a_line_may_hold_the_longest_path)
+{
+	static char text[3 * PATH_MAX] = "model = m=/";
+
+	memset(text + strlen(text), 'x', sizeof text - strlen(text));
+	assert_ok(parse_file(text, PATH_MAX, ""));
+	ck_assert_uint_eq(strlen(config.roster.entries[0].source.folder), PATH_MAX - strlen("model = m="));
+	assert_fails(parse_file(text, sizeof text, ""), -E2BIG, ":1: the line has over");
+}
+END_TEST
+
+START_TEST(flags_win_over_the_file_and_add_to_its_models)
+{
+	static const char text[] = "model = /a\nlayers = 1-2,5\nthreads = 3\nno-batching = no\nsocket = s\n";
+
+	assert_ok(parse_file(text, strlen(text), "--layers 7 --model /b --no-batching "));
+	ck_assert(config.loading.layers.count == 1 && config.loading.layers.items[0].first == 7);
+	ck_assert(config.threads == 3 && config.no_batching && config.roster.count == 2);
+	ck_assert_str_eq(config.socket, "/tmp/s");
+}
+END_TEST
+
+static const char *const mistakes_in_files[][2] = {
+	{ "\n# a\nthredas = 2\n", ":3: unknown key 'thredas'" },
+	{ "\r\n\r\nthreads = two\r\n", ":3: threads = two: expected a whole number" },
+	{ "threads = 2\nThreads = 3\n", ":2: 'Threads' is already set on line 1" },
+	{ "threads 2\nnonsense = 3\n", ":1: expected KEY = VALUE" },
+	{ "threads = 2\n[moed\n", ":2: expected KEY = VALUE" },
+	{ "threads =\n", ":1: threads = : the value is missing" },
+	{ "model = \"/a\n", "the quote is not closed" },
+	{ "model = \"/a\" b\n", "text follows the closing quote" },
+	{ "no-batching = maybe\n", "expected yes or no" },
+	{ "log-level = loud\n", "expected error, warning, info or debug" },
+	{ "[qwen]\nmodel = /a\n", ":2: 'model' is under [qwen]" },
+	{ "config = other\n", "only for the command line" },
+	{ "model = /a/m\nmodel = /b/m\n", ":2: model = /b/m: two models are called 'm'" },
+};
+
+START_TEST(a_mistake_is_named_with_its_line)
+{
+	ck_assert_int_lt(parse_file(mistakes_in_files[_i][0], strlen(mistakes_in_files[_i][0]), ""), 0);
+	ck_assert_msg(strstr(err.message, mistakes_in_files[_i][1]), "%s", err.message);
+}
+END_TEST
+
+START_TEST(a_file_that_is_no_text_is_refused)
+{
+	assert_fails(parse_file("\xff\xfem\0o\0", 6, ""), -EILSEQ, "save it as UTF-8");
+	assert_fails(parse("--config /"), -EISDIR, "cannot read it");
+	assert_fails(parse("--config /no/such.conf"), -ENOENT, "/no/such.conf");
+}
+END_TEST
+
 int main(void)
 {
 	Suite *suite = suite_create("config");
@@ -142,6 +248,12 @@ int main(void)
 	tcase_add_loop_test(tests, model_names, 0, ARRAY_SIZE(names));
 	tcase_add_loop_test(tests, metrics_are_on_loopback_unless_a_host_is_named, 0, ARRAY_SIZE(endpoints));
 	tcase_add_loop_test(tests, mistakes_are_named, 0, ARRAY_SIZE(mistakes));
+	tcase_add_loop_test(tests, a_file_may_be_saved_in_many_ways, 0, ARRAY_SIZE(spellings));
+	tcase_add_loop_test(tests, a_folder_is_read_whole_and_from_the_files_own, 0, ARRAY_SIZE(values_in_files));
+	tcase_add_test(tests, a_line_may_hold_the_longest_path);
+	tcase_add_test(tests, flags_win_over_the_file_and_add_to_its_models);
+	tcase_add_loop_test(tests, a_mistake_is_named_with_its_line, 0, ARRAY_SIZE(mistakes_in_files));
+	tcase_add_test(tests, a_file_that_is_no_text_is_refused);
 	suite_add_tcase(suite, tests);
 	return run_suite(suite);
 }

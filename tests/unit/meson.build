@@ -1,4 +1,6 @@
-foreach name : ['channel', 'config', 'dtype', 'meter', 'routing', 'sched', 'spin']
-  program = executable(name + '_test', name + '_test.c', dependencies: [check_dep, daemon_core_dep, proto_dep])
+foreach name : ['channel', 'config', 'dtype', 'machine', 'meter', 'routing', 'sched', 'spin']
+  program = executable(name + '_test', name + '_test.c',
+    dependencies: [check_dep, daemon_core_dep, proto_dep, support_dep],
+  )
   test(name, program, suite: 'cpu', timeout: 120)
 endforeach

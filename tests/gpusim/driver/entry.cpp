@@ -8,6 +8,9 @@
 
 #include "tests/gpusim/driver/driver.h"
 
+/* A program may define this to have a call return an error: in place of its work, or with *carry_out after it. */
+extern "C" __attribute__((weak, visibility("default"))) CUresult gpusim_intercept(const char *name, bool *carry_out);
+
 namespace gpusim
 {
 namespace
@@ -82,7 +85,8 @@ void hang_if_asked(const Function &function)
 	const Function *chosen = find_function(name);
 	if (!chosen)
 		refuse_knob("GPUSIM_HANG", "a function of the driver");
-	if (chosen == &function)
+	const char *trigger = knob_text("GPUSIM_HANG_IF");
+	if (chosen == &function && (!trigger || access(trigger, F_OK) == 0))
 		for (;;)
 			pause();
 }
@@ -109,6 +113,15 @@ struct Entry;
 template <Index INDEX, class... Args, CUresult (*IMPLEMENTATION)(Args...)>
 struct Entry<INDEX, IMPLEMENTATION> {
 	static CUresult call(Args... args)
+	{
+		bool carry_out = false;
+		CUresult injected = gpusim_intercept ? gpusim_intercept(functions[INDEX].name, &carry_out) : CUDA_SUCCESS;
+		CUresult result = injected && !carry_out ? injected : checked_call(args...);
+
+		return injected ? injected : result;
+	}
+
+	static CUresult checked_call(Args... args)
 	{
 		Function &function = functions[INDEX];
 

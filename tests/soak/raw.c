@@ -1,0 +1,227 @@
+/* The clients without libmoe, which would hide a second reply and refuse to misbehave. */
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/util.h"
+#include "proto/channel.h"
+#include "proto/messages.h"
+#include "tests/soak/soak.h"
+
+#define BURST 8
+#define BYTES (N_ROWS * ROW_BYTES)
+
+struct raw {
+	struct channel channel;
+	uint64_t last_id;
+	Moe__Reply *reply;
+	unsigned version;
+
+	/* A request for the first row, in place. */
+	Moe__Submit submit;
+	Moe__Tensor tensor;
+	int memfd;
+	float (*rows)[HIDDEN];
+};
+
+static uint64_t say(struct raw *raw, Moe__Command *command, int fd)
+{
+	command->id = ++raw->last_id;
+	channel_send(&raw->channel, &command->base, fd, NULL); /* a failure shows when a reply is awaited */
+	return command->id;
+}
+
+/* Returns the next final reply. */
+static const Moe__Reply *hear(struct raw *raw)
+{
+	struct frame frame;
+	struct error err;
+
+	do {
+		while (channel_next(&raw->channel, &frame, NULL) != 1) {
+			if (poll(&(struct pollfd){ raw->channel.socket, POLLIN }, 1, PATIENCE_MS) == 0)
+				fail("a reply never came");
+			must(channel_receive(&raw->channel, &err));
+		}
+		if (raw->reply)
+			moe__reply__free_unpacked(raw->reply, NULL);
+		raw->reply = moe__reply__unpack(NULL, frame.size, frame.data);
+	} while (raw->reply->body_case == MOE__REPLY__BODY_PROGRESS);
+	return raw->reply;
+}
+
+static const Moe__Reply *ask(struct raw *raw, Moe__Command *command, int fd)
+{
+	uint64_t id = say(raw, command, fd);
+
+	if (hear(raw)->id != id)
+		fail("command %lu was answered twice", (unsigned long)raw->reply->id);
+	return raw->reply;
+}
+
+/* Returns false if the model is not loaded just now. */
+static bool raw_open(struct raw *raw)
+{
+	Moe__Hello hello = MOE__HELLO__INIT;
+	Moe__OpenModel open = MOE__OPEN_MODEL__INIT;
+	struct sockaddr_un address;
+	struct error err;
+
+	*raw = (struct raw){ .submit = MOE__SUBMIT__INIT, .tensor = MOE__TENSOR__INIT };
+	channel_init(&raw->channel, socket(AF_UNIX, SOCK_STREAM, 0), REPLY_MAX_SIZE);
+	must(socket_address(soak->daemon.socket, &address, &err));
+	raw->memfd = memfd_create("soak", MFD_ALLOW_SEALING);
+	if (connect(raw->channel.socket, (struct sockaddr *)&address, sizeof address) < 0 ||
+	    ftruncate(raw->memfd, BYTES) < 0 || fcntl(raw->memfd, F_ADD_SEALS, F_SEAL_SHRINK) < 0 ||
+	    (raw->rows = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, raw->memfd, 0)) == MAP_FAILED)
+		fail("cannot set a client up: %s", strerror(errno));
+	memcpy(raw->rows, soak->inputs, BYTES);
+
+	hello.max_version = PROTOCOL_VERSION;
+	open.name = MODEL;
+	ask(raw, COMMAND(HELLO, hello, &hello), -1);
+	if (ask(raw, ADD_BUFFER(CLIENT_MEMFD, client_memfd, &(Moe__ClientMemfd)MOE__CLIENT_MEMFD__INIT), raw->memfd)
+		    ->body_case != MOE__REPLY__BODY_RESOURCE)
+		fail("a buffer was refused: %s", raw->reply->error->message);
+	raw->tensor.buffer = raw->reply->resource->id;
+	raw->tensor.dtype = MOE__DTYPE__DTYPE_F32;
+	raw->submit.op = MOE__OP__OP_LAYER;
+	raw->submit.rows = 1;
+	raw->submit.x = raw->submit.y = &raw->tensor;
+	if (ask(raw, COMMAND(OPEN_MODEL, open_model, &open), -1)->body_case != MOE__REPLY__BODY_MODEL)
+		return false;
+	raw->submit.model = raw->reply->model->handle;
+	raw->version = version_of(soak->model_fingerprints, raw->reply->model->layers[0]->fingerprint);
+	return true;
+}
+
+static void raw_close(struct raw *raw)
+{
+	moe__reply__free_unpacked(raw->reply, NULL);
+	channel_close(&raw->channel);
+	munmap(raw->rows, BYTES);
+	close(raw->memfd);
+	usleep(below(50000));
+}
+
+/* The rows are in place, so a request that ran twice would have the wrong bits too. */
+static void check_burst(struct raw *raw)
+{
+	const uint64_t first_id = raw->last_id + 1;
+	bool answered[BURST] = { false };
+
+	memcpy(raw->rows, soak->inputs, BYTES);
+	for (unsigned row = 0; row < BURST; row++) {
+		raw->tensor.offset = row * ROW_BYTES;
+		raw->submit.layer = row % N_LAYERS;
+		say(raw, COMMAND(SUBMIT, submit, &raw->submit), -1);
+	}
+	for (unsigned i = 0; i < BURST; i++) {
+		const Moe__Reply *reply = hear(raw);
+		uint64_t row = reply->id - first_id;
+
+		if (row >= BURST || answered[row])
+			fail("command %lu was answered twice", (unsigned long)reply->id);
+		answered[row] = true;
+		if (reply->body_case == MOE__REPLY__BODY_ERROR && reply->error->code != ESTALE)
+			fail("a healthy request failed: %s", reply->error->message);
+		else if (reply->body_case == MOE__REPLY__BODY_ERROR)
+			soak->stale++;
+		else if (memcmp(raw->rows[row], soak->outputs[raw->version][N_VERSIONS][row % N_LAYERS][row],
+				ROW_BYTES) != 0)
+			fail("a row has the wrong bits");
+		else
+			soak->checked++;
+	}
+}
+
+void count_replies(void)
+{
+	Moe__Release release = MOE__RELEASE__INIT;
+	struct raw raw;
+
+	for (unsigned n = raw_open(&raw) ? 1 + below(4) : 0; n > 0; n--)
+		check_burst(&raw);
+	release.resource = raw.tensor.buffer;
+	ask(&raw, COMMAND(RELEASE, release, &release), -1);
+	raw_close(&raw);
+}
+
+/* ---- Misdeeds ---- */
+
+static void send_noise(struct raw *raw)
+{
+	uint32_t words[64] = { below(2) ? below(sizeof words) : (uint32_t)mrand48(), below(3) };
+
+	for (size_t i = 2; i < ARRAY_SIZE(words); i++)
+		words[i] = (uint32_t)mrand48();
+	send(raw->channel.socket, words, 1 + below(sizeof words), MSG_NOSIGNAL);
+}
+
+static void flood_without_reading(struct raw *raw)
+{
+	Moe__Query query = MOE__QUERY__INIT;
+	Moe__Subscribe subscribe = MOE__SUBSCRIBE__INIT;
+	bool requests = below(2);
+
+	query.topic = subscribe.topic = MOE__TOPIC__TOPIC_STATS;
+	subscribe.interval_ms = 10;
+	say(raw, COMMAND(SUBSCRIBE, subscribe, &subscribe), -1);
+	for (unsigned n = below(soak->on_gpu ? 50 : 2000); n > 0; n--)
+		say(raw, requests ? COMMAND(SUBMIT, submit, &raw->submit) : COMMAND(QUERY, query, &query), -1);
+}
+
+static void meddle_in_flight(struct raw *raw)
+{
+	Moe__Release release = MOE__RELEASE__INIT;
+	Moe__Cancel cancel = MOE__CANCEL__INIT;
+
+	raw->submit.op = below(2) ? MOE__OP__OP_EXPERTS : MOE__OP__OP_LAYER;
+	raw->submit.rows = below(N_ROWS + 2);
+	raw->submit.deadline_us = below(2) * below(1000);
+
+	Moe__Tensor ids = raw->tensor;
+	ids.dtype = MOE__DTYPE__DTYPE_I32;
+	raw->submit.ids = &ids;
+	cancel.command = say(raw, COMMAND(SUBMIT, submit, &raw->submit), -1);
+	raw->submit.ids = NULL;
+	release.resource = raw->tensor.buffer;
+	say(raw, below(2) ? COMMAND(RELEASE, release, &release) : COMMAND(CANCEL, cancel, &cancel), -1);
+	for (int i = 0; i < 50; i++)
+		memset(raw->rows, below(2) ? 0 : (int)below(256), BYTES);
+	fallocate(raw->memfd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, BYTES);
+}
+
+static void hoard_buffers(struct raw *raw)
+{
+	Moe__NewMemfd memfd = MOE__NEW_MEMFD__INIT;
+
+	for (unsigned n = below(40); n > 0; n--) {
+		memfd.size = UINT64_C(1) << (below(10) ? below(20) : 50);
+		say(raw, ADD_BUFFER(NEW_MEMFD, new_memfd, &memfd), below(2) ? raw->memfd : STDERR_FILENO);
+	}
+}
+
+static void play_the_operator(struct raw *raw)
+{
+	Moe__Source source = MOE__SOURCE__INIT;
+
+	source.model = MODEL;
+	if (ask(raw, COMMAND(UNLOAD, unload, &source), -1)->body_case != MOE__REPLY__BODY_ERROR)
+		fail("a client unloaded the model");
+}
+
+void misbehave(void)
+{
+	static void (*const misdeeds[])(struct raw *) = { send_noise, flood_without_reading, meddle_in_flight,
+							  hoard_buffers, play_the_operator };
+	struct raw raw;
+
+	raw_open(&raw);
+	misdeeds[below(ARRAY_SIZE(misdeeds))](&raw);
+	soak->misdeeds++;
+	usleep(below(2) * below(400000));
+	raw_close(&raw);
+}
