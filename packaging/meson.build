@@ -5,9 +5,10 @@ install_data('moed.bash', rename: 'moed', install_dir: get_option('datadir') / '
 
 # The options in the manual pages are those that the programs print.
 help2man = find_program('help2man', required: get_option('man'))
+man_pages = []
 if help2man.found()
   foreach page : [[moed, 'moed', '8', '--help'], [moectl, 'moectl', '1', '--help-all']]
-    custom_target(
+    man_pages += custom_target(
       input: page[1] + '.h2m',
       output: page[1] + '.' + page[2],
       command: [

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "common/util.h"
+
 #define UTF8_MARK "\xef\xbb\xbf"
 
 struct parser {
@@ -47,7 +49,7 @@ static int parse_scalar(struct parser *parser, json_object **ret)
 	*ret = json_tokener_parse_ex(parser->tokener, parser->at, (int)(parser->end - parser->at) + 1);
 	if (errno == ENOMEM)
 		return error_no_memory(parser->err);
-	parser->at += json_tokener_get_parse_end(parser->tokener);
+	parser->at += MIN(json_tokener_get_parse_end(parser->tokener), (size_t)(parser->end - parser->at));
 
 	enum json_tokener_error fault = json_tokener_get_error(parser->tokener);
 	return fault == json_tokener_success ? 0 : syntax_error(parser, json_tokener_error_desc(fault));

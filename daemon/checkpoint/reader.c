@@ -19,8 +19,10 @@ struct reader reader_enter(const struct reader *reader, const char *key)
 
 	inner.json = key_value(reader, key);
 	snprintf(inner.path + used, sizeof inner.path - used, "%s.", key);
-	if (inner.json && !json_object_is_type(inner.json, json_type_object))
+	if (inner.json && !json_object_is_type(inner.json, json_type_object)) {
 		refuse_value(reader, -EINVAL, key, "must be an object");
+		inner.json = NULL;
+	}
 	return inner;
 }
 

@@ -16,7 +16,7 @@ struct reader {
 /* `err` may not be NULL. Its code stays 0 until a key is refused. */
 struct reader reader_start(json_object *json, struct error *err);
 
-/* Reads the object under a key, and shares the error. An absent or null object has no keys. */
+/* Reads the object under a key, and shares the error. One that is absent, null or refused has no keys. */
 struct reader reader_enter(const struct reader *reader, const char *key);
 
 /* The message starts with a key, to which the path is added. */

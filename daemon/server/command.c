@@ -45,7 +45,9 @@ static int refuse_unknown_fields(const ProtobufCMessage *message, struct error *
 				 "moed " MOED_VERSION " does not know field %u of %s; the client is newer",
 				 message->unknown_fields[0].tag, type->short_name);
 
-	for (const ProtobufCFieldDescriptor *field = type->fields; field < type->fields + type->n_fields; field++) {
+	for (unsigned index = 0; index < type->n_fields; index++) {
+		const ProtobufCFieldDescriptor *field = &type->fields[index];
+
 		if (field->type != PROTOBUF_C_TYPE_MESSAGE)
 			continue;
 

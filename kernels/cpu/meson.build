@@ -11,7 +11,7 @@ cpu_flags = ['-ftree-vectorize']
 
 # Unrolled kernels take minutes to compile with every check. ASan sees the accesses that those left out would guard.
 family_checks = []
-if get_option('b_sanitize') != 'none'
+if get_option('b_sanitize').contains('address')
   family_checks = [
     '-O1', '-g1', '-fno-sanitize=null,object-size,pointer-overflow', '-fno-sanitize-recover=all',
     '-fno-sanitize-address-use-after-scope',

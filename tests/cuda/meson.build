@@ -5,7 +5,7 @@ cuda_tests = executable('cuda_tests',
   dependencies: [check_dep, cuda_backend_dep, reference_dep],
 )
 test('cuda back end', cuda_tests, kwargs: on_stand_in)
-test('backend cuda', backend_suite, args: 'cuda', kwargs: on_stand_in)
+test('backend cuda', backend_suite, args: 'cuda', kwargs: on_stand_in + {'suite': ['cuda', 'slow'], 'priority': 1})
 
 layer_times = executable('layer_times', 'layer_times.c', dependencies: [cuda_backend_dep, reference_dep])
 test('layer times', layer_times, args: '--tiny', kwargs: on_stand_in)

@@ -52,18 +52,23 @@ static const void *output_of(struct peer *peer, struct moe_call call)
 	return moe_buffer_data(call.x.buffer);
 }
 
-/* Gives that input to a row of the endless request that has yet to start, and returns its output. */
-static const void *later_output(struct peer *peer, const struct moe_call *call, struct moe_request *request)
+/* Gives that input to ever later rows of the endless request, until one had yet to start. Returns its output. */
+static const void *later_output(const struct moe_call *call, struct moe_request *request)
 {
-	pause_daemon();
-	assert_ok(moe_dispatch(peer->client, &err));
+	uint16_t input[HIDDEN], zeros[HIDDEN] = { 0 };
 
-	uint32_t row = moe_request_rows_done(request) + (strcmp(device, "cpu") == 0 ? 100000 : 8);
-	char *data = (char *)moe_buffer_data(call->x.buffer) + row * ROW_BYTES;
-	fill_row(data);
-	resume_daemon();
-	assert_ok(moe_wait_rows(request, row + 1, MOE_FOREVER, &err));
-	return data;
+	fill_row(input);
+	for (uint32_t lead = 4;; lead *= 2) {
+		uint32_t row = moe_request_rows_done(request) + lead;
+		char *data = (char *)moe_buffer_data(call->x.buffer) + row * ROW_BYTES;
+
+		pause_daemon();
+		fill_row(data);
+		resume_daemon();
+		assert_ok(moe_wait_rows(request, row + 1, MOE_FOREVER, &err));
+		if (memcmp(data, input, ROW_BYTES) != 0 && memcmp(data, zeros, ROW_BYTES) != 0)
+			return data;
+	}
 }
 
 /* First the model, and then only its adapter. */
@@ -84,7 +89,7 @@ START_TEST(a_request_in_flight_finishes_on_the_weights_that_are_replaced)
 			   _i ? SOURCE(NULL, "0", synthesize_beside("new", SHAPE_OF_MOST, "--lora", "16"))
 			      : SOURCE(NAME, NULL, synthesize_beside("new", SHAPE_OF_MOST, "--format", "bf16")),
 			   NULL, &err));
-	ck_assert_mem_eq(later_output(peer, &call, request), before, ROW_BYTES);
+	ck_assert_mem_eq(later_output(&call, request), before, ROW_BYTES);
 	ck_assert_uint_eq(memory_for(peer, kind), 2 * bytes);
 	assert_fails(moe_run(peer->client, &call, &err), -ESTALE,
 		     _i ? "open the adapter again" : "open the model again");

@@ -102,6 +102,7 @@ UP = f"{ROOT}experts.0.up_proj"
         ({}, {"peft_type": "IA3"}, 'peft_type is "IA3"'),
         ({}, {"alpha_pattern": {"up(": 1}}, "alpha_pattern.up( cannot be compiled"),
         ({}, {"alpha_pattern": {"up_proj": None}}, "alpha_pattern.up_proj is null"),
+        ({}, {"alpha_pattern": "up_proj"}, 'alpha_pattern is "up_proj"'),
         ({}, {"r": 4}, "up_proj.lora_A.weight has rank 3, but adapter_config.json says 4"),
         (pair(UP, rank=129), {"r": 129}, "has rank 129, and the limit is 128"),
         (pair(UP, rows=33), {}, "up_proj.lora_B.weight has shape [33, 3]"),

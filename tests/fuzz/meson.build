@@ -2,7 +2,9 @@ fuzz_lib = static_library('fuzz', 'fuzz.c', dependencies: common_dep)
 
 # Every build compiles the targets, so that they are linted and cannot rot.
 foreach name : ['adapter', 'config', 'request', 'safetensors']
-  target = static_library(name, name + '_fuzz.c', dependencies: daemon_dep)
+  target = static_library(name, name + '_fuzz.c', name in ['adapter', 'config'] ? 'json_mutator.c' : [],
+    dependencies: daemon_dep,
+  )
   if get_option('fuzz')
     fuzzer = executable(name + '_fuzz',
       link_whole: target, link_with: fuzz_lib, link_args: '-fsanitize=fuzzer', dependencies: daemon_dep,

@@ -23,3 +23,4 @@ backend_suite = executable('backend_suite',
 foreach name, flags : cpu_family_flags
   test('backend ' + name, backend_suite, args: name, suite: 'cpu', timeout: 600)
 endforeach
+test('backend large', backend_suite, args: ['best', '--large'], suite: ['cpu', 'slow'], timeout: 600)

@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import moed
+from moed._native import path_of
 from support import eventually, synth
 
 X = np.random.default_rng(0).standard_normal((6, 64)).astype("float32")
@@ -128,6 +130,15 @@ def test_restart_with_other_weights(daemon, model, tmp_path):
     with pytest.raises(moed.WrongWeightsError, match="layer 0 of tiny"):
         model.layer(0, X)
     assert model.client.model().layer(0, X).shape == X.shape
+
+
+def test_weights_that_are_replaced_must_be_opened_again(daemon, model, tmp_path):
+    before = model.layer(0, X)
+    other = synth(tmp_path / "other", seed=2)
+    subprocess.run([path_of("moectl"), "--socket", daemon.socket, "load", f"{model.name}={other}"], check=True)
+    with pytest.raises(moed.WrongWeightsError, match="open the model again"):
+        model.layer(0, X)
+    assert (model.client.model().layer(0, X) != before).any()
 
 
 def test_a_daemon_that_stays_away(daemon):
