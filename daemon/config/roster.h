@@ -18,7 +18,8 @@ struct roster {
 
 /* Here and in roster_has(), NULL stands for an empty roster. */
 #define roster_foreach(entry, roster)                                                                                  \
-	for (const struct roster_entry *entry = roster_next(roster, NULL); entry; entry = roster_next(roster, entry))
+	for (const struct roster_entry *(entry) = roster_next(roster, NULL); entry;                                    \
+	     (entry) = roster_next(roster, entry))
 
 static inline const struct roster_entry *roster_next(const struct roster *roster, const struct roster_entry *entry)
 {

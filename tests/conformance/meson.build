@@ -11,7 +11,7 @@ if have_cuda
       args: ['--device', 'cuda', '--buffers', buffers] + case_dirs,
       env: test_env + gpusim_env,
       depends: [moed, gpusim_libs],
-      suite: 'cuda',
+      suite: buffers == 'cuda-ipc' ? 'cuda' : ['cuda', 'slow'],
       timeout: 900,
     )
   endforeach

@@ -41,14 +41,15 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 				 "--model=lora_per_expert/model",
 				 "--adapter=a=lora_per_expert/adapter",
 				 "--model=v4=deepseek_v4/model" };
+	const char *cases = getenv("FUZZ_CASES"), *scratch = getenv("TMPDIR");
 	int here = open(".", O_RDONLY | O_CLOEXEC);
 	struct backend *backend;
 	struct error err;
 
 	log_set_level(LOG_LEVEL_ERROR);
-	require(getenv("FUZZ_CASES") && getenv("TMPDIR") && chdir(getenv("FUZZ_CASES")) == 0);
+	require(cases && scratch && chdir(cases) == 0);
 	require(config_read(&config, ARRAY_SIZE(words), words, &err) == 0);
-	snprintf(config.socket, sizeof config.socket, "%s/%d.sock", getenv("TMPDIR"), (int)getpid());
+	snprintf(config.socket, sizeof config.socket, "%s/%d.sock", scratch, (int)getpid());
 	require(listeners_open(&listeners, &config, &err) == 0);
 	require(cpu_backend_open(&(struct backend_options){ config.max_batch_tokens, 1 }, &backend, &err) == 0);
 	require(server_open(&server, &config, backend, &listeners, &err) == 0);

@@ -1,19 +1,20 @@
 python = get_option('torch_python')
+runner = find_program('env') # since the Python may still be being installed
 python_env = {
   'MOED_BUILD': meson.project_build_root(),
   'PYTHONPATH': meson.project_source_root() / 'client/python/src',
   'PYTHONDONTWRITEBYTECODE': '1',
 }
 python_needs = [libmoe, moectl, moed]
-pytest = ['-m', 'pytest', '-q', '-p', 'no:cacheprovider']
+pytest = [python, '-m', 'pytest', '-q', '-p', 'no:cacheprovider']
 
 foreach name : ['abi', 'client', 'lifetime', 'package', 'torch', 'transformers']
-  test('python ' + name, find_program(python), args: pytest + files('test_@0@.py'.format(name)),
+  test('python ' + name, runner, args: pytest + files('test_@0@.py'.format(name)),
     env: python_env, depends: python_needs, suite: 'python', timeout: 900)
 endforeach
 if have_cuda
-  test('python cuda', find_program(python), args: pytest + files('test_cuda.py'),
+  test('python cuda', runner, args: pytest + files('test_cuda.py'),
     env: python_env + gpusim_env, depends: python_needs + gpusim_libs, suite: 'python', timeout: 900)
 endif
 
-benchmark('python', find_program(python), args: files('bench_call.py'), env: python_env, depends: python_needs)
+benchmark('python', runner, args: [python, files('bench_call.py')], env: python_env, depends: python_needs)

@@ -22,7 +22,7 @@ with subprocess.Popen(["moed", "--model", "tiny", "--device", "cpu"]) as daemon:
 def test_a_wheel_built_from_the_source_distribution_works(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name not in ("MOED_BUILD", "PYTHONPATH")}
     environment |= {
-        "MOED_MESON_OPTIONS": "-Dcuda=disabled --optimization=1",
+        "MOED_MESON_OPTIONS": "-Dcuda=disabled --optimization=0",
         "PATH": f"{tmp_path}/env/bin:{os.environ['PATH']}",
     }
     environment.pop("LD_LIBRARY_PATH", None)

@@ -67,7 +67,7 @@ static bool land(struct flight *flight)
 	unsigned adapter =
 		call->adapter ? version_of(soak->adapter_fingerprints, moe_adapter_describe(call->adapter)->fingerprint)
 			      : N_VERSIONS;
-	if (memcmp(rows, soak->outputs[model][adapter][call->layer][flight->first_row], call->rows * ROW_BYTES) != 0)
+	if (!same_bits(rows, soak->outputs[model][adapter][call->layer][flight->first_row], call->rows))
 		fail("%u rows of layer %u have the wrong bits", call->rows, call->layer);
 	soak->checked++;
 	return true;

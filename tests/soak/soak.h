@@ -47,6 +47,11 @@ static inline unsigned below(unsigned n)
 	return (unsigned)lrand48() % n;
 }
 
+static inline bool same_bits(const void *a, const void *b, size_t rows)
+{
+	return memcmp(a, b, rows * ROW_BYTES) == 0;
+}
+
 struct moe_client *connect_patiently(const char *socket);
 unsigned version_of(const uint64_t fingerprints[N_VERSIONS], uint64_t fingerprint);
 

@@ -115,7 +115,8 @@ struct Entry<INDEX, IMPLEMENTATION> {
 	static CUresult call(Args... args)
 	{
 		bool carry_out = false;
-		CUresult injected = gpusim_intercept ? gpusim_intercept(functions[INDEX].name, &carry_out) : CUDA_SUCCESS;
+		CUresult injected =
+			gpusim_intercept ? gpusim_intercept(functions[INDEX].name, &carry_out) : CUDA_SUCCESS;
 		CUresult result = injected && !carry_out ? injected : checked_call(args...);
 
 		return injected ? injected : result;
