@@ -19,9 +19,9 @@ daemon_core_dep = declare_dependency(
     'telemetry/meter.c',
     'telemetry/routing.c',
     c_args: '-DHAVE_INI_VARIABLES=@0@'.format(cc.has_header_symbol('ini.h', 'ini_max_line').to_int()),
-    dependencies: [common_dep, inih_dep],
+    dependencies: [inih_dep, proto_dep],
   ),
-  dependencies: [common_dep, inih_dep],
+  dependencies: [inih_dep, proto_dep],
 )
 
 daemon_needs = [

@@ -11,9 +11,9 @@
 
 const char *client_socket_path(const char *given)
 {
-	const char *path = given && *given ? given : secure_getenv("MOED_SOCKET");
+	const char *variable = secure_getenv("MOED_SOCKET");
 
-	return path && *path ? path : MOE_DEFAULT_SOCKET;
+	return given ? given : variable && *variable ? variable : MOE_DEFAULT_SOCKET;
 }
 
 struct path admin_socket_beside(const char *client_path)

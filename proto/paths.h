@@ -8,7 +8,7 @@ struct path {
 	char text[PATH_MAX];
 };
 
-/* The given one unless that is NULL or empty; then $MOED_SOCKET, or else the default. */
+/* The given one unless that is NULL; then $MOED_SOCKET, or else the default. */
 const char *client_socket_path(const char *given);
 
 /* PATH.admin. */

@@ -150,8 +150,7 @@ int moe_connect(const char *path, const struct moe_connect_options *options, str
 	int r = read_options(options, &settings, as_error(err));
 	if (r < 0)
 		return r;
-	if (!path)
-		path = client_socket_path(NULL);
+	path = client_socket_path(path);
 	int fd = connect_socket(path, settings.timeout_ms, as_error(err));
 	if (fd < 0)
 		return fd;

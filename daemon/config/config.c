@@ -4,6 +4,7 @@
 
 #include "daemon/config/file.h"
 #include "daemon/config/settings.h"
+#include "proto/paths.h"
 
 #define FIRST_FLAG_VALUE 256 /* what getopt returns for the first flag: above every character */
 
@@ -85,6 +86,11 @@ int config_read(struct config *config, int argc, char **argv, struct error *err)
 void config_free(struct config *config)
 {
 	roster_free(&config->roster);
+}
+
+const char *config_socket(const struct config *config)
+{
+	return client_socket_path(*config->socket ? config->socket : NULL);
 }
 
 const char *config_next_fixed_change(const struct config *running, const struct config *wanted, size_t *cursor)

@@ -67,4 +67,7 @@ const char *config_next_fixed_change(const struct config *running, const struct 
 /* Takes over the other options. */
 void config_adopt(struct config *running, struct config *wanted);
 
+/* Where clients connect, unless systemd passes the socket in. */
+const char *config_socket(const struct config *config);
+
 void config_print_help(FILE *out);

@@ -25,7 +25,7 @@ struct reading {
 static char *read_line(char *line, int size, void *stream)
 {
 	struct reading *reading = stream;
-	int length = 0, c;
+	int length = 0, c = EOF;
 
 	if (reading->result < 0 || feof(reading->file))
 		return NULL;

@@ -45,20 +45,27 @@ static int parse_switch(const struct assignment *to, const char *text, struct er
 	return index < 0 ? error_set(err, -EINVAL, "expected yes or no") : 0;
 }
 
-static int parse_word(const struct assignment *to, const char *text, struct error *err)
+/* Returns its index. */
+static int choose_word(const struct assignment *to, const char *text, struct error *err)
 {
 	int index = find_word(to->setting->words, text);
 
-	if (index >= 0) {
-		*(uint32_t *)to->field = (uint32_t)index;
-		return 0;
-	}
+	if (index >= 0)
+		return index;
 	error_format(err, -EINVAL, "expected %s", to->setting->words[0]);
 	for (const char *const *word = to->setting->words + 1; *word; word++) {
 		error_append(err, word[1] ? ", " : " or ");
 		error_append(err, *word);
 	}
 	return -EINVAL;
+}
+
+static int parse_word(const struct assignment *to, const char *text, struct error *err)
+{
+	int index = choose_word(to, text, err);
+
+	*(uint32_t *)to->field = (uint32_t)index;
+	return MIN(index, 0);
 }
 
 static int store_text(const struct assignment *to, const char *folder, const char *text, struct error *err)
@@ -73,6 +80,13 @@ static int store_text(const struct assignment *to, const char *folder, const cha
 static int parse_text(const struct assignment *to, const char *text, struct error *err)
 {
 	return store_text(to, "", text, err);
+}
+
+static int parse_word_as_text(const struct assignment *to, const char *text, struct error *err)
+{
+	int index = choose_word(to, text, err);
+
+	return index < 0 ? index : store_text(to, "", to->setting->words[index], err);
 }
 
 static int parse_path(const struct assignment *to, const char *text, struct error *err)
@@ -222,7 +236,7 @@ const struct setting settings[] = {
 	  parse_device, FIELD(device) },
 	{ "threads", "N", "0", "CPU threads; 0 is one per core", SETTING_FIXED, parse_number, FIELD(threads), 0, 1024 },
 	{ "cpu-kernels", "NAME", NULL, "avx512, avx2 or portable, in place of the best that runs here", SETTING_FIXED,
-	  parse_text, FIELD(cpu_kernels) },
+	  parse_word_as_text, FIELD(cpu_kernels), WORDS("avx512", "avx2", "portable") },
 	{ "socket", "PATH", NULL, "where clients connect (default $MOED_SOCKET, or " MOE_DEFAULT_SOCKET ")",
 	  SETTING_FIXED, parse_path, FIELD(socket) },
 	{ "socket-group", "NAME", NULL, "the group that may connect there (default the daemon's own)", SETTING_FIXED,

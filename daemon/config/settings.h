@@ -21,7 +21,7 @@ struct setting {
 	int (*parse)(const struct assignment *assignment, const char *text, struct error *err);
 	size_t offset, size; /* of its field in struct config */
 	uint32_t min, max;
-	const char *const *words; /* that it may be, ending with NULL. The field gets the index */
+	const char *const *words; /* that it may be, ending with NULL */
 };
 
 extern const struct setting settings[N_SETTINGS];

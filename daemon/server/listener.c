@@ -150,7 +150,7 @@ static int of_flag(const char *flag, int result, struct error *err)
 
 int listeners_check(const struct config *config, struct error *err)
 {
-	const char *path = client_socket_path(config->socket);
+	const char *path = config_socket(config);
 	struct sockaddr_un address;
 	gid_t group;
 
@@ -189,8 +189,7 @@ static int open_missing(struct listeners *listeners, const struct config *config
 
 	int r = find_group(config, &group, err);
 	if (r == 0)
-		r = of_flag("--socket", open_file(clients, client_socket_path(config->socket), CLIENT_MODE, group, err),
-			    err);
+		r = of_flag("--socket", open_file(clients, config_socket(config), CLIENT_MODE, group, err), err);
 	if (r == 0) {
 		struct path path = admin_path(config, clients->address.sun_path);
 

@@ -52,6 +52,7 @@ def test_models_and_adapters_come_and_go(socket, model, other, lora, tmp_path):
         second = layer_output(tmp_path, X, "--model", "b")
         assert (first != second).any() and (first != adapted).any()
         assert "name a model" in run(MOECTL, "load", "--adapter", lora, status=1)
+        run(MOECTL, "--socket", "", "unload", "tiny", status=1)
         assert "needs --adapter" in run(MOECTL, "load", "--model", "tiny", lora, status=1)
 
         run(MOECTL, "load", f"tiny={other}")

@@ -177,7 +177,6 @@ def test_a_hub_id_is_found_in_the_cache(model, tmp_path, monkeypatch, revision):
     [
         (["--model", "other=/nonexistent"], "/nonexistent"),
         (["--layers", "7"], "no MoE layer is within 7-7"),
-        (["--cpu-kernels", "mmx"], "portable"),
         (["--socket", "/nonexistent/sock"], "cannot make the socket /nonexistent/sock"),
         (["--admin-socket", "/nonexistent/sock"], "--admin-socket: cannot make the socket"),
         (["--socket", "/" + "x" * 107], "may have 107 bytes"),

@@ -129,8 +129,7 @@ static void check_burst(struct raw *raw)
 			fail("a healthy request failed: %s", reply->error->message);
 		else if (reply->body_case == MOE__REPLY__BODY_ERROR)
 			soak->stale++;
-		else if (memcmp(raw->rows[row], soak->outputs[raw->version][N_VERSIONS][row % N_LAYERS][row],
-				ROW_BYTES) != 0)
+		else if (!same_bits(raw->rows[row], soak->outputs[raw->version][N_VERSIONS][row % N_LAYERS][row], 1))
 			fail("a row has the wrong bits");
 		else
 			soak->checked++;

@@ -2,7 +2,6 @@
 
 #include "common/util.h"
 #include "daemon/config/config.h"
-#include "proto/paths.h"
 #include "tests/support/suite.h"
 
 static struct config config;
@@ -26,7 +25,7 @@ START_TEST(defaults)
 {
 	unsetenv("MOED_SOCKET");
 	assert_ok(parse("--model m"));
-	ck_assert_str_eq(client_socket_path(config.socket), "/run/moed/moed.sock");
+	ck_assert_str_eq(config_socket(&config), "/run/moed/moed.sock");
 	ck_assert_int_eq(config.device.kind, DEVICE_AUTO);
 	ck_assert_uint_eq(config.max_batch_tokens, 4096);
 	ck_assert(!config.no_batching && config.loading.layers.count == 0 && !*config.metrics.port);
@@ -48,9 +47,9 @@ START_TEST(the_environment_names_the_socket_unless_a_flag_does)
 {
 	setenv("MOED_SOCKET", "/a", 1);
 	assert_ok(parse("--model m"));
-	ck_assert_str_eq(client_socket_path(config.socket), "/a");
+	ck_assert_str_eq(config_socket(&config), "/a");
 	assert_ok(parse("--model m --socket /b"));
-	ck_assert_str_eq(client_socket_path(config.socket), "/b");
+	ck_assert_str_eq(config_socket(&config), "/b");
 }
 END_TEST
 
@@ -215,6 +214,7 @@ static const char *const mistakes_in_files[][2] = {
 	{ "model = \"/a\n", "the quote is not closed" },
 	{ "model = \"/a\" b\n", "text follows the closing quote" },
 	{ "no-batching = maybe\n", "expected yes or no" },
+	{ "cpu-kernels = mmx\n", ":1: cpu-kernels = mmx: expected avx512, avx2 or portable" },
 	{ "log-level = loud\n", "expected error, warning, info or debug" },
 	{ "[qwen]\nmodel = /a\n", ":2: 'model' is under [qwen]" },
 	{ "config = other\n", "only for the command line" },
