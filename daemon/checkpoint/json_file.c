@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "common/json.h"
 #include "common/util.h"
 
 #define UTF8_MARK "\xef\xbb\xbf"
@@ -58,7 +59,7 @@ static int parse_scalar(struct parser *parser, json_object **ret)
 /* A NULL key is that of an array's item. */
 static int add_member(void *parent, const char *key, json_object *value, struct error *err)
 {
-	if ((key ? json_object_object_add(parent, key, value) : json_object_array_add(parent, value)) < 0)
+	if (!json_attach(parent, key, value))
 		return error_no_memory(err);
 	json_object_get(value);
 	return 0;
@@ -201,8 +202,7 @@ int json_file_parse(const char *folder, const char *name, json_parser *parse, vo
 
 const char *json_show(json_object *value)
 {
-	const char *text =
-		json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
+	const char *text = json_object_to_json_string_ext(value, JSON_FLAGS);
 
 	return text ? text : "?";
 }

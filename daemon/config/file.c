@@ -9,6 +9,7 @@
 
 #define SECTION "moed"
 #define BLANKS " \t"
+#define NO_BREAK_SPACE "\xc2\xa0" /* what web pages give for a blank */
 #define MAX_LINE (2 * PATH_MAX)
 
 struct reading {
@@ -31,6 +32,11 @@ static char *read_line(char *line, int size, void *stream)
 		return NULL;
 	reading->line++;
 	while (reading->result == 0 && (c = getc(reading->file)) != EOF && c != '\n' && c != '\r') {
+		if (c == (unsigned char)NO_BREAK_SPACE[1] && length && line[length - 1] == NO_BREAK_SPACE[0] &&
+		    !memchr(line, '"', length) && !memchr(line, '\'', length)) {
+			length--;
+			c = ' ';
+		}
 		if (c == '\0')
 			reading->result =
 				error_set(reading->err, -EILSEQ, "a NUL byte; if this is UTF-16, save it as UTF-8");

@@ -153,6 +153,7 @@ static const char *const spellings[] = {
 	"\xef\xbb\xbfmodel=/a b/m\r\nthreads=3\r\nno-batching=on\r\ndevice=cuda:1",
 	"\xef\xbb\xbf# old Macs\rmodel=/a b/m\rthreads=3\rno-batching=1\rdevice=cuda:1\r",
 	"[Moed]\nModel = \"/a b/m\"  \n THREADS\t=\t'3' \n\tNo_Batching = True\n  Device = CUDA:1\t\n",
+	"\xc2\xa0model\xc2\xa0=\xc2\xa0/a b/m\nthreads = 3\xc2\xa0\nno-batching = yes\ndevice = cuda:1\n",
 	"; a comment\n\nmodel = /a b/m # one\nthreads: 3 ; two\n--no-batching = \"yes\" # three\ndevice = cuda:1\n",
 };
 
