@@ -46,18 +46,22 @@ __attribute__((constructor)) static void attach(void)
 	faults = shared;
 }
 
-static bool is_within(void *address, const char *library)
+/* In a library or a function. */
+static bool is_within(void *address, const char *name)
 {
 	Dl_info info;
 
-	return dladdr(address, &info) && strstr(info.dli_fname, library);
+	return dladdr(address, &info) &&
+	       (strstr(info.dli_fname, name) || (info.dli_sname && strcmp(info.dli_sname, name) == 0));
 }
 
-/* libuv aborts when its own tables cannot grow. The dynamic linker and the driver's insides are not moed's. */
+/* libuv aborts when its own tables cannot grow. The dynamic linker, the driver's insides and what AddressSanitizer asks
+ * of each new thread are not moed's. */
 static bool is_exempt(void *const *frames, int n)
 {
 	for (int i = 0; i < n; i++)
-		if (is_within(frames[i], "/ld-linux") || is_within(frames[i], "/libcuda."))
+		if (is_within(frames[i], "/ld-linux") || is_within(frames[i], "/libcuda.") ||
+		    is_within(frames[i], "pthread_getattr_np"))
 			return true;
 	return is_within(frames[0], "/libuv.");
 }
