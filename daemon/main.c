@@ -15,6 +15,7 @@ static int open_backend(const struct config *config, struct backend **ret, struc
 		.threads = config->threads,
 		.isa = *config->cpu_kernels ? config->cpu_kernels : NULL,
 		.ordinal = config->device.ordinal,
+		.tactic = *config->tactic ? config->tactic : NULL,
 	};
 
 	if (config->device.kind != DEVICE_CPU) {

@@ -80,10 +80,11 @@ struct memory {
 };
 
 struct backend_options {
-	uint32_t max_rows; /* in one batch */
-	uint32_t threads;  /* CPU: 0 selects one per usable core */
-	const char *isa;   /* CPU: a kernel family by name; NULL selects the best that this machine runs */
-	uint32_t ordinal;  /* CUDA: which GPU */
+	uint32_t max_rows;  /* in one batch */
+	uint32_t threads;   /* CPU: 0 selects one per usable core */
+	const char *isa;    /* CPU: a kernel family by name; NULL selects the best that this machine runs */
+	uint32_t ordinal;   /* CUDA: which GPU */
+	const char *tactic; /* CUDA: a family of GEMM kernels by name; NULL selects the one that every GPU runs */
 };
 
 /* Back ends extend these. */

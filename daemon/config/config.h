@@ -47,7 +47,7 @@ struct config {
 		uint32_t ordinal;
 	} device;
 	uint32_t threads;
-	char cpu_kernels[32];
+	char cpu_kernels[32], tactic[32];
 	uint32_t max_batch_tokens;
 	uint32_t input_timeout_ms, drain_timeout_ms, recent_ms;
 	uint32_t max_host_buffer_mib, max_gpu_buffer_mib;

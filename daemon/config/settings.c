@@ -237,6 +237,8 @@ const struct setting settings[] = {
 	{ "threads", "N", "0", "CPU threads; 0 is one per core", SETTING_FIXED, parse_number, FIELD(threads), 0, 1024 },
 	{ "cpu-kernels", "NAME", NULL, "avx512, avx2 or portable, in place of the best that runs here", SETTING_FIXED,
 	  parse_word_as_text, FIELD(cpu_kernels), WORDS("avx512", "avx2", "portable") },
+	{ "tactic", "NAME", NULL, "GPU kernels: mma-sync, or on Hopper wgmma, which no real GPU has run yet",
+	  SETTING_FIXED, parse_word_as_text, FIELD(tactic), WORDS("mma-sync", "wgmma") },
 	{ "socket", "PATH", NULL, "where clients connect (default $MOED_SOCKET, or " MOE_DEFAULT_SOCKET ")",
 	  SETTING_FIXED, parse_path, FIELD(socket) },
 	{ "socket-group", "NAME", NULL, "the group that may connect there (default the daemon's own)", SETTING_FIXED,

@@ -230,6 +230,14 @@ static const struct backend_ops cuda_ops = {
 	.event_close = gpu_event_close,
 };
 
+static int choose_tactic(struct gpu *gpu, const char *name, struct error *err)
+{
+	for (enum tactic tactic = 0; tactic < TACTIC_COUNT; tactic++)
+		if (!name || strcmp(name, tactic_names[tactic]) == 0)
+			return gpu_use_tactic(gpu, tactic, err);
+	return error_set(err, -EINVAL, "there is no tactic '%s'", name);
+}
+
 int cuda_backend_open(const struct backend_options *options, struct backend **ret, struct error *err)
 {
 	if (options->max_rows == 0)
@@ -243,6 +251,8 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 	struct gpu *gpu = &cuda->common.gpu;
 
 	int r = gpu_open(gpu, options->ordinal, err);
+	if (r == 0)
+		r = choose_tactic(gpu, options->tactic, err);
 	if (r < 0) {
 		cuda_close(base);
 		return r;
@@ -255,8 +265,8 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 	base->knee = KNEE;
 	base->time_sliced = true;
 	snprintf(base->device, sizeof base->device, "cuda:%u", options->ordinal);
-	snprintf(base->description, sizeof base->description, "%s (sm_%d%d), mma.sync", gpu->name, gpu->major,
-		 gpu->minor);
+	snprintf(base->description, sizeof base->description, "%s (sm_%d%d), %s", gpu->name, gpu->major, gpu->minor,
+		 tactic_names[gpu->tactic]);
 	memcpy(base->uuid, gpu->uuid.bytes, sizeof base->uuid);
 	*ret = base;
 	return 0;

@@ -236,7 +236,7 @@ int cuda_batch_run(const struct gpu *gpu, const struct scratch *scratch, const s
 	r = upload_segments(&b, ordered, n_segments);
 	if (r < 0)
 		return r;
-	b.plan = plan ? *plan : plan_batch(shape, &b.size, gpu->multiprocessors);
+	b.plan = plan ? *plan : plan_batch(shape, &b.size, gpu->tactic, gpu->limits.multiprocessors);
 	launch_stages(&b);
 	r = gpu_drain(gpu, b.result, err);
 	if (r == 0)

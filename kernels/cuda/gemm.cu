@@ -5,73 +5,36 @@
  * Quantized weights take the same path, but reach the tensor cores as bare codes. Wherever a scale ends, the sums so
  * far are scaled and promoted to a second set, so no weight is ever rounded.
  */
-#include "kernels/cuda/decode.cuh"
 #include "kernels/cuda/gemm_epilogue.cuh"
+#include "kernels/cuda/gemm_steps.cuh"
 
-constexpr uint32_t CHUNK_BYTES = 16; /* of one cp.async, and of a row of one 8x8 matrix */
-constexpr uint32_t ROW_CHUNKS = PACK_ROW_BYTES / CHUNK_BYTES;
-constexpr uint32_t COPY_BYTES = GEMM_THREADS * CHUNK_BYTES; /* that the block copies with one instruction */
-constexpr uint32_t COPY_ROWS = COPY_BYTES / PACK_ROW_BYTES;
-constexpr uint32_t K_STEPS = PACK_TILE / FRAGMENT;
+template <enum layout LAYOUT, int TOKENS, int ROWS, int WARPS_DOWN, int STAGES_>
+struct Shape : TileShape<LAYOUT, TOKENS, ROWS, WARPS_DOWN, GEMM_WARPS / WARPS_DOWN> {
+	static constexpr uint32_t STAGES = STAGES_, STAGE_BYTES = GEMM_STAGE_BYTES(LAYOUT, TOKENS, ROWS);
+
+	static_assert(TOKENS * RESULT_PITCH_OF(ROWS) * sizeof(float) <= STAGES * STAGE_BYTES,
+		      "results reuse the pipeline");
+	static_assert(STAGES >= 3);
+};
 
 static_assert(PACK_MAX_SCALE_BYTES <= COPY_BYTES);
 
-/* Blocks that start together cover this many token tiles by a run of weight rows, so both are reused from L2. */
-constexpr uint32_t TILES_PER_GROUP = 8;
-
-/* Where one thread's copies come from, at K = 0. Tokens are counted in lines of 128 bytes, since a pointer for each
- * would not leave the largest tile enough registers. */
+/* Where one thread's copies come from, at K = 0. */
 template <typename S>
 struct Sources {
 	const uint8_t *weights, *scales;
 	uint32_t weights_step, scales_step; /* to the second tile of rows */
-	const uint8_t *input;
-	uint32_t token_lines[S::TOKENS / COPY_ROWS];
+	TokenSources<S> tokens;
 };
 
 /* What one step along K multiplies. */
 template <typename S>
 struct Fragments {
-	uint32_t weights[S::BANDS][4];
+	Weights<S> weights;
 	uint32_t tokens[S::WARP_TOKENS / FRAGMENT][4];
-	float2 scales[S::BANDS]; /* if the step promotes */
 };
-
-/* What quantized weights carry from step to step. */
-template <typename S>
-struct Decoder {
-	scale_format format;
-	uint32_t promotion_mask; /* one less than the steps between promotions */
-	Codes codes[S::BANDS];
-	Sums<S> unscaled;
-};
-
-struct Step {
-	uint32_t k_tile, within;
-};
-
-DEVICE uint32_t swizzled(uint32_t row, uint32_t chunk)
-{
-	return row * PACK_ROW_BYTES + (chunk ^ (row % ROW_CHUNKS)) * CHUNK_BYTES;
-}
-
-template <typename S>
-DEVICE Work find_work(const gemm_params &p)
-{
-	const uint32_t group_blocks = TILES_PER_GROUP * pieces(p.row_tiles, S::WEIGHT_TILES);
-	const uint32_t first_tile = blockIdx.x / group_blocks * TILES_PER_GROUP, within = blockIdx.x % group_blocks;
-	const uint32_t group_tiles = smaller(TILES_PER_GROUP, p.tokens.n_tiles - first_tile);
-
-	return { tile_at(p.tokens, first_tile + within % group_tiles), within / group_tiles * S::ROWS };
-}
 
 /* ---- From global to shared memory ---- */
-
-/* How many scales a row has in its first `k_tiles`. */
-DEVICE uint32_t spans_in(const scale_format &format, uint32_t k_tiles)
-{
-	return ((k_tiles * PACK_TILE - 1) >> format.span_shift) + 1;
-}
 
 /* What overhangs the weights points at the last that exist, and its results are dropped. */
 template <typename S>
@@ -88,24 +51,16 @@ DEVICE Sources<S> find_sources(const gemm_params &p, const Work &work, const dev
 	from.scales = matrix.scales + row_tile * from.scales_step + own_bytes;
 	if (row_tile + 1 == p.row_tiles)
 		from.weights_step = from.scales_step = 0;
-#pragma unroll
-	for (uint32_t i = 0; i < S::TOKENS / COPY_ROWS; i++) {
-		const uint32_t place = place_of(work.tile, i * COPY_ROWS + threadIdx.x / ROW_CHUNKS);
-
-		from.token_lines[i] = input_row(p.tokens, p.input, place) * (p.input.pitch / PACK_TILE);
-	}
-	from.input = (const uint8_t *)p.input.values + threadIdx.x % ROW_CHUNKS * CHUNK_BYTES;
+	from.tokens = find_tokens<S>(p, work);
 	return from;
 }
 
-/* Weights and scales are copied as they lie. Tokens are gathered, and swizzled on the way. */
+/* Weights and scales are copied as they lie. */
 template <typename S>
 DEVICE void start_copies(uint32_t stage, const Sources<S> &from, const scale_format &format, uint32_t k_tile,
 			 uint32_t tokens)
 {
 	const uint32_t base = shared_address(shared_memory()) + stage, own_bytes = threadIdx.x * CHUNK_BYTES;
-	const uint32_t own_row = threadIdx.x / ROW_CHUNKS;
-	const uint32_t own_chunk = base + S::TOKENS_OFFSET + swizzled(own_row, threadIdx.x % ROW_CHUNKS);
 
 #pragma unroll
 	for (uint32_t i = 0; i < S::WEIGHT_TILES; i++)
@@ -114,11 +69,7 @@ DEVICE void start_copies(uint32_t stage, const Sources<S> &from, const scale_for
 			cp_async_16(base + i * S::TILE_BYTES + offset + own_bytes,
 				    from.weights + (i * from.weights_step + k_tile * S::TILE_BYTES) + offset,
 				    CHUNK_BYTES);
-#pragma unroll
-	for (uint32_t i = 0; i < S::TOKENS / COPY_ROWS; i++)
-		cp_async_16(own_chunk + i * COPY_BYTES,
-			    from.input + (uint64_t)(from.token_lines[i] + k_tile) * PACK_ROW_BYTES,
-			    i * COPY_ROWS + own_row < tokens ? CHUNK_BYTES : 0);
+	copy_tokens(stage, from.tokens, k_tile, tokens);
 	if (S::QUANTIZED && own_bytes < spans_in(format, 1) * record_bytes(format))
 #pragma unroll
 		for (uint32_t i = 0; i < S::WEIGHT_TILES; i++)
@@ -130,50 +81,6 @@ DEVICE void start_copies(uint32_t stage, const Sources<S> &from, const scale_for
 
 /* ---- From shared memory to registers ---- */
 
-template <typename S>
-DEVICE Decoder<S> decoder_for(const gemm_params &p, const device_matrix &matrix)
-{
-	const uint32_t span_shift = smaller(matrix.format.span_shift, p.input.scales ? INPUT_SPAN_SHIFT : UINT32_MAX);
-	Decoder<S> decoder = { matrix.format, (1U << span_shift) / FRAGMENT - 1, {}, {} };
-
-#pragma unroll
-	for (Codes &codes : decoder.codes)
-		codes.offsets[0] = codes.offsets[1] = offset_for<S::LAYOUT>(1U << (LAYOUT_BITS(S::LAYOUT) - 1));
-	return decoder;
-}
-
-template <typename S>
-DEVICE bool promotes(const gemm_params &p, const Decoder<S> &decoder, Step step)
-{
-	if (step.within < K_STEPS - 1)
-		return ((step.within + 1) & decoder.promotion_mask) == 0;
-	return ((step.k_tile + 1) * K_STEPS & decoder.promotion_mask) == 0 || step.k_tile + 1 == p.k_tiles;
-}
-
-template <typename S>
-DEVICE void decode_weights(Fragments<S> &to, Decoder<S> &decoder, const gemm_params &p, const uint8_t *stage, Step step)
-{
-	constexpr uint32_t BAND_LOADS = LAYOUT_BITS(S::LAYOUT) / 4, LOAD_STEPS = K_STEPS / BAND_LOADS;
-	const scale_format &format = decoder.format;
-	const uint32_t row = warp_first_row<S>(), pair = row % PACK_TILE / 2 + quad_id();
-	const uint4 *codes = (const uint4 *)stage + row / FRAGMENT * BAND_LOADS * WARP_LANES + lane_id();
-	const uint8_t *record = stage + S::SCALES_OFFSET + row / PACK_TILE * PACK_MAX_SCALE_BYTES +
-				(step.within * FRAGMENT >> format.span_shift) * record_bytes(format);
-
-	if (S::INTEGER && format.has_zeros && (step.within & decoder.promotion_mask) == 0)
-#pragma unroll
-		for (uint32_t i = 0; i < S::BANDS; i++)
-			load_offsets<S::LAYOUT>(decoder.codes[i], format, record, pair + 8 * i);
-	if (promotes(p, decoder, step))
-		load_scales(to.scales, format, record, pair);
-#pragma unroll
-	for (uint32_t i = 0; i < S::BANDS; i++) {
-		if (step.within % LOAD_STEPS == 0)
-			decoder.codes[i].words = codes[(i * BAND_LOADS + step.within / LOAD_STEPS) * WARP_LANES];
-		decode<S::LAYOUT>(to.weights[i], decoder.codes[i], step.within);
-	}
-}
-
 /* The four matrices of A go down, then along K. Those of B go along K, then to the next eight tokens. */
 template <typename S>
 DEVICE void load_fragments(Fragments<S> &to, Decoder<S> &decoder, const gemm_params &p, uint32_t stage, Step step)
@@ -184,11 +91,11 @@ DEVICE void load_fragments(Fragments<S> &to, Decoder<S> &decoder, const gemm_par
 				swizzled(warp_first_token<S>() + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2);
 
 	if constexpr (S::QUANTIZED) {
-		decode_weights(to, decoder, p, shared_memory() + stage, step);
+		decode_weights(to.weights, decoder, p, shared_memory() + stage, step);
 	} else {
 #pragma unroll
 		for (uint32_t i = 0; i < S::BANDS; i++)
-			ldmatrix_x4(to.weights[i], weights + i * FRAGMENT * PACK_ROW_BYTES);
+			ldmatrix_x4(to.weights.fragments[i], weights + i * FRAGMENT * PACK_ROW_BYTES);
 	}
 #pragma unroll
 	for (uint32_t i = 0; i < S::WARP_TOKENS / FRAGMENT; i++)
@@ -196,30 +103,6 @@ DEVICE void load_fragments(Fragments<S> &to, Decoder<S> &decoder, const gemm_par
 }
 
 /* ---- Arithmetic ---- */
-
-template <typename S>
-DEVICE void apply_input_scales(Sums<S> &sums, const gemm_params &p, const Work &work, uint32_t k_tile)
-{
-	const uint32_t spans = p.input.pitch >> INPUT_SPAN_SHIFT;
-	const float *scales =
-		p.input.scales + (uint64_t)work.tile.first * spans + (k_tile * PACK_TILE >> INPUT_SPAN_SHIFT);
-
-	sums.each([&](uint32_t i, uint32_t j, uint32_t r) {
-		const uint32_t token = warp_first_token<S>() + j * 8 + lane_in_quad() * 2 + r % 2;
-
-		sums.value[i][j][r] *= __ldg(scales + smaller(token, work.tile.count - 1) * spans);
-	});
-}
-
-template <typename S>
-DEVICE void promote(Sums<S> &sums, Sums<S> &unscaled, const float2 (&scales)[S::BANDS])
-{
-	sums.each([&](uint32_t i, uint32_t j, uint32_t r) {
-		sums.value[i][j][r] =
-			fmaf(unscaled.value[i][j][r], r / 2 ? scales[i].y : scales[i].x, sums.value[i][j][r]);
-	});
-	unscaled = {};
-}
 
 template <typename S>
 DEVICE void multiply_fragments(Sums<S> &sums, Decoder<S> &decoder, const Fragments<S> &f, const gemm_params &p,
@@ -231,13 +114,10 @@ DEVICE void multiply_fragments(Sums<S> &sums, Decoder<S> &decoder, const Fragmen
 	for (uint32_t i = 0; i < S::BANDS; i++)
 #pragma unroll
 		for (uint32_t j = 0; j < S::WARP_TOKENS / 8; j++)
-			mma(S::DTYPE, to.value[i][j], f.weights[i], f.tokens[j / 2][j % 2 * 2],
+			mma(S::DTYPE, to.value[i][j], f.weights.fragments[i], f.tokens[j / 2][j % 2 * 2],
 			    f.tokens[j / 2][j % 2 * 2 + 1]);
-	if (S::QUANTIZED && promotes(p, decoder, step)) {
-		if (p.input.scales)
-			apply_input_scales(decoder.unscaled, p, work, step.k_tile);
-		promote(sums, decoder.unscaled, f.scales);
-	}
+	if constexpr (S::QUANTIZED)
+		promote_if_due(sums, decoder, f.weights, p, work, step);
 }
 
 /* Two pipelines overlap: copies run STAGES - 1 tiles ahead, and fragments one step ahead. The one barrier per tile
@@ -282,7 +162,7 @@ DEVICE void multiply(Sums<S> &sums, const gemm_params &p, const Work &work, cons
 template <typename S>
 DEVICE void gemm(const gemm_params &p)
 {
-	const Work work = find_work<S>(p);
+	const Work work = find_work<S>(p, blockIdx.x);
 
 	if (work.tile.count == 0)
 		return;
@@ -295,9 +175,10 @@ DEVICE void gemm(const gemm_params &p)
 		return;
 	multiply(sums, p, work, from, S::QUANTIZED ? decoder_for<S>(p, matrix) : Decoder<S>{});
 	if constexpr (S::QUANTIZED)
-		sums.each(
-			[&](uint32_t i, uint32_t j, uint32_t r) { sums.value[i][j][r] *= matrix.outer_scale[r / 2]; });
-	epilogue(p, work, sums); /* the last barrier of multiply() follows its last use of shared memory */
+		apply_outer_scale(sums, matrix);
+
+	/* The last barrier of multiply() follows its last use of shared memory. */
+	epilogue(p, work, sums, (float *)shared_memory(), [] { __syncthreads(); });
 }
 
 #define X(name, layout, tokens, rows, warps_down, stages)                                                              \

@@ -23,11 +23,11 @@ template <typename S>
 DEVICE void add_updates(float *results, const gemm_params &p, const token_tile &fragment, uint32_t first_row)
 {
 	constexpr uint32_t RUNS = S::ROWS / PACK_GATE_RUN / GEMM_WARPS;
-	const uint32_t part_bits = p.gate == GATE_INTERLEAVED, target = p.updates.target + (warp_id() & part_bits);
+	const uint32_t part_bits = p.gate == GATE_INTERLEAVED, target = p.updates.target + (group_warp() & part_bits);
 	const uint32_t part_runs = p.row_tiles * (PACK_TILE / PACK_GATE_RUN) >> part_bits;
 	const uint2 *upper = (const uint2 *)shrunk_input(p.updates, place_of(fragment, quad_id()), target);
 	const uint2 *lower = (const uint2 *)shrunk_input(p.updates, place_of(fragment, quad_id() + 8), target);
-	float *own = results + quad_id() * S::RESULT_PITCH + warp_id() * PACK_GATE_RUN + lane_in_quad() * 2;
+	float *own = results + quad_id() * S::RESULT_PITCH + group_warp() * PACK_GATE_RUN + lane_in_quad() * 2;
 
 	auto add = [&](const device_update &update, float factor, uint32_t members) {
 		const uint32_t vectors = update.rank / 4;
@@ -42,7 +42,7 @@ DEVICE void add_updates(float *results, const gemm_params &p, const token_tile &
 #pragma unroll
 			for (uint32_t i = 0; i < RUNS; i++) {
 				const uint32_t run =
-					(first_row / PACK_GATE_RUN + warp_id() + i * GEMM_WARPS) >> part_bits;
+					(first_row / PACK_GATE_RUN + group_warp() + i * GEMM_WARPS) >> part_bits;
 				const uint32_t row = smaller(run, part_runs - 1) * PACK_GATE_RUN + quad_id();
 				const uint2 ranks = __ldg(b + (row * vectors + k + lane_in_quad()));
 
@@ -126,7 +126,7 @@ template <typename S>
 DEVICE void store_results(const gemm_params &p, const Work &work, const float *results)
 {
 	const uint32_t part_bits = p.gate == GATE_INTERLEAVED, across = S::ROWS / 4 >> part_bits;
-	const uint32_t column = threadIdx.x % across * 4;
+	const uint32_t column = group_thread() % across * 4;
 	const uint32_t gate_row = column + part_bits * (column / PACK_GATE_RUN * PACK_GATE_RUN);
 	const uint32_t up_row = gate_row + part_bits * PACK_GATE_RUN;
 
@@ -136,7 +136,7 @@ DEVICE void store_results(const gemm_params &p, const Work &work, const float *r
 	const float4 gate_bias = load_bias(p, work, gate_row), up_bias = load_bias(p, work, up_row);
 
 #pragma unroll 1
-	for (uint32_t t = threadIdx.x / across; t < work.tile.count; t += GEMM_THREADS / across) {
+	for (uint32_t t = group_thread() / across; t < work.tile.count; t += GEMM_THREADS / across) {
 		const uint64_t at =
 			(uint64_t)(work.tile.first + t) * p.output.pitch + (work.first_row >> part_bits) + column;
 		float4 v = biased(results + t * S::RESULT_PITCH + up_row, up_bias);
@@ -157,20 +157,19 @@ DEVICE void store_results(const gemm_params &p, const Work &work, const float *r
 	}
 }
 
-/* No thread may still be reading the pipeline. */
-template <typename S>
-DEVICE void epilogue(const gemm_params &p, const Work &work, const Sums<S> &sums)
+/* For one warpgroup, for which synchronize() is a barrier. No thread may still be using `results`. */
+template <typename S, typename Synchronize>
+DEVICE void epilogue(const gemm_params &p, const Work &work, const Sums<S> &sums, float *results,
+		     Synchronize synchronize)
 {
-	float *results = (float *)shared_memory();
-
 	transpose(results, sums);
-	__syncthreads();
+	synchronize();
 	if (p.updates.adapters) {
 #pragma unroll 1
 		for (uint32_t first = 0; first < work.tile.count; first += FRAGMENT)
 			add_updates<S>(results + first * S::RESULT_PITCH, p, fragment_of(work.tile, first),
 				       work.first_row);
-		__syncthreads();
+		synchronize();
 	}
 	store_results<S>(p, work, results);
 }

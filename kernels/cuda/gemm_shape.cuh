@@ -5,28 +5,41 @@
 
 constexpr uint32_t GEMM_WARPS = GEMM_THREADS / WARP_LANES;
 
-template <enum layout LAYOUT_, int TOKENS_, int ROWS_, int WARPS_DOWN_, int STAGES_>
-struct Shape {
+/* A warpgroup is GEMM_THREADS threads. A block of gemm.cu is one. */
+DEVICE uint32_t group_id()
+{
+	return threadIdx.x / GEMM_THREADS;
+}
+
+DEVICE uint32_t group_thread()
+{
+	return threadIdx.x % GEMM_THREADS;
+}
+
+DEVICE uint32_t group_warp()
+{
+	return warp_id() % GEMM_WARPS;
+}
+
+template <enum layout LAYOUT_, int TOKENS_, int ROWS_, int WARPS_DOWN_, int WARPS_ACROSS_>
+struct TileShape {
 	static constexpr enum layout LAYOUT = LAYOUT_;
 	static constexpr enum dtype DTYPE = LAYOUT == LAYOUT_F16 ? DTYPE_F16 : DTYPE_BF16;
 	static constexpr bool QUANTIZED = LAYOUT_IS_QUANTIZED(LAYOUT);
 	static constexpr bool INTEGER = LAYOUT == LAYOUT_UINT8 || LAYOUT == LAYOUT_UINT4;
 
-	static constexpr uint32_t TOKENS = TOKENS_, ROWS = ROWS_, WARPS_DOWN = WARPS_DOWN_, STAGES = STAGES_;
-	static constexpr uint32_t WARP_ROWS = ROWS / WARPS_DOWN, WARP_TOKENS = TOKENS / (GEMM_WARPS / WARPS_DOWN);
+	static constexpr uint32_t TOKENS = TOKENS_, ROWS = ROWS_, WARPS_DOWN = WARPS_DOWN_,
+				  WARPS_ACROSS = WARPS_ACROSS_;
+	static constexpr uint32_t WARP_ROWS = ROWS / WARPS_DOWN, WARP_TOKENS = TOKENS / WARPS_ACROSS;
 	static constexpr uint32_t BANDS = WARP_ROWS / FRAGMENT; /* of a warp */
 
 	static constexpr uint32_t WEIGHT_TILES = ROWS / PACK_TILE, TILE_BYTES = PACK_TILE_BYTES(LAYOUT_BITS(LAYOUT));
 	static constexpr uint32_t TOKENS_OFFSET = WEIGHT_TILES * TILE_BYTES;
 	static constexpr uint32_t SCALES_OFFSET = TOKENS_OFFSET + TOKENS * PACK_ROW_BYTES;
-	static constexpr uint32_t STAGE_BYTES = GEMM_STAGE_BYTES(LAYOUT, TOKENS, ROWS);
-	/* Of a token's results in shared memory. Four spare words spread a fragment's stores over all 32 banks. */
-	static constexpr uint32_t RESULT_PITCH = ROWS + 4;
+	static constexpr uint32_t RESULT_PITCH = RESULT_PITCH_OF(ROWS);
 
 	static_assert(ROWS % PACK_TILE == 0 && WARP_ROWS % FRAGMENT == 0 && WARP_TOKENS % FRAGMENT == 0);
 	static_assert(PACK_TILE % WARP_ROWS == 0, "a warp's rows lie in one tile");
-	static_assert(TOKENS * RESULT_PITCH * sizeof(float) <= STAGES * STAGE_BYTES, "results reuse the pipeline");
-	static_assert(STAGES >= 3);
 };
 
 struct Work {
@@ -61,5 +74,5 @@ DEVICE uint32_t warp_first_row()
 template <typename S>
 DEVICE uint32_t warp_first_token()
 {
-	return warp_id() / S::WARPS_DOWN * S::WARP_TOKENS;
+	return warp_id() / S::WARPS_DOWN % S::WARPS_ACROSS * S::WARP_TOKENS;
 }

@@ -5,8 +5,15 @@
 #define MIN_MAJOR 8 /* for cp.async and BF16 tensor cores */
 #define MIB (1024.0 * 1024.0)
 
-/* The fatbin, which the build turns into an array. */
+/* The fatbins, which the build turns into arrays. The second is there only in a build for compute capability 9.0. */
 extern const unsigned long long cuda_module_image[];
+extern const unsigned long long cuda_hopper_image[];
+
+#if HAVE_HOPPER
+static const void *const hopper_image = cuda_hopper_image;
+#else
+static const void *const hopper_image = NULL;
+#endif
 
 static int find_device(struct gpu *gpu, uint32_t ordinal, struct error *err)
 {
@@ -31,7 +38,10 @@ static int describe_device(struct gpu *gpu, struct error *err)
 	} queries[] = {
 		{ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &gpu->major },
 		{ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &gpu->minor },
-		{ CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, (int *)&gpu->multiprocessors },
+		{ CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, (int *)&gpu->limits.multiprocessors },
+		{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, (int *)&gpu->limits.block_shared_bytes },
+		{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
+		  (int *)&gpu->limits.multiprocessor_shared_bytes },
 	};
 
 	int r = CUDA_CALL(err, DeviceGetName, gpu->name, sizeof gpu->name, gpu->device);
@@ -45,16 +55,17 @@ static int describe_device(struct gpu *gpu, struct error *err)
 	return r;
 }
 
-static int load_kernels(struct gpu *gpu, struct error *err)
+static int load_kernels(struct gpu *gpu, CUmodule *module, const void *image, enum kernel first, enum kernel end,
+			struct error *err)
 {
-	int r = CUDA_CALL(err, ModuleLoadData, &gpu->module, cuda_module_image);
+	int r = CUDA_CALL(err, ModuleLoadData, module, image);
 
-	for (size_t i = 0; r == 0 && i < KERNEL_COUNT; i++) {
-		r = CUDA_CALL(err, ModuleGetFunction, &gpu->kernels[i], gpu->module, kernel_table[i].name);
+	for (enum kernel i = first; r == 0 && i < end; i++) {
+		r = CUDA_CALL(err, ModuleGetFunction, &gpu->kernels[i], *module, kernel_table[i].name);
 		if (r == 0)
 			r = CUDA_CALL(err, FuncSetAttribute, gpu->kernels[i],
 				      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-				      (int)kernel_table[i].shared_bytes);
+				      (int)plan_launch(i, 1, &gpu->limits).shared_bytes);
 	}
 	if (r < 0)
 		error_prefix(err, "cannot load the kernels on %s (sm_%d%d)", gpu->name, gpu->major, gpu->minor);
@@ -72,7 +83,7 @@ int gpu_open(struct gpu *gpu, uint32_t ordinal, struct error *err)
 	if (r == 0)
 		r = gpu_enter(gpu, err);
 	if (r == 0)
-		r = load_kernels(gpu, err);
+		r = load_kernels(gpu, &gpu->module, cuda_module_image, 0, KERNEL_FIRST_HOPPER, err);
 	if (r == 0)
 		r = CUDA_CALL(err, StreamCreate, &gpu->stream, CU_STREAM_NON_BLOCKING);
 	if (r == 0)
@@ -80,6 +91,19 @@ int gpu_open(struct gpu *gpu, uint32_t ordinal, struct error *err)
 	if (r == 0)
 		r = CUDA_CALL(err, StreamCreate, &gpu->side_stream, CU_STREAM_NON_BLOCKING);
 	return r;
+}
+
+int gpu_use_tactic(struct gpu *gpu, enum tactic tactic, struct error *err)
+{
+	gpu->tactic = tactic;
+	if (tactic != TACTIC_WGMMA || gpu->hopper_module)
+		return 0;
+	if (gpu->major != 9 || gpu->minor != 0)
+		return error_set(err, -ENOTSUP, "the tactic wgmma needs compute capability 9.0, and %s has %d.%d",
+				 gpu->name, gpu->major, gpu->minor);
+	if (!hopper_image)
+		return error_set(err, -ENOTSUP, "the tactic wgmma needs a build with 90 among its gpu_archs");
+	return load_kernels(gpu, &gpu->hopper_module, hopper_image, KERNEL_FIRST_HOPPER, KERNEL_COUNT, err);
 }
 
 void gpu_close(struct gpu *gpu)
@@ -93,6 +117,8 @@ void gpu_close(struct gpu *gpu)
 		cu.StreamDestroy(gpu->load_stream);
 	if (gpu->stream)
 		cu.StreamDestroy(gpu->stream);
+	if (gpu->hopper_module)
+		cu.ModuleUnload(gpu->hopper_module);
 	if (gpu->module)
 		cu.ModuleUnload(gpu->module);
 	cu.DevicePrimaryCtxRelease(gpu->device);

@@ -7,12 +7,13 @@
 struct gpu {
 	CUdevice device;
 	CUcontext context;
-	CUmodule module;
+	CUmodule module, hopper_module;
+	enum tactic tactic; /* that batches are planned for */
 	CUfunction kernels[KERNEL_COUNT];
 	CUstream stream;      /* of all work that this struct is passed to */
 	CUstream load_stream; /* takes its place in a copy, for loading beside a batch */
 	CUstream side_stream; /* clears new buffers, without waiting for a batch */
-	uint32_t multiprocessors;
+	struct device_limits limits;
 	int major, minor; /* compute capability */
 	char name[80];
 	CUuuid uuid;
@@ -27,6 +28,9 @@ struct pinned {
 /* *gpu starts zeroed, and needs gpu_close() even if this fails. */
 int gpu_open(struct gpu *gpu, uint32_t ordinal, struct error *err);
 void gpu_close(struct gpu *gpu);
+
+/* Loads its kernels. Returns -ENOTSUP if this GPU or this build has none. */
+int gpu_use_tactic(struct gpu *gpu, enum tactic tactic, struct error *err);
 
 /* Makes the context current in the calling thread, as everything below needs. */
 int gpu_enter(const struct gpu *gpu, struct error *err);

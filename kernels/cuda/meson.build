@@ -12,12 +12,13 @@ if have_cuda
   if get_option('werror')
     nvcc_args += ['-Werror', 'all-warnings']
   endif
-  nvcc_args += '-gencode=arch=compute_@0@,code=compute_@0@'.format(gpu_archs[0])
+  gencodes = ['-gencode=arch=compute_@0@,code=compute_@0@'.format(gpu_archs[0])]
   foreach arch : gpu_archs
-    nvcc_args += '-gencode=arch=compute_@0@,code=sm_@0@'.format(arch)
+    gencodes += '-gencode=arch=compute_@0@,code=sm_@0@'.format(arch)
   endforeach
 
-  fatbin_command = [nvcc, nvcc_args, '-fatbin', '-MD', '-MF', '@DEPFILE@', '-o', '@OUTPUT@', '@INPUT@']
+  nvcc_command = [nvcc, nvcc_args, '-fatbin', '-MD', '-MF', '@DEPFILE@', '-o', '@OUTPUT@', '@INPUT@']
+  fatbin_command = [nvcc_command, gencodes]
   # Words of 64 bits give an image the alignment that the driver needs. The array's name follows.
   embed_command = [find_program(cuda_root / 'bin' / 'bin2c', 'bin2c'), '--const', '--type', 'longlong', '--name']
 
@@ -30,7 +31,19 @@ if have_cuda
     'backend.c', 'batch.c', 'buffers.c', 'gpu.c', 'pack.c', 'plan.c', 'probe.c', 'projection.c', 'self_check.c',
     'stages.c', 'upload.c', 'weights.c', cuda_module_image,
   ]
-  cuda_backend_needs = [cuda_driver_dep, cpu_backend_dep, layer_check_dep]
+
+  have_hopper = '90' in gpu_archs
+  if have_hopper
+    cuda_kernel_sources += files('hopper.cu')
+    hopper_fatbin = custom_target(input: 'hopper.cu', output: 'hopper.fatbin', depfile: 'hopper.d',
+      command: [nvcc_command, '-gencode=arch=compute_90a,code=sm_90a'],
+    )
+    cuda_backend_sources += custom_target(
+      input: hopper_fatbin, output: 'hopper_image.c', capture: true, command: [embed_command, 'cuda_hopper_image', '@INPUT@'],
+    )
+  endif
+  hopper_dep = declare_dependency(compile_args: '-DHAVE_HOPPER=@0@'.format(have_hopper.to_int()))
+  cuda_backend_needs = [hopper_dep, cuda_driver_dep, cpu_backend_dep, layer_check_dep]
 else
   cuda_backend_sources = ['absent.c']
   cuda_backend_needs = [common_dep]

@@ -67,19 +67,40 @@ enum layout {
 #define LAYOUT_IS_QUANTIZED(layout) ((layout) > LAYOUT_F16)
 
 /* X(name, layout, and a tile's numbers) */
-#define GEMM_KERNELS(X)                                                                                                \
-	FLOAT_TILES(X, bf16, LAYOUT_BF16)                                                                              \
-	FLOAT_TILES(X, f16, LAYOUT_F16)                                                                                \
-	QUANTIZED_TILES(X, e4m3, LAYOUT_E4M3)                                                                          \
-	QUANTIZED_TILES(X, uint8, LAYOUT_UINT8)                                                                        \
-	QUANTIZED_TILES(X, uint4, LAYOUT_UINT4)                                                                        \
-	QUANTIZED_TILES(X, e2m1, LAYOUT_E2M1)
+#define EACH_LAYOUT(X, FLOATS, CODES)                                                                                  \
+	FLOATS(X, bf16, LAYOUT_BF16)                                                                                   \
+	FLOATS(X, f16, LAYOUT_F16)                                                                                     \
+	CODES(X, e4m3, LAYOUT_E4M3)                                                                                    \
+	CODES(X, uint8, LAYOUT_UINT8)                                                                                  \
+	CODES(X, uint4, LAYOUT_UINT4)                                                                                  \
+	CODES(X, e2m1, LAYOUT_E2M1)
+#define GEMM_KERNELS(X) EACH_LAYOUT(X, FLOAT_TILES, QUANTIZED_TILES)
 
 /* A pipeline stage of the GEMM holds 64 values of K: the weights' tiles, the tokens, and then the tiles' scales. */
 #define GEMM_STAGE_BYTES(layout, tokens, rows)                                                                         \
 	((tokens)*PACK_ROW_BYTES +                                                                                     \
 	 (rows) / PACK_TILE *                                                                                          \
 		 (PACK_TILE_BYTES(LAYOUT_BITS(layout)) + LAYOUT_IS_QUANTIZED(layout) * PACK_MAX_SCALE_BYTES))
+
+/* Of a token's results in shared memory. Four spare words spread a fragment's stores over all 32 banks. */
+#define RESULT_PITCH_OF(rows) ((rows) + 4)
+
+/* For sm_90a: X(..., tokens, consumer warpgroups), each of which takes 64 weight rows. At one token, narrow tiles and
+ * two blocks on a multiprocessor reach all of them. A second set of sums leaves no registers for 192 tokens. */
+#define HOPPER_QUANTIZED_TILES(X, ...)                                                                                 \
+	X(__VA_ARGS__, 16, 1) X(__VA_ARGS__, 32, 2) X(__VA_ARGS__, 64, 2) X(__VA_ARGS__, 128, 2)
+#define HOPPER_FLOAT_TILES(X, ...) HOPPER_QUANTIZED_TILES(X, __VA_ARGS__) X(__VA_ARGS__, 192, 2)
+#define HOPPER_KERNELS(X) EACH_LAYOUT(X, HOPPER_FLOAT_TILES, HOPPER_QUANTIZED_TILES)
+
+#define HOPPER_THREADS(consumers) (((consumers) + 1) * GEMM_THREADS)
+#define HOPPER_BLOCKS(consumers) ((consumers) == 1 ? 2 : 1) /* on a multiprocessor */
+#define HOPPER_PIECE_TOKENS(tokens) ((tokens) < 32 ? (tokens) : 32)
+#define HOPPER_RESULT_BYTES(tokens) (sizeof(float) * HOPPER_PIECE_TOKENS(tokens) * RESULT_PITCH_OF(PACK_TILE))
+#define HOPPER_BARRIER_BYTES 16 /* for each stage */
+
+/* The swizzle repeats every 1024 bytes, and works on addresses. */
+#define HOPPER_STAGE_BYTES(layout, tokens, consumers)                                                                  \
+	((GEMM_STAGE_BYTES(layout, tokens, (consumers)*PACK_TILE) + 1023) / 1024 * 1024)
 
 /* ---- Weights ---- */
 
@@ -299,6 +320,7 @@ struct gemm_params {
 	uint32_t row_tiles, k_tiles;
 	struct activation activation;
 	enum gate_source gate;
+	uint32_t stages; /* of the pipeline, for a kernel that leaves them to the planner */
 };
 
 /* The routed experts' results, by place. */

@@ -16,6 +16,13 @@
 /* Routing is uneven, and an expert that overflows its tile is read twice. So the mean fills a tile only this far. */
 #define TILE_FILL_PERCENT 75
 
+/* That the driver keeps for each block. */
+#define RESERVED_SHARED_BYTES 1024
+
+/* With these, even 4-bit weights have 64 KiB in flight on a multiprocessor: over 2 us of its share of an H100's memory.
+ */
+#define MAX_STAGES 16
+
 #define ROUTER_INFO(side, down, across, unroll)                                                                        \
 	[KERNEL_ROUTER + ROUTER_TILE_##side] = {                                                                       \
 		.name = "moe_router_" #side,                                                                           \
@@ -35,6 +42,20 @@
 		.weight_rows = (rows),                                                                                 \
 	},
 
+#define HOPPER_INFO(prefix, layout, size, consumers)                                                                   \
+	[KERNEL_WGMMA_##prefix##_##size] = {                                                                           \
+		.name = "moe_wgmma_" #prefix "_" #size,                                                                \
+		.params_size = sizeof(struct gemm_params),                                                             \
+		.threads = HOPPER_THREADS(consumers),                                                                  \
+		.shared_bytes = (consumers)*HOPPER_RESULT_BYTES(size),                                                 \
+		.tokens = (size),                                                                                      \
+		.weight_rows = (consumers)*PACK_TILE,                                                                  \
+		.stage_bytes = HOPPER_STAGE_BYTES(layout, size, consumers) + HOPPER_BARRIER_BYTES,                     \
+		.resident_blocks = HOPPER_BLOCKS(consumers),                                                           \
+	},
+
+const char *const tactic_names[TACTIC_COUNT] = { "mma-sync", "wgmma" };
+
 const struct kernel_info kernel_table[KERNEL_COUNT] = {
 	[KERNEL_PREPARE] = { "moe_prepare", sizeof(struct prepare_params), ROW_THREADS },
 	[KERNEL_NORMALIZE] = { "moe_normalize", sizeof(struct normalize_params), ROW_THREADS, ROW_SHARED_BYTES },
@@ -46,7 +67,7 @@ const struct kernel_info kernel_table[KERNEL_COUNT] = {
 	[KERNEL_SHRINK] = { "moe_shrink", sizeof(struct shrink_params), SHRINK_THREADS, SHRINK_SHARED_BYTES },
 	[KERNEL_COMBINE] = { "moe_combine", sizeof(struct combine_params), ROW_THREADS },
 	[KERNEL_FINISH] = { "moe_finish", sizeof(struct finish_params), ROW_THREADS },
-	ROUTER_TILES(ROUTER_INFO) GEMM_KERNELS(GEMM_INFO)
+	ROUTER_TILES(ROUTER_INFO) GEMM_KERNELS(GEMM_INFO) HOPPER_KERNELS(HOPPER_INFO)
 };
 
 /* ---- Shapes ---- */
@@ -121,25 +142,31 @@ uint32_t shape_logit_columns(const struct shape *shape)
 
 /* ---- Tiles and grids ---- */
 
-enum gemm_tile plan_last_tile(uint32_t layouts)
+enum gemm_tile plan_last_tile(enum tactic tactic, uint32_t layouts)
 {
-	return layouts >> LAYOUT_F16 > 1 ? GEMM_TILE_LAST_QUANTIZED : GEMM_TILE_COUNT - 1;
+	const bool quantized = layouts >> LAYOUT_F16 > 1;
+
+	if (tactic == TACTIC_WGMMA)
+		return quantized ? GEMM_TILE_128 : GEMM_TILE_192;
+	return quantized ? GEMM_TILE_64 : GEMM_TILE_128;
 }
 
-enum kernel plan_gemm_kernel(enum layout layout, enum gemm_tile tile)
+enum kernel plan_gemm_kernel(enum tactic tactic, enum layout layout, enum gemm_tile tile)
 {
-	static const enum kernel smallest[LAYOUT_COUNT] = {
-		KERNEL_GEMM_bf16_16,  KERNEL_GEMM_f16_16,   KERNEL_GEMM_e4m3_16,
-		KERNEL_GEMM_uint8_16, KERNEL_GEMM_uint4_16, KERNEL_GEMM_e2m1_16,
+#define SMALLEST(X, name, layout) [layout] = KERNEL_##X##_##name##_16,
+	static const enum kernel smallest[TACTIC_COUNT][LAYOUT_COUNT] = {
+		[TACTIC_MMA_SYNC] = { EACH_LAYOUT(GEMM, SMALLEST, SMALLEST) },
+		[TACTIC_WGMMA] = { EACH_LAYOUT(WGMMA, SMALLEST, SMALLEST) },
 	};
+#undef SMALLEST
 
-	return smallest[layout] + tile;
+	return smallest[tactic][layout] + tile;
 }
 
-/* A tile has the same size in every layout. */
+/* A tile has the same size in every layout and tactic that has it. */
 static const struct kernel_info *tile_info(enum gemm_tile tile)
 {
-	return &kernel_table[plan_gemm_kernel(LAYOUT_BF16, tile)];
+	return &kernel_table[plan_gemm_kernel(TACTIC_WGMMA, LAYOUT_BF16, tile)];
 }
 
 uint32_t plan_tile_tokens(enum gemm_tile tile)
@@ -147,20 +174,35 @@ uint32_t plan_tile_tokens(enum gemm_tile tile)
 	return tile_info(tile)->tokens;
 }
 
-static enum gemm_tile tile_holding(uint64_t tokens, uint32_t layouts)
+struct gemm_launch plan_launch(enum kernel kernel, uint64_t tiles, const struct device_limits *device)
+{
+	const struct kernel_info *info = &kernel_table[kernel];
+
+	if (!info->resident_blocks)
+		return (struct gemm_launch){ tiles, 0, info->shared_bytes };
+
+	const uint32_t share = device->multiprocessor_shared_bytes / info->resident_blocks - RESERVED_SHARED_BYTES;
+	const uint32_t room = MIN(share, device->block_shared_bytes) - info->shared_bytes;
+	const uint32_t stages = MIN(room / info->stage_bytes, MAX_STAGES);
+
+	return (struct gemm_launch){ MIN(tiles, (uint64_t)device->multiprocessors * info->resident_blocks), stages,
+				     info->shared_bytes + stages * info->stage_bytes };
+}
+
+static enum gemm_tile tile_holding(uint64_t tokens, enum tactic tactic, uint32_t layouts)
 {
 	enum gemm_tile tile = 0;
 
-	while (tile < plan_last_tile(layouts) && tile_info(tile)->tokens < tokens)
+	while (tile < plan_last_tile(tactic, layouts) && tile_info(tile)->tokens < tokens)
 		tile++;
 	return tile;
 }
 
 /* One matrix has few blocks to give, so its tile shrinks until every dense GEMM reaches every multiprocessor. */
-static enum gemm_tile dense_tile(const struct shape *shape, uint64_t rows, uint32_t multiprocessors)
+static enum gemm_tile dense_tile(const struct shape *shape, uint64_t rows, enum tactic tactic, uint32_t multiprocessors)
 {
 	uint32_t weight_rows = MIN(shape->hidden, shape_expert_hidden(shape));
-	enum gemm_tile tile = tile_holding(rows, shape->dense_layouts);
+	enum gemm_tile tile = tile_holding(rows, tactic, shape->dense_layouts);
 
 	if (shape->shared_width)
 		weight_rows = MIN(weight_rows, 2 * shape->shared_width);
@@ -180,15 +222,17 @@ static enum router_tile router_tile(uint32_t rows)
 	return rows <= ROUTER_TILE_4_MAX_ROWS ? ROUTER_TILE_4 : ROUTER_TILE_8;
 }
 
-struct plan plan_batch(const struct shape *shape, const struct batch_size *size, uint32_t multiprocessors)
+struct plan plan_batch(const struct shape *shape, const struct batch_size *size, enum tactic tactic,
+		       uint32_t multiprocessors)
 {
 	uint64_t wanted =
 		DIV_ROUND_UP((uint64_t)size->expert_slots * 100, (uint64_t)shape->experts * TILE_FILL_PERCENT);
 
 	return (struct plan){
 		.router = router_tile(size->router_rows),
-		.routed = tile_holding(wanted, shape->routed_layouts),
-		.dense = dense_tile(shape, size->layer_rows, multiprocessors),
+		.routed = tile_holding(wanted, tactic, shape->routed_layouts),
+		.dense = dense_tile(shape, size->layer_rows, tactic, multiprocessors),
+		.tactic = tactic,
 	};
 }
 

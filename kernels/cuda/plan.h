@@ -20,13 +20,21 @@ enum router_tile {
 
 #define X(unused, tokens, ...) GEMM_TILE_##tokens,
 enum gemm_tile {
-	FLOAT_TILES(X, _) GEMM_TILE_COUNT
+	HOPPER_FLOAT_TILES(X, _) GEMM_TILE_COUNT
 };
 #undef X
 
-#define GEMM_TILE_LAST_QUANTIZED GEMM_TILE_64
+/* A family of GEMM kernels. */
+enum tactic {
+	TACTIC_MMA_SYNC,
+	TACTIC_WGMMA, /* only for compute capability 9.0 */
+	TACTIC_COUNT,
+};
+
+extern const char *const tactic_names[TACTIC_COUNT];
 
 #define X(name, layout, tokens, ...) KERNEL_GEMM_##name##_##tokens,
+#define Y(name, layout, tokens, ...) KERNEL_WGMMA_##name##_##tokens,
 enum kernel {
 	KERNEL_PREPARE,
 	KERNEL_NORMALIZE,
@@ -39,16 +47,19 @@ enum kernel {
 	KERNEL_FINISH,
 	KERNEL_ROUTER, /* followed by its larger tiles */
 	KERNEL_LAST_ROUTER = KERNEL_ROUTER + ROUTER_TILE_COUNT - 1,
-	GEMM_KERNELS(X) KERNEL_COUNT,
+	GEMM_KERNELS(X) HOPPER_KERNELS(Y) KERNEL_COUNT,
+	KERNEL_FIRST_HOPPER = KERNEL_WGMMA_bf16_16, /* from here on they are in a module of their own */
 };
 #undef X
+#undef Y
 
 struct kernel_info {
 	const char *name;
 	uint32_t params_size;
 	uint32_t threads;
-	uint32_t shared_bytes;	      /* the most that a launch asks for */
+	uint32_t shared_bytes;	      /* the most that a launch asks for, but for stages that the planner chooses */
 	uint32_t tokens, weight_rows; /* that a block of a router or GEMM covers */
+	uint32_t stage_bytes, resident_blocks; /* of a persistent kernel; the second for each multiprocessor */
 };
 
 extern const struct kernel_info kernel_table[KERNEL_COUNT];
@@ -77,6 +88,17 @@ struct batch_size {
 struct plan {
 	enum router_tile router;
 	enum gemm_tile routed, dense;
+	enum tactic tactic;
+};
+
+struct device_limits {
+	uint32_t multiprocessors;
+	uint32_t block_shared_bytes, multiprocessor_shared_bytes;
+};
+
+struct gemm_launch {
+	uint64_t blocks;
+	uint32_t stages, shared_bytes;
 };
 
 /* As struct row_buffer. 0 stands for a precision that is not kept. */
@@ -106,12 +128,16 @@ uint32_t shape_expert_hidden(const struct shape *shape);
 /* The shared expert's gate is one more column of the logits. */
 uint32_t shape_logit_columns(const struct shape *shape);
 
-struct plan plan_batch(const struct shape *shape, const struct batch_size *size, uint32_t multiprocessors);
+struct plan plan_batch(const struct shape *shape, const struct batch_size *size, enum tactic tactic,
+		       uint32_t multiprocessors);
 
 /* The largest that all of these layouts have a kernel for. */
-enum gemm_tile plan_last_tile(uint32_t layouts);
-enum kernel plan_gemm_kernel(enum layout layout, enum gemm_tile tile);
+enum gemm_tile plan_last_tile(enum tactic tactic, uint32_t layouts);
+enum kernel plan_gemm_kernel(enum tactic tactic, enum layout layout, enum gemm_tile tile);
 uint32_t plan_tile_tokens(enum gemm_tile tile);
+
+/* For a GEMM of so many tiles, of tokens times weight rows. */
+struct gemm_launch plan_launch(enum kernel kernel, uint64_t tiles, const struct device_limits *device);
 
 /* The most token tiles that `slots` can fill, however they are routed. */
 uint32_t plan_max_tiles(uint32_t slots, uint32_t experts, uint32_t tile_tokens);

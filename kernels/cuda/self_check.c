@@ -7,7 +7,7 @@
 #include "kernels/cuda/batch.h"
 #include "kernels/cuda/probe.h"
 
-#define MAX_ROWS 128
+#define MAX_ROWS 192
 #define LAYER_ROWS 3
 #define ROUTE_ROWS 11
 
@@ -155,6 +155,7 @@ static int run_pass(struct probe *p, const char *name, enum op op, uint32_t rows
 		on_cpu.adapters = cpu_adapters;
 		on_gpu.adapters = gpu_adapters;
 	}
+	plan.tactic = p->gpu->tactic;
 	fill_inputs(p, rows);
 	int r = p->cpu->ops->run(p->cpu, p->cpu_layer, &on_cpu, 1, err);
 	if (r == 0)
@@ -177,8 +178,8 @@ static int run_passes(struct probe *p, struct error *err)
 	for (enum router_tile tile = 1; r == 0 && whole && tile < ROUTER_TILE_COUNT; tile++)
 		r = run_pass(p, kernel_table[KERNEL_ROUTER + tile].name, OP_ROUTE, ROUTE_ROWS,
 			     (struct plan){ .router = tile }, err);
-	for (enum gemm_tile tile = whole; r == 0 && tile <= plan_last_tile(1U << p->layout); tile++) {
-		const struct kernel_info *info = &kernel_table[plan_gemm_kernel(p->layout, tile)];
+	for (enum gemm_tile tile = whole; r == 0 && tile <= plan_last_tile(p->gpu->tactic, 1U << p->layout); tile++) {
+		const struct kernel_info *info = &kernel_table[plan_gemm_kernel(p->gpu->tactic, p->layout, tile)];
 
 		r = run_pass(p, info->name, OP_EXPERTS, MIN(info->tokens, MAX_ROWS) - 1,
 			     (struct plan){ .routed = tile }, err);

@@ -142,10 +142,13 @@ static void project(struct batch *b, const struct places *places, const struct p
 		if (!(projection->layouts >> layout & 1))
 			continue;
 
-		const enum kernel kernel = plan_gemm_kernel(layout, places->tile);
+		const enum kernel kernel = plan_gemm_kernel(b->plan.tactic, layout, places->tile);
 		const uint64_t across =
 			DIV_ROUND_UP(projection->row_tiles * PACK_TILE, kernel_table[kernel].weight_rows);
-		launch(b, kernel, places->tokens.n_tiles * across, &params);
+		const struct gemm_launch plan = plan_launch(kernel, places->tokens.n_tiles * across, &b->gpu->limits);
+
+		params.stages = plan.stages;
+		launch_with(b, kernel, plan.blocks, plan.shared_bytes, &params);
 	}
 }
 

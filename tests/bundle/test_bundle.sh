@@ -38,7 +38,8 @@ LD_LIBRARY_PATH="$bundle/lib:$LD_LIBRARY_PATH" PYTHONPATH="$bundle/python" pytho
 import support, moed._native as n; assert all(n.path_of(name) for name in ("moed", "moectl"))' ||
 	ldd "$bundle/bin/moed" | grep -q libasan || fail "the Python package does not load"
 
-run_bundle 0 600
+run_bundle 0 600 GPUSIM_HOPPER=1
+! grep -qw sm_90 "$bundle/build.txt" || expect '^passed .* invariance, wgmma'
 expect '^card: .*stand-in'
 expect '^MPS: off'
 expect 'NOT GPU FIGURES'

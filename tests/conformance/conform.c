@@ -14,7 +14,7 @@
 
 #define CPU_TOLERANCE 1e-4
 #define GPU_TOLERANCE 1.5e-2
-#define USAGE "usage: conform [--device cpu|cuda[:N]] [--buffers host|cuda-ipc|cuda-vmm] CASE_DIR...\n"
+#define USAGE "usage: conform [--device cpu|cuda[:N]] [--tactic NAME] [--buffers host|cuda-ipc|cuda-vmm] CASE_DIR...\n"
 
 /* Rows that are run again without the others. */
 static const struct rows {
@@ -23,7 +23,7 @@ static const struct rows {
 #define MIN_ROWS 14
 
 struct options {
-	const char *device;
+	const char *device, *tactic;
 	enum moe_buffer_kind buffers;
 };
 
@@ -294,8 +294,10 @@ static int check_case(const char *folder, const struct options *options, double 
 	snprintf(path, sizeof path, "%s/model", folder);
 	snprintf(adapter, sizeof adapter, "%s/adapter", folder);
 
-	const char *flags[] = { "--model", path, "--device", options->device, adapted ? "--adapter" : NULL,
-				adapter,   NULL };
+	const char *flags[] = {
+		"--model", path, "--device", options->device, "--tactic", options->tactic, adapted ? "--adapter" : NULL,
+		adapter,   NULL
+	};
 	r = test_daemon_start(&daemon, flags, err);
 	if (r == 0) {
 		r = check_daemon(daemon.socket, adapted, expected, options, worst, err);
@@ -346,6 +348,7 @@ static bool parse_options(int argc, char **argv, struct options *options)
 {
 	static const struct option known[] = {
 		{ "device", required_argument, NULL, 'd' },
+		{ "tactic", required_argument, NULL, 't' },
 		{ "buffers", required_argument, NULL, 'b' },
 		{ NULL },
 	};
@@ -353,6 +356,8 @@ static bool parse_options(int argc, char **argv, struct options *options)
 	for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
 		if (option == 'd')
 			options->device = optarg;
+		else if (option == 't')
+			options->tactic = optarg;
 		else if (option == 'b')
 			options->buffers = buffer_kind(optarg);
 		else
@@ -363,7 +368,7 @@ static bool parse_options(int argc, char **argv, struct options *options)
 
 int main(int argc, char **argv)
 {
-	struct options options = { .device = "cpu", .buffers = MOE_BUFFER_HOST };
+	struct options options = { .device = "cpu", .tactic = "mma-sync", .buffers = MOE_BUFFER_HOST };
 	int failed = 0;
 
 	if (!parse_options(argc, argv, &options)) {

@@ -15,6 +15,15 @@ if have_cuda
       timeout: 900,
     )
   endforeach
+  if have_hopper
+    test('conformance-wgmma', conform,
+      args: ['--device', 'cuda', '--tactic', 'wgmma'] + case_dirs,
+      env: test_env + gpusim_env + {'GPUSIM_HOPPER': '1'},
+      depends: [moed, gpusim_libs],
+      suite: ['cuda', 'slow'],
+      timeout: 900,
+    )
+  endif
 endif
 
 test('conformance-checker',

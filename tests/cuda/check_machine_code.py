@@ -3,6 +3,8 @@
 
 usage: check_machine_code.py LIST_KERNELS FATBIN ARCH...
 
+The fatbin for 90a holds the wgmma kernels, and any other the rest.
+
 Needs cuobjdump and nvdisasm on PATH, and reports itself skipped without them.
 """
 
@@ -13,10 +15,12 @@ import sys
 
 EXIT_SKIPPED = 77
 
-# The instruction that each kind of GEMM must multiply with, and those that feed it: ldmatrix and cp.async.
-MULTIPLY = {f"moe_gemm_{layout}_": "HMMA.16816.F32.BF16" for layout in ("bf16", "e4m3", "uint8", "uint4", "e2m1")}
-MULTIPLY["moe_gemm_f16_"] = "HMMA.16816.F32"
-FEED = ("LDSM.16.M88.4", "LDGSTS.")
+LAYOUTS = ("bf16", "f16", "e4m3", "uint8", "uint4", "e2m1")
+HOPPER = "moe_wgmma_"
+GEMM = re.compile(r"moe_(gemm|wgmma)_(\w+)_(\d+)")
+
+# What must feed the tensor cores: ldmatrix and cp.async; or bulk copies, cp.async and the proxy fence.
+FEED = {"gemm": ("LDSM.16.M88.4", "LDGSTS."), "wgmma": ("UBLKCP.", "LDGSTS.", "FENCE.VIEW.ASYNC")}
 LOCAL_MEMORY = ("LDL", "STL")
 
 
@@ -30,8 +34,32 @@ def by_kernel(heading, text):
     return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
+def gemm_faults(kind, layout, tokens, code):
+    """`code` has the address, opcode and operands of each instruction."""
+    suffix = "" if layout == "f16" else ".BF16"
+    adapters = f"HMMA.16816.F32{suffix}"
+    multiply = adapters if kind == "gemm" else f"HGMMA.64x{tokens}x16.F32{suffix}"
+    found = {opcode for _, opcode, _ in code if "MMA." in opcode and not opcode.startswith("HFMA2")}
+    if found != {multiply, adapters}:
+        yield f"multiplies with {sorted(found)}, not {multiply}"
+    yield from (f"lacks {feed}" for feed in FEED[kind] if not any(opcode.startswith(feed) for _, opcode, _ in code))
+
+    # The hot loop is one that waits for its stage, and so is not the adapters'.
+    wait = "DEPBAR.LE" if kind == "gemm" else "SYNCS.PHASECHK.TRANS64.TRYWAIT"
+    jumps = [(int(re.findall(r"0x\w+", rest)[-1], 16), at) for at, opcode, rest in code if opcode.startswith("BRA")]
+    loops = [{opcode for at, opcode, _ in code if first <= at <= last} for first, last in jumps if first < last]
+    if not any({wait, multiply} <= loop and "EXIT" not in loop for loop in loops):
+        yield f"has no loop with both {wait} and {multiply}"
+
+    # Where ptxas warns that it has serialised wgmma, it makes each a group of its own, to be waited for.
+    if kind == "wgmma" and all("gsb0" in rest for _, opcode, rest in code if opcode == multiply):
+        yield "waits for each wgmma before it starts the next"
+
+
 def instruction_faults(name, listing):
-    opcodes = set(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", listing))
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", listing)
+    code = [(int(address, 16), opcode, operands) for address, opcode, operands in lines]
+    opcodes = {opcode for _, opcode, _ in code}
     if "EXIT" not in opcodes:
         yield "has no machine code that this check can read"
     for opcode in opcodes:
@@ -39,12 +67,8 @@ def instruction_faults(name, listing):
             yield f"uses local memory ({opcode})"
         if re.match(r"(ATOM|RED)\w*\..*F(16|32|64)", opcode):
             yield f"adds floats in no fixed order ({opcode})"
-    for prefix, multiply in MULTIPLY.items():
-        if name.startswith(prefix):
-            found = sorted(opcode for opcode in opcodes if "MMA." in opcode and not opcode.startswith("HFMA2"))
-            if found != [multiply]:
-                yield f"multiplies with {found}, not {multiply}"
-            yield from (f"lacks {feed}" for feed in FEED if not any(opcode.startswith(feed) for opcode in opcodes))
+    if gemm := GEMM.fullmatch(name):
+        yield from gemm_faults(*gemm.groups(), code)
 
 
 def resource_faults(usage):
@@ -88,10 +112,12 @@ def main(list_kernels, fatbin, *archs):
 
     rows = [line.split() for line in output_of(list_kernels).splitlines()]
     kernels = {name: (int(params_size), int(threads)) for name, params_size, threads in rows}
+    hopper = archs == ("90a",)
+    kernels = {name: facts for name, facts in kernels.items() if name.startswith(HOPPER) == hopper}
     found = [f"sm_{arch}: {fault}" for arch in archs for fault in faults(fatbin, arch, kernels)]
-    if not all(any(name.startswith(prefix) for name in kernels) for prefix in MULTIPLY):
-        found.append(f"there are no kernels named {list(MULTIPLY)}")
-    if f"sm_{archs[0]}.ptx" not in output_of("cuobjdump", "-lptx", fatbin):
+    if {gemm[2] for gemm in map(GEMM.fullmatch, kernels) if gemm} != set(LAYOUTS):
+        found.append(f"there is not a GEMM for each of {LAYOUTS}")
+    if not hopper and f"sm_{archs[0]}.ptx" not in output_of("cuobjdump", "-lptx", fatbin):
         found.append("there is no PTX for newer GPUs")
     print("\n".join(found) or f"{len(kernels)} kernels are sound for {', '.join(archs)}")
     return 1 if found else 0

@@ -125,7 +125,7 @@ START_TEST(a_kernel_that_does_not_work_fails_the_load)
 	const size_t free_bytes = free_device_bytes();
 
 	if (_i >= KERNEL_GEMM_e4m3_16) {
-		enum coding coding = CODING_E4M3 + (_i - KERNEL_GEMM_e4m3_16) / (GEMM_TILE_LAST_QUANTIZED + 1);
+		enum coding coding = CODING_E4M3 + (_i - KERNEL_GEMM_e4m3_16) / (GEMM_TILE_64 + 1);
 
 		random_quantize(random_layer_pool(desc), &desc->shared.down, 1, &(struct random_format){ coding }, 1,
 				0);
@@ -260,7 +260,7 @@ TCase *fault_tests(void)
 	TCase *tests = tcase_create("faults");
 
 	tcase_add_checked_fixture(tests, set_up, tear_down);
-	tcase_add_loop_test(tests, a_kernel_that_does_not_work_fails_the_load, 0, KERNEL_COUNT);
+	tcase_add_loop_test(tests, a_kernel_that_does_not_work_fails_the_load, 0, KERNEL_FIRST_HOPPER);
 	tcase_add_test(tests, only_a_passed_check_is_remembered);
 	tcase_add_test(tests, a_batch_copies_once_waits_once_and_allocates_nothing);
 	tcase_add_test(tests, a_failed_launch_ends_the_batch_and_harms_no_other);

@@ -271,13 +271,15 @@ static void time_model(struct bench *b, const struct model *model, uint32_t max_
 
 int main(int argc, char **argv)
 {
-	if (argc > 2 || (argc == 2 && strcmp(argv[1], "--tiny") != 0)) {
-		fprintf(stderr, "usage: %s [--tiny]\n", argv[0]);
+	const bool small = argc > 1 && strcmp(argv[1], "--tiny") == 0;
+
+	if (argc > 2 + small) {
+		fprintf(stderr, "usage: %s [--tiny] [TACTIC]\n", argv[0]);
 		return EXIT_USAGE;
 	}
 
-	struct bench b = { .series = argc == 2 ? &tiny : &full };
-	struct backend_options options = { 0 };
+	struct bench b = { .series = small ? &tiny : &full };
+	struct backend_options options = { .tactic = argv[1 + small] };
 
 	for (size_t i = 0; i < BATCHES; i++)
 		options.max_rows = MAX(options.max_rows, b.series->rows[i]);

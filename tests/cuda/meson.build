@@ -10,8 +10,12 @@ test('backend cuda', backend_suite, args: 'cuda', kwargs: on_stand_in + {'suite'
 layer_times = executable('layer_times', 'layer_times.c', dependencies: [cuda_backend_dep, reference_dep])
 test('layer times', layer_times, args: '--tiny', kwargs: on_stand_in)
 
-test('machine code', find_program('check_machine_code.py'),
-  args: [executable('list_kernels', 'list_kernels.c', dependencies: cuda_backend_dep), cuda_fatbin, gpu_archs],
-  suite: 'cuda',
-  timeout: 300,
-)
+list_kernels = executable('list_kernels', 'list_kernels.c', dependencies: cuda_backend_dep)
+check_machine_code = find_program('check_machine_code.py')
+test('machine code', check_machine_code, args: [list_kernels, cuda_fatbin, gpu_archs], suite: 'cuda', timeout: 300)
+
+if have_hopper
+  test('machine code for wgmma', check_machine_code, args: [list_kernels, hopper_fatbin, '90a'], suite: 'cuda', timeout: 300)
+  test('backend wgmma', backend_suite, args: 'wgmma',
+       kwargs: on_stand_in + {'env': gpusim_env + {'GPUSIM_HOPPER': '1'}, 'suite': ['cuda', 'slow'], 'priority': 1})
+endif

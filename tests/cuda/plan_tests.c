@@ -11,7 +11,8 @@ static const struct shape deepseek_v3 = { DTYPE_BF16, 7168, .experts = 256, .wid
 
 static struct plan plan_layer(const struct shape *shape, uint32_t rows, uint32_t top_k, uint32_t multiprocessors)
 {
-	return plan_batch(shape, &(struct batch_size){ rows, rows, rows, rows * top_k, rows * top_k }, multiprocessors);
+	return plan_batch(shape, &(struct batch_size){ rows, rows, rows, rows * top_k, rows * top_k }, TACTIC_MMA_SYNC,
+			  multiprocessors);
 }
 
 START_TEST(the_tile_follows_tokens_per_expert)
@@ -47,7 +48,7 @@ END_TEST
 START_TEST(rows_that_are_only_routed_do_not_widen_the_tile)
 {
 	const struct batch_size size = { .layer_rows = 1, .router_rows = 4096, .rows = 4096, 4096 * 8, 8 };
-	const struct plan plan = plan_batch(&qwen3_30b, &size, H100_MULTIPROCESSORS);
+	const struct plan plan = plan_batch(&qwen3_30b, &size, TACTIC_MMA_SYNC, H100_MULTIPROCESSORS);
 
 	ck_assert_int_eq(plan.routed, GEMM_TILE_16);
 	ck_assert_int_eq(plan.router, ROUTER_TILE_8);
@@ -90,6 +91,50 @@ START_TEST(every_kernel_fits_every_gpu)
 	ck_assert_uint_le(info->shared_bytes, PLAN_MAX_SHARED_BYTES);
 	ck_assert_uint_le(info->threads, 1024);
 	ck_assert_uint_eq(info->threads % WARP_LANES, 0);
+}
+END_TEST
+
+static const struct device_limits h100 = { H100_MULTIPROCESSORS, 227 << 10, 228 << 10 };
+
+START_TEST(a_persistent_kernel_gets_the_deepest_pipeline_that_fits)
+{
+	const struct kernel_info *info = &kernel_table[_i];
+	const struct gemm_launch launch = plan_launch(_i, 100000, &h100);
+	const uint32_t room = h100.multiprocessor_shared_bytes / info->resident_blocks - 1024;
+
+	ck_assert_uint_ge(launch.stages, 5);
+	ck_assert_uint_le(launch.shared_bytes, room);
+	ck_assert(launch.stages == 16 || launch.shared_bytes + info->stage_bytes > room);
+	ck_assert_uint_eq(launch.blocks, H100_MULTIPROCESSORS * info->resident_blocks);
+	ck_assert_uint_eq(plan_launch(_i, 7, &h100).blocks, 7);
+}
+END_TEST
+
+START_TEST(wgmma_reaches_every_multiprocessor_at_one_token_and_has_wider_tiles)
+{
+	const struct kernel_info *smallest = &kernel_table[KERNEL_WGMMA_bf16_16];
+	const struct batch_size many = { 8192, 8192, 8192, 8192 * 8, 8192 * 8 };
+	struct shape shape = qwen3_30b;
+
+	ck_assert_uint_ge(plan_launch(KERNEL_WGMMA_bf16_16, 8 * 2 * shape.width / smallest->weight_rows, &h100).blocks,
+			  H100_MULTIPROCESSORS);
+	ck_assert_int_eq(plan_batch(&shape, &many, TACTIC_WGMMA, H100_MULTIPROCESSORS).routed, GEMM_TILE_192);
+	shape.routed_layouts = 1 << LAYOUT_E2M1;
+	ck_assert_int_eq(plan_batch(&shape, &many, TACTIC_WGMMA, H100_MULTIPROCESSORS).routed, GEMM_TILE_128);
+}
+END_TEST
+
+/* The planner goes by a tile's number alone. */
+START_TEST(a_tile_has_one_size_in_every_layout_and_tactic)
+{
+	for (enum tactic tactic = 0; tactic < TACTIC_COUNT; tactic++) {
+		for (enum gemm_tile tile = 0; tile <= plan_last_tile(tactic, 1U << _i); tile++) {
+			const struct kernel_info *info = &kernel_table[plan_gemm_kernel(tactic, _i, tile)];
+
+			ck_assert_uint_eq(info->tokens, plan_tile_tokens(tile));
+			ck_assert_uint_eq(info->weight_rows, tile == GEMM_TILE_16 ? 64 : 128);
+		}
+	}
 }
 END_TEST
 
@@ -164,7 +209,11 @@ TCase *plan_tests(void)
 	tcase_add_test(tests, rows_that_are_only_routed_do_not_widen_the_tile);
 	tcase_add_test(tests, the_shared_expert_spreads_over_the_gpu);
 	tcase_add_test(tests, the_grid_covers_the_worst_routing_and_no_more);
-	tcase_add_loop_test(tests, every_kernel_fits_every_gpu, 0, KERNEL_COUNT);
+	tcase_add_loop_test(tests, every_kernel_fits_every_gpu, 0, KERNEL_FIRST_HOPPER);
+	tcase_add_loop_test(tests, a_persistent_kernel_gets_the_deepest_pipeline_that_fits, KERNEL_FIRST_HOPPER,
+			    KERNEL_COUNT);
+	tcase_add_test(tests, wgmma_reaches_every_multiprocessor_at_one_token_and_has_wider_tiles);
+	tcase_add_loop_test(tests, a_tile_has_one_size_in_every_layout_and_tactic, 0, LAYOUT_COUNT);
 	tcase_add_test(tests, scratch_grows_with_slots_and_passes_32_bits);
 	tcase_add_test(tests, only_a_wholly_f16_layer_computes_in_f16);
 	tcase_add_test(tests, a_layer_that_would_lead_a_kernel_astray_is_refused);

@@ -117,7 +117,8 @@ START_TEST(all_tiles_give_the_same_right_bits)
 	float *first = run_plan(&rig, (struct plan){ 0 });
 
 	compare_with_reference(&rig, first);
-	for (enum gemm_tile tile = 1; tile <= plan_last_tile(rig.layer.weights.shape.routed_layouts); tile++) {
+	for (enum gemm_tile tile = 1; tile <= plan_last_tile(TACTIC_MMA_SYNC, rig.layer.weights.shape.routed_layouts);
+	     tile++) {
 		float *other = run_plan(&rig, (struct plan){ tile % ROUTER_TILE_COUNT, tile, tile });
 
 		ck_assert_msg(memcmp((void *)first, (void *)other, bytes) == 0, "tile %d gives other bits", tile);
@@ -125,6 +126,50 @@ START_TEST(all_tiles_give_the_same_right_bits)
 	}
 	free(first);
 	rig_close(&rig);
+}
+END_TEST
+
+#if HAVE_HOPPER
+/* The stand-in adds as mma.sync does, so here the tactics must agree in every bit. A GPU need not. */
+START_TEST(every_wgmma_tile_gives_those_bits_too)
+{
+	struct rig rig;
+
+	setenv("GPUSIM_HOPPER", "1", 1);
+	rig_open(&rig, &cases[_i]);
+	assert_ok(gpu_use_tactic(&rig.gpu, TACTIC_WGMMA, &error));
+
+	const size_t bytes = sizeof(float) * rig.rows * rig.desc->hidden;
+	float *first = run_plan(&rig, (struct plan){ 0 });
+
+	/* Every other time there is one multiprocessor with room for two stages, so that a block takes many tiles and
+	 * laps. */
+	for (enum gemm_tile tile = 0; tile <= plan_last_tile(TACTIC_WGMMA, rig.layer.weights.shape.routed_layouts);
+	     tile++) {
+		const struct device_limits whole = rig.gpu.limits;
+		const struct kernel_info *info = &kernel_table[plan_gemm_kernel(TACTIC_WGMMA, LAYOUT_BF16, tile)];
+
+		if ((tile + _i) % 2)
+			rig.gpu.limits =
+				(struct device_limits){ 1, info->shared_bytes + 2 * info->stage_bytes, 1 << 20 };
+
+		float *other = run_plan(&rig, (struct plan){ 0, tile, tile, TACTIC_WGMMA });
+		ck_assert_msg(memcmp((void *)first, (void *)other, bytes) == 0, "tile %d gives other bits", tile);
+		rig.gpu.limits = whole;
+		free(other);
+	}
+	free(first);
+	rig_close(&rig);
+}
+END_TEST
+#endif
+
+START_TEST(wgmma_is_refused_on_another_gpu)
+{
+	struct backend *backend;
+
+	assert_fails(cuda_backend_open(&(struct backend_options){ 1, .tactic = "wgmma" }, &backend, &error), -ENOTSUP,
+		     "needs compute capability 9.0");
 }
 END_TEST
 
@@ -153,6 +198,10 @@ TCase *tile_tests(void)
 	TCase *tests = tcase_create("tiles");
 
 	tcase_add_loop_test(tests, all_tiles_give_the_same_right_bits, 0, ARRAY_SIZE(cases));
+#if HAVE_HOPPER
+	tcase_add_loop_test(tests, every_wgmma_tile_gives_those_bits_too, 0, ARRAY_SIZE(cases));
+#endif
+	tcase_add_test(tests, wgmma_is_refused_on_another_gpu);
 	tcase_add_loop_test(tests, large_matrices_arrive_whole, 0, 3);
 	return tests;
 }

@@ -8,8 +8,8 @@ gpusim_cpp_args = ['-fno-strict-aliasing', '-fno-stack-protector']
 gpusim_emulator = static_library(
   'gpusim_emulator',
   files(
-    'emulator/address_space.cpp', 'emulator/block.cpp', 'emulator/fiber.cpp', 'emulator/memory.cpp',
-    'emulator/race.cpp', 'emulator/warp.cpp',
+    'emulator/address_space.cpp', 'emulator/barriers.cpp', 'emulator/block.cpp', 'emulator/fiber.cpp',
+    'emulator/memory.cpp', 'emulator/order.cpp', 'emulator/race.cpp', 'emulator/warp.cpp', 'emulator/wgmma.cpp',
   ),
   cpp_args: [gpusim_cpp_args, '-fno-sanitize=all', '-O3', '-fopenmp-simd', '-ffp-contract=fast'],
   include_directories: root_inc,

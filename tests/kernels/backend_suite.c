@@ -1,6 +1,6 @@
 /* One suite for every back end:
  *
- *     backend_suite cuda|best|avx512|avx2|portable [--large]
+ *     backend_suite cuda|wgmma|best|avx512|avx2|portable [--large]
  *
  * --large runs, instead, the cases that need up to 10 GB of memory. CK_RUN_CASE=NAME selects one part. */
 #include <stdio.h>
@@ -44,11 +44,13 @@ int main(int argc, char **argv)
 	bool large = argc == 3 && strcmp(argv[2], "--large") == 0;
 
 	if (argc != 2 && !large) {
-		fprintf(stderr, "usage: %s cuda|best|avx512|avx2|portable [--large]\n", argv[0]);
+		fprintf(stderr, "usage: %s cuda|wgmma|best|avx512|avx2|portable [--large]\n", argv[0]);
 		return EXIT_USAGE;
 	}
 	if (strcmp(argv[1], "cuda") == 0)
 		target = (struct target){ cuda_backend_open, NULL, CUDA_TOLERANCE, CUDA_DOUBT };
+	else if (strcmp(argv[1], "wgmma") == 0)
+		target = (struct target){ cuda_backend_open, argv[1], CUDA_TOLERANCE, CUDA_DOUBT };
 	else if (strcmp(argv[1], "best") == 0)
 		target = (struct target){ cpu_backend_open, NULL, CPU_TOLERANCE, CPU_DOUBT };
 	else if (processor_runs(argv[1]))

@@ -22,7 +22,9 @@ static void *duplicate(const void *data, size_t count, size_t size)
 
 struct fixture fixture_open(struct layer_desc *desc, uint32_t max_rows, uint32_t threads)
 {
-	struct backend_options options = { .max_rows = max_rows, .threads = threads, .isa = target.isa };
+	struct backend_options options = {
+		.max_rows = max_rows, .threads = threads, .isa = target.isa, .tactic = target.isa
+	};
 	struct fixture fixture = { .desc = desc };
 	struct error err;
 

@@ -16,7 +16,7 @@
 
 struct target {
 	int (*open)(const struct backend_options *options, struct backend **ret, struct error *err);
-	const char *isa;
+	const char *isa;  /* on a GPU, the tactic */
 	double tolerance; /* relative L2 error, before y is rounded to its dtype */
 	double doubt;	  /* the most by which one intermediate value may be off, as reference_multiply()'s lean */
 };

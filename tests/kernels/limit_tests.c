@@ -99,7 +99,9 @@ START_TEST(an_impossible_batch_limit_is_refused)
 	struct backend *backend;
 	struct backend_layer *layer;
 	struct error err;
-	int r = target.open(&(struct backend_options){ .max_rows = limits[_i], .isa = target.isa }, &backend, &err);
+	int r = target.open(
+		&(struct backend_options){ .max_rows = limits[_i], .isa = target.isa, .tactic = target.isa }, &backend,
+		&err);
 
 	if (r == 0) {
 		r = backend->ops->load(backend, desc, &layer, &err);

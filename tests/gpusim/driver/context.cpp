@@ -16,10 +16,7 @@ namespace
 
 constexpr unsigned MAX_CONTEXT_DEPTH = 64;
 
-/* Compute capability 8.9 has the tightest limits of those that moed supports. */
 constexpr std::pair<CUdevice_attribute, int> attributes[] = {
-	{ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 8 },
-	{ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 9 },
 	{ CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 4 },
 	{ CU_DEVICE_ATTRIBUTE_WARP_SIZE, WARP_SIZE },
 	{ CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, MAX_THREADS },
@@ -28,8 +25,6 @@ constexpr std::pair<CUdevice_attribute, int> attributes[] = {
 	{ CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y, MAX_GRID_YZ },
 	{ CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z, MAX_GRID_YZ },
 	{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK, DEFAULT_SHARED_BYTES },
-	{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, MAX_SHARED_BYTES },
-	{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, MAX_SHARED_BYTES + 1024 },
 	{ CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 1 << 20 },
 	{ CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, CU_COMPUTEMODE_DEFAULT },
 	{ CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 1 },
@@ -49,7 +44,18 @@ CUctx_st primary;
  * heap, where GCC 12's LeakSanitizer now and then misreads its bounds and crashes. */
 __attribute__((tls_model("initial-exec"))) thread_local unsigned depth;
 
+bool is_hopper()
+{
+	return knob("GPUSIM_HOPPER", 0);
+}
+
 } // namespace
+
+/* Compute capability 8.9 has the tightest limit of those that moed supports. */
+size_t shared_bytes_limit()
+{
+	return is_hopper() ? MAX_SHARED_BYTES : 99 << 10;
+}
 
 CUresult check_initialised()
 {
@@ -140,11 +146,15 @@ CUresult api::DeviceGetAttribute(int *ret, CUdevice_attribute attribute, CUdevic
 {
 	if (device != 0)
 		return CUDA_ERROR_INVALID_DEVICE;
-	for (const auto &[known, value] : attributes) {
-		if (known == attribute) {
-			*ret = value;
-			return CUDA_SUCCESS;
-		}
+
+	std::map<CUdevice_attribute, int> all(std::begin(attributes), std::end(attributes));
+	all[CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = is_hopper() ? 9 : 8;
+	all[CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = is_hopper() ? 0 : 9;
+	all[CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN] = int(shared_bytes_limit());
+	all[CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR] = int(shared_bytes_limit()) + 1024;
+	if (all.count(attribute)) {
+		*ret = all[attribute];
+		return CUDA_SUCCESS;
 	}
 	fprintf(stderr, "gpusim: device attribute %d is not modelled\n", attribute);
 	return CUDA_ERROR_INVALID_VALUE;

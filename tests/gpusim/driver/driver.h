@@ -109,6 +109,7 @@ constexpr size_t DEVICE_BYTES = size_t{ 4 } << 30;
 /* More takes an opt-in for each function. */
 constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10;
 
+size_t shared_bytes_limit();
 CUresult check_initialised();
 /* Also returns the error of a kernel that has faulted, for ever. */
 CUresult check_context();

@@ -116,7 +116,7 @@ CUresult api::FuncSetAttribute(CUfunction handle, CUfunction_attribute attribute
 		return CUDA_ERROR_INVALID_HANDLE;
 	if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT && value >= -1 && value <= 100)
 		return CUDA_SUCCESS;
-	if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || size_t(value) > MAX_SHARED_BYTES)
+	if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || size_t(value) > shared_bytes_limit())
 		return CUDA_ERROR_INVALID_VALUE;
 	function->max_shared_bytes = value;
 	return CUDA_SUCCESS;

@@ -69,7 +69,7 @@ void fail(Fault fault, const char *format, ...)
 	leave_block();
 }
 
-/* Nothing can run, so some warp is short of lanes: a barrier alone cannot wait for ever. */
+/* Nothing can run. __syncthreads alone cannot wait for ever, so some warp is short of lanes, or a group of arrivals. */
 [[noreturn]] static void fail_deadlocked()
 {
 	unsigned w = 0;
@@ -77,6 +77,9 @@ void fail(Fault fault, const char *format, ...)
 	while (w + 1 < block.n_warps && !block.warps[w].meeting.arrived)
 		w++;
 	const Warp &warp = block.warps[w];
+	if (block.in_groups && !warp.meeting.arrived)
+		fail(Fault::DEADLOCK, "deadlock: %u threads wait at an mbarrier or a named barrier",
+		     block.n_alive - block.barrier.arrived);
 	unsigned alive = __builtin_popcount(warp.alive);
 	fail(Fault::DEADLOCK,
 	     "deadlock: %u lanes of warp %u wait at %s on line %d; %u are at __syncthreads and %u gone",
@@ -120,6 +123,8 @@ static void release_barrier()
 {
 	block.barrier.arrived = 0;
 	block.synced_at = ++block.clock;
+	if (block.in_groups)
+		order_meet(0, block.n_warps * WARP_SIZE);
 	for (unsigned w = 0; w < block.n_warps; w++)
 		block.warps[w].ready = block.warps[w].alive;
 }
@@ -151,6 +156,7 @@ static void run_block(const Launch &launch)
 {
 	block.n_alive = launch.threads;
 	block.n_warps = (launch.threads + WARP_SIZE - 1) / WARP_SIZE;
+	block.in_groups = false;
 	block.lanes_descend = block.random.below(2);
 	block.schedule = launch.schedule;
 	if (launch.schedule == Schedule::MIXED)
@@ -164,6 +170,8 @@ static void run_block(const Launch &launch)
 	release_barrier();
 	memset(shared_base(), POISON, launch.shared_bytes);
 	race_reset();
+	barriers_reset();
+	wgmma_reset();
 
 	gpusim_thread_index.x = pick_thread();
 	block.warps[this_warp()].ready &= ~(1U << this_lane());

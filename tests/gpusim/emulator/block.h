@@ -5,6 +5,12 @@
 #include "tests/gpusim/emulator/fiber.h"
 #include "tests/gpusim/emulator/random.h"
 
+#ifdef __x86_64__
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
 #pragma GCC visibility push(hidden)
 
 /* threadIdx; kernels see it as a constant. */
@@ -39,6 +45,7 @@ struct Block {
 	uint64_t synced_at;
 	Schedule schedule;
 	bool lanes_descend;
+	bool in_groups; /* order.h has taken over the race check */
 	Random random;
 };
 
@@ -67,6 +74,10 @@ inline bool in_kernel()
 
 /* Abandons the launch. */
 [[noreturn]] __attribute__((format(printf, 2, 3), cold)) void fail(Fault fault, const char *format, ...);
+
+/* For each new block. */
+void barriers_reset();
+void wgmma_reset();
 
 /* Chooses a thread from any warp; fails if none can run. */
 unsigned pick_thread();

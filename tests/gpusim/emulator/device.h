@@ -37,6 +37,29 @@ void load_matrices(uint32_t (&r)[4], uint32_t shared, int line);
 void multiply_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line);
 void multiply_f16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line);
 
+/* ---- Of sm_90a ---- */
+
+void sync_named(unsigned id, unsigned threads);
+void mbarrier_init(uint32_t address, unsigned arrivals);
+void mbarrier_arrive(uint32_t address, uint32_t expected_bytes);
+void mbarrier_arrive_after_copies(uint32_t address);
+void mbarrier_wait(uint32_t address, uint32_t parity);
+void bulk_copy(uint32_t shared, const void *global, uint32_t bytes, uint32_t address);
+void fence_proxy_async();
+
+struct Wgmma {
+	float *sums;
+	unsigned columns;
+	bool f16;
+	const uint32_t *a_registers; /* or null, for the descriptor */
+	uint64_t a, b;
+};
+
+void wgmma(const Wgmma &op, int line);
+void wgmma_fence(int line);
+void wgmma_commit(int line);
+void wgmma_wait(unsigned pending_groups, int line);
+
 } // namespace gpusim
 
 #pragma GCC visibility pop

@@ -16,8 +16,7 @@ constexpr unsigned WARP_SIZE = 32;
 constexpr unsigned MAX_THREADS = 1024;
 constexpr unsigned MAX_GRID_X = 0x7fffffff, MAX_GRID_YZ = 65535;
 constexpr size_t MAX_PARAMETER_BYTES = 4096;
-/* The least that any supported GPU offers, so that what fits here fits everywhere. */
-constexpr size_t MAX_SHARED_BYTES = 99 << 10;
+constexpr size_t MAX_SHARED_BYTES = 227 << 10; /* of compute capability 9.0. The driver may offer less */
 /* Fills memory that nothing has written yet: NaN in every floating-point type, -1 as an integer. */
 constexpr uint8_t POISON = 0xff;
 

@@ -53,12 +53,14 @@ inline void check_shared_bounds(size_t offset, size_t bytes)
 
 inline size_t chunk_offset(uint32_t shared)
 {
-	size_t offset = size_t{ shared } - SHARED_ORIGIN;
+	return shared_offset(shared, CHUNK_BYTES);
+}
 
-	check_shared_bounds(offset, CHUNK_BYTES);
-	if (offset % CHUNK_BYTES)
-		fail(Fault::MISALIGNED, "shared offset %zu is not aligned to %zu", offset, CHUNK_BYTES);
-	return offset;
+void land(const Copy &copy)
+{
+	static const uint8_t zeros[CHUNK_BYTES] = {};
+
+	memcpy(shared_base() + copy.offset, copy.source ? copy.source : zeros, CHUNK_BYTES);
 }
 
 inline void check_global(uintptr_t address, size_t bytes, Access access)
@@ -114,6 +116,16 @@ uint8_t *shared_base()
 uint32_t shared_address_of(const void *pointer)
 {
 	return reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(shared_base()) + SHARED_ORIGIN;
+}
+
+size_t shared_offset(uint32_t shared, size_t bytes)
+{
+	size_t offset = size_t{ shared } - SHARED_ORIGIN;
+
+	check_shared_bounds(offset, bytes);
+	if (offset & (bytes - 1))
+		fail(Fault::MISALIGNED, "shared offset %zu is not aligned to %zu", offset, bytes);
+	return offset;
 }
 
 const uint8_t *read_shared_chunk(uint32_t shared)
@@ -177,15 +189,37 @@ void async_commit()
 
 void async_wait(unsigned pending_groups)
 {
-	static const uint8_t zeros[CHUNK_BYTES] = {};
 	CopyQueue &queue = queues[this_thread()];
 	auto copy = queue.copies.begin();
 
 	for (; copy != queue.copies.end() && copy->group + pending_groups < queue.committed; ++copy) {
-		memcpy(shared_base() + copy->offset, copy->source ? copy->source : zeros, CHUNK_BYTES);
+		land(*copy);
 		race_copy_finished(copy->offset);
 	}
 	queue.copies.erase(queue.copies.begin(), copy);
+}
+
+void async_finish_all(Event event)
+{
+	for (const Copy &copy : queues[this_thread()].copies) {
+		land(copy);
+		order_finish_copy(copy.offset, event);
+	}
+	queues[this_thread()].copies.clear();
+}
+
+void bulk_move(uint32_t shared, const void *global, uint32_t bytes, Event event)
+{
+	size_t offset = chunk_offset(shared);
+	auto source = reinterpret_cast<uintptr_t>(global);
+
+	if (source % CHUNK_BYTES || bytes % CHUNK_BYTES || !bytes)
+		fail(Fault::MISALIGNED, "a bulk copy of %u bytes from %p is not aligned to %zu", bytes, global,
+		     CHUNK_BYTES);
+	check_shared_bounds(offset, bytes);
+	check_global(source, bytes, Access::READ);
+	order_access(offset, bytes, Access::WRITE, event, true);
+	memcpy(shared_base() + offset, global, bytes);
 }
 
 /* Kernels are compiled with -fsanitize=thread,alignment and linked with these instead of the sanitizers' runtimes. */

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "tests/gpusim/emulator/order.h"
+
 namespace gpusim
 {
 namespace
@@ -121,6 +123,8 @@ void race_check(size_t offset, size_t bytes, Access access)
 {
 	Cell &chunk = cells<CHUNK_BYTES>[offset / CHUNK_BYTES];
 
+	if (block.in_groups)
+		return order_access(offset, bytes, access, order_now(), false);
 	touched_bytes = std::max(touched_bytes, offset + bytes);
 	if (bytes == CHUNK_BYTES && offset % CHUNK_BYTES == 0 && !chunk.split)
 		return record(chunk.history, access, offset);
@@ -129,12 +133,16 @@ void race_check(size_t offset, size_t bytes, Access access)
 
 void race_copy_started(size_t offset)
 {
+	if (block.in_groups)
+		return order_access(offset, CHUNK_BYTES, Access::WRITE, { this_thread(), UNFINISHED }, false);
 	race_check(offset, CHUNK_BYTES, Access::WRITE);
 	cells<CHUNK_BYTES>[offset / CHUNK_BYTES].history.write = IN_FLIGHT;
 }
 
 void race_copy_finished(size_t offset)
 {
+	if (block.in_groups)
+		return order_finish_copy(offset, order_now());
 	cells<CHUNK_BYTES>[offset / CHUNK_BYTES].history.write = now();
 }
 

@@ -4,30 +4,17 @@
 
 #include "tests/gpusim/emulator/device.h"
 #include "tests/gpusim/emulator/memory.h"
-
-#ifdef __x86_64__
-#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define VECTORISED
-#endif
+#include "tests/gpusim/emulator/tensor.h"
 
 namespace gpusim
 {
 namespace
 {
 
-constexpr unsigned M = 16, N = 8, K = 16;
-/* In a fragment, four neighbouring lanes share a row of A or a column of B. */
-constexpr unsigned QUAD = 4;
+constexpr unsigned M = MMA_M, N = MMA_N, K = MMA_K;
 
 using Words = uint32_t __attribute__((vector_size(M * sizeof(uint32_t))));
 using Floats = float __attribute__((vector_size(M * sizeof(float))));
-
-/* A word holds the values for an even k and the one after it. */
-struct Operands {
-	uint32_t a[K / 2][M];
-	uint32_t b[K / 2][N];
-};
 
 struct Rows {
 	uint32_t words[WARP_SIZE][CHUNK_BYTES / sizeof(uint32_t)];
@@ -79,45 +66,33 @@ inline void unpack(float (&out)[2][K / 2][COLUMNS], const uint32_t (&in)[K / 2][
 
 /* Products of 16-bit values are exact in F32, so a fused multiply-add gives the same bits as a separate one. */
 template <class Type>
-__attribute__((always_inline)) inline void multiply(Mailbox &box)
+__attribute__((always_inline)) inline void multiply(float (&product)[N][M], const Operands &operands)
 {
 	alignas(Floats) float a[2][K / 2][M], b[2][K / 2][N];
 	float sum[N][M] = {};
 
-	unpack<Type>(a, box.operands.a);
-	unpack<Type>(b, box.operands.b);
+	unpack<Type>(a, operands.a);
+	unpack<Type>(b, operands.b);
 	for (unsigned k = 0; k < K; k++)
 #pragma GCC unroll 8
 		for (unsigned n = 0; n < N; n++)
 #pragma omp simd
 			for (unsigned m = 0; m < M; m++)
 				sum[n][m] += a[k % 2][k / 2][m] * b[k % 2][k / 2][n];
-	memcpy(box.product, sum, sizeof sum);
+	memcpy(product, sum, sizeof sum);
 }
 
-VECTORISED void product_bf16(Mailbox &box)
-{
-	multiply<Bf16>(box);
-}
-
-VECTORISED void product_f16(Mailbox &box)
-{
-	multiply<F16>(box);
-}
-
-template <void (*PRODUCT)(Mailbox &)>
+template <auto PRODUCT>
 inline void mma(const char *name, float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line)
 {
 	Mailbox &box = mailboxes[this_warp()];
 	const size_t group = this_lane() / QUAD, pair = this_lane() % QUAD;
 
-	for (size_t r = 0; r < 4; r++)
-		box.operands.a[pair + r / 2 * QUAD][group + r % 2 * (M / 2)] = a[r];
+	place_a(box.operands, a);
 	box.operands.b[pair][group] = b0;
 	box.operands.b[pair + QUAD][group] = b1;
-	meet_warp(name, line, [&] { PRODUCT(box); });
-	for (size_t r = 0; r < 4; r++)
-		d[r] += box.product[2 * pair + r % 2][group + r / 2 * (M / 2)];
+	meet_warp(name, line, [&] { PRODUCT(box.product, box.operands); });
+	add_product(d, box.product);
 }
 
 void require_all_lanes(uint32_t mask)
@@ -148,7 +123,22 @@ uint32_t exact_fma_of_high_halves(uint32_t a, uint32_t b, uint32_t c)
 	return word;
 }
 
+VECTORISED void vector_product(float (&product)[N][M], const Operands &operands, bool f16)
+{
+	f16 ? multiply<F16>(product, operands) : multiply<Bf16>(product, operands);
+}
+
 } // namespace
+
+void product_bf16(float (&product)[N][M], const Operands &operands)
+{
+	vector_product(product, operands, false);
+}
+
+void product_f16(float (&product)[N][M], const Operands &operands)
+{
+	vector_product(product, operands, true);
+}
 
 uint32_t exact_fma_bf16x2(uint32_t a, uint32_t b, uint32_t c)
 {
@@ -158,7 +148,11 @@ uint32_t exact_fma_bf16x2(uint32_t a, uint32_t b, uint32_t c)
 void sync_warp(uint32_t mask, int line)
 {
 	require_all_lanes(mask);
-	meet_warp("__syncwarp", line, [] { block.warps[this_warp()].synced_at = ++block.clock; });
+	meet_warp("__syncwarp", line, [] {
+		block.warps[this_warp()].synced_at = ++block.clock;
+		if (block.in_groups)
+			order_meet(this_warp() * WARP_SIZE, WARP_SIZE);
+	});
 }
 
 const uint64_t *exchange(uint32_t mask, uint64_t value, int line)

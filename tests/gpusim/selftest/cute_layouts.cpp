@@ -13,6 +13,8 @@
 extern "C" {
 #include "kernels/cuda/pack.h"
 }
+#include "kernels/cuda/descriptor.h"
+#include "tests/gpusim/emulator/device.h"
 #include "tests/gpusim/selftest/fragments.h"
 #include "tests/gpusim/selftest/harness.h"
 
@@ -145,6 +147,73 @@ START_TEST(packed_tiles_are_wgmma_s_k_major_sw128)
 }
 END_TEST
 
+/* CuTe can find an address in shared memory only on a GPU, and prints an error here. So the start is put in afterwards.
+ */
+template <class Tensor>
+uint64_t descriptor_by_cute(const Tensor &tile, int step, uint32_t address)
+{
+	using namespace cute;
+	GmmaDescriptor descriptor = GMMA::make_gmma_desc<GMMA::Major::K>(
+		local_tile(tile, make_shape(size<0>(tile), Int<K>{}), make_coord(0, step)));
+
+	descriptor.bitfield.start_address_ = address >> 4;
+	ck_assert_uint_eq(SWIZZLED_DESCRIPTOR(address), descriptor.desc_);
+	return descriptor;
+}
+
+template <class Value>
+void check_wgmma(int step, bool from_registers)
+{
+	constexpr int ROWS = 64, THREADS = 128;
+	alignas(1024) static Value shared[WGMMA_SHARED_BYTES / sizeof(Value)];
+	auto tile_at = [](Value *at, auto rows) {
+		return cute::make_tensor(cute::make_smem_ptr(at),
+					 cute::tile_to_shape(cute::GMMA::Layout_K_SW128_Atom<Value>{},
+							     cute::make_shape(rows, cute::Int<PACK_TILE>{})));
+	};
+	auto a = tile_at(shared, cute::Int<ROWS>{});
+	auto b = tile_at(shared + ROWS * PACK_TILE, cute::Int<WGMMA_N>{});
+	const uint32_t start = gpusim::shared_address_of(gpusim::shared_base()) + step * K * sizeof(Value);
+	std::vector<WgmmaLane> lanes(THREADS);
+	gpusim::Random random{ 2 };
+
+	std::generate(std::begin(shared), std::end(shared), [&] { return Value(float(random.below(129)) - 64); });
+	for (int thread = 0; thread < THREADS; thread++) {
+		for (int v = 0; v < 8; v++) {
+			const int at = cute::GMMA::ALayout_64x16{}(thread, v);
+			lanes[thread].a[v / 2] |= uint32_t{ a(at % ROWS, step * K + at / ROWS).raw() } << v % 2 * 16;
+		}
+		for (int v = 0; v < int{ WGMMA_N } / 2; v++)
+			lanes[thread].d[v / 4][v % 4] = float(thread + v);
+	}
+
+	const WgmmaArgs args = { lanes.data(), shared, from_registers ? 0 : descriptor_by_cute(a, step, start),
+				 descriptor_by_cute(b, step, start + ROWS * PACK_ROW_BYTES),
+				 std::is_same_v<Value, cute::half_t> };
+	gpusim::AddressSpace memory({ range_of(lanes) });
+	gpusim::Outcome outcome =
+		run({ gpusim::find_kernel("one_wgmma"), &args, 1, THREADS, sizeof shared, 1 }, memory);
+	ck_assert_msg(outcome.fault == gpusim::Fault::NONE, "%s", outcome.report.c_str());
+
+	for (int thread = 0; thread < THREADS; thread++) {
+		for (int v = 0; v < int{ WGMMA_N } / 2; v++) {
+			const int at = cute::GMMA::CLayout_64xN<WGMMA_N>{}(thread, v);
+			auto sum = float(thread + v);
+			for (int k = step * K; k < (step + 1) * K; k++)
+				sum += float(a(at % ROWS, k)) * float(b(at / ROWS, k));
+			if (lanes[thread].d[v / 4][v % 4] != sum)
+				ck_abort_msg("row %d, column %d is wrong", at % ROWS, at / ROWS);
+		}
+	}
+}
+
+START_TEST(wgmma_at_each_step_of_a_tile)
+{
+	check_wgmma<cute::bfloat16_t>(_i / 2, _i % 2);
+	check_wgmma<cute::half_t>(_i / 2, _i % 2);
+}
+END_TEST
+
 } // namespace
 
 int main()
@@ -155,5 +224,6 @@ int main()
 	tcase_add_test(tests, mma_f16);
 	tcase_add_test(tests, ldmatrix_x4);
 	tcase_add_test(tests, packed_tiles_are_wgmma_s_k_major_sw128);
+	tcase_add_loop_test(tests, wgmma_at_each_step_of_a_tile, 0, 2 * PACK_TILE / K);
 	return run_tests("CuTe layouts", tests);
 }

@@ -1,4 +1,4 @@
-#include <ptx.cuh>
+#include <ptx_sm90.cuh>
 
 #include "tests/gpusim/selftest/fragments.h"
 
@@ -21,5 +21,29 @@ extern "C" __global__ void one_ldmatrix(LdmatrixArgs args)
 	memcpy(row, lane.row, sizeof lane.row);
 	__syncwarp();
 	ldmatrix_x4(lane.loaded, shared_address(row));
+	args.lanes[threadIdx.x] = lane;
+}
+
+extern "C" __global__ void one_wgmma(WgmmaArgs args)
+{
+	WgmmaLane lane = args.lanes[threadIdx.x];
+
+	if (threadIdx.x == 0) {
+		fence_proxy_async(); /* so that the write is checked */
+		memcpy(shared_memory(), args.shared, WGMMA_SHARED_BYTES);
+		fence_proxy_async();
+	}
+	__syncthreads();
+	wgmma_fence();
+	if (args.a && args.f16)
+		wgmma_f16(lane.d, args.a, args.b);
+	else if (args.a)
+		wgmma_bf16(lane.d, args.a, args.b);
+	else if (args.f16)
+		wgmma_f16(lane.d, lane.a, args.b);
+	else
+		wgmma_bf16(lane.d, lane.a, args.b);
+	wgmma_commit();
+	wgmma_wait<0>();
 	args.lanes[threadIdx.x] = lane;
 }

@@ -23,3 +23,17 @@ struct alignas(16) LdmatrixLane {
 struct LdmatrixArgs {
 	LdmatrixLane *lanes;
 };
+
+constexpr unsigned WGMMA_N = 32, WGMMA_SHARED_BYTES = (64 + WGMMA_N) * 128;
+
+struct WgmmaLane {
+	uint32_t a[4];
+	float d[WGMMA_N / 8][4];
+};
+
+struct WgmmaArgs {
+	WgmmaLane *lanes;
+	const void *shared;
+	uint64_t a, b; /* descriptors; without the first, A comes from the lanes */
+	bool f16;
+};

@@ -1,6 +1,7 @@
 selftest_dep = declare_dependency(
   link_whole: static_library(
-    'selftest_kernels', gpusim_wrap.process('fragments.cu', 'planted.cu'), kwargs: gpusim_kernel_options,
+    'selftest_kernels', gpusim_wrap.process('fragments.cu', 'pipeline.cu', 'planted.cu'),
+    kwargs: gpusim_kernel_options,
   ),
   link_with: gpusim_emulator,
   include_directories: root_inc,
@@ -9,6 +10,11 @@ selftest_dep = declare_dependency(
 
 test(
   'gpusim emulator', executable('emulator_test', 'emulator_test.cpp', dependencies: selftest_dep),
+  suite: 'cuda', timeout: 300,
+)
+
+test(
+  'gpusim pipelines', executable('pipeline_test', 'pipeline_test.cpp', dependencies: selftest_dep),
   suite: 'cuda', timeout: 300,
 )
 

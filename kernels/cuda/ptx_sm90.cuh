@@ -1,0 +1,154 @@
+/* The inline PTX that needs sm_90a. Kernels include it as <ptx_sm90.cuh>. Addresses are of shared memory unless they
+ * are pointers. */
+#pragma once
+
+#include <ptx.cuh>
+
+/* ---- Barriers ---- */
+
+/* Waits for `threads` threads that name the same barrier, from 1 to 15. */
+template <int ID>
+DEVICE void named_barrier(uint32_t threads)
+{
+	asm volatile("bar.sync %0, %1;" ::"n"(ID), "r"(threads) : "memory");
+}
+
+/* An mbarrier is 8 bytes. Its phase ends once it has had so many arrivals, and all the bytes that it was to expect. */
+DEVICE void mbarrier_init(uint32_t barrier, uint32_t arrivals)
+{
+	asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void mbarrier_arrive(uint32_t barrier)
+{
+	asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void mbarrier_arrive_expecting(uint32_t barrier, uint32_t bytes)
+{
+	asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+/* Arrives once all of this thread's cp.async copies so far have landed, and returns at once. */
+DEVICE void mbarrier_arrive_after_copies(uint32_t barrier)
+{
+	asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/* Waits until the phase of that parity is over. The first has parity 0, so a wait for 1 passes at the start. */
+DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity)
+{
+	asm volatile("{\n"
+		     ".reg .pred over;\n"
+		     "again:\n"
+		     "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+		     "@!over bra again;\n"
+		     "}" ::"r"(barrier),
+		     "r"(parity)
+		     : "memory");
+}
+
+/* ---- The async proxy, through which bulk copies and wgmma reach shared memory ---- */
+
+/* They see what was written in another way only if this lies between. */
+DEVICE void fence_proxy_async()
+{
+	asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* Counts the bytes against the barrier as they land. They and both addresses are multiples of 16. */
+DEVICE void bulk_copy(uint32_t shared, const void *global, uint32_t bytes, uint32_t barrier)
+{
+	asm volatile(
+		"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
+		"l"(global), "r"(bytes), "r"(barrier)
+		: "memory");
+}
+
+/* ---- Warpgroups ---- */
+
+template <int REGISTERS>
+DEVICE void give_up_registers()
+{
+	asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+DEVICE void claim_registers()
+{
+	asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+/* Comes between other uses of registers and a wgmma that takes them. */
+DEVICE void wgmma_fence()
+{
+	asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE void wgmma_commit()
+{
+	asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/* Waits until at most PENDING of this warp's committed groups are unfinished. */
+template <int PENDING>
+DEVICE void wgmma_wait()
+{
+	asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Keeps the compiler from moving uses of the sums past a fence or a wait. */
+template <int BLOCKS>
+DEVICE void wgmma_pin(float (&d)[BLOCKS][4])
+{
+#pragma unroll
+	for (int i = 0; i < BLOCKS * 4; i++)
+		asm volatile("" : "+f"(d[i / 4][i % 4])::"memory");
+}
+
+/* wgmma_bf16(d, a, b) and wgmma_f16() start d[64 x N] += a[64 x 16] * b[N x 16] for a warpgroup. b is a descriptor. So
+ * is a, or else it is the warp's 16 rows as for mma. d holds those rows too, as N / 8 results of mma. */
+
+/* clang-format off */
+#define SUMS_16(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3]), \
+	"+f"(d[(i) + 1][0]), "+f"(d[(i) + 1][1]), "+f"(d[(i) + 1][2]), "+f"(d[(i) + 1][3])
+#define SUMS_32(i) SUMS_16(i), SUMS_16((i) + 2)
+#define SUMS_64(i) SUMS_32(i), SUMS_32((i) + 4)
+#define SUMS_128(i) SUMS_64(i), SUMS_64((i) + 8)
+#define SUMS_192(i) SUMS_128(i), SUMS_64((i) + 16)
+
+#define TEN(tens) "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, " \
+	"%" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_32 TEN() "%10, %11, %12, %13, %14, %15"
+#define NAMES_64 TEN() TEN(1) TEN(2) "%30, %31"
+#define NAMES_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63"
+#define NAMES_192 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90, %91, %92, %93, %94, %95"
+
+#define WGMMA_HEAD(type, n) \
+	"wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type " {" NAMES_##n "}, "
+
+/* The inputs are numbered after the sums. The constants say: add to d, negate nothing, and transpose nothing. */
+#define WGMMA(type, n, i0, i1, i2, i3, i4) \
+	DEVICE void wgmma_##type(float (&d)[(n) / 8][4], uint64_t a, uint64_t b) \
+	{ \
+		asm volatile(WGMMA_HEAD(type, n) "%" #i0 ", %" #i1 ", 1, 1, 1, 0, 0;" : SUMS_##n(0) : "l"(a), "l"(b)); \
+	} \
+	DEVICE void wgmma_##type(float (&d)[(n) / 8][4], const uint32_t (&a)[4], uint64_t b) \
+	{ \
+		asm volatile(WGMMA_HEAD(type, n) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 0;" \
+			     : SUMS_##n(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+	}
+
+#define WGMMA_SIZES(type) \
+	WGMMA(type, 16, 8, 9, 10, 11, 12) \
+	WGMMA(type, 32, 16, 17, 18, 19, 20) \
+	WGMMA(type, 64, 32, 33, 34, 35, 36) \
+	WGMMA(type, 128, 64, 65, 66, 67, 68) \
+	WGMMA(type, 192, 96, 97, 98, 99, 100)
+
+#pragma nv_diag_suppress declared_but_not_referenced
+WGMMA_SIZES(bf16)
+WGMMA_SIZES(f16)
+#pragma nv_diag_default declared_but_not_referenced
+/* clang-format on */

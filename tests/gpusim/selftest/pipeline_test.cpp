@@ -1,0 +1,78 @@
+/* Every flaw of a warp-specialised pipeline must be caught under every schedule, and the sound one must pass. */
+#include <algorithm>
+#include <iterator>
+
+#include "tests/gpusim/selftest/harness.h"
+#include "tests/gpusim/selftest/pipeline.h"
+
+using namespace gpusim;
+
+namespace
+{
+
+/* Where the fault is NONE, a flaw must show as a wrong answer. */
+const struct Case {
+	Flaw flaw;
+	Fault fault;
+	const char *words;
+} cases[] = {
+	{ Flaw::NONE, Fault::NONE, "" },
+	{ Flaw::NO_BARRIER_AFTER_INIT, Fault::RACE, "barrier" },
+	{ Flaw::NO_FENCE_AFTER_INIT, Fault::RACE, "no fence.proxy.async" },
+	{ Flaw::NO_PROXY_FENCE, Fault::RACE, "no fence.proxy.async" },
+	{ Flaw::PROXY_FENCE_TOO_EARLY, Fault::RACE, "no fence.proxy.async" },
+	{ Flaw::NO_FULL_WAIT, Fault::RACE, "race on shared byte" },
+	{ Flaw::NO_EMPTY_WAIT, Fault::RACE, "" },
+	{ Flaw::WRONG_PARITY, Fault::DEADLOCK, "wait at an mbarrier" },
+	{ Flaw::ARRIVAL_BEFORE_COPIES, Fault::RACE, "a cp.async to it has not been waited for" },
+	{ Flaw::TOO_FEW_BYTES_EXPECTED, Fault::DEADLOCK, "wait at an mbarrier" },
+	{ Flaw::TOO_MANY_BYTES_EXPECTED, Fault::DEADLOCK, "wait at an mbarrier" },
+	{ Flaw::RELEASE_BEFORE_WGMMA_WAIT, Fault::RACE, "may still be reading it" },
+	{ Flaw::ONE_WARP_RELEASES, Fault::RACE, "race on shared byte" },
+	{ Flaw::NO_WGMMA_FENCE, Fault::RACE, "no wgmma.fence" },
+	{ Flaw::NO_WGMMA_COMMIT, Fault::RACE, "may still be reading it" },
+	{ Flaw::SUMS_WRITTEN_IN_FLIGHT, Fault::RACE, "sums were written" },
+	{ Flaw::SUMS_READ_IN_FLIGHT, Fault::NONE, "" },
+	{ Flaw::MATRIX_NOT_ALIGNED, Fault::MISALIGNED, "not in the first of eight rows" },
+	{ Flaw::BULK_PAST_END, Fault::OUT_OF_BOUNDS, "read of 8192 bytes" },
+	{ Flaw::NO_NAMED_BARRIER, Fault::RACE, "no barrier since" },
+	{ Flaw::BARRIER_OVERWRITTEN, Fault::RACE, "race on shared byte" },
+};
+
+/* A is all 1, and step s of B all 2^s. */
+START_TEST(flawed_pipeline)
+{
+	constexpr uint16_t ONE = 0x3f80, DOUBLING = 0x80;
+	const Case &c = cases[_i];
+	std::vector<uint16_t> a(PIPELINE_STEPS * A_BYTES / 2, ONE), b(PIPELINE_STEPS * B_BYTES / 2);
+
+	for (size_t i = 0; i < b.size(); i++)
+		b[i] = ONE + i / (B_BYTES / 2) * DOUBLING;
+	for (int run_number = 0; run_number < 12; run_number++) {
+		std::vector<float> sums(128);
+		const PipelineArgs args = { reinterpret_cast<uint8_t *>(a.data()),
+					    reinterpret_cast<uint8_t *>(b.data()), sums.data(), c.flaw };
+		AddressSpace memory({ range_of(a), range_of(b), range_of(sums) });
+		const Outcome outcome =
+			run({ find_kernel("flawed_pipeline"), &args, 1, PIPELINE_THREADS, PIPELINE_SHARED_BYTES,
+			      uint64_t(run_number), static_cast<Schedule>(run_number % 4) },
+			    memory);
+
+		ck_assert_msg(outcome.fault == c.fault && outcome.report.find(c.words) != std::string::npos,
+			      "run %d: %s", run_number, outcome.report.c_str());
+		if (c.fault == Fault::NONE)
+			ck_assert_int_eq(std::count(sums.begin(), sums.end(), 64 * ((1 << PIPELINE_STEPS) - 1)),
+					 c.flaw == Flaw::NONE ? 128 : 0);
+	}
+}
+END_TEST
+
+} // namespace
+
+int main()
+{
+	TCase *tests = tcase_create("all");
+
+	tcase_add_loop_test(tests, flawed_pipeline, 0, std::size(cases));
+	return run_tests("pipelines", tests);
+}
