@@ -63,6 +63,9 @@ static int plan_reload(struct order *order, const struct config *running, struct
 	int r = config_read(&order->config, running->argc, running->argv, err);
 	if (r < 0)
 		return r;
+	if (order->config.roster.count == 0 && running->roster.count) /* the file is more likely cut short than meant */
+		return error_set(err, -EINVAL, "%.300s names no model any more; to serve none, unload them or restart",
+				 running->file);
 	order->change.wanted = &order->config.roster;
 	order->change.former = &running->roster;
 	order->change.load.options = order->config.loading;

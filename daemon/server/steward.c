@@ -145,9 +145,9 @@ static void on_prepared(uv_work_t *work, int status)
 	struct steward *steward = container_of(work, struct steward, work);
 	struct server *server = steward->server;
 	struct order *order = steward->running;
-	const struct error *failure = order->error.code == 0		? NULL
-				      : order->error.code == -ECANCELED ? order->abort
-									: &order->error;
+	const struct error *failure = order->error.code == 0				? NULL
+				      : order->abort && order->error.code == -ECANCELED ? order->abort
+											: &order->error;
 
 	steward->running = NULL;
 	steward->busy = false;

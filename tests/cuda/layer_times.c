@@ -1,8 +1,8 @@
 /* Times the CUDA back end on tensors in GPU memory, beside published times for the same shapes.
  *
- *     layer_times [--tiny]
+ *     layer_times [--tiny] [TACTIC]
  *
- * --tiny runs a toy shape, which is all that the stand-in driver has time for. Either way the first row's output is
+ * --tiny runs toy shapes, which are all that the stand-in driver has time for. Either way the first row's output is
  * checked: against float64, and for having the same bits in every batch.
  */
 #include <math.h>
@@ -37,17 +37,30 @@ struct series {
 	uint32_t warm_up_runs, max_runs;
 };
 
-/* From ai-dynamo/aiconfigurator's moe_perf tables for the H100 SXM: BF16, balanced routing, the fastest of vLLM 0.24.0,
+static const struct random_format block_fp8 = { CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_DYNAMIC,
+						.rounding_group = 128 };
+static const struct random_format mxfp4 = { CODING_E2M1, SCALE_E8M0, 32 };
+
+#define IN(format) .formats = &(format), .n_formats = 1
+
+/* From ai-dynamo/aiconfigurator's moe_perf tables for the H100 SXM: balanced routing, the fastest of vLLM 0.24.0,
  * SGLang 0.5.14 and TensorRT-LLM 1.3.0rc20. */
 static const struct model published_models[] = {
-	{ "Qwen3-30B", { 2048, 768, 128, 8 }, { 45, 217, 422, 427, 471, 593, 1305 } },
-	{ "Qwen3-235B", { 4096, 1536, 128, 8 }, { 121, 800, 1563, 1595, 1705, 2011, 4109 } },
-	{ "Mixtral", { 4096, 14336, 8, 2 }, { 259, 956, 965, 1011, 1153, 1891, 7147 } },
+	{ "Qwen3-30B BF16", { 2048, 768, 128, 8 }, { 45, 217, 422, 427, 471, 593, 1305 } },
+	{ "Qwen3-30B FP8", { 2048, 768, 128, 8, IN(block_fp8) }, { 31, 128, 232, 243, 268, 419, 1325 } },
+	{ "gpt-oss-20b MXFP4", { 2880, 2880, 32, 4, IN(mxfp4) }, { 61, 197, 200, 222, 283, 773, 2894 } },
+	{ "Qwen3-235B BF16", { 4096, 1536, 128, 8 }, { 121, 800, 1563, 1595, 1705, 2011, 4109 } },
+	{ "Mixtral BF16", { 4096, 14336, 8, 2 }, { 259, 956, 965, 1011, 1153, 1891, 7147 } },
+};
+static const struct model tiny_models[] = {
+	{ "tiny BF16", { 96, 40, 4, 2 } },
+	{ "tiny FP8", { 128, 128, 2, 2, IN(block_fp8) } },
+	{ "tiny MXFP4", { 96, 64, 2, 2, IN(mxfp4) } },
 };
 static const struct series full = {
 	published_models, ARRAY_SIZE(published_models), { 1, 8, 32, 128, 512, 2048, 8192 }, WARM_UP_RUNS, MAX_RUNS,
 };
-static const struct series tiny = { &(const struct model){ "tiny", { 96, 40, 4, 2 } }, 1, { 1, 8, 40 }, 0, 1 };
+static const struct series tiny = { tiny_models, ARRAY_SIZE(tiny_models), { 1, 8, 40 }, 0, 1 };
 
 struct bench {
 	const struct series *series;
@@ -99,13 +112,30 @@ static uint16_t *random_bf16(size_t n, float deviation)
 static int read_pool(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
 		     struct error *err)
 {
-	(void)err;
+	const enum coding coding = matrix_quantization(stack, index)->coding;
+
 	for (size_t i = 0; i < n_rows; i++) {
 		size_t start = ((size_t)index * stack->rows + first_row + i) * stack->cols % POOL_VALUES;
+		const uint16_t *values = (const uint16_t *)stack->source + start;
 
-		memcpy((uint16_t *)out + i * stack->cols, (const uint16_t *)stack->source + start,
-		       stack->cols * sizeof(uint16_t));
+		if (coding == CODING_FLOAT) {
+			memcpy((uint16_t *)out + i * stack->cols, values, stack->cols * sizeof *values);
+			continue;
+		}
+		for (size_t col = 0; col < stack->cols; col++) /* low bits, and for FP8 the sign too: that is under 2 */
+			((uint8_t *)out)[i * stack->cols + col] =
+				coding == CODING_E2M1 ? values[col] & 0xf
+						      : (values[col] & 0x3f) | (values[col] >> 8 & 0x80);
 	}
+	return 0;
+}
+
+static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
+		       uint8_t *zeros, struct error *err)
+{
+	for (size_t i = 0; i < (size_t)n_rows * DIV_ROUND_UP(stack->cols, matrix_quantization(stack, index)->group);
+	     i++)
+		scales[i] = 0x1p-6f;
 	return 0;
 }
 
@@ -119,6 +149,7 @@ static void make_layer(struct bench *b, const struct random_layer_options *shape
 			      1 / sqrtf((float)shape->hidden));
 	for (size_t i = 0; i < ARRAY_SIZE(stacks); i++) {
 		stacks[i]->read = read_pool;
+		stacks[i]->read_scales = read_scales;
 		stacks[i]->source = b->pool + i;
 	}
 	must(b->backend->ops->load(b->backend, b->desc, &b->layer, &error));
@@ -240,11 +271,12 @@ static void time_batch(struct bench *b, const struct model *model, size_t index)
 	const uint32_t rows = b->series->rows[index], slots = rows * shape->top_k,
 		       published = model->published_us[index];
 	const double weights_per_expert = 3.0 * shape->hidden * shape->width;
-	const double bytes = weights_per_expert * sizeof(uint16_t) * MIN(slots, shape->experts);
+	const double bits = !shape->n_formats ? 16 : shape->formats->coding == CODING_E4M3 ? 8 : 4;
+	const double bytes = weights_per_expert * bits / 8 * MIN(slots, shape->experts);
 	const double layer_us = median_us(b, OP_LAYER, rows), us = median_us(b, OP_EXPERTS, rows);
 
 	check_first_row(b, rows);
-	printf("%-11s %6u %10.1f %11.1f %6.2f %7.1f", model->name, rows, layer_us, us, bytes / us / 1e6,
+	printf("%-17s %6u %10.1f %11.1f %6.2f %7.1f", model->name, rows, layer_us, us, bytes / us / 1e6,
 	       2 * weights_per_expert * slots / us / 1e6);
 	if (published)
 		printf(" %13u %6.2f", published, us / published);
@@ -287,12 +319,12 @@ int main(int argc, char **argv)
 	b.stream = container_of(b.backend, struct gpu_backend, base)->gpu.side_stream;
 
 	printf("%s\n"
-	       "Median time of one call to the back end, launches and the final wait included; no socket. BF16.\n"
+	       "Median time of one call to the back end, launches and the final wait included; no socket.\n"
 	       "layer: with the router, on random input. experts: given balanced routing; the rates are for this.\n"
 	       "published: the best engine on an H100 SXM, as a replayed graph from the logits on; ratio is ours over "
 	       "it.\n\n",
 	       b.backend->description);
-	printf("%-11s %6s %10s %11s %6s %7s %13s %6s\n", "shape", "tokens", "layer us", "experts us", "TB/s", "TFLOPS",
+	printf("%-17s %6s %10s %11s %6s %7s %13s %6s\n", "shape", "tokens", "layer us", "experts us", "TB/s", "TFLOPS",
 	       "published us", "ratio");
 	for (size_t i = 0; i < b.series->n_models; i++)
 		time_model(&b, &b.series->models[i], options.max_rows);

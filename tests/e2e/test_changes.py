@@ -196,6 +196,8 @@ def test_a_reload_that_fails_changes_nothing(socket, model, other, tmp_path, las
         config.write_text(f"model = {other}\n{last}\n")
         assert text in run(MOECTL, "reload", status=1)
         assert served() == {"tiny": []}
+        config.write_text("")
+        assert "names no model any more" in run(MOECTL, "reload", status=1)
         config.write_text(f"model = {other}\n")
         daemon.send_signal(signal.SIGHUP)
         eventually(lambda: served() == {"other": []})

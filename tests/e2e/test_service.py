@@ -42,6 +42,14 @@ class Manager:
         self.socket.settimeout(60)
         return self.seen[before:]
 
+    def drain_until(self, condition):
+        eventually(lambda: (self.drain(), condition())[1])
+
+    def output_of(self, *words):
+        with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
+            self.drain_until(lambda: process.poll() is not None)
+            return process.stdout.read()
+
 
 @pytest.fixture
 def manager(socket):
@@ -93,7 +101,7 @@ def test_a_stop_during_the_load_is_clean(manager, socket, tmp_path):
     with started(manager, MOED, "--device", "cpu", "--model", long) as daemon:
         manager.until("STATUS")
         daemon.terminate()
-        eventually(lambda: (manager.drain(), daemon.poll())[1] is not None)
+        manager.drain_until(lambda: daemon.poll() is not None)
         assert daemon.returncode == 0
     assert not any("READY" in message for message in manager.seen)
     assert not socket.exists()
@@ -148,7 +156,7 @@ def test_the_watchdog_is_fed_while_the_engine_is_idle_or_busy(manager, socket, m
             manager.until("WATCHDOG")
         with subprocess.Popen([MOECTL, "bench", "--clients", "4", "--seconds", "600"], start_new_session=True) as bench:
             try:
-                eventually(lambda: manager.drain() and json.loads(run(MOECTL, "stats", "--json"))["batches"])
+                eventually(lambda: json.loads(manager.output_of(MOECTL, "stats", "--json"))["batches"])
                 for _ in range(10):
                     manager.until("WATCHDOG")
             finally:
@@ -173,7 +181,7 @@ def test_the_watchdog_starves_when_the_driver_hangs(manager, socket, model, tmp_
         manager.until("WATCHDOG")
         trigger.touch()
         with started(manager, MOECTL, "run", "--layer", 0, tmp_path / "in", tmp_path / "out"):
-            eventually(lambda: (manager.drain(), complaints())[1])
+            manager.drain_until(complaints)
             manager.drain()
             eventually(lambda: complaints() >= 10)
             run(MOECTL, "stats")
