@@ -291,7 +291,7 @@ DEVICE void hopper_gemm(const gemm_params &p)
 	extern "C" __global__ void __launch_bounds__(HOPPER_THREADS(consumers), HOPPER_BLOCKS(consumers))              \
 		moe_wgmma_##name##_##tokens(const gemm_params p)                                                       \
 	{                                                                                                              \
-		hopper_gemm<HopperShape<layout, tokens, consumers>>(p);                                                \
+		hopper_gemm<HopperShape<layout, tokens, (consumers)>>(p);                                              \
 	}
 HOPPER_KERNELS(X)
 #undef X

@@ -133,8 +133,7 @@ static int read_pool(const struct matrices *stack, uint32_t index, uint32_t firs
 static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
 		       uint8_t *zeros, struct error *err)
 {
-	for (size_t i = 0; i < (size_t)n_rows * DIV_ROUND_UP(stack->cols, matrix_quantization(stack, index)->group);
-	     i++)
+	for (size_t i = 0; i < (size_t)n_rows * DIV_ROUND_UP(stack->cols, stack->quantization[index].group); i++)
 		scales[i] = 0x1p-6f;
 	return 0;
 }
