@@ -40,6 +40,7 @@ moectl_sources = files(
   'moectl/document.c',
   'moectl/heat_map.c',
   'moectl/inspect.c',
+  'moectl/inspect_plan.c',
   'moectl/main.c',
   'moectl/run.c',
   'moectl/session.c',
@@ -51,13 +52,11 @@ moectl_sources = files(
   'moectl/synth_weights.c',
   'moectl/tables.c',
   'moectl/top.c',
+  'moectl/tune.c',
 )
 
 moectl = executable('moectl', moectl_sources,
-  dependencies: [
-    checkpoint_dep, common_dep, dependency('ncursesw'), json_dep, libmoe_dep, proto_dep,
-    have_cuda ? cuda_driver_dep : [],
-  ],
+  dependencies: [checkpoint_dep, common_dep, cuda_plan_dep, dependency('ncursesw'), json_dep, libmoe_dep, proto_dep],
   install: true,
   install_rpath: '$ORIGIN/..' / get_option('libdir'),
 )

@@ -28,17 +28,21 @@
 	X(ModuleUnload, 2000)                                                                                          \
 	X(ModuleGetFunction, 2000)                                                                                     \
 	X(FuncSetAttribute, 9000)                                                                                      \
+	X(FuncGetAttribute, 2020)                                                                                      \
+	X(LaunchKernelEx, 11060)                                                                                       \
 	X(LaunchKernel, 4000)                                                                                          \
 	X(StreamCreate, 2000)                                                                                          \
 	X(StreamDestroy, 4000)                                                                                         \
 	X(StreamSynchronize, 2000)                                                                                     \
 	X(StreamIsCapturing, 10000)                                                                                    \
+	X(StreamWaitEvent, 3020)                                                                                       \
 	X(StreamWaitValue32, 11070)                                                                                    \
 	X(EventCreate, 2000)                                                                                           \
 	X(EventDestroy, 4000)                                                                                          \
 	X(EventRecord, 2000)                                                                                           \
 	X(EventQuery, 2000)                                                                                            \
 	X(EventSynchronize, 2000)                                                                                      \
+	X(EventElapsedTime, 2000)                                                                                      \
 	X(MemGetInfo, 3020)                                                                                            \
 	X(MemAlloc, 3020)                                                                                              \
 	X(MemFree, 3020)                                                                                               \
@@ -51,6 +55,7 @@
 	X(MemHostGetDevicePointer, 3020)                                                                               \
 	X(MemcpyHtoDAsync, 3020)                                                                                       \
 	X(MemcpyDtoHAsync, 3020)                                                                                       \
+	X(MemcpyDtoDAsync, 3020)                                                                                       \
 	X(MemsetD8Async, 3020)                                                                                         \
 	X(IpcGetMemHandle, 4010)                                                                                       \
 	X(IpcOpenMemHandle, 11000)                                                                                     \

@@ -4,6 +4,7 @@
 
 #include "common/log.h"
 #include "daemon/catalog/change.h"
+#include "daemon/profiler/profiler.h"
 #include "daemon/server/server.h"
 
 #define EXIT_USAGE 2 /* for which the service is not restarted */
@@ -15,7 +16,7 @@ static int open_backend(const struct config *config, struct backend **ret, struc
 		.threads = config->threads,
 		.isa = *config->cpu_kernels ? config->cpu_kernels : NULL,
 		.ordinal = config->device.ordinal,
-		.tactic = *config->tactic ? config->tactic : NULL,
+		.tactic = config->tactic,
 	};
 
 	if (config->device.kind != DEVICE_CPU) {
@@ -127,6 +128,8 @@ int main(int argc, char **argv)
 	struct error err;
 	int status = EXIT_SUCCESS;
 
+	if (argc == 2 && strcmp(argv[1], PROFILER_CHILD_FLAG) == 0)
+		return profiler_child();
 	if (config_read(&config, argc, argv, &err) < 0)
 		status = EXIT_USAGE;
 	else if (run(&config, &err) < 0)

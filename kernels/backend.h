@@ -8,7 +8,7 @@
 
 #include <stddef.h>
 
-#include "kernels/layer.h"
+#include "kernels/tactic.h"
 
 #define BATCH_MAX_SEGMENTS 256
 #define IPC_HANDLE_SIZE 64
@@ -84,7 +84,7 @@ struct backend_options {
 	uint32_t threads;   /* CPU: 0 selects one per usable core */
 	const char *isa;    /* CPU: a kernel family by name; NULL selects the best that this machine runs */
 	uint32_t ordinal;   /* CUDA: which GPU */
-	const char *tactic; /* CUDA: a family of GEMM kernels by name; NULL selects the one that every GPU runs */
+	const char *tactic; /* CUDA: as for tactics_named(); NULL stands for mma-sync */
 };
 
 /* Back ends extend these. */
@@ -95,12 +95,15 @@ struct backend {
 	uint8_t uuid[DEVICE_UUID_SIZE]; /* of a GPU; otherwise zero */
 	uint32_t knee;	  /* about as many rows for one expert as take as long to compute as its weights do to read */
 	bool time_sliced; /* clients most likely use it too, and it runs one process at a time */
+	unsigned tactics; /* a bit for each that use_tactics() takes; 0 if there is no choice */
+	uint64_t driver;  /* where there is one, a hash that tells drivers apart */
 	uint64_t scratch_bytes; /* reserved on the device. It grows in load(), so do not read it meanwhile */
 };
 
 /* In bytes of the device's memory. All layers share one scratch, as large as the largest of them needs. */
 struct backend_need {
 	uint64_t weights, scratch;
+	uint64_t kind; /* layers of one kind run the same kernels on the same sizes, so one trial speaks for all */
 };
 
 struct backend_layer {
@@ -118,7 +121,7 @@ struct backend_event;
 struct backend_ops {
 	void (*close)(struct backend *backend);
 
-	/* These six may be called from any thread, during run() too, but only one at a time. */
+	/* These seven may be called from any thread, during run() too, but only one at a time. */
 	int (*free_memory)(struct backend *backend, uint64_t *ret, struct error *err);
 	/* Checks a layer and says what load() would take. Reads no matrix, and keeps nothing. */
 	int (*measure)(struct backend *backend, const struct layer_desc *desc, struct backend_need *ret,
@@ -127,7 +130,10 @@ struct backend_ops {
 	int (*load)(struct backend *backend, const struct layer_desc *desc, struct backend_layer **ret,
 		    struct error *err);
 	void (*unload)(struct backend *backend, struct backend_layer *layer);
-	/* Likewise for an adapter's part in a loaded layer. Unload it before the layer. */
+	/* A layer starts with TACTIC_MMA_SYNC, or the only tactic that the options allow. A failure changes nothing. */
+	int (*use_tactics)(struct backend *backend, struct backend_layer *layer, const struct tactic_choice *choice,
+			   struct error *err);
+	/* As load(), for an adapter's part in a loaded layer. Unload it before the layer. */
 	int (*load_adapter)(struct backend *backend, const struct backend_layer *layer, const struct adapter_desc *desc,
 			    struct backend_adapter **ret, struct error *err);
 	void (*unload_adapter)(struct backend *backend, struct backend_adapter *adapter);

@@ -1,5 +1,5 @@
 layer_check_dep = declare_dependency(
-  link_with: static_library('layer_check', 'check.c', dependencies: common_dep),
+  link_with: static_library('layer_check', 'check.c', 'tactic.c', dependencies: common_dep),
   dependencies: common_dep,
 )
 

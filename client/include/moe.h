@@ -182,6 +182,10 @@ int moe_unload(struct moe_client *client, const struct moe_source *source, char 
 /* Has the daemon read its options again, as SIGHUP does. */
 int moe_reload(struct moe_client *client, char **ret, struct moe_error *err);
 
+/* Has the daemon try its GPU tactics on a model, or with NULL on all of them, and use the best. *ret is what
+ * `moectl tune --json` prints. Returns -ENOTSUP if it has no choice of tactics. */
+int moe_tune(struct moe_client *client, const char *model, char **ret, struct moe_error *err);
+
 /* ---- Buffers ----
  * Making one is slow next to a request: make a few and reuse them. The CUDA kinds need a daemon on a GPU that this
  * process can see, and otherwise fail with -ENOTSUP or -ENODEV. */

@@ -55,3 +55,11 @@ int moe_reload(struct moe_client *client, char **ret, struct moe_error *err)
 {
 	return order(client, COMMAND(RELOAD, reload, &(Moe__Reload)MOE__RELOAD__INIT), ret, as_error(err));
 }
+
+int moe_tune(struct moe_client *client, const char *model, char **ret, struct moe_error *err)
+{
+	Moe__Tune message = MOE__TUNE__INIT;
+
+	message.model = model ? (char *)model : message.model;
+	return order(client, COMMAND(TUNE, tune, &message), ret, as_error(err));
+}

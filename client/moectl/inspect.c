@@ -1,15 +1,20 @@
 /* moectl inspect: what a daemon would make of a checkpoint, from its config and its tensor headers. */
 #include <stdio.h>
 
+#include "client/moectl/inspect_plan.h"
 #include "client/moectl/moectl.h"
 #include "common/json.h"
 #include "daemon/checkpoint/adapter.h"
 
 static const char *adapter_name;
-static bool as_json;
+static bool as_json, with_plan;
+static long max_batch_tokens = 4096;
 
 static const struct flag flags[] = {
 	{ "adapter", "DIR", "also check a LoRA adapter against it", .text = &adapter_name },
+	{ "plan", NULL, "also show the tiles, pipelines and waves that a GPU would use", .on = &with_plan },
+	{ "max-batch-tokens", "N", "as the daemon is given it, for the plan (default 4096)",
+	  .integer = &max_batch_tokens, .min = 1, .max = 1 << 24 },
 	{ "json", NULL, "print JSON", .on = &as_json },
 	{ NULL },
 };
@@ -110,6 +115,8 @@ static void print_model(const json_object *root)
 	if (adapter)
 		printf("The adapter: rank %s, %.1f MB for experts, fingerprint %s\n", cell(adapter, "rank"),
 		       megabytes(adapter, "disk_bytes"), cell(adapter, "fingerprint"));
+	if (with_plan)
+		print_plan(json_object_object_get(root, "plan"));
 }
 
 static int run(const struct globals *globals, char **operands, struct error *err)
@@ -123,6 +130,8 @@ static int run(const struct globals *globals, char **operands, struct error *err
 	r = add_model(root, checkpoint, err);
 	if (r == 0 && adapter_name)
 		r = add_adapter(root, checkpoint, err);
+	if (r == 0 && with_plan)
+		r = add_plan(json_add(root, "plan", json_object_new_object()), checkpoint, max_batch_tokens, err);
 	if (r == 0 && as_json)
 		puts(json_object_to_json_string_ext(root, JSON_FLAGS));
 	else if (r == 0)

@@ -14,8 +14,8 @@
 
 static const struct command *const commands[] = {
 	&wait_command,	  &doctor_command, &stats_command,  &top_command,    &models_command,
-	&clients_command, &load_command,   &unload_command, &reload_command, &inspect_command,
-	&run_command,	  &bench_command,  &synth_command,
+	&clients_command, &load_command,   &unload_command, &reload_command, &tune_command,
+	&inspect_command, &run_command,	   &bench_command,  &synth_command,
 };
 
 static struct globals globals;

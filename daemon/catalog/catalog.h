@@ -22,6 +22,8 @@ struct layer {
 
 	struct backend *backend;
 	struct backend_layer *weights;
+	uint64_t kind;		      /* as in struct backend_need */
+	struct tactic_choice tactics; /* if the back end has a choice. Only loads and tunings touch it */
 	struct sched_queue queue;
 	struct layer_meter meter;
 };

@@ -5,6 +5,7 @@
 
 #include "common/log.h"
 #include "common/util.h"
+#include "daemon/catalog/tuning.h"
 #include "daemon/checkpoint/adapter.h"
 #include "daemon/checkpoint/stamp.h"
 
@@ -48,8 +49,7 @@ void load_close(struct load *load)
 	TAILQ_INIT(&load->opened);
 }
 
-/* Also the place where a load can be stopped. */
-__attribute__((format(printf, 3, 4))) static int report(struct load *load, struct error *err, const char *format, ...)
+int load_report(struct load *load, struct error *err, const char *format, ...)
 {
 	char text[512];
 	va_list args;
@@ -126,11 +126,10 @@ typedef int layer_user(struct load *load, struct layer *layer, const struct chec
 static int with_layer(struct load *load, const struct opened *opened, struct layer *layer, layer_user *use,
 		      struct error *err)
 {
-	enum layer_mode mode =
-		load->options.activations == ACTIVATIONS_EXACT ? LAYER_EXACT : LAYER_QUANTIZED_ACTIVATIONS;
 	struct checkpoint_layer *source;
 
-	int r = checkpoint_layer_open_as(opened->checkpoint, layer->number, mode, &source, err);
+	int r = checkpoint_layer_open_as(opened->checkpoint, layer->number, layer_mode_of(&load->options), &source,
+					 err);
 	if (r == 0) {
 		r = use(load, layer, source, err);
 		checkpoint_layer_close(source);
@@ -146,6 +145,7 @@ static int measure_layer(struct load *load, struct layer *layer, const struct ch
 	struct backend_need need = { source->resident_bytes };
 
 	int r = load->backend ? load->backend->ops->measure(load->backend, &source->desc, &need, err) : 0;
+	layer->kind = need.kind;
 	load->need.weights += need.weights;
 	load->need.scratch = MAX(load->need.scratch, need.scratch);
 	return r;
@@ -169,7 +169,7 @@ static int open_model(struct load *load, const struct source *source, struct err
 	model->config = *checkpoint_config(opened->checkpoint);
 	r = select_layers(load, model, err);
 	for (size_t i = 0; r == 0 && i < model->n_layers; i++) {
-		r = report(load, err, "Checking %s: layer %zu of %zu", source->name, i + 1, model->n_layers);
+		r = load_report(load, err, "Checking %s: layer %zu of %zu", source->name, i + 1, model->n_layers);
 		if (r == 0)
 			r = with_layer(load, opened, &model->layers[i], measure_layer, err);
 	}
@@ -196,9 +196,12 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 	layer->rounds_activations = matrix_quantization(&desc->routed.up, 0)->rounding.kind != ROUNDING_NONE;
 	layer->fingerprint = source->fingerprint;
 
-	if (!layer_meter_init(&layer->meter, layer_footprint(desc), layer->experts, load->recent_ns))
+	if (!layer_meter_init(&layer->meter, layer_footprint(desc), layer->experts,
+			      load->config->recent_ms * NS_PER_MS))
 		return error_no_memory(err);
-	return layer->backend->ops->load(layer->backend, desc, &layer->weights, err);
+
+	int r = layer->backend->ops->load(layer->backend, desc, &layer->weights, err);
+	return r < 0 ? r : tuning_apply(layer, err);
 }
 
 static int fill_model(struct load *load, const struct opened *opened, struct error *err)
@@ -210,7 +213,7 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 	log_info("%s: loading %zu of %u MoE layers (%s)", name, model->n_layers, model->config.layers.n_moe,
 		 model->config.model_type);
 	for (size_t i = 0; i < model->n_layers; i++) {
-		int r = report(load, err, "Loading %s: layer %zu of %zu", name, i + 1, model->n_layers);
+		int r = load_report(load, err, "Loading %s: layer %zu of %zu", name, i + 1, model->n_layers);
 		if (r == 0)
 			r = with_layer(load, opened, &model->layers[i], fill_layer, err);
 		if (r < 0)
@@ -244,7 +247,7 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 	adapter->model = opened->model = model;
 	TAILQ_INSERT_TAIL(&load->stock.adapters, adapter, link);
 
-	int r = report(load, err, "Checking the adapter %s", source->name);
+	int r = load_report(load, err, "Checking the adapter %s", source->name);
 	if (r == 0)
 		r = adapter_open(&model->config, source->folder, &opened->updates, err);
 	if (r != 0)
@@ -281,7 +284,8 @@ static int fill_adapter(struct load *load, const struct opened *opened, struct e
 	const char *name = adapter->held.source.name;
 
 	for (size_t i = 0; i < model->n_layers; i++) {
-		int r = report(load, err, "Loading the adapter %s: layer %zu of %zu", name, i + 1, model->n_layers);
+		int r = load_report(load, err, "Loading the adapter %s: layer %zu of %zu", name, i + 1,
+				    model->n_layers);
 		if (r == 0)
 			r = adapter_read_layer(opened->updates, model->layers[i].number, fill_part,
 					       &(struct part_of_adapter){ &model->layers[i], &adapter->parts[i] }, err);
@@ -323,7 +327,12 @@ static int check_fit(const struct load *load, struct error *err)
 int load_fill(struct load *load, struct error *err)
 {
 	int r = TAILQ_EMPTY(&load->opened) ? 0 : check_fit(load, err);
+	struct model *model;
 
+	/* First, while the memory is free. */
+	TAILQ_FOREACH (model, &load->stock.models, link)
+		if (r == 0)
+			r = tuning_choose(load, model, err);
 	for (const struct opened *opened = TAILQ_FIRST(&load->opened); opened && r == 0;
 	     opened = TAILQ_NEXT(opened, link))
 		r = blame(opened->model->held.source.name, opened->adapter ? opened->adapter->held.source.name : NULL,

@@ -5,11 +5,13 @@
 #include <stdatomic.h>
 
 #include "daemon/catalog/catalog.h"
+#include "daemon/checkpoint/checkpoint.h"
 
 struct load {
 	struct backend *backend; /* NULL if the files are only to be checked */
 	struct load_options options;
-	uint64_t recent_ns;
+	const struct config *config;	      /* for the options that only a restart changes */
+	bool may_profile;		      /* never unasked beside clients, whose batches it would slow */
 	void (*report)(const char *progress); /* at least once a layer; or NULL */
 	atomic_bool cancelled;
 
@@ -20,6 +22,14 @@ struct load {
 
 /* Set the fields before `cancelled` next. */
 void load_init(struct load *load, struct backend *backend);
+
+/* Also the place where a load can be stopped. */
+__attribute__((format(printf, 3, 4))) int load_report(struct load *load, struct error *err, const char *format, ...);
+
+static inline enum layer_mode layer_mode_of(const struct load_options *options)
+{
+	return options->activations == ACTIVATIONS_EXACT ? LAYER_EXACT : LAYER_QUANTIZED_ACTIVATIONS;
+}
 
 /* These read and check the headers. */
 int load_add_model(struct load *load, const struct source *source, struct error *err);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/hash.h"
 #include "common/util.h"
 #include "daemon/checkpoint/fingerprint.h"
 #include "daemon/checkpoint/hub.h"
@@ -82,8 +83,7 @@ static void summarize(struct open_adapter *open, const struct layer_updates *lay
 		uint32_t count = i < N_UPDATES / 2 ? open->model->layer.routed.count : 1;
 
 		if (update->rank)
-			adapter->fingerprint =
-				fingerprint_add(adapter->fingerprint, update->factor, count * sizeof(float));
+			adapter->fingerprint = hash_add(adapter->fingerprint, update->factor, count * sizeof(float));
 	}
 	adapter->rank = MAX(adapter->rank, largest_rank(&layer->desc));
 }

@@ -3,31 +3,17 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
+#include "common/hash.h"
 #include "common/util.h"
-
-#define FNV_BASIS UINT64_C(0xcbf29ce484222325)
-#define FNV_PRIME UINT64_C(0x100000001b3)
 
 #define SAMPLES 64 /* for each of the two kinds of tensor */
 #define SAMPLE_BYTES 32
 #define TENSOR_STEP UINT64_C(1000003)		 /* a prime above any count, so no tensor comes up twice in a round */
 #define OFFSET_STEP UINT64_C(0x9e3779b97f4a7c15) /* scatters the samples, whatever the period of the layout */
 
-static void mix(uint64_t *hash, const void *data, size_t size)
-{
-	for (size_t i = 0; i < size; i++)
-		*hash = (*hash ^ ((const uint8_t *)data)[i]) * FNV_PRIME;
-}
-
 static void mix_text(uint64_t *hash, const char *text)
 {
-	mix(hash, text, strlen(text) + 1);
-}
-
-uint64_t fingerprint_add(uint64_t fingerprint, const void *data, size_t size)
-{
-	mix(&fingerprint, data, size);
-	return fingerprint;
+	*hash = hash_add(*hash, text, strlen(text) + 1);
 }
 
 static int mix_samples(uint64_t *hash, const struct tensor **tensors, size_t count, struct error *err)
@@ -41,7 +27,7 @@ static int mix_samples(uint64_t *hash, const struct tensor **tensors, size_t cou
 		int r = file_read(tensor->file, tensor->offset + offset, size, sample, err);
 		if (r < 0)
 			return r;
-		mix(hash, sample, size);
+		*hash = hash_add(*hash, sample, size);
 	}
 	return 0;
 }
@@ -58,7 +44,7 @@ int fingerprint(struct tensor_list tensors, size_t prefix_length, uint64_t *ret,
 
 	if (!kind)
 		return error_no_memory(err);
-	*ret = FNV_BASIS;
+	*ret = HASH_START;
 	for (size_t i = 0; i < tensors.count; i++) {
 		mix_text(ret, tensors.items[i]->name + prefix_length);
 		mix_text(ret, tensors.items[i]->type);

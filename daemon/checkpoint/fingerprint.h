@@ -6,5 +6,3 @@
 
 /* `tensors` is everything under a block, and `prefix_length` what to drop from their names. */
 int fingerprint(struct tensor_list tensors, size_t prefix_length, uint64_t *ret, struct error *err);
-
-uint64_t fingerprint_add(uint64_t fingerprint, const void *data, size_t size);

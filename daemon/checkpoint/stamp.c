@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "daemon/checkpoint/fingerprint.h"
+#include "common/hash.h"
 #include "daemon/checkpoint/hub.h"
 
 uint64_t folder_stamp(const char *name)
@@ -24,7 +24,7 @@ uint64_t folder_stamp(const char *name)
 			continue;
 
 		const uint64_t facts[] = { s.st_dev, s.st_ino, s.st_size, s.st_mtim.tv_sec, s.st_mtim.tv_nsec };
-		stamp += fingerprint_add(0, facts, sizeof facts); /* a sum, since the order is not fixed */
+		stamp += hash_add(0, facts, sizeof facts); /* a sum, since the order is not fixed */
 	}
 	closedir(dir);
 	return stamp;

@@ -48,8 +48,9 @@ struct config {
 	} device;
 	uint32_t threads;
 	char cpu_kernels[32], tactic[32];
+	char cache_dir[PATH_MAX];
 	uint32_t max_batch_tokens;
-	uint32_t input_timeout_ms, drain_timeout_ms, recent_ms;
+	uint32_t input_timeout_ms, drain_timeout_ms, tune_timeout_ms, recent_ms;
 	uint32_t max_host_buffer_mib, max_gpu_buffer_mib;
 	double load_balance_alpha;
 	uint32_t log_level; /* enum log_level */

@@ -3,7 +3,7 @@
 
 #include "daemon/config/config.h"
 
-#define N_SETTINGS 26
+#define N_SETTINGS 28
 
 struct assignment;
 

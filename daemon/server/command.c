@@ -223,6 +223,7 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 	case MOE__COMMAND__BODY_LOAD:
 	case MOE__COMMAND__BODY_UNLOAD:
 	case MOE__COMMAND__BODY_RELOAD:
+	case MOE__COMMAND__BODY_TUNE:
 		return steward_command(connection, command, err);
 	default:
 		return error_set(err, -EINVAL, "the command is empty");

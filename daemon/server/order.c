@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/json.h"
+#include "daemon/catalog/tuning.h"
 #include "daemon/server/service.h"
 
 struct order *order_new(enum order_kind kind, struct backend *backend)
@@ -24,6 +25,13 @@ void order_free(struct order *order)
 	free(order);
 }
 
+static int read_model(struct roster_entry *subject, const char *name, struct error *err)
+{
+	if ((size_t)snprintf(subject->model, sizeof subject->model, "%s", name) >= sizeof subject->model)
+		return error_set(err, -EINVAL, "a name has 1 to %d bytes", SOURCE_NAME_SIZE - 1);
+	return 0;
+}
+
 /* An unload has no folder, and a model without a name is named after its folder. */
 static int read_subject(struct roster_entry *subject, const Moe__Source *given, bool unload, struct error *err)
 {
@@ -32,23 +40,40 @@ static int read_subject(struct roster_entry *subject, const Moe__Source *given, 
 		return error_set(err, -EINVAL, "an unload takes names, and no folder");
 	if (unload && !subject->is_adapter && !*given->model)
 		return error_set(err, -EINVAL, "name the model or adapter to unload");
-	if ((size_t)snprintf(subject->model, sizeof subject->model, "%s", given->model) >= sizeof subject->model)
-		return error_set(err, -EINVAL, "a name has 1 to %d bytes", SOURCE_NAME_SIZE - 1);
+
+	int r = read_model(subject, given->model, err);
+	if (r < 0)
+		return r;
 	return source_init(&subject->source, subject->is_adapter ? given->adapter : given->model,
 			   unload ? "-" : given->folder, err);
 }
 
+static int read_command(struct order *order, const Moe__Command *command, struct error *err)
+{
+	switch (command->body_case) {
+	case MOE__COMMAND__BODY_LOAD:
+		order->kind = ORDER_LOAD;
+		return read_subject(&order->subject, command->load, false, err);
+	case MOE__COMMAND__BODY_UNLOAD:
+		order->kind = ORDER_UNLOAD;
+		return read_subject(&order->subject, command->unload, true, err);
+	case MOE__COMMAND__BODY_TUNE:
+		order->kind = ORDER_TUNE;
+		return read_model(&order->subject, command->tune->model, err);
+	default:
+		return 0;
+	}
+}
+
 int order_from_command(const Moe__Command *command, struct backend *backend, struct order **ret, struct error *err)
 {
-	bool load = command->body_case == MOE__COMMAND__BODY_LOAD,
-	     unload = command->body_case == MOE__COMMAND__BODY_UNLOAD;
-	struct order *order = order_new(load ? ORDER_LOAD : unload ? ORDER_UNLOAD : ORDER_RELOAD, backend);
+	struct order *order = order_new(ORDER_RELOAD, backend);
 
 	if (!order)
 		return error_no_memory(err);
 	order->id = command->id;
 
-	int r = load || unload ? read_subject(&order->subject, load ? command->load : command->unload, unload, err) : 0;
+	int r = read_command(order, command, err);
 	if (r < 0)
 		order_free(order);
 	else
@@ -132,13 +157,42 @@ static char *summarize(const struct order *order, const struct config *running, 
 	return json_finish(root);
 }
 
+static int tune(struct order *order, const struct config *config, const struct catalog *catalog, struct error *err)
+{
+	const struct backend *backend = order->change.load.backend;
+	struct findings findings = { 0 };
+	struct model *named = NULL, *model;
+
+	if (!backend->tactics)
+		return error_set(err, -ENOTSUP, "there are no tactics to choose from on %s: %s", backend->device,
+				 backend->description);
+
+	int r = *order->subject.model ? catalog_find_name(catalog, order->subject.model, &named, err) : 0;
+	TAILQ_FOREACH (model, &catalog->models, link)
+		if (r == 0 && (!named || model == named))
+			r = tuning_try(&order->change.load, model, &findings, err);
+	if (r == 0)
+		r = tuning_adopt(&findings, err);
+	if (r == 0) {
+		json_object *root = json_start();
+
+		tuning_describe(json_add(root, "tuned", json_object_new_array()), &findings, config->max_batch_tokens);
+		r = (order->summary = json_finish(root)) ? 0 : error_no_memory(err);
+	}
+	free(findings.items);
+	return r;
+}
+
 static int prepare(struct order *order, const struct config *config, const struct catalog *catalog, struct error *err)
 {
 	struct load *load = &order->change.load;
 
 	load->options = config->loading;
-	load->recent_ns = config->recent_ms * NS_PER_MS;
+	load->config = config;
+	load->may_profile = order->kind == ORDER_START;
 	load->report = order->kind == ORDER_START || order->kind == ORDER_RELOAD ? service_progress : service_status;
+	if (order->kind == ORDER_TUNE)
+		return tune(order, config, catalog, err);
 
 	int r = 0;
 	if (order->kind == ORDER_START)

@@ -11,10 +11,11 @@ struct order {
 		ORDER_RELOAD,
 		ORDER_LOAD,
 		ORDER_UNLOAD,
+		ORDER_TUNE,
 	} kind;
 	struct connection *connection; /* NULL unless a command gave it */
 	uint64_t id;
-	struct roster_entry subject; /* of a load or unload. Its model may be empty, for the only one */
+	struct roster_entry subject; /* of a command. Its model may be empty: for the only one, or to tune all */
 	const struct error *abort;   /* why it was cancelled while it ran */
 
 	/* Set by order_prepare(). */

@@ -1,5 +1,5 @@
-/* Carries out the orders that change what is served: the start, reloads, and an operator's loads and unloads. They
- * take turns on libuv's thread pool, with the freeing of weights that have gone out of use. */
+/* Carries out the orders that change what is served: the start, reloads, and an operator's loads, unloads and tunings.
+ * They take turns on libuv's thread pool, with the freeing of weights that have gone out of use. */
 #pragma once
 
 #include <uv.h>
@@ -30,7 +30,7 @@ int steward_start(struct steward *steward, struct error *err);
 /* For SIGHUP. */
 void steward_reload(struct steward *steward);
 
-/* For a Load, Unload or Reload. */
+/* For a Load, Unload, Reload or Tune. */
 int steward_command(struct connection *connection, const Moe__Command *command, struct error *err);
 
 /* Ends a connection's order with that id, or with 0 all of its orders; or with NULL everyone's. The reason must last.

@@ -1,9 +1,18 @@
 /* What stands for the CUDA back end in a build without nvcc. */
 #include "kernels/backend.h"
 
+static int refuse(struct error *err)
+{
+	return error_set(err, -ENODEV, "moed was built without CUDA");
+}
+
 int cuda_backend_open(const struct backend_options *options, struct backend **ret, struct error *err)
 {
-	(void)options;
-	(void)ret;
-	return error_set(err, -ENODEV, "moed was built without CUDA");
+	return refuse(err);
+}
+
+int cuda_trials_run(const struct trial_order *order, const struct layer_desc *desc, trial_report *report, void *context,
+		    struct error *err)
+{
+	return refuse(err);
 }

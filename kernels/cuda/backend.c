@@ -1,8 +1,11 @@
 /* The CUDA back end's entry points. docs/cuda.md describes the whole. */
+#include <dlfcn.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/hash.h"
 #include "common/log.h"
 #include "common/util.h"
 #include "kernels/cuda/batch.h"
@@ -23,7 +26,8 @@ struct cuda_backend {
 	pthread_mutex_t grown_lock;
 	uint64_t pinned_bytes; /* of the larger */
 
-	uint32_t checked[LAYOUT_COUNT]; /* a bit for each kind of score with which it has passed the self-check */
+	enum tactic first_tactic; /* of each layer */
+	struct checked checked;
 	bool told_of_rounding;
 };
 
@@ -42,27 +46,6 @@ static void cuda_close(struct backend *backend)
 	cuda_scratch_free(&cuda->grown);
 	gpu_close(&cuda->common.gpu);
 	free(cuda);
-}
-
-/* A model's layers use the same kernels, so only its first pays for the check. That of the compute type also covers
- * every kernel but the GEMMs. */
-static int check_once(struct cuda_backend *cuda, const struct shape *shape, enum router_score score, struct error *err)
-{
-	const uint32_t layouts = shape->routed_layouts | shape->dense_layouts |
-				 1U << (shape->compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16);
-
-	for (enum layout layout = 0; layout < LAYOUT_COUNT; layout++) {
-		const uint32_t scores = LAYOUT_IS_QUANTIZED(layout) ? UINT32_MAX : 1U << score;
-
-		if (!(layouts >> layout & 1) || (cuda->checked[layout] & scores))
-			continue;
-
-		int r = cuda_self_check(&cuda->loader, layout, score, err);
-		if (r < 0)
-			return r;
-		cuda->checked[layout] |= scores;
-	}
-	return 0;
 }
 
 static void tell_of_rounding(struct cuda_backend *cuda, const struct experts *experts, enum dtype compute)
@@ -96,6 +79,7 @@ static int cuda_measure(struct backend *backend, const struct layer_desc *desc, 
 	if (r < 0)
 		return r;
 	ret->scratch = layer.layout.device_bytes;
+	ret->kind = layer.weights.shape.kind;
 	return cuda_weights_measure(desc, &layer.weights.shape, &ret->weights, err);
 }
 
@@ -151,7 +135,8 @@ static int cuda_load(struct backend *backend, const struct layer_desc *desc, str
 	if (r == 0)
 		r = gpu_enter(&cuda->loader, err);
 	if (r == 0)
-		r = check_once(cuda, &layer->weights.shape, desc->router.score, err);
+		r = cuda_self_check(&cuda->checked, &cuda->loader, &layer->weights.shape, desc->router.score,
+				    cuda->first_tactic, err);
 	if (r == 0)
 		r = grow_scratch(cuda, &layer->layout, err);
 	if (r == 0)
@@ -160,6 +145,7 @@ static int cuda_load(struct backend *backend, const struct layer_desc *desc, str
 		free(layer);
 		return r;
 	}
+	cuda_layer_use(layer, tactic_everywhere(cuda->first_tactic));
 	tell_of_rounding(cuda, &desc->routed, layer->weights.shape.compute);
 	tell_of_rounding(cuda, &desc->shared, layer->weights.shape.compute);
 	*ret = &layer->base;
@@ -173,6 +159,21 @@ static void cuda_unload(struct backend *backend, struct backend_layer *base)
 	gpu_enter(&cuda_of(backend)->common.gpu, NULL);
 	cuda_weights_free(&layer->weights);
 	free(layer);
+}
+
+static int cuda_use_tactics(struct backend *backend, struct backend_layer *base, const struct tactic_choice *choice,
+			    struct error *err)
+{
+	struct cuda_layer *layer = container_of(base, struct cuda_layer, base);
+	struct cuda_backend *cuda = cuda_of(backend);
+
+	int r = gpu_enter(&cuda->loader, err);
+	for (uint32_t range = 0; r == 0 && range < TACTIC_RANGES; range++)
+		r = cuda_self_check(&cuda->checked, &cuda->loader, &layer->weights.shape, layer->weights.rule.score,
+				    choice->of_range[range], err);
+	if (r == 0)
+		cuda_layer_use(layer, *choice);
+	return r;
 }
 
 static int cuda_load_adapter(struct backend *backend, const struct backend_layer *layer,
@@ -218,6 +219,7 @@ static const struct backend_ops cuda_ops = {
 	.measure = cuda_measure,
 	.load = cuda_load,
 	.unload = cuda_unload,
+	.use_tactics = cuda_use_tactics,
 	.load_adapter = cuda_load_adapter,
 	.unload_adapter = cuda_unload_adapter,
 	.run = cuda_run,
@@ -230,12 +232,42 @@ static const struct backend_ops cuda_ops = {
 	.event_close = gpu_event_close,
 };
 
-static int choose_tactic(struct gpu *gpu, const char *name, struct error *err)
+/* Of several tactics, those that this GPU cannot run are left out. */
+static int load_tactics(struct cuda_backend *cuda, const char *name, struct error *err)
 {
-	for (enum tactic tactic = 0; tactic < TACTIC_COUNT; tactic++)
-		if (!name || strcmp(name, tactic_names[tactic]) == 0)
-			return gpu_use_tactic(gpu, tactic, err);
-	return error_set(err, -EINVAL, "there is no tactic '%s'", name);
+	const unsigned wanted = tactics_named(name);
+	unsigned loaded = 0;
+
+	if (!wanted)
+		return error_set(err, -EINVAL, "there is no tactic '%s'", name);
+	for (enum tactic tactic = 0; tactic < TACTIC_COUNT; tactic++) {
+		if (!(wanted >> tactic & 1))
+			continue;
+
+		int r = gpu_load_tactic(&cuda->common.gpu, tactic, err);
+		if (r == 0)
+			loaded |= 1U << tactic;
+		else if (wanted == 1U << tactic || r == -ENOTRECOVERABLE)
+			return r;
+		else if (r != -ENOTSUP)
+			log_warning("leaving out the tactic %s: %s", tactic_names[tactic], err->message);
+	}
+	cuda->first_tactic = __builtin_ctz(loaded);
+	cuda->common.base.tactics = __builtin_popcount(loaded) > 1 ? loaded : 0;
+	return 0;
+}
+
+/* The driver tells only which CUDA it supports. Its own version is in the name of its library. */
+static uint64_t identify_driver(void)
+{
+	char path[PATH_MAX];
+	int version = 0;
+	Dl_info library;
+
+	cu.DriverGetVersion(&version);
+	if (!dladdr((void *)cu.Init, &library) || !realpath(library.dli_fname, path))
+		return version;
+	return hash_add(version, path, strlen(path));
 }
 
 int cuda_backend_open(const struct backend_options *options, struct backend **ret, struct error *err)
@@ -252,22 +284,23 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 
 	int r = gpu_open(gpu, options->ordinal, err);
 	if (r == 0)
-		r = choose_tactic(gpu, options->tactic, err);
+		r = load_tactics(cuda, options->tactic ? options->tactic : tactic_names[TACTIC_MMA_SYNC], err);
 	if (r < 0) {
 		cuda_close(base);
 		return r;
 	}
 	cuda->loader = *gpu;
-	cuda->loader.stream = gpu->load_stream;
+	cuda->loader.track = gpu->load_track;
 	cuda->max_rows = options->max_rows;
 	pthread_mutex_init(&cuda->grown_lock, NULL);
 	base->ops = &cuda_ops;
 	base->knee = KNEE;
 	base->time_sliced = true;
+	base->driver = base->tactics ? identify_driver() : 0;
 	snprintf(base->device, sizeof base->device, "cuda:%u", options->ordinal);
-	snprintf(base->description, sizeof base->description, "%s (sm_%d%d), %s", gpu->name, gpu->major, gpu->minor,
-		 tactic_names[gpu->tactic]);
-	memcpy(base->uuid, gpu->uuid.bytes, sizeof base->uuid);
+	snprintf(base->description, sizeof base->description, "%s (sm_%d%d), %s", gpu->card.name, gpu->card.major,
+		 gpu->card.minor, base->tactics ? "tactics by trial" : tactic_names[cuda->first_tactic]);
+	memcpy(base->uuid, gpu->card.uuid.bytes, sizeof base->uuid);
 	*ret = base;
 	return 0;
 }

@@ -31,20 +31,20 @@ int cuda_layer_plan(struct cuda_layer *layer, const struct layer_desc *desc, uin
 	int r = shape_of(desc, &layer->weights.shape, err);
 	if (r < 0)
 		return r;
-	if (max_slots > PLAN_MAX_SLOTS)
+	if (max_slots > SCRATCH_MAX_SLOTS)
 		return error_set(err, -ENOMEM,
 				 "batches of %u rows with %u experts each have %" PRIu64
 				 " slots; the limit is %" PRIu64,
-				 max_rows, desc->router.top_k, max_slots, PLAN_MAX_SLOTS);
+				 max_rows, desc->router.top_k, max_slots, SCRATCH_MAX_SLOTS);
 
 	layer->max_rows = max_rows;
 	layer->base.max_slots = max_slots;
 	layer->layout = plan_scratch(&layer->weights.shape, max_rows, max_slots);
-	if (layer->layout.device_bytes > PLAN_MAX_SCRATCH_BYTES)
+	if (layer->layout.device_bytes > SCRATCH_MAX_BYTES)
 		return error_set(err, -ENOMEM,
 				 "batches of %u rows need %" PRIu64 " MiB of GPU memory, but the limit is %" PRIu64
 				 " MiB",
-				 max_rows, layer->layout.device_bytes >> 20, PLAN_MAX_SCRATCH_BYTES >> 20);
+				 max_rows, layer->layout.device_bytes >> 20, SCRATCH_MAX_BYTES >> 20);
 	return 0;
 }
 
@@ -189,7 +189,8 @@ static int upload_segments(struct batch *b, struct segment *const *segments, siz
 	}
 	b->adapters = on_device(b, adapters_at);
 	return CUDA_CALL(b->err, MemcpyHtoDAsync, b->scratch->device, on_host(b, 0),
-			 adapters_at + (adapted ? b->size.rows : 0) * sizeof(struct device_adapter *), b->gpu->stream);
+			 adapters_at + (adapted ? b->size.rows : 0) * sizeof(struct device_adapter *),
+			 b->gpu->track.stream);
 }
 
 /* Adds each segment's chunks up into its first. */
@@ -211,6 +212,17 @@ static void collect_health(const struct batch *b, struct segment *const *segment
 				sums[e] += probability[e];
 		}
 	}
+}
+
+static enum tactic tactic_for(const struct cuda_layer *layer, const struct batch_size *size)
+{
+	return layer->tactics[tactic_range_of(size->expert_slots / layer->weights.rule.top_k)];
+}
+
+void cuda_layer_use(struct cuda_layer *layer, struct tactic_choice choice)
+{
+	for (uint32_t range = 0; range < TACTIC_RANGES; range++)
+		layer->tactics[range] = choice.of_range[range];
 }
 
 int cuda_batch_run(const struct gpu *gpu, const struct scratch *scratch, const struct cuda_layer *layer,
@@ -236,7 +248,8 @@ int cuda_batch_run(const struct gpu *gpu, const struct scratch *scratch, const s
 	r = upload_segments(&b, ordered, n_segments);
 	if (r < 0)
 		return r;
-	b.plan = plan ? *plan : plan_batch(shape, &b.size, gpu->tactic, gpu->limits.multiprocessors);
+	b.plan =
+		plan ? *plan : plan_batch(shape, &b.size, tactic_for(layer, &b.size), gpu->card.limits.multiprocessors);
 	launch_stages(&b);
 	r = gpu_drain(gpu, b.result, err);
 	if (r == 0)

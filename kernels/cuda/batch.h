@@ -1,6 +1,7 @@
 /* Runs one batch through a layer: one small upload, a few launches and one wait. */
 #pragma once
 
+#include "kernels/cuda/scratch.h"
 #include "kernels/cuda/weights.h"
 
 /* Shared by all layers, each of which lays it out in its own way. No batch reads what an earlier one left. */
@@ -15,6 +16,7 @@ struct cuda_layer {
 	struct weights weights;
 	struct scratch_layout layout;
 	uint32_t max_rows;
+	_Atomic(enum tactic) tactics[TACTIC_RANGES];
 };
 
 /* Checks the layer, and fills in all of it but the weights, of which it sets only the shape. */
@@ -31,6 +33,9 @@ void cuda_scratch_free(const struct scratch *scratch);
 int cuda_layer_load(struct cuda_layer *layer, const struct gpu *gpu, struct scratch *scratch,
 		    const struct layer_desc *desc, uint32_t max_rows, struct error *err);
 
-/* As backend_ops.run(). `plan` is NULL for the planner's choice; every plan gives the same bits. */
+/* Even while a batch runs. */
+void cuda_layer_use(struct cuda_layer *layer, struct tactic_choice choice);
+
+/* As backend_ops.run(). `plan` is NULL for the planner's choice; all plans of a tactic give the same bits. */
 int cuda_batch_run(const struct gpu *gpu, const struct scratch *scratch, const struct cuda_layer *layer,
 		   struct segment *segments, size_t n_segments, const struct plan *plan, struct error *err);

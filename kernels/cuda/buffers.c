@@ -87,7 +87,7 @@ static int map_and_export(const struct gpu *gpu, CUmemGenericAllocationHandle ha
 {
 	CUdeviceptr address;
 
-	int r = cuda_map_vmm(handle, size, gpu->device, &address, err);
+	int r = cuda_map_vmm(handle, size, gpu->card.device, &address, err);
 	if (r < 0)
 		return r;
 	r = CUDA_CALL(err, MemsetD8Async, address, 0, size, gpu->side_stream);
@@ -110,7 +110,7 @@ int gpu_create_vmm(struct backend *backend, uint64_t size, struct memory *ret, i
 	const CUmemAllocationProp properties = {
 		.type = CU_MEM_ALLOCATION_TYPE_PINNED,
 		.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-		.location = { .type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->device },
+		.location = { .type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->card.device },
 	};
 	CUmemGenericAllocationHandle handle;
 	size_t unit;

@@ -1,5 +1,6 @@
 /* From quantized tiles to the BF16 fragments that the tensor cores take; pack.h draws what is read here. Every code,
- * less its zero, is exact in BF16. Scales are left to the GEMM, which applies them to F32 sums. */
+ * less its zero, is exact in BF16. So is an E2M1 code times a scale of one byte, which is therefore folded in here.
+ * Other scales are left to the GEMM, which applies them to F32 sums. */
 #pragma once
 
 #include "kernels/cuda/device.cuh"
@@ -65,10 +66,11 @@ DEVICE uint32_t offset_for(uint32_t zero)
 		return uint8_pair(zero * BOTH_HALVES, 0) ^ BF16_SIGNS;
 }
 
-/* A lane's share of 16 rows: 16 bytes of codes, and the offsets of its upper and lower row. */
+/* A lane's share of 16 rows: 16 bytes of codes, and for its upper and lower row an integer's offset or E2M1's factor.
+ */
 struct Codes {
 	uint4 words;
-	uint32_t offsets[2];
+	uint32_t of_row[2];
 };
 
 /* `step` counts fragments along the tile. */
@@ -84,11 +86,11 @@ DEVICE void decode(uint32_t (&fragment)[4], const Codes &codes, uint32_t step)
 		if constexpr (LAYOUT == LAYOUT_E4M3)
 			fragment[r] = e4m3_pair(words[step % 2 * 2 + row], r / 2);
 		else if constexpr (LAYOUT == LAYOUT_UINT8)
-			fragment[r] = add_pairs(uint8_pair(words[step % 2 * 2 + row], r / 2), codes.offsets[row]);
+			fragment[r] = add_pairs(uint8_pair(words[step % 2 * 2 + row], r / 2), codes.of_row[row]);
 		else if constexpr (LAYOUT == LAYOUT_UINT4)
-			fragment[r] = add_pairs(uint4_pair(words[step], r), codes.offsets[row]);
+			fragment[r] = add_pairs(uint4_pair(words[step], r), codes.of_row[row]);
 		else
-			fragment[r] = e2m1_pair(words[step], r);
+			fragment[r] = fma_bf16x2(e2m1_pair(words[step], r), codes.of_row[row], BF16_SIGNS);
 	}
 }
 
@@ -154,6 +156,15 @@ DEVICE void load_offsets(Codes &codes, const scale_format &format, const uint8_t
 {
 	const uint32_t zeros = ((const uint16_t *)(record + PACK_TILE * format.size))[pair];
 
-	codes.offsets[0] = offset_for<LAYOUT>(zeros & 0xff);
-	codes.offsets[1] = offset_for<LAYOUT>(zeros >> 8);
+	codes.of_row[0] = offset_for<LAYOUT>(zeros & 0xff);
+	codes.of_row[1] = offset_for<LAYOUT>(zeros >> 8);
+}
+
+DEVICE void load_factors(Codes &codes, const scale_format &format, const uint8_t *record, uint32_t pair)
+{
+	const float2 scales = format.type == SCALE_E4M3 ? load_scale_pair<SCALE_E4M3>(record, pair)
+							: load_scale_pair<SCALE_E8M0>(record, pair);
+
+	codes.of_row[0] = (__float_as_uint(scales.x) >> 16) * BOTH_HALVES;
+	codes.of_row[1] = (__float_as_uint(scales.y) >> 16) * BOTH_HALVES;
 }

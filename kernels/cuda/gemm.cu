@@ -2,8 +2,8 @@
  * that expert's tokens (its B operand), along all of K in order. So a token's result does not depend on the tile's
  * size, its place in the tile or its neighbours.
  *
- * Quantized weights take the same path, but reach the tensor cores as bare codes. Wherever a scale ends, the sums so
- * far are scaled and promoted to a second set, so no weight is ever rounded.
+ * Quantized weights take the same path. Wherever a scale ends that decode.cuh could not fold in, the sums so far are
+ * scaled and promoted to a second set, so no weight is ever rounded.
  */
 #include "kernels/cuda/gemm_epilogue.cuh"
 #include "kernels/cuda/gemm_steps.cuh"
@@ -162,7 +162,7 @@ DEVICE void multiply(Sums<S> &sums, const gemm_params &p, const Work &work, cons
 template <typename S>
 DEVICE void gemm(const gemm_params &p)
 {
-	const Work work = find_work<S>(p, blockIdx.x);
+	const Work work = find_work<S>(p, 0, p.tokens.n_tiles, blockIdx.x);
 
 	if (work.tile.count == 0)
 		return;
@@ -171,7 +171,7 @@ DEVICE void gemm(const gemm_params &p)
 	const Sources<S> from = find_sources<S>(p, work, matrix); /* before the branch, so that their loads overlap */
 	Sums<S> sums = {};
 
-	if (matrix.layout != S::LAYOUT)
+	if (matrix.layout != p.layout)
 		return;
 	multiply(sums, p, work, from, S::QUANTIZED ? decoder_for<S>(p, matrix) : Decoder<S>{});
 	if constexpr (S::QUANTIZED)
@@ -184,6 +184,7 @@ DEVICE void gemm(const gemm_params &p)
 #define X(name, layout, tokens, rows, warps_down, stages)                                                              \
 	extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 2) moe_gemm_##name##_##tokens(const gemm_params p)  \
 	{                                                                                                              \
+		await_turn();                                                                                          \
 		gemm<Shape<layout, tokens, rows, warps_down, (stages)>>(p);                                            \
 	}
 GEMM_KERNELS(X)

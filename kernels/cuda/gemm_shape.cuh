@@ -45,6 +45,7 @@ struct TileShape {
 struct Work {
 	token_tile tile;
 	uint32_t first_row; /* of the packed weights */
+	uint32_t tile_number;
 };
 
 /* value[i][j][r] is of row 16i + quad_id() + 8(r / 2) and token 8j + 2 lane_in_quad() + r % 2, within the warp's. */

@@ -19,13 +19,21 @@ DEVICE uint32_t swizzled(uint32_t row, uint32_t chunk)
 }
 
 template <typename S>
-DEVICE Work find_work(const gemm_params &p, uint32_t index)
+DEVICE uint32_t blocks_across(const gemm_params &p)
 {
-	const uint32_t group_blocks = TILES_PER_GROUP * pieces(p.row_tiles, S::WEIGHT_TILES);
-	const uint32_t first_tile = index / group_blocks * TILES_PER_GROUP, within = index % group_blocks;
-	const uint32_t group_tiles = smaller(TILES_PER_GROUP, p.tokens.n_tiles - first_tile);
+	return pieces(p.row_tiles, S::WEIGHT_TILES);
+}
 
-	return { tile_at(p.tokens, first_tile + within % group_tiles), within / group_tiles * S::ROWS };
+/* Piece `index` of the work on token tiles [first, first + count). */
+template <typename S>
+DEVICE Work find_work(const gemm_params &p, uint32_t first, uint32_t count, uint32_t index)
+{
+	const uint32_t group_blocks = TILES_PER_GROUP * blocks_across<S>(p);
+	const uint32_t skipped = index / group_blocks * TILES_PER_GROUP, within = index % group_blocks;
+	const uint32_t group_tiles = smaller(TILES_PER_GROUP, count - skipped);
+	const uint32_t number = first + skipped + within % group_tiles;
+
+	return { tile_at(p.tokens, number), within / group_tiles * S::ROWS, number };
 }
 
 /* ---- Tokens ---- */
@@ -97,14 +105,23 @@ DEVICE uint32_t spans_in(const scale_format &format, uint32_t k_tiles)
 }
 
 template <typename S>
+DEVICE bool folds_scales(const scale_format &format)
+{
+	return S::LAYOUT == LAYOUT_E2M1 && format.size == 1;
+}
+
+template <typename S>
 DEVICE Decoder<S> decoder_for(const gemm_params &p, const device_matrix &matrix)
 {
-	const uint32_t span_shift = smaller(matrix.format.span_shift, p.input.scales ? INPUT_SPAN_SHIFT : UINT32_MAX);
+	constexpr uint32_t NO_END = 31;
+	const uint32_t span_shift = smaller(folds_scales<S>(matrix.format) ? NO_END : matrix.format.span_shift,
+					    p.input.scales ? INPUT_SPAN_SHIFT : NO_END);
 	Decoder<S> decoder = { matrix.format, (1U << span_shift) / FRAGMENT - 1, {}, {} };
 
 #pragma unroll
 	for (Codes &codes : decoder.codes)
-		codes.offsets[0] = codes.offsets[1] = offset_for<S::LAYOUT>(1U << (LAYOUT_BITS(S::LAYOUT) - 1));
+		codes.of_row[0] = codes.of_row[1] =
+			S::INTEGER ? offset_for<S::LAYOUT>(1U << (LAYOUT_BITS(S::LAYOUT) - 1)) : BF16_POWER<0>;
 	return decoder;
 }
 
@@ -130,8 +147,16 @@ DEVICE void decode_weights(Weights<S> &to, Decoder<S> &decoder, const gemm_param
 #pragma unroll
 		for (uint32_t i = 0; i < S::BANDS; i++)
 			load_offsets<S::LAYOUT>(decoder.codes[i], format, record, pair + 8 * i);
-	if (promotes(p, decoder, step))
+	if (folds_scales<S>(format)) {
+#pragma unroll
+		for (uint32_t i = 0; i < S::BANDS; i++) {
+			if ((step.within * FRAGMENT & ((1U << format.span_shift) - 1)) == 0)
+				load_factors(decoder.codes[i], format, record, pair + 8 * i);
+			to.scales[i] = { 1.0F, 1.0F };
+		}
+	} else if (promotes(p, decoder, step)) {
 		load_scales(to.scales, format, record, pair);
+	}
 #pragma unroll
 	for (uint32_t i = 0; i < S::BANDS; i++) {
 		if (step.within % LOAD_STEPS == 0)

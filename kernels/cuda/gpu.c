@@ -2,7 +2,7 @@
 
 #include "common/util.h"
 
-#define MIN_MAJOR 8 /* for cp.async and BF16 tensor cores */
+#define CHAINING_PTX 90 /* the first target that has await_turn() */
 #define MIB (1024.0 * 1024.0)
 
 /* The fatbins, which the build turns into arrays. The second is there only in a build for compute capability 9.0. */
@@ -15,46 +15,6 @@ static const void *const hopper_image = cuda_hopper_image;
 static const void *const hopper_image = NULL;
 #endif
 
-static int find_device(struct gpu *gpu, uint32_t ordinal, struct error *err)
-{
-	int count;
-
-	int r = cuda_driver_load(err);
-	if (r < 0)
-		return r;
-	r = CUDA_CALL(err, DeviceGetCount, &count);
-	if (r < 0)
-		return r;
-	if (ordinal >= (uint32_t)count)
-		return error_set(err, -ENODEV, "there is no cuda:%u: the number of GPUs is %d", ordinal, count);
-	return CUDA_CALL(err, DeviceGet, &gpu->device, (int)ordinal);
-}
-
-static int describe_device(struct gpu *gpu, struct error *err)
-{
-	const struct {
-		CUdevice_attribute attribute;
-		int *value;
-	} queries[] = {
-		{ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &gpu->major },
-		{ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &gpu->minor },
-		{ CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, (int *)&gpu->limits.multiprocessors },
-		{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, (int *)&gpu->limits.block_shared_bytes },
-		{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
-		  (int *)&gpu->limits.multiprocessor_shared_bytes },
-	};
-
-	int r = CUDA_CALL(err, DeviceGetName, gpu->name, sizeof gpu->name, gpu->device);
-	if (r == 0)
-		r = CUDA_CALL(err, DeviceGetUuid, &gpu->uuid, gpu->device);
-	for (size_t i = 0; r == 0 && i < ARRAY_SIZE(queries); i++)
-		r = CUDA_CALL(err, DeviceGetAttribute, queries[i].value, queries[i].attribute, gpu->device);
-	if (r == 0 && gpu->major < MIN_MAJOR)
-		return error_set(err, -ENODEV, "%s has compute capability %d.%d, but moed needs %d.0 or newer",
-				 gpu->name, gpu->major, gpu->minor, MIN_MAJOR);
-	return r;
-}
-
 static int load_kernels(struct gpu *gpu, CUmodule *module, const void *image, enum kernel first, enum kernel end,
 			struct error *err)
 {
@@ -65,45 +25,89 @@ static int load_kernels(struct gpu *gpu, CUmodule *module, const void *image, en
 		if (r == 0)
 			r = CUDA_CALL(err, FuncSetAttribute, gpu->kernels[i],
 				      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-				      (int)plan_launch(i, 1, &gpu->limits).shared_bytes);
+				      (int)plan_launch(i, 1, &gpu->card.limits).shared_bytes);
 	}
 	if (r < 0)
-		error_prefix(err, "cannot load the kernels on %s (sm_%d%d)", gpu->name, gpu->major, gpu->minor);
+		error_prefix(err, "cannot load the kernels on %s (sm_%d%d)", gpu->card.name, gpu->card.major,
+			     gpu->card.minor);
 	return r;
+}
+
+static int track_open(struct track *track, struct error *err)
+{
+	int r = CUDA_CALL(err, StreamCreate, &track->stream, CU_STREAM_NON_BLOCKING);
+
+	if (r == 0)
+		r = CUDA_CALL(err, StreamCreate, &track->beside, CU_STREAM_NON_BLOCKING);
+	if (r == 0)
+		r = CUDA_CALL(err, EventCreate, &track->handover, CU_EVENT_DISABLE_TIMING);
+	return r;
+}
+
+static void track_close(const struct track *track)
+{
+	if (track->handover)
+		cu.EventDestroy(track->handover);
+	if (track->beside)
+		cu.StreamDestroy(track->beside);
+	if (track->stream)
+		cu.StreamDestroy(track->stream);
 }
 
 int gpu_open(struct gpu *gpu, uint32_t ordinal, struct error *err)
 {
-	int r = find_device(gpu, ordinal, err);
+	int r = card_find(&gpu->card, ordinal, err);
 
 	if (r == 0)
-		r = describe_device(gpu, err);
-	if (r == 0)
-		r = CUDA_CALL(err, DevicePrimaryCtxRetain, &gpu->context, gpu->device);
+		r = CUDA_CALL(err, DevicePrimaryCtxRetain, &gpu->context, gpu->card.device);
 	if (r == 0)
 		r = gpu_enter(gpu, err);
 	if (r == 0)
 		r = load_kernels(gpu, &gpu->module, cuda_module_image, 0, KERNEL_FIRST_HOPPER, err);
 	if (r == 0)
-		r = CUDA_CALL(err, StreamCreate, &gpu->stream, CU_STREAM_NON_BLOCKING);
+		r = track_open(&gpu->track, err);
 	if (r == 0)
-		r = CUDA_CALL(err, StreamCreate, &gpu->load_stream, CU_STREAM_NON_BLOCKING);
+		r = track_open(&gpu->load_track, err);
 	if (r == 0)
 		r = CUDA_CALL(err, StreamCreate, &gpu->side_stream, CU_STREAM_NON_BLOCKING);
 	return r;
 }
 
-int gpu_use_tactic(struct gpu *gpu, enum tactic tactic, struct error *err)
+/* A newer GPU may be running code that the driver made from PTX for an older one. Such kernels would not wait. */
+static int check_chaining(const struct gpu *gpu, enum tactic tactic, struct error *err)
 {
-	gpu->tactic = tactic;
-	if (tactic != TACTIC_WGMMA || gpu->hopper_module)
+	int target;
+
+	int r = CUDA_CALL(err, FuncGetAttribute, &target, CU_FUNC_ATTRIBUTE_PTX_VERSION, gpu->kernels[KERNEL_PREPARE]);
+	if (r == 0 && target < CHAINING_PTX)
+		return error_set(err, -ENOTSUP, "the tactic %s needs a build with %d%d among its gpu_archs",
+				 tactic_names[tactic], gpu->card.major, gpu->card.minor);
+	return r;
+}
+
+int gpu_load_tactic(struct gpu *gpu, enum tactic tactic, struct error *err)
+{
+	const bool hopper = tactic >= TACTIC_WGMMA;
+
+	if (tactic == TACTIC_MMA_SYNC)
 		return 0;
-	if (gpu->major != 9 || gpu->minor != 0)
-		return error_set(err, -ENOTSUP, "the tactic wgmma needs compute capability 9.0, and %s has %d.%d",
-				 gpu->name, gpu->major, gpu->minor);
-	if (!hopper_image)
-		return error_set(err, -ENOTSUP, "the tactic wgmma needs a build with 90 among its gpu_archs");
-	return load_kernels(gpu, &gpu->hopper_module, hopper_image, KERNEL_FIRST_HOPPER, KERNEL_COUNT, err);
+	if (hopper ? !card_is_hopper(&gpu->card) : gpu->card.major < 9)
+		return error_set(err, -ENOTSUP, "the tactic %s needs compute capability 9.0%s, and %s has %d.%d",
+				 tactic_names[tactic], hopper ? "" : " or newer", gpu->card.name, gpu->card.major,
+				 gpu->card.minor);
+	if (hopper && !hopper_image)
+		return error_set(err, -ENOTSUP, "the tactic %s needs a build with 90 among its gpu_archs",
+				 tactic_names[tactic]);
+
+	int r = check_chaining(gpu, tactic, err);
+	if (r < 0 || !hopper || gpu->hopper_module)
+		return r;
+	r = load_kernels(gpu, &gpu->hopper_module, hopper_image, KERNEL_FIRST_HOPPER, KERNEL_COUNT, err);
+	if (r < 0 && gpu->hopper_module) {
+		cu.ModuleUnload(gpu->hopper_module);
+		gpu->hopper_module = NULL;
+	}
+	return r;
 }
 
 void gpu_close(struct gpu *gpu)
@@ -113,15 +117,13 @@ void gpu_close(struct gpu *gpu)
 	gpu_enter(gpu, NULL);
 	if (gpu->side_stream)
 		cu.StreamDestroy(gpu->side_stream);
-	if (gpu->load_stream)
-		cu.StreamDestroy(gpu->load_stream);
-	if (gpu->stream)
-		cu.StreamDestroy(gpu->stream);
+	track_close(&gpu->load_track);
+	track_close(&gpu->track);
 	if (gpu->hopper_module)
 		cu.ModuleUnload(gpu->hopper_module);
 	if (gpu->module)
 		cu.ModuleUnload(gpu->module);
-	cu.DevicePrimaryCtxRelease(gpu->device);
+	cu.DevicePrimaryCtxRelease(gpu->card.device);
 }
 
 int gpu_enter(const struct gpu *gpu, struct error *err)
@@ -129,24 +131,38 @@ int gpu_enter(const struct gpu *gpu, struct error *err)
 	return CUDA_CALL(err, CtxSetCurrent, gpu->context);
 }
 
-int gpu_launch(const struct gpu *gpu, enum kernel kernel, uint64_t blocks, uint32_t shared_bytes, void *params,
-	       struct error *err)
+int gpu_launch(const struct gpu *gpu, const struct launch *launch, void *params, struct error *err)
 {
-	const struct kernel_info *info = &kernel_table[kernel];
+	const struct kernel_info *info = &kernel_table[launch->kernel];
+	CUlaunchAttribute chained = { CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+				      .value.programmaticStreamSerializationAllowed = 1 };
+	const CUlaunchConfig config = {
+		(unsigned)launch->blocks, 1, 1, info->threads, 1, 1, launch->shared_bytes, launch->stream, &chained,
+		launch->chained,
+	};
 
 	/* Grids are one-dimensional, since only x goes past 65,535. */
-	if (blocks > INT32_MAX)
-		return error_set(err, -E2BIG, "%s would need %llu blocks", info->name, (unsigned long long)blocks);
-	return cuda_check(cu.LaunchKernel(gpu->kernels[kernel], (unsigned)blocks, 1, 1, info->threads, 1, 1,
-					  shared_bytes, gpu->stream, &params, NULL),
-			  info->name, err);
+	if (launch->blocks > INT32_MAX)
+		return error_set(err, -E2BIG, "%s would need %llu blocks", info->name,
+				 (unsigned long long)launch->blocks);
+	return cuda_check(cu.LaunchKernelEx(&config, gpu->kernels[launch->kernel], &params, NULL), info->name, err);
+}
+
+int gpu_hand_over(const struct gpu *gpu, CUstream from, CUstream to, struct error *err)
+{
+	int r = CUDA_CALL(err, EventRecord, gpu->track.handover, from);
+
+	return r < 0 ? r : CUDA_CALL(err, StreamWaitEvent, to, gpu->track.handover, 0);
 }
 
 int gpu_drain(const struct gpu *gpu, int result, struct error *err)
 {
 	struct error late;
-	int r = CUDA_CALL(&late, StreamSynchronize, gpu->stream);
 
+	if (result < 0) /* it may not have been handed back */
+		cu.StreamSynchronize(gpu->track.beside);
+
+	int r = CUDA_CALL(&late, StreamSynchronize, gpu->track.stream);
 	if (r < 0 && (result == 0 || (r == -ENOTRECOVERABLE && result != r)))
 		return error_set(err, r, "%s", late.message);
 	return result;

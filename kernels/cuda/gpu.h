@@ -1,22 +1,31 @@
 /* One GPU: its context, its streams and moed's kernels on it. */
 #pragma once
 
-#include "common/cuda_driver.h"
-#include "kernels/cuda/plan.h"
+#include "kernels/cuda/card.h"
+
+/* Where one thread queues its work. */
+struct track {
+	CUstream stream;
+	CUstream beside; /* for the shared expert */
+	CUevent handover;
+};
 
 struct gpu {
-	CUdevice device;
+	struct card card;
 	CUcontext context;
 	CUmodule module, hopper_module;
-	enum tactic tactic; /* that batches are planned for */
 	CUfunction kernels[KERNEL_COUNT];
-	CUstream stream;      /* of all work that this struct is passed to */
-	CUstream load_stream; /* takes its place in a copy, for loading beside a batch */
-	CUstream side_stream; /* clears new buffers, without waiting for a batch */
-	struct device_limits limits;
-	int major, minor; /* compute capability */
-	char name[80];
-	CUuuid uuid;
+	struct track track;	 /* of all work that this struct is passed to */
+	struct track load_track; /* takes its place in a copy, for loading beside a batch */
+	CUstream side_stream;	 /* clears new buffers, without waiting for a batch */
+};
+
+struct launch {
+	enum kernel kernel;
+	uint64_t blocks;
+	uint32_t shared_bytes;
+	CUstream stream;
+	bool chained; /* to the kernel before it; see await_turn() */
 };
 
 /* Host memory that kernels can address. */
@@ -30,16 +39,18 @@ int gpu_open(struct gpu *gpu, uint32_t ordinal, struct error *err);
 void gpu_close(struct gpu *gpu);
 
 /* Loads its kernels. Returns -ENOTSUP if this GPU or this build has none. */
-int gpu_use_tactic(struct gpu *gpu, enum tactic tactic, struct error *err);
+int gpu_load_tactic(struct gpu *gpu, enum tactic tactic, struct error *err);
 
 /* Makes the context current in the calling thread, as everything below needs. */
 int gpu_enter(const struct gpu *gpu, struct error *err);
 
-/* Queues a kernel on gpu->stream. `params` is its parameter struct, and is copied. */
-int gpu_launch(const struct gpu *gpu, enum kernel kernel, uint64_t blocks, uint32_t shared_bytes, void *params,
-	       struct error *err);
+/* `params` is the kernel's parameter struct, and is copied. */
+int gpu_launch(const struct gpu *gpu, const struct launch *launch, void *params, struct error *err);
 
-/* Waits for gpu->stream even after a failure, so that nothing queued outlives the memory it uses. Returns `result`,
+/* Makes one of the track's streams wait for what the other has been given so far. */
+int gpu_hand_over(const struct gpu *gpu, CUstream from, CUstream to, struct error *err);
+
+/* Waits for the track even after a failure, so that nothing queued outlives the memory it uses. Returns `result`,
  * with *err untouched, unless the wait found the first error or a worse one. */
 int gpu_drain(const struct gpu *gpu, int result, struct error *err);
 

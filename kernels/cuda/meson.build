@@ -2,6 +2,15 @@ cuda_kernel_sources = files(
   'gemm.cu', 'health.cu', 'router.cu', 'rows.cu', 'shrink.cu', 'sort.cu', 'top_k.cu', 'transform.cu',
 )
 
+# The planner is plain host code, which moectl uses too.
+cuda_plan_needs = [layer_check_dep, have_cuda ? cuda_driver_dep : []]
+cuda_plan_dep = declare_dependency(
+  link_with: static_library('cuda_plan', 'pack.c', 'plan.c', 'scratch.c', have_cuda ? 'card.c' : [],
+    dependencies: cuda_plan_needs,
+  ),
+  dependencies: cuda_plan_needs,
+)
+
 if have_cuda
   gpu_archs = get_option('gpu_archs')
   assert(gpu_archs.length() > 0, 'gpu_archs must name at least one compute capability')
@@ -28,8 +37,8 @@ if have_cuda
   )
 
   cuda_backend_sources = [
-    'backend.c', 'batch.c', 'buffers.c', 'gpu.c', 'pack.c', 'plan.c', 'probe.c', 'projection.c', 'self_check.c',
-    'stages.c', 'upload.c', 'weights.c', cuda_module_image,
+    'backend.c', 'batch.c', 'buffers.c', 'gpu.c', 'mlp.c', 'probe.c', 'projection.c', 'self_check.c', 'stages.c',
+    'trials.c', 'upload.c', 'weights.c', cuda_module_image,
   ]
 
   have_hopper = '90' in gpu_archs
@@ -43,10 +52,10 @@ if have_cuda
     )
   endif
   hopper_dep = declare_dependency(compile_args: '-DHAVE_HOPPER=@0@'.format(have_hopper.to_int()))
-  cuda_backend_needs = [hopper_dep, cuda_driver_dep, cpu_backend_dep, layer_check_dep]
+  cuda_backend_needs = [hopper_dep, cpu_backend_dep, cuda_plan_dep]
 else
   cuda_backend_sources = ['absent.c']
-  cuda_backend_needs = [common_dep]
+  cuda_backend_needs = [layer_check_dep]
 endif
 
 cuda_backend_dep = declare_dependency(

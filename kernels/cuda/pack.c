@@ -8,18 +8,6 @@
 #define CHUNK_VALUES 8
 #define ROW_CHUNKS (PACK_TILE / CHUNK_VALUES)
 
-enum layout layout_of(const struct quantization *q, enum dtype compute)
-{
-	static const enum layout layouts[] = {
-		[CODING_E4M3] = LAYOUT_E4M3,
-		[CODING_UINT8] = LAYOUT_UINT8,
-		[CODING_UINT4] = LAYOUT_UINT4,
-		[CODING_E2M1] = LAYOUT_E2M1,
-	};
-
-	return q->coding != CODING_FLOAT ? layouts[q->coding] : compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16;
-}
-
 /* A span is a power of two, so the scale of a group such as 96 is stored several times. */
 static struct scale_format format_of(const struct quantization *q, uint32_t cols)
 {
@@ -33,11 +21,27 @@ static struct scale_format format_of(const struct quantization *q, uint32_t cols
 	};
 }
 
+enum layout layout_of(const struct quantization *q, enum dtype compute, uint32_t cols)
+{
+	static const enum layout layouts[] = {
+		[CODING_E4M3] = LAYOUT_E4M3,
+		[CODING_UINT8] = LAYOUT_UINT8,
+		[CODING_UINT4] = LAYOUT_UINT4,
+		[CODING_E2M1] = LAYOUT_E2M1,
+	};
+	const bool e4m3_input = q->rounding.kind == ROUNDING_E4M3_STATIC || q->rounding.kind == ROUNDING_E4M3_DYNAMIC;
+
+	if (q->coding == CODING_E4M3 && e4m3_input && !q->input_order &&
+	    format_of(q, cols).span_shift >= INPUT_SPAN_SHIFT)
+		return LAYOUT_FP8;
+	return q->coding != CODING_FLOAT ? layouts[q->coding] : compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16;
+}
+
 struct packing packing_of(const struct quantization *q, enum dtype compute, uint32_t parts, uint32_t rows,
 			  uint32_t cols)
 {
 	return (struct packing){
-		.layout = layout_of(q, compute),
+		.layout = layout_of(q, compute, cols),
 		.format = format_of(q, cols),
 		.cols = cols,
 		.parts = parts,
@@ -134,7 +138,7 @@ bool pack_codes(const struct packing *packing, uint8_t *tiles, uint32_t packed_r
 		offsets[i] = column_offset(bits, i) / per_byte;
 	for (size_t col = 0; col < packing->cols; col++)
 		out[col / PACK_TILE * tile_bytes + offsets[col % PACK_TILE]] |= (codes[col] & mask) << shift;
-	return packing->layout != LAYOUT_E4M3 ||
+	return (packing->layout != LAYOUT_E4M3 && packing->layout != LAYOUT_FP8) ||
 	       !(memchr(codes, 0x7f, packing->cols) || memchr(codes, 0xff, packing->cols));
 }
 

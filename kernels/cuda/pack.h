@@ -15,6 +15,9 @@
  *	8 bits, in bytes:	[band:2][step's high bit][quad:3][pair:2][step's low bit][lower][odd][far]
  *	4 bits, in nibbles:	[band:2][quad:3][pair:2][step:2][odd][far][lower]
  *
+ * Those 16 bytes are also an A fragment of wgmma for FP8, if K is taken to be in another order. So the tokens of
+ * LAYOUT_FP8 get that order too: in each run of 16 columns, [pair:2][odd][far].
+ *
  * Scales lie apart, as a record for each span of K in each run of 64 rows: the scales, then any zeros, both in the
  * order [band:2][quad:3][lower:1].
  */
@@ -31,7 +34,7 @@ struct packing {
 };
 
 /* Floats are packed in the compute type. */
-enum layout layout_of(const struct quantization *q, enum dtype compute);
+enum layout layout_of(const struct quantization *q, enum dtype compute, uint32_t cols);
 
 /* For `parts` matrices of rows x cols each. */
 struct packing packing_of(const struct quantization *q, enum dtype compute, uint32_t parts, uint32_t rows,

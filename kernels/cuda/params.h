@@ -57,6 +57,7 @@ enum layout {
 	LAYOUT_BF16,
 	LAYOUT_F16,
 	LAYOUT_E4M3,
+	LAYOUT_FP8, /* the same tiles, of a matrix whose input is E4M3 too and whose scales span at least 128 */
 	LAYOUT_UINT8,
 	LAYOUT_UINT4,
 	LAYOUT_E2M1,
@@ -90,7 +91,8 @@ enum layout {
 #define HOPPER_QUANTIZED_TILES(X, ...)                                                                                 \
 	X(__VA_ARGS__, 16, 1) X(__VA_ARGS__, 32, 2) X(__VA_ARGS__, 64, 2) X(__VA_ARGS__, 128, 2)
 #define HOPPER_FLOAT_TILES(X, ...) HOPPER_QUANTIZED_TILES(X, __VA_ARGS__) X(__VA_ARGS__, 192, 2)
-#define HOPPER_KERNELS(X) EACH_LAYOUT(X, HOPPER_FLOAT_TILES, HOPPER_QUANTIZED_TILES)
+#define HOPPER_KERNELS(X)                                                                                              \
+	EACH_LAYOUT(X, HOPPER_FLOAT_TILES, HOPPER_QUANTIZED_TILES) HOPPER_QUANTIZED_TILES(X, fp8, LAYOUT_FP8)
 
 #define HOPPER_THREADS(consumers) (((consumers) + 1) * GEMM_THREADS)
 #define HOPPER_BLOCKS(consumers) ((consumers) == 1 ? 2 : 1) /* on a multiprocessor */
@@ -98,9 +100,20 @@ enum layout {
 #define HOPPER_RESULT_BYTES(tokens) (sizeof(float) * HOPPER_PIECE_TOKENS(tokens) * RESULT_PITCH_OF(PACK_TILE))
 #define HOPPER_BARRIER_BYTES 16 /* for each stage */
 
+/* A line of FP8 tokens has 128 values, so its stage holds two tiles for each consumer, and the tokens' scales. */
+#define HOPPER_K_TILES(layout) ((layout) == LAYOUT_FP8 ? 2 : 1)
+#define HOPPER_FP8_STAGE_BYTES(tokens, rows) (((tokens) + (rows)) * (PACK_ROW_BYTES + 4))
+
 /* The swizzle repeats every 1024 bytes, and works on addresses. */
 #define HOPPER_STAGE_BYTES(layout, tokens, consumers)                                                                  \
-	((GEMM_STAGE_BYTES(layout, tokens, (consumers)*PACK_TILE) + 1023) / 1024 * 1024)
+	((((layout) == LAYOUT_FP8 ? HOPPER_FP8_STAGE_BYTES(tokens, (consumers)*PACK_TILE)                              \
+				  : GEMM_STAGE_BYTES(layout, tokens, (consumers)*PACK_TILE)) +                         \
+	  1023) /                                                                                                      \
+	 1024 * 1024)
+
+/* A block passes its tickets round in a ring of so many entries, each with two barriers. */
+#define HOPPER_TICKETS 2
+#define HOPPER_TICKET_BYTES (HOPPER_BARRIER_BYTES + 8)
 
 /* ---- Weights ---- */
 
@@ -126,6 +139,7 @@ struct device_transform {
 	const float *scale;	 /* [cols], or NULL */
 	const uint32_t *columns; /* [cols], or NULL: where each input goes, which is the inverse of input_order */
 	struct rounding rounding;
+	bool fp8; /* the matrix has LAYOUT_FP8 */
 };
 
 /* The matrices that an adapter can update. Each gate and its up differ in parity, which gives them separate room. */
@@ -193,6 +207,15 @@ struct token_list {
 	uint32_t n_tiles, tile_tokens, dense_rows;
 };
 
+/* How far the fused kernel has got. The sort sets it up. */
+struct tile_queue {
+	struct queue_head {
+		uint32_t tiles;	  /* the token tiles that this batch needs */
+		uint32_t tickets; /* taken so far */
+	} * head;
+	uint32_t *finished; /* for each token tile, by how many consumers of the first GEMM */
+};
+
 struct token_input {
 	const uint16_t *values;
 	const float *scales; /* [places][pitch >> INPUT_SPAN_SHIFT], or NULL; only quantized weights heed them */
@@ -247,6 +270,7 @@ struct transform_params {
 	uint32_t pitch;
 	bool by_row;   /* of `from` */
 	bool weighted; /* by the slot's weight */
+	bool as_codes; /* for LAYOUT_FP8: the first half of a row holds E4M3, in the order that pack.h gives */
 	enum dtype compute;
 };
 
@@ -290,6 +314,7 @@ struct sort_params {
 	struct device_batch batch;
 	uint32_t *rows; /* these two as in struct token_list */
 	struct token_tile *tiles;
+	struct tile_queue queue;
 	uint32_t n_slots, n_tiles, tile_tokens;
 };
 
@@ -314,13 +339,22 @@ struct gemm_params {
 	struct token_list tokens;
 	struct token_input input;
 	struct token_updates updates;
-	const struct device_matrix *matrices; /* [experts]. A kernel leaves those of other layouts to other launches */
+	const struct device_matrix *matrices; /* [experts] */
 	const float *bias;		      /* [experts][row_tiles * PACK_TILE] in packed order, or NULL */
 	struct row_buffer output;	      /* is written in whole tiles */
 	uint32_t row_tiles, k_tiles;
 	struct activation activation;
 	enum gate_source gate;
-	uint32_t stages; /* of the pipeline, for a kernel that leaves them to the planner */
+	enum layout layout; /* experts of any other are left to other launches */
+};
+
+/* Without a queue, the first GEMM alone. With one, both: the second reads what the first writes, for the same tokens.
+ */
+struct hopper_params {
+	struct gemm_params gemms[2];
+	struct tile_queue queue;
+	uint32_t wave_tiles; /* the token tiles that go through both before the next ones start */
+	uint32_t stages;
 };
 
 /* The routed experts' results, by place. */

@@ -1,10 +1,9 @@
 #include "kernels/cuda/plan.h"
 
+#include "common/hash.h"
 #include "common/util.h"
 #include "kernels/check.h"
 #include "kernels/cuda/pack.h"
-
-#define SCRATCH_ALIGNMENT 256
 
 #define TOP_K_SHARED_BYTES(experts, n_groups) (((experts) + (n_groups)) * sizeof(uint32_t))
 #define SORT_SHARED_BYTES(experts) (sizeof(uint32_t[2]) * (SORT_THREADS / WARP_LANES + (experts)))
@@ -23,6 +22,10 @@
  */
 #define MAX_STAGES 16
 
+/* A wave gives each block this many tiles of either GEMM, and leaves the rest of L2 to the weights. */
+#define WAVE_ROUNDS 2
+#define WAVE_L2_PERCENT 50
+
 #define ROUTER_INFO(side, down, across, unroll)                                                                        \
 	[KERNEL_ROUTER + ROUTER_TILE_##side] = {                                                                       \
 		.name = "moe_router_" #side,                                                                           \
@@ -32,12 +35,13 @@
 		.weight_rows = (side) * (across),                                                                      \
 	},
 
-#define GEMM_INFO(prefix, layout, size, rows, warps_down, stages)                                                      \
+#define GEMM_INFO(prefix, layout, size, rows, warps_down, depth)                                                       \
 	[KERNEL_GEMM_##prefix##_##size] = {                                                                            \
 		.name = "moe_gemm_" #prefix "_" #size,                                                                 \
 		.params_size = sizeof(struct gemm_params),                                                             \
 		.threads = GEMM_THREADS,                                                                               \
-		.shared_bytes = (stages)*GEMM_STAGE_BYTES(layout, size, rows),                                         \
+		.shared_bytes = (depth)*GEMM_STAGE_BYTES(layout, size, rows),                                          \
+		.stages = (depth),                                                                                     \
 		.tokens = (size),                                                                                      \
 		.weight_rows = (rows),                                                                                 \
 	},
@@ -45,16 +49,14 @@
 #define HOPPER_INFO(prefix, layout, size, consumers)                                                                   \
 	[KERNEL_WGMMA_##prefix##_##size] = {                                                                           \
 		.name = "moe_wgmma_" #prefix "_" #size,                                                                \
-		.params_size = sizeof(struct gemm_params),                                                             \
+		.params_size = sizeof(struct hopper_params),                                                           \
 		.threads = HOPPER_THREADS(consumers),                                                                  \
-		.shared_bytes = (consumers)*HOPPER_RESULT_BYTES(size),                                                 \
+		.shared_bytes = (consumers)*HOPPER_RESULT_BYTES(size) + HOPPER_TICKETS * HOPPER_TICKET_BYTES,          \
 		.tokens = (size),                                                                                      \
 		.weight_rows = (consumers)*PACK_TILE,                                                                  \
 		.stage_bytes = HOPPER_STAGE_BYTES(layout, size, consumers) + HOPPER_BARRIER_BYTES,                     \
 		.resident_blocks = HOPPER_BLOCKS(consumers),                                                           \
 	},
-
-const char *const tactic_names[TACTIC_COUNT] = { "mma-sync", "wgmma" };
 
 const struct kernel_info kernel_table[KERNEL_COUNT] = {
 	[KERNEL_PREPARE] = { "moe_prepare", sizeof(struct prepare_params), ROW_THREADS },
@@ -77,10 +79,23 @@ struct stack_use {
 	uint32_t count; /* 0 if the layer does not have it */
 };
 
+static void note_matrix(struct shape *shape, uint32_t *layouts, const struct matrices *stack, uint32_t index)
+{
+	const struct quantization *q = matrix_quantization(stack, index);
+	const enum layout layout = layout_of(q, shape->compute, stack->cols);
+	const uint32_t facts[] = {
+		layout,	       stack->rows,	stack->cols,	 q->scale_type,	   q->group,
+		q->asymmetric, !q->input_scale, !q->input_order, q->rounding.kind, q->rounding.group
+	};
+
+	*layouts |= 1U << layout;
+	shape->kind = hash_add(shape->kind, facts, sizeof facts);
+}
+
 static void note_stacks(struct shape *shape, const struct layer_desc *desc)
 {
 	const struct experts *routed = &desc->routed, *shared = &desc->shared;
-	const bool gated = activation_is_gated(desc->activation.kind);
+	const bool gated = shape->gated;
 	const struct stack_use uses[] = {
 		{ &routed->gate, gated * routed->count }, { &routed->up, routed->count },
 		{ &routed->down, routed->count },	  { &shared->gate, gated * shared->count },
@@ -96,10 +111,12 @@ static void note_stacks(struct shape *shape, const struct layer_desc *desc)
 		uint32_t *layouts = i < TARGET_SHARED_GATE ? &shape->routed_layouts : &shape->dense_layouts;
 
 		for (uint32_t index = 0; index < uses[i].count; index++)
-			*layouts |= 1U << layout_of(matrix_quantization(uses[i].stack, index), shape->compute);
+			note_matrix(shape, layouts, uses[i].stack, index);
 		shape->transforms |= stack_has_transforms(uses[i].stack, uses[i].count);
 	}
 	shape->transforms |= gated && !(gate_and_up_match(routed) && gate_and_up_match(shared));
+	shape->fusable = __builtin_popcount(shape->routed_layouts) == 1 && (!gated || gate_and_up_match(routed)) &&
+			 !stack_has_transforms(&routed->down, routed->count);
 }
 
 int shape_of(const struct layer_desc *desc, struct shape *ret, struct error *err)
@@ -115,13 +132,19 @@ int shape_of(const struct layer_desc *desc, struct shape *ret, struct error *err
 		.width = routed->width,
 		.shared_width = shared->count ? shared->width : 0,
 		.latent = desc->latent,
+		.gated = activation_is_gated(desc->activation.kind),
 		.shared_gate = desc->shared_gate != NULL,
 		.norms = desc->router.pre_norm || routed->pre_norm || routed->post_norm || shared->pre_norm,
 		.routed_norm = routed->pre_norm != NULL,
 		.weighs_inputs = desc->weigh_inputs,
 		.transforms = desc->weigh_inputs,
+		.kind = HASH_START,
 	};
 	note_stacks(ret, desc);
+
+	const uint32_t facts[] = { desc->router.top_k, desc->router.score, desc->activation.kind,
+				   ret->norms,	       ret->transforms,	   ret->fusable };
+	ret->kind = hash_add(ret->kind, facts, sizeof facts);
 	return 0;
 }
 
@@ -146,7 +169,7 @@ enum gemm_tile plan_last_tile(enum tactic tactic, uint32_t layouts)
 {
 	const bool quantized = layouts >> LAYOUT_F16 > 1;
 
-	if (tactic == TACTIC_WGMMA)
+	if (tactic >= TACTIC_WGMMA)
 		return quantized ? GEMM_TILE_128 : GEMM_TILE_192;
 	return quantized ? GEMM_TILE_64 : GEMM_TILE_128;
 }
@@ -154,13 +177,13 @@ enum gemm_tile plan_last_tile(enum tactic tactic, uint32_t layouts)
 enum kernel plan_gemm_kernel(enum tactic tactic, enum layout layout, enum gemm_tile tile)
 {
 #define SMALLEST(X, name, layout) [layout] = KERNEL_##X##_##name##_16,
-	static const enum kernel smallest[TACTIC_COUNT][LAYOUT_COUNT] = {
-		[TACTIC_MMA_SYNC] = { EACH_LAYOUT(GEMM, SMALLEST, SMALLEST) },
-		[TACTIC_WGMMA] = { EACH_LAYOUT(WGMMA, SMALLEST, SMALLEST) },
-	};
+	static const enum kernel mma[LAYOUT_COUNT] = { [LAYOUT_FP8] = KERNEL_GEMM_e4m3_16,
+						       EACH_LAYOUT(GEMM, SMALLEST, SMALLEST) };
+	static const enum kernel wgmma[LAYOUT_COUNT] = { [LAYOUT_FP8] = KERNEL_WGMMA_fp8_16,
+							 EACH_LAYOUT(WGMMA, SMALLEST, SMALLEST) };
 #undef SMALLEST
 
-	return smallest[tactic][layout] + tile;
+	return (tactic >= TACTIC_WGMMA ? wgmma : mma)[layout] + tile;
 }
 
 /* A tile has the same size in every layout and tactic that has it. */
@@ -179,7 +202,7 @@ struct gemm_launch plan_launch(enum kernel kernel, uint64_t tiles, const struct 
 	const struct kernel_info *info = &kernel_table[kernel];
 
 	if (!info->resident_blocks)
-		return (struct gemm_launch){ tiles, 0, info->shared_bytes };
+		return (struct gemm_launch){ tiles, info->stages, info->shared_bytes };
 
 	const uint32_t share = device->multiprocessor_shared_bytes / info->resident_blocks - RESERVED_SHARED_BYTES;
 	const uint32_t room = MIN(share, device->block_shared_bytes) - info->shared_bytes;
@@ -244,6 +267,22 @@ uint32_t plan_max_tiles(uint32_t slots, uint32_t experts, uint32_t tile_tokens)
 	return live + (slots - live) / tile_tokens;
 }
 
+struct wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_tile tile,
+		      const struct device_limits *device)
+{
+	const struct kernel_info *info = tile_info(tile);
+	const uint32_t live = MAX(MIN(slots, shape->experts), 1), mean = MAX(DIV_ROUND_UP(slots, live), 1);
+	const uint32_t expert_tiles = DIV_ROUND_UP(mean, info->tokens);
+	const uint32_t weight_rows = MIN(shape->width << shape->gated, shape_expert_hidden(shape));
+	const uint32_t needed = DIV_ROUND_UP(WAVE_ROUNDS * device->multiprocessors * info->resident_blocks,
+					     DIV_ROUND_UP(weight_rows, info->weight_rows));
+	const uint64_t tile_bytes = sizeof(uint16_t) * row_pitch(shape->width) * MIN(mean, info->tokens);
+	const uint64_t fitting = (uint64_t)device->l2_bytes * WAVE_L2_PERCENT / 100 / tile_bytes;
+	const uint32_t tiles = MAX(MIN(ROUND_UP(needed, expert_tiles), fitting), 1);
+
+	return (struct wave){ tiles, MIN(DIV_ROUND_UP(tiles, expert_tiles), live) };
+}
+
 uint32_t plan_top_k_shared_bytes(uint32_t experts, uint32_t n_groups)
 {
 	return TOP_K_SHARED_BYTES(experts, n_groups);
@@ -252,72 +291,4 @@ uint32_t plan_top_k_shared_bytes(uint32_t experts, uint32_t n_groups)
 uint32_t plan_sort_shared_bytes(uint32_t experts)
 {
 	return SORT_SHARED_BYTES(experts);
-}
-
-/* ---- Scratch memory ---- */
-
-static uint64_t reserve(uint64_t *used, uint64_t count, size_t element_size)
-{
-	uint64_t offset = ROUND_UP(*used, SCRATCH_ALIGNMENT);
-
-	*used = offset + count * element_size;
-	return offset;
-}
-
-static struct row_offsets reserve_rows(uint64_t *used, uint64_t values, bool exact, bool narrow)
-{
-	struct row_offsets at = { 0 };
-
-	if (exact)
-		at.exact = reserve(used, values, sizeof(float));
-	if (narrow)
-		at.narrow = reserve(used, values, sizeof(uint16_t));
-	return at;
-}
-
-/* The dense matrices run before or after the routed experts, and use the same room for what lies by place. */
-static void plan_rows(struct scratch_layout *at, const struct shape *shape, uint64_t rows, uint64_t slots)
-{
-	const uint64_t pitch = row_pitch(shape->hidden), expert_pitch = row_pitch(shape_expert_hidden(shape));
-	const uint64_t activations = MAX(slots * row_pitch(shape->width), rows * row_pitch(shape->shared_width));
-	const uint64_t inputs = shape->transforms ? MAX(activations, MAX(slots * expert_pitch, rows * pitch)) : 0;
-	const bool apart = shape->norms || shape->latent;
-	uint64_t *used = &at->device_bytes;
-
-	at->transformed = reserve(used, inputs, sizeof(uint16_t));
-	at->input_scales = reserve(used, inputs >> INPUT_SPAN_SHIFT, sizeof(float));
-	at->x = reserve_rows(used, rows * pitch, true, true);
-	at->normed = reserve_rows(used, rows * pitch, shape->norms, shape->norms);
-	at->expert_x =
-		shape->latent || shape->routed_norm ? reserve_rows(used, rows * expert_pitch, true, true) : at->x;
-	at->routed = reserve_rows(used, rows * pitch, apart, false);
-	at->shared = reserve_rows(used, rows * pitch, shape->shared_width, false);
-	at->activations = reserve_rows(used, activations, shape->transforms, true);
-	at->results = reserve_rows(used, slots * expert_pitch, true, false);
-}
-
-struct scratch_layout plan_scratch(const struct shape *shape, uint32_t max_rows, uint32_t max_slots)
-{
-	const uint64_t rows = max_rows, slots = max_slots;
-	const uint64_t chunks = MIN(rows, rows / HEALTH_CHUNK_ROWS + BATCH_MAX_SEGMENTS);
-	const uint32_t tiles = plan_max_tiles(max_slots, shape->experts, tile_info(0)->tokens);
-	struct scratch_layout at = { .device_bytes = shape->experts * sizeof(uint32_t) };
-
-	at.segments = reserve(&at.device_bytes, BATCH_MAX_SEGMENTS, sizeof(struct device_segment));
-	reserve(&at.device_bytes, rows, sizeof(struct device_adapter *));
-	at.pinned_bytes = at.device_bytes;
-
-	at.slots = reserve(&at.device_bytes, slots, sizeof(struct slot));
-	at.place_rows = reserve(&at.device_bytes, slots, sizeof(uint32_t));
-	at.tiles = reserve(&at.device_bytes, tiles, sizeof(struct token_tile));
-	at.logits = reserve(&at.device_bytes, rows * shape_logit_columns(shape), sizeof(float));
-	at.shrunk = reserve(&at.device_bytes, slots, sizeof(uint16_t[2][ADAPTER_MAX_RANK]));
-	plan_rows(&at, shape, rows, slots);
-
-	at.used_ids = reserve(&at.pinned_bytes, slots, sizeof(int32_t));
-	at.scored = reserve(&at.pinned_bytes, chunks, sizeof(uint32_t));
-	at.squared_logsumexp = reserve(&at.pinned_bytes, chunks, sizeof(double));
-	at.probability = reserve(&at.pinned_bytes, chunks * shape->experts, sizeof(float));
-	at.host_logits = reserve(&at.pinned_bytes, rows * shape->experts, sizeof(float));
-	return at;
 }

@@ -1,12 +1,8 @@
-/* Which kernels run a batch, on what grids, in how much scratch memory. Plain arithmetic: nothing here needs a GPU. */
+/* Which kernels run a batch, and on what grids. Plain arithmetic: nothing here needs a GPU. */
 #pragma once
 
 #include "kernels/cuda/params.h"
-
-#define PLAN_MAX_SLOTS ((uint64_t)INT32_MAX)
-
-/* The GEMM numbers the 128-byte lines of its input with 32 bits. */
-#define PLAN_MAX_SCRATCH_BYTES ((uint64_t)PACK_ROW_BYTES << 32)
+#include "kernels/tactic.h"
 
 /* The least that any supported GPU lets a block have. */
 #define PLAN_MAX_SHARED_BYTES (99 * 1024)
@@ -23,15 +19,6 @@ enum gemm_tile {
 	HOPPER_FLOAT_TILES(X, _) GEMM_TILE_COUNT
 };
 #undef X
-
-/* A family of GEMM kernels. */
-enum tactic {
-	TACTIC_MMA_SYNC,
-	TACTIC_WGMMA, /* only for compute capability 9.0 */
-	TACTIC_COUNT,
-};
-
-extern const char *const tactic_names[TACTIC_COUNT];
 
 #define X(name, layout, tokens, ...) KERNEL_GEMM_##name##_##tokens,
 #define Y(name, layout, tokens, ...) KERNEL_WGMMA_##name##_##tokens,
@@ -59,6 +46,7 @@ struct kernel_info {
 	uint32_t threads;
 	uint32_t shared_bytes;	      /* the most that a launch asks for, but for stages that the planner chooses */
 	uint32_t tokens, weight_rows; /* that a block of a router or GEMM covers */
+	uint32_t stages;	      /* of a GEMM that is not persistent */
 	uint32_t stage_bytes, resident_blocks; /* of a persistent kernel; the second for each multiprocessor */
 };
 
@@ -71,10 +59,12 @@ struct shape {
 	uint32_t experts, width;
 	uint32_t shared_width; /* 0 without a shared expert */
 	uint32_t latent;       /* 0 without a latent space */
-	bool shared_gate, weighs_inputs;
+	bool gated, shared_gate, weighs_inputs;
 	bool norms, routed_norm; /* any that needs room of its own; the one before the routed experts */
 	bool transforms;	 /* some input is made anew for each place, or some gate is computed apart */
 	uint32_t routed_layouts, dense_layouts; /* a bit for each; the dense matrices are all the others */
+	bool fusable;  /* the routed experts have one layout, and nothing comes between their two GEMMs */
+	uint64_t kind; /* as in struct backend_need */
 };
 
 /* A batch's rows are ordered OP_LAYER, OP_ROUTE, OP_EXPERTS, so that the shared expert and the router each take a
@@ -94,6 +84,7 @@ struct plan {
 struct device_limits {
 	uint32_t multiprocessors;
 	uint32_t block_shared_bytes, multiprocessor_shared_bytes;
+	uint32_t l2_bytes;
 };
 
 struct gemm_launch {
@@ -101,20 +92,11 @@ struct gemm_launch {
 	uint32_t stages, shared_bytes;
 };
 
-/* As struct row_buffer. 0 stands for a precision that is not kept. */
-struct row_offsets {
-	uint64_t exact, narrow;
-};
-
-/* Offsets into the device and the pinned scratch memory. Both begin with what a batch uploads: the counts, which are
- * zero, then the segments, and right after those the rows' adapters. */
-struct scratch_layout {
-	uint64_t segments;
-	uint64_t slots, place_rows, tiles, logits, transformed, input_scales, shrunk;
-	struct row_offsets x, normed, expert_x, routed, shared; /* by row */
-	struct row_offsets activations, results;		/* by place */
-	uint64_t device_bytes;
-	uint64_t used_ids, scored, squared_logsumexp, probability, host_logits, pinned_bytes;
+/* What the fused kernel takes through both GEMMs at a time. It counts token tiles, so where routing is uneven a wave
+ * has fewer experts but no less work. */
+struct wave {
+	uint32_t tiles;
+	uint32_t experts; /* at their mean number of slots */
 };
 
 /* Returns -EINVAL for a layer that is inconsistent or beyond the kernels' limits. */
@@ -142,8 +124,9 @@ struct gemm_launch plan_launch(enum kernel kernel, uint64_t tiles, const struct 
 /* The most token tiles that `slots` can fill, however they are routed. */
 uint32_t plan_max_tiles(uint32_t slots, uint32_t experts, uint32_t tile_tokens);
 
+/* For the routed experts, on that tile. */
+struct wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_tile tile,
+		      const struct device_limits *device);
+
 uint32_t plan_top_k_shared_bytes(uint32_t experts, uint32_t n_groups);
 uint32_t plan_sort_shared_bytes(uint32_t experts);
-
-/* max_slots is at least max_rows, and at most PLAN_MAX_SLOTS. */
-struct scratch_layout plan_scratch(const struct shape *shape, uint32_t max_rows, uint32_t max_slots);

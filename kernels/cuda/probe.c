@@ -11,6 +11,7 @@
 /* Each outer scale gives weights like the floats', so that some gates reach the clamp. */
 static const struct quantization formats[LAYOUT_COUNT] = {
 	[LAYOUT_E4M3] = { CODING_E4M3, SCALE_F32, SCALE_GROUP, false, 0.25F },
+	[LAYOUT_FP8] = { CODING_E4M3, SCALE_F32, 128, false, 0.25F, .rounding = { ROUNDING_E4M3_DYNAMIC, 128 } },
 	[LAYOUT_UINT8] = { CODING_UINT8, SCALE_F16, SCALE_GROUP, true, 0.001F },
 	[LAYOUT_UINT4] = { CODING_UINT4, SCALE_BF16, SCALE_GROUP, true, 0.015F },
 	[LAYOUT_E2M1] = { CODING_E2M1, SCALE_E4M3, SCALE_GROUP, false, 0.025F },
@@ -50,8 +51,7 @@ static int read_scales(const struct matrices *stack, uint32_t index, uint32_t fi
 		       uint8_t *zeros, struct error *err)
 {
 	const struct quantization *q = matrix_quantization(stack, index);
-	const uint32_t groups = DIV_ROUND_UP(stack->cols, SCALE_GROUP),
-		       first = (index * stack->rows + first_row) * groups;
+	const uint32_t groups = DIV_ROUND_UP(stack->cols, q->group), first = (index * stack->rows + first_row) * groups;
 
 	for (uint32_t i = 0; i < n_rows * groups; i++) {
 		const uint8_t bits = noise_byte((uintptr_t)stack->source + 1, first + i);
@@ -78,7 +78,8 @@ static struct experts noise_experts(const struct probe_layer *p, enum dtype dtyp
 		.width = WIDTH,
 		.gate = noise_matrices(dtype, quantization, WIDTH, PROBE_HIDDEN, seed),
 		.up = noise_matrices(dtype, quantization, WIDTH, PROBE_HIDDEN, seed + 1),
-		.down = noise_matrices(dtype, quantization, PROBE_HIDDEN, WIDTH, seed + 2),
+		.down = noise_matrices(dtype, quantization ? p->down_quantization : NULL, PROBE_HIDDEN, WIDTH,
+				       seed + 2),
 		.gate_bias = p->noise + seed,
 		.up_bias = p->noise + seed + 1,
 		.down_bias = p->noise + seed + 2,
@@ -112,8 +113,11 @@ void probe_describe(struct probe_layer *p, enum layout layout, enum router_score
 		p->noise[i] = probe_noise(0, i) / 4;
 	for (uint32_t i = 0; i < PROBE_HIDDEN; i++)
 		p->ones[i] = 1;
-	for (uint32_t i = 0; i < PROBE_EXPERTS; i++)
+	for (uint32_t i = 0; i < PROBE_EXPERTS; i++) {
 		p->quantization[i] = formats[layout];
+		/* Its input differs from the CPU's in the last bits, which rounding would magnify. */
+		p->down_quantization[i] = formats[layout == LAYOUT_FP8 ? LAYOUT_E4M3 : layout];
+	}
 	p->desc = (struct layer_desc){
 		.hidden = PROBE_HIDDEN,
 		.activation = { .kind = ACTIVATION_SWIGLU, .alpha = 1.702F, .beta = 1, .limit = 2 },

@@ -11,7 +11,7 @@
 struct probe_layer {
 	struct layer_desc desc;
 	struct adapter_desc adapter;
-	struct quantization quantization[PROBE_EXPERTS];
+	struct quantization quantization[PROBE_EXPERTS], down_quantization[PROBE_EXPERTS];
 	float noise[(PROBE_EXPERTS + 1) * PROBE_HIDDEN]; /* the biases and the shared gate are windows into this */
 	float ones[PROBE_HIDDEN];
 };

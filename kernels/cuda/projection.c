@@ -126,6 +126,7 @@ static void upload_transforms(struct uploader *up, struct projection *projection
 		transforms[i].scale = upload_array(up, q->input_scale, stack->cols * sizeof *q->input_scale);
 		transforms[i].columns = q->input_order ? upload_inverse(up, q->input_order, stack->cols) : NULL;
 		transforms[i].rounding = q->rounding;
+		transforms[i].fp8 = layout_of(q, DTYPE_BF16, stack->cols) == LAYOUT_FP8;
 		projection->rounds |= q->rounding.kind != ROUNDING_NONE;
 	}
 	projection->transforms = upload_array(up, transforms, count * sizeof *transforms);

@@ -20,6 +20,18 @@ DEVICE uint32_t shared_address(const void *pointer)
 	return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
+/* A kernel that was launched as part of a chain starts while the one before it still runs. Every thread calls this
+ * before it touches global memory. It waits for that kernel, and lets the next one start. Outside a chain it does
+ * nothing. */
+DEVICE void await_turn()
+{
+#if __CUDA_ARCH__ >= 900
+	asm volatile("griddepcontrol.wait;\n"
+		     "griddepcontrol.launch_dependents;" ::
+			     : "memory");
+#endif
+}
+
 /* Starts a copy of `bytes` (0 or 16) from global memory, and zeroes the rest of the 16. Both sides are aligned to 16.
  */
 DEVICE void cp_async_16(uint32_t shared, const void *global, uint32_t bytes)

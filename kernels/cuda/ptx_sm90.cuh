@@ -48,6 +48,29 @@ DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity)
 		     : "memory");
 }
 
+/* As cp_async_16(), for one word. */
+DEVICE void cp_async_4(uint32_t shared, const void *global)
+{
+	asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global) : "memory");
+}
+
+/* ---- Counters in global memory, by which blocks wait for each other ---- */
+
+/* Publishes what this thread has written, and what others wrote before a barrier with it. */
+DEVICE void count_up(uint32_t *counter)
+{
+	asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+DEVICE void await_count(const uint32_t *counter, uint32_t count)
+{
+	uint32_t seen;
+
+	do
+		asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+	while (seen < count);
+}
+
 /* ---- The async proxy, through which bulk copies and wgmma reach shared memory ---- */
 
 /* They see what was written in another way only if this lies between. */
@@ -63,6 +86,11 @@ DEVICE void bulk_copy(uint32_t shared, const void *global, uint32_t bytes, uint3
 		"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
 		"l"(global), "r"(bytes), "r"(barrier)
 		: "memory");
+}
+
+DEVICE void prefetch_to_l2(const void *global, uint32_t bytes)
+{
+	asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
 }
 
 /* ---- Warpgroups ---- */
@@ -107,7 +135,9 @@ DEVICE void wgmma_pin(float (&d)[BLOCKS][4])
 }
 
 /* wgmma_bf16(d, a, b) and wgmma_f16() start d[64 x N] += a[64 x 16] * b[N x 16] for a warpgroup. b is a descriptor. So
- * is a, or else it is the warp's 16 rows as for mma. d holds those rows too, as N / 8 results of mma. */
+ * is a, or else it is the warp's 16 rows as for mma. d holds those rows too, as N / 8 results of mma.
+ *
+ * wgmma_e4m3<ADD>(d, a, b) has 32 values along K, and overwrites d unless ADD. */
 
 /* clang-format off */
 #define SUMS_16(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3]), \
@@ -125,18 +155,18 @@ DEVICE void wgmma_pin(float (&d)[BLOCKS][4])
 #define NAMES_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63"
 #define NAMES_192 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90, %91, %92, %93, %94, %95"
 
-#define WGMMA_HEAD(type, n) \
-	"wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type " {" NAMES_##n "}, "
+#define WGMMA_HEAD(type, n, k) \
+	"wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." #type "." #type " {" NAMES_##n "}, "
 
 /* The inputs are numbered after the sums. The constants say: add to d, negate nothing, and transpose nothing. */
 #define WGMMA(type, n, i0, i1, i2, i3, i4) \
 	DEVICE void wgmma_##type(float (&d)[(n) / 8][4], uint64_t a, uint64_t b) \
 	{ \
-		asm volatile(WGMMA_HEAD(type, n) "%" #i0 ", %" #i1 ", 1, 1, 1, 0, 0;" : SUMS_##n(0) : "l"(a), "l"(b)); \
+		asm volatile(WGMMA_HEAD(type, n, 16) "%" #i0 ", %" #i1 ", 1, 1, 1, 0, 0;" : SUMS_##n(0) : "l"(a), "l"(b)); \
 	} \
 	DEVICE void wgmma_##type(float (&d)[(n) / 8][4], const uint32_t (&a)[4], uint64_t b) \
 	{ \
-		asm volatile(WGMMA_HEAD(type, n) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 0;" \
+		asm volatile(WGMMA_HEAD(type, n, 16) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 0;" \
 			     : SUMS_##n(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
 	}
 
@@ -146,6 +176,19 @@ DEVICE void wgmma_pin(float (&d)[BLOCKS][4])
 	WGMMA(type, 64, 32, 33, 34, 35, 36) \
 	WGMMA(type, 128, 64, 65, 66, 67, 68) \
 	WGMMA(type, 192, 96, 97, 98, 99, 100)
+
+#define WGMMA_E4M3(n, i0, i1, i2, i3, i4, i5) \
+	template <bool ADD> \
+	DEVICE void wgmma_e4m3(float (&d)[(n) / 8][4], const uint4 &a, uint64_t b) \
+	{ \
+		asm volatile(WGMMA_HEAD(e4m3, n, 32) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", %" #i5 ", 1, 1;" \
+			     : SUMS_##n(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{ ADD })); \
+	}
+
+WGMMA_E4M3(16, 8, 9, 10, 11, 12, 13)
+WGMMA_E4M3(32, 16, 17, 18, 19, 20, 21)
+WGMMA_E4M3(64, 32, 33, 34, 35, 36, 37)
+WGMMA_E4M3(128, 64, 65, 66, 67, 68, 69)
 
 #pragma nv_diag_suppress declared_but_not_referenced
 WGMMA_SIZES(bf16)

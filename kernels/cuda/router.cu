@@ -88,6 +88,7 @@ DEVICE void router_logits(const router_params &p)
 	extern "C" __global__ void __launch_bounds__((down) * (across)*WARP_LANES, 1)                                  \
 		moe_router_##side(const router_params p)                                                               \
 	{                                                                                                              \
+		await_turn();                                                                                          \
 		router_logits<side, down, across, unroll>(p);                                                          \
 	}
 ROUTER_TILES(X)

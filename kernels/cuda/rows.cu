@@ -54,6 +54,8 @@ DEVICE void copy_choice(const device_batch &batch, const device_segment &segment
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_prepare(const prepare_params p)
 {
+	await_turn();
+
 	const auto [row, column] = thread_position(p.blocks_per_row);
 	const device_segment &segment = segment_of(p.batch, row);
 	row_buffer to = p.x;
@@ -106,6 +108,8 @@ DEVICE Span sum_slots(const device_batch &batch, const slot_results &results, co
 /* For a layer that does more with the routed sum than add to it. */
 extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1) moe_combine(const combine_params p)
 {
+	await_turn();
+
 	const auto [row, column] = thread_position(p.blocks_per_row);
 
 	if (column < p.sums.cols)
@@ -117,6 +121,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1) moe_combine(const c
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_finish(const finish_params p)
 {
+	await_turn();
+
 	const auto [row, column] = thread_position(p.blocks_per_row);
 	const device_segment &segment = segment_of(p.batch, row);
 	const bool whole = segment.op == OP_LAYER;

@@ -23,6 +23,7 @@ struct tensors {
 
 struct probe {
 	struct probe_layer made_up;
+	enum tactic tactic;
 	enum layout layout;
 	uint32_t passes;
 
@@ -155,7 +156,7 @@ static int run_pass(struct probe *p, const char *name, enum op op, uint32_t rows
 		on_cpu.adapters = cpu_adapters;
 		on_gpu.adapters = gpu_adapters;
 	}
-	plan.tactic = p->gpu->tactic;
+	plan.tactic = p->tactic;
 	fill_inputs(p, rows);
 	int r = p->cpu->ops->run(p->cpu, p->cpu_layer, &on_cpu, 1, err);
 	if (r == 0)
@@ -178,8 +179,8 @@ static int run_passes(struct probe *p, struct error *err)
 	for (enum router_tile tile = 1; r == 0 && whole && tile < ROUTER_TILE_COUNT; tile++)
 		r = run_pass(p, kernel_table[KERNEL_ROUTER + tile].name, OP_ROUTE, ROUTE_ROWS,
 			     (struct plan){ .router = tile }, err);
-	for (enum gemm_tile tile = whole; r == 0 && tile <= plan_last_tile(p->gpu->tactic, 1U << p->layout); tile++) {
-		const struct kernel_info *info = &kernel_table[plan_gemm_kernel(p->gpu->tactic, p->layout, tile)];
+	for (enum gemm_tile tile = whole; r == 0 && tile <= plan_last_tile(p->tactic, 1U << p->layout); tile++) {
+		const struct kernel_info *info = &kernel_table[plan_gemm_kernel(p->tactic, p->layout, tile)];
 
 		r = run_pass(p, info->name, OP_EXPERTS, MIN(info->tokens, MAX_ROWS) - 1,
 			     (struct plan){ .routed = tile }, err);
@@ -187,21 +188,44 @@ static int run_passes(struct probe *p, struct error *err)
 	return r;
 }
 
-int cuda_self_check(const struct gpu *gpu, enum layout layout, enum router_score score, struct error *err)
+/* Runs the layout's GEMMs and, for a layout of floats, every other kernel too, with that kind of score. */
+static int check_layout(const struct gpu *gpu, enum tactic tactic, enum layout layout, enum router_score score,
+			struct error *err)
 {
 	struct probe *p = calloc(1, sizeof *p);
 	if (!p)
 		return error_no_memory(err);
 
 	p->gpu = gpu;
+	p->tactic = tactic;
 	p->layout = layout;
 	probe_describe(&p->made_up, layout, score);
 	int r = probe_open(p, err);
 	if (r == 0)
 		r = run_passes(p, err);
 	if (r < 0)
-		error_prefix(err, "%s failed the self-check of its kernels", gpu->name);
+		error_prefix(err, "%s failed the self-check of its kernels", gpu->card.name);
 	probe_close(p);
 	free(p);
 	return r;
+}
+
+int cuda_self_check(struct checked *checked, const struct gpu *gpu, const struct shape *shape, enum router_score score,
+		    enum tactic tactic, struct error *err)
+{
+	const uint32_t layouts = shape->routed_layouts | shape->dense_layouts |
+				 1U << (shape->compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16);
+
+	for (enum layout layout = 0; layout < LAYOUT_COUNT; layout++) {
+		const uint32_t scores = LAYOUT_IS_QUANTIZED(layout) ? UINT32_MAX : 1U << score;
+
+		if (!(layouts >> layout & 1) || (checked->scores[tactic][layout] & scores))
+			continue;
+
+		int r = check_layout(gpu, tactic, layout, score, err);
+		if (r < 0)
+			return r;
+		checked->scores[tactic][layout] |= scores;
+	}
+	return 0;
 }

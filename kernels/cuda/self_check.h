@@ -3,6 +3,12 @@
 
 #include "kernels/cuda/gpu.h"
 
-/* Runs the layout's GEMMs on a small made-up layer and, for a layout of floats, every other kernel too, with that kind
- * of score. Returns -EIO, and says what differed, on a mismatch. */
-int cuda_self_check(const struct gpu *gpu, enum layout layout, enum router_score score, struct error *err);
+/* A model's layers use the same kernels, so only its first pays. Starts zeroed. */
+struct checked {
+	uint32_t scores[TACTIC_COUNT][LAYOUT_COUNT]; /* a bit for each kind that has passed */
+};
+
+/* Runs each kernel that such a layer needs on a small made-up one. Returns -EIO, and says what differed, on a mismatch.
+ */
+int cuda_self_check(struct checked *checked, const struct gpu *gpu, const struct shape *shape, enum router_score score,
+		    enum tactic tactic, struct error *err);

@@ -76,6 +76,8 @@ DEVICE bool shrink(Shrunk &kept, const shrink_params &p, const token_tile &fragm
 
 extern "C" __global__ void __launch_bounds__(SHRINK_THREADS, 2) moe_shrink(const shrink_params p)
 {
+	await_turn();
+
 	static_assert(SHRINK_THREADS == FRAGMENT * FRAGMENT, "a thread adds up one result");
 	const uint32_t rank_blocks = p.rank / FRAGMENT, first_rank = blockIdx.x % rank_blocks * FRAGMENT;
 	const uint32_t target = p.updates.target + blockIdx.x / rank_blocks % p.parts;

@@ -79,11 +79,17 @@ DEVICE token_tile describe_tile(const sort_params &p, const Tally *starts, uint3
 
 extern "C" __global__ void __launch_bounds__(SORT_THREADS) moe_sort(const sort_params p)
 {
-	const Tally *starts = expert_starts(p);
-	const uint32_t index = blockIdx.x * SORT_THREADS + threadIdx.x;
+	await_turn();
 
-	if (index < p.n_tiles)
+	const Tally *starts = expert_starts(p);
+	const uint32_t index = blockIdx.x * SORT_THREADS + threadIdx.x, last = p.batch.experts - 1;
+
+	if (index == 0)
+		*p.queue.head = { starts[last].tiles + tally_of(p, last).tiles, 0 };
+	if (index < p.n_tiles) {
 		p.tiles[index] = describe_tile(p, starts, index);
+		p.queue.finished[index] = 0;
+	}
 	if (index >= p.n_slots)
 		return;
 

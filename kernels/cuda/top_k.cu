@@ -165,6 +165,8 @@ DEVICE void report_choice(const device_segment &segment, uint32_t own_row, uint3
 
 extern "C" __global__ void __launch_bounds__(WARP_LANES) moe_top_k(const top_k_params p)
 {
+	await_turn();
+
 	static_assert(LAYER_MAX_TOP_K <= WARP_LANES, "lane k holds the k-th choice");
 	const uint32_t row = blockIdx.x, experts = p.batch.experts, lane = lane_id();
 	const device_segment &segment = segment_of(p.batch, row);

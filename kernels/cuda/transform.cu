@@ -25,6 +25,8 @@ DEVICE uint32_t own_column()
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_normalize(const normalize_params p)
 {
+	await_turn();
+
 	const uint32_t row = blockIdx.x, cols = p.to.cols;
 	const float *from = p.from + (uint64_t)row * p.to.pitch;
 	const float gate = p.gates ? sigmoid(p.gates[(uint64_t)row * p.gate_pitch]) : 1.0F;
@@ -144,8 +146,26 @@ DEVICE void store_values(uint16_t *to, enum dtype compute, const uint32_t *colum
 		to[column + i < cols ? columns[column + i] : column + i] = narrow(span.value[i], compute);
 }
 
+/* For a whole warp. Two neighbours hold a run of 16 values, and each returns half of it in the order of LAYOUT_FP8. */
+DEVICE uint2 interleaved_codes(const Span &span)
+{
+	const bool far = lane_id() % 2;
+	uint32_t own[2] = {};
+
+#pragma unroll
+	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
+		own[i / 4] |= uint32_t{ narrow_e4m3(span.value[i]) } << i % 4 * 8;
+
+	const uint32_t other = __shfl_xor_sync(ALL_LANES, far ? own[0] : own[1], 1);
+	const uint32_t even = far ? other : own[0], odd = far ? own[1] : other;
+
+	return { __byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362) };
+}
+
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_transform(const transform_params p)
 {
+	await_turn();
+
 	const slot s = p.slots ? p.slots[blockIdx.x] : slot{ 0, blockIdx.x, blockIdx.x, 1.0F };
 
 	if (s.expert == EXPERT_NONE)
@@ -156,6 +176,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_transform(const tr
 				  p.from.cols, p.weighted ? s.weight : 1.0F };
 	const bool dynamic = t.rounding.kind == ROUNDING_E4M3_DYNAMIC,
 		   grouped = dynamic && t.rounding.group < input.cols;
+	const bool as_codes = p.as_codes && t.fp8;
 	const uint64_t start = (uint64_t)s.place * p.pitch;
 	float scale = t.rounding.kind == ROUNDING_NONE ? 1.0F : t.rounding.scale;
 
@@ -175,9 +196,15 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_transform(const tr
 			span = span * scale;
 			scale = 1.0F;
 		}
+
+		const uint2 codes = as_codes ? interleaved_codes(span) : uint2{};
+
 		if (column >= p.pitch)
 			continue;
-		store_values(p.values + start, p.compute, t.columns, column, input.cols, span);
+		if (as_codes)
+			*(uint2 *)((uint8_t *)(p.values + start) + column) = codes;
+		else
+			store_values(p.values + start, p.compute, t.columns, column, input.cols, span);
 		if (p.scales && column % INPUT_SPAN == 0)
 			p.scales[(start + column) / INPUT_SPAN] = scale;
 	}

@@ -83,7 +83,7 @@ uint8_t *upload_begin(struct uploader *up, uint64_t bytes)
 void upload_send(struct uploader *up, const void *to, const uint8_t *staged, uint64_t bytes)
 {
 	if (upload_is_live(up) && bytes)
-		up->result = CUDA_CALL(up->err, MemcpyHtoDAsync, (CUdeviceptr)to, staged, bytes, up->gpu->stream);
+		up->result = CUDA_CALL(up->err, MemcpyHtoDAsync, (CUdeviceptr)to, staged, bytes, up->gpu->track.stream);
 }
 
 void *upload_array(struct uploader *up, const void *items, uint64_t bytes)

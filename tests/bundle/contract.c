@@ -406,6 +406,29 @@ START_TEST(a_dead_process_s_event_can_be_closed)
 }
 END_TEST
 
+/* A batch hands over to its second stream and back with one event. */
+START_TEST(a_stream_waits_for_the_record_that_an_event_had_at_the_time)
+{
+	CUstream other;
+	CUevent event;
+
+	gpu_start();
+	OK(cu.StreamCreate(&other, CU_STREAM_NON_BLOCKING));
+	OK(cu.EventCreate(&event, CU_EVENT_DISABLE_TIMING));
+
+	uint32_t *gate = close_gate();
+	OK(cu.EventRecord(event, stream));
+	OK(cu.StreamWaitEvent(other, event, 0));
+	OK(cu.EventRecord(event, other));
+	OK(cu.StreamWaitEvent(stream, event, 0));
+	usleep(20000);
+	EXPECT(CUDA_ERROR_NOT_READY, cu.EventQuery(event));
+	open_gate(gate);
+	OK(cu.StreamSynchronize(stream));
+	OK(cu.EventQuery(event));
+}
+END_TEST
+
 START_TEST(only_an_untimed_interprocess_event_is_shared)
 {
 	CUipcEventHandle handle;
@@ -516,6 +539,7 @@ int main(void)
 		memory_allocated_again_has_a_new_handle,
 		junk_handles_are_refused_without_harm,
 		a_shared_event_follows_the_other_stream,
+		a_stream_waits_for_the_record_that_an_event_had_at_the_time,
 		only_an_untimed_interprocess_event_is_shared,
 		a_descriptor_shares_memory_between_users,
 		the_two_ways_of_sharing_do_not_mix,

@@ -14,14 +14,28 @@ gpu_test_dep = declare_dependency(
 contract = executable('contract', 'contract.c', dependencies: gpu_test_dep)
 test('driver contract', contract, env: gpusim_env, depends: gpusim_libs, suite: 'cuda', timeout: 300)
 
+ceilings_command = [nvcc_command]
+foreach gencode : gencodes
+  ceilings_command += gencode.endswith('sm_90') ? '-gencode=arch=compute_90a,code=sm_90a' : gencode
+endforeach
+ceilings_image = custom_target(
+  input: custom_target(input: 'ceilings.cu', output: 'ceilings.fatbin', depfile: 'ceilings.d', command: ceilings_command),
+  output: 'ceilings_fatbin.c', capture: true, command: [embed_command, 'ceilings_fatbin', '@INPUT@'],
+)
+
+trip_needs = [checkpoint_dep, cuda_backend_dep, probe_dep, reference_dep, support_dep]
+trip_dep = declare_dependency(
+  link_with: static_library('trip', 'trip.c', dependencies: trip_needs),
+  dependencies: trip_needs,
+)
+
 bundle_programs = [
-  backend_suite, conform, contract, layer_times, moectl, moed,
+  backend_suite, conform, contract, moectl, moed,
+  executable('crowd', 'crowd.c', dependencies: [trip_dep, threads_dep]),
   executable('gpu_info', 'gpu_info.c', dependencies: probe_dep),
+  executable('layer_times', 'layer_times.c', 'stopwatch.c', ceilings_image, dependencies: [cuda_backend_dep, reference_dep]),
   executable('limit', 'limit.c'),
-  executable(
-    'round_trip', 'round_trip.c',
-    dependencies: [checkpoint_dep, cuda_backend_dep, probe_dep, reference_dep, support_dep],
-  ),
+  executable('round_trip', 'round_trip.c', dependencies: trip_dep),
 ]
 
 # scripts/gpu-bundle builds this target, and packs the programs that it names.

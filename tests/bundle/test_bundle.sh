@@ -20,7 +20,7 @@ expect() {
 run_bundle() {
 	expected=$1 seconds=$2 status=0
 	shift 2
-	env TMPDIR="$work/tmp" "$@" "$bundle/run" --quick --seconds "$seconds" "$work/report" >/dev/null || status=$?
+	env TMPDIR="$work/tmp" "$@" "$bundle/run" --quick --seconds "$seconds" --only "$only" "$work/report" >/dev/null || status=$?
 	[ $status = "$expected" ] || fail "run exited with $status"
 	[ -z "$(ls "$work/tmp")" ] || fail "run left files behind"
 }
@@ -38,8 +38,15 @@ LD_LIBRARY_PATH="$bundle/lib:$LD_LIBRARY_PATH" PYTHONPATH="$bundle/python" pytho
 import support, moed._native as n; assert all(n.path_of(name) for name in ("moed", "moectl"))' ||
 	ldd "$bundle/bin/moed" | grep -q libasan || fail "the Python package does not load"
 
+only=.
 run_bundle 0 600 GPUSIM_HOPPER=1
-! grep -qw sm_90 "$bundle/build.txt" || expect '^passed .* invariance, wgmma'
+! grep -qw sm_90 "$bundle/build.txt" || for tactic in mma-pdl wgmma fused; do
+	expect "^passed .* invariance, $tactic"
+	expect "^tiny FP8 +$tactic +20 +[0-9]"
+	expect "^$tactic .* bits [0-9a-f]"
+done
+expect 'Ceilings: copy [0-9]'
+expect '^passed .* eight processes'
 expect '^card: .*stand-in'
 expect '^MPS: off'
 expect 'NOT GPU FIGURES'
@@ -51,6 +58,7 @@ for buffers in host cuda-ipc cuda-vmm; do
 done
 
 # A machine that refuses one kind of buffer still gives every other result.
+only='round trip|contract|vmm|layer times'
 run_bundle 1 600 GPUSIM_FAIL=cuMemCreate:1:801
 expect '^ +1 +cuda-vmm .*FAILED: .*cuMemCreate'
 expect '^ +8 +cuda-ipc +kernel, event +[0-9]'

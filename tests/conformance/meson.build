@@ -16,8 +16,8 @@ if have_cuda
     )
   endforeach
   if have_hopper
-    test('conformance-wgmma', conform,
-      args: ['--device', 'cuda', '--tactic', 'wgmma'] + case_dirs,
+    test('conformance-fused', conform,
+      args: ['--device', 'cuda', '--tactic', 'fused'] + case_dirs,
       env: test_env + gpusim_env + {'GPUSIM_HOPPER': '1'},
       depends: [moed, gpusim_libs],
       suite: ['cuda', 'slow'],

@@ -22,6 +22,7 @@ GEMM = re.compile(r"moe_(gemm|wgmma)_(\w+)_(\d+)")
 # What must feed the tensor cores: ldmatrix and cp.async; or bulk copies, cp.async and the proxy fence.
 FEED = {"gemm": ("LDSM.16.M88.4", "LDGSTS."), "wgmma": ("UBLKCP.", "LDGSTS.", "FENCE.VIEW.ASYNC")}
 LOCAL_MEMORY = ("LDL", "STL")
+GLOBAL_MEMORY = {"LD", "LDG", "LDGSTS", "ST", "STG", "ATOM", "ATOMG", "RED", "REDG", "UBLKCP"}
 
 
 def output_of(*command):
@@ -38,7 +39,8 @@ def gemm_faults(kind, layout, tokens, code):
     """`code` has the address, opcode and operands of each instruction."""
     suffix = "" if layout == "f16" else ".BF16"
     adapters = f"HMMA.16816.F32{suffix}"
-    multiply = adapters if kind == "gemm" else f"HGMMA.64x{tokens}x16.F32{suffix}"
+    wgmma = f"QGMMA.64x{tokens}x32.F32.E4M3.E4M3" if layout == "fp8" else f"HGMMA.64x{tokens}x16.F32{suffix}"
+    multiply = adapters if kind == "gemm" else wgmma
     found = {opcode for _, opcode, _ in code if "MMA." in opcode and not opcode.startswith("HFMA2")}
     if found != {multiply, adapters}:
         yield f"multiplies with {sorted(found)}, not {multiply}"
@@ -56,7 +58,16 @@ def gemm_faults(kind, layout, tokens, code):
         yield "waits for each wgmma before it starts the next"
 
 
-def instruction_faults(name, listing):
+def chain_faults(code):
+    """ptxas is free to move a load that it takes for one of constant data."""
+    opcodes = [opcode.split(".")[0] for _, opcode, _ in code]
+    if "ACQBULK" not in opcodes:
+        yield "does not wait for the kernel before it"
+    elif early := set(opcodes[: opcodes.index("ACQBULK")]) & GLOBAL_MEMORY:
+        yield f"has {sorted(early)} before it waits for the kernel before it"
+
+
+def instruction_faults(name, listing, arch):
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", listing)
     code = [(int(address, 16), opcode, operands) for address, opcode, operands in lines]
     opcodes = {opcode for _, opcode, _ in code}
@@ -67,6 +78,8 @@ def instruction_faults(name, listing):
             yield f"uses local memory ({opcode})"
         if re.match(r"(ATOM|RED)\w*\..*F(16|32|64)", opcode):
             yield f"adds floats in no fixed order ({opcode})"
+    if int(arch.rstrip("af")) >= 90:
+        yield from chain_faults(code)
     if gemm := GEMM.fullmatch(name):
         yield from gemm_faults(*gemm.groups(), code)
 
@@ -98,7 +111,7 @@ def faults(fatbin, arch, kernels):
         return
     for name, (params_size, threads) in kernels.items():
         for fault in (
-            *instruction_faults(name, listings[name]),
+            *instruction_faults(name, listings[name], arch),
             *resource_faults(usages[name]),
             *interface_faults(sections[f".nv.info.{name}"], params_size, threads),
         ):
@@ -115,7 +128,7 @@ def main(list_kernels, fatbin, *archs):
     hopper = archs == ("90a",)
     kernels = {name: facts for name, facts in kernels.items() if name.startswith(HOPPER) == hopper}
     found = [f"sm_{arch}: {fault}" for arch in archs for fault in faults(fatbin, arch, kernels)]
-    if {gemm[2] for gemm in map(GEMM.fullmatch, kernels) if gemm} != set(LAYOUTS):
+    if {gemm[2] for gemm in map(GEMM.fullmatch, kernels) if gemm} != set(LAYOUTS + ("fp8",) * hopper):
         found.append(f"there is not a GEMM for each of {LAYOUTS}")
     if not hopper and f"sm_{archs[0]}.ptx" not in output_of("cuobjdump", "-lptx", fatbin):
         found.append("there is no PTX for newer GPUs")

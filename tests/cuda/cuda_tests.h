@@ -10,6 +10,7 @@
 TCase *plan_tests(void);
 TCase *pack_tests(void);
 TCase *tile_tests(void);
+TCase *tactic_tests(void);
 TCase *fault_tests(void);
 TCase *buffer_tests(void);
 

@@ -11,7 +11,7 @@
 #define ROWS 2
 #define TOP_K 2
 
-/* Prepare, router, top-k, sort, two GEMMs for the routed experts and two for the shared one, and finish. */
+/* Prepare, router, top-k, health, sort, two GEMMs for the routed experts and two for the shared one, and finish. */
 #define LAUNCHES_PER_LAYER 10
 
 static struct cuda_driver real;
@@ -24,16 +24,13 @@ static struct {
 	unsigned failing_allocation;
 } spy;
 
-static CUresult spy_launch(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads_x,
-			   unsigned threads_y, unsigned threads_z, unsigned shared_bytes, CUstream stream,
-			   void **params, void **extra)
+static CUresult spy_launch(const CUlaunchConfig *config, CUfunction function, void **params, void **extra)
 {
 	if (++spy.launches == spy.failing_launch)
 		return spy.launch_result;
 	if (function == spy.skipped)
 		return CUDA_SUCCESS;
-	return real.LaunchKernel(function, x, y, z, threads_x, threads_y, threads_z, shared_bytes, stream, params,
-				 extra);
+	return real.LaunchKernelEx(config, function, params, extra);
 }
 
 /* Zeroed, so that the kernels after a skipped one find indices that are wrong but harmless. */
@@ -82,7 +79,7 @@ static void set_up(void)
 
 	memset(&spy, 0, sizeof spy);
 	real = cu;
-	cu.LaunchKernel = spy_launch;
+	cu.LaunchKernelEx = spy_launch;
 	cu.MemAlloc = spy_alloc;
 	cu.MemHostAlloc = spy_host_alloc;
 	cu.StreamSynchronize = spy_wait;
@@ -180,7 +177,7 @@ START_TEST(a_failed_launch_ends_the_batch_and_harms_no_other)
 		spy.launches = spy.waits = 0;
 		assert_fails(run(ROWS, TOP_K), -EIO, "moe_");
 		ck_assert_uint_eq(spy.launches, spy.failing_launch);
-		ck_assert_uint_eq(spy.waits, 1); /* so no kernel still uses the client's memory */
+		ck_assert_uint_eq(spy.waits, 2); /* for both streams, so no kernel still uses the client's memory */
 	}
 	spy.failing_launch = 0;
 	assert_ok(run(ROWS, TOP_K));

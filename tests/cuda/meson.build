@@ -1,14 +1,11 @@
 on_stand_in = {'suite': 'cuda', 'env': gpusim_env, 'depends': gpusim_libs, 'timeout': 900}
 
 cuda_tests = executable('cuda_tests',
-  'buffer_tests.c', 'cuda_tests.c', 'fault_tests.c', 'pack_tests.c', 'plan_tests.c', 'tile_tests.c',
+  'buffer_tests.c', 'cuda_tests.c', 'fault_tests.c', 'pack_tests.c', 'plan_tests.c', 'tactic_tests.c', 'tile_tests.c',
   dependencies: [check_dep, cuda_backend_dep, reference_dep],
 )
 test('cuda back end', cuda_tests, kwargs: on_stand_in)
-test('backend cuda', backend_suite, args: 'cuda', kwargs: on_stand_in + {'suite': ['cuda', 'slow'], 'priority': 1})
-
-layer_times = executable('layer_times', 'layer_times.c', dependencies: [cuda_backend_dep, reference_dep])
-test('layer times', layer_times, args: '--tiny', kwargs: on_stand_in)
+test('backend mma-sync', backend_suite, args: 'mma-sync', kwargs: on_stand_in + {'suite': ['cuda', 'slow'], 'priority': 1})
 
 list_kernels = executable('list_kernels', 'list_kernels.c', dependencies: cuda_backend_dep)
 check_machine_code = find_program('check_machine_code.py')
@@ -16,6 +13,7 @@ test('machine code', check_machine_code, args: [list_kernels, cuda_fatbin, gpu_a
 
 if have_hopper
   test('machine code for wgmma', check_machine_code, args: [list_kernels, hopper_fatbin, '90a'], suite: 'cuda', timeout: 300)
-  test('backend wgmma', backend_suite, args: 'wgmma',
+  # This tactic chains its launches, and falls back on wgmma wherever it cannot fuse.
+  test('backend fused', backend_suite, args: 'fused',
        kwargs: on_stand_in + {'env': gpusim_env + {'GPUSIM_HOPPER': '1'}, 'suite': ['cuda', 'slow'], 'priority': 1})
 endif

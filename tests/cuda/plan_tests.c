@@ -94,7 +94,7 @@ START_TEST(every_kernel_fits_every_gpu)
 }
 END_TEST
 
-static const struct device_limits h100 = { H100_MULTIPROCESSORS, 227 << 10, 228 << 10 };
+static const struct device_limits h100 = { H100_MULTIPROCESSORS, 227 << 10, 228 << 10, 50 << 20 };
 
 START_TEST(a_persistent_kernel_gets_the_deepest_pipeline_that_fits)
 {
@@ -121,6 +121,84 @@ START_TEST(wgmma_reaches_every_multiprocessor_at_one_token_and_has_wider_tiles)
 	ck_assert_int_eq(plan_batch(&shape, &many, TACTIC_WGMMA, H100_MULTIPROCESSORS).routed, GEMM_TILE_192);
 	shape.routed_layouts = 1 << LAYOUT_E2M1;
 	ck_assert_int_eq(plan_batch(&shape, &many, TACTIC_WGMMA, H100_MULTIPROCESSORS).routed, GEMM_TILE_128);
+}
+END_TEST
+
+START_TEST(a_wave_fills_the_gpu_twice_unless_l2_is_too_small)
+{
+	struct shape narrow = qwen3_30b, wide = mixtral;
+
+	narrow.gated = wide.gated = true;
+
+	const struct {
+		const struct shape *shape;
+		uint32_t slots;
+		enum gemm_tile tile;
+		struct wave wave;
+	} cases[] = {
+		{ &narrow, 8, GEMM_TILE_16, { 22, 8 } },	  /* 528 blocks' worth, at 24 for each token tile */
+		{ &narrow, 2048 * 8, GEMM_TILE_192, { 22, 22 } }, /* 264, at 12 */
+		{ &narrow, 8192 * 8, GEMM_TILE_192, { 24, 8 } },  /* whole experts, of three tiles each */
+		{ &wide, 8192 * 2, GEMM_TILE_192, { 4, 1 } },	  /* 5.25 MiB a tile */
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+		const struct wave wave = plan_wave(cases[i].shape, cases[i].slots, cases[i].tile, &h100);
+
+		ck_assert_uint_eq(wave.tiles, cases[i].wave.tiles);
+		ck_assert_uint_eq(wave.experts, cases[i].wave.experts);
+	}
+	ck_assert_uint_eq(plan_wave(&wide, 1 << 30, GEMM_TILE_192, &(struct device_limits){ 1, .l2_bytes = 1 }).tiles,
+			  1);
+}
+END_TEST
+
+/* Whichever tile a batch takes and however it is routed. The shared expert's pool comes after. */
+START_TEST(the_token_pool_holds_every_slot_and_tile)
+{
+	const uint32_t rows = 1000, slots = rows * 8;
+	const struct scratch_layout at = plan_scratch(&deepseek_v3, rows, slots);
+
+	ck_assert_uint_ge(at.shared_pool.shrunk - at.routed_pool.activations.narrow,
+			  sizeof(uint16_t) * slots * deepseek_v3.width);
+	for (enum gemm_tile tile = 0; tile < GEMM_TILE_COUNT; tile++) {
+		const uint64_t tiles = plan_max_tiles(slots, deepseek_v3.experts, plan_tile_tokens(tile));
+
+		ck_assert_uint_ge(at.queue_head - at.tiles, tiles * sizeof(struct token_tile));
+		ck_assert_uint_ge(at.logits - at.finished, tiles * sizeof(uint32_t));
+	}
+}
+END_TEST
+
+static struct shape shape_in(const struct random_format *format, uint32_t width)
+{
+	struct layer_desc *desc = random_layer_create(
+		&(struct random_layer_options){ 256, width, 2, 1, .formats = format, .n_formats = format != NULL });
+	struct shape shape;
+
+	assert_ok(shape_of(desc, &shape, &error));
+	random_layer_free(desc);
+	return shape;
+}
+
+START_TEST(layers_that_run_other_kernels_are_of_another_kind)
+{
+	const struct shape shapes[] = {
+		shape_in(NULL, 256),
+		shape_in(NULL, 128),
+		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 128 }, 256),
+		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 64 }, 256),
+		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 128, .input_order = true }, 256),
+		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_STATIC }, 256),
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(shapes); i++) {
+		ck_assert_int_eq(shapes[i].fusable, i < 4);
+		ck_assert_int_eq(shapes[i].routed_layouts == 1 << LAYOUT_FP8, i == 5);
+		for (size_t j = 0; j < i; j++)
+			ck_assert_uint_ne(shapes[i].kind, shapes[j].kind);
+	}
+	ck_assert_uint_eq(shape_in(NULL, 256).kind, shapes[0].kind);
 }
 END_TEST
 
@@ -213,6 +291,9 @@ TCase *plan_tests(void)
 	tcase_add_loop_test(tests, a_persistent_kernel_gets_the_deepest_pipeline_that_fits, KERNEL_FIRST_HOPPER,
 			    KERNEL_COUNT);
 	tcase_add_test(tests, wgmma_reaches_every_multiprocessor_at_one_token_and_has_wider_tiles);
+	tcase_add_test(tests, a_wave_fills_the_gpu_twice_unless_l2_is_too_small);
+	tcase_add_test(tests, the_token_pool_holds_every_slot_and_tile);
+	tcase_add_test(tests, layers_that_run_other_kernels_are_of_another_kind);
 	tcase_add_loop_test(tests, a_tile_has_one_size_in_every_layout_and_tactic, 0, LAYOUT_COUNT);
 	tcase_add_test(tests, scratch_grows_with_slots_and_passes_32_bits);
 	tcase_add_test(tests, only_a_wholly_f16_layer_computes_in_f16);

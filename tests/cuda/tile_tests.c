@@ -9,6 +9,9 @@
 #define BF16_TOLERANCE 0x1p-8
 #define F16_TOLERANCE 0x1p-11
 
+/* Short sums tip a few activations over to the next E4M3 value. */
+#define FP8_TOLERANCE 1.5e-2
+
 /* Every layout, with spans of under a tile, a tile, several tiles and a whole row. */
 static const struct random_format formats[] = {
 	{ CODING_E4M3, SCALE_F32, 128 },
@@ -30,6 +33,8 @@ static const struct tile_case {
 	/* Several groups of token tiles, some experts with no token, and a router of several blocks each way. */
 	{ { 130, 8, 37, 1 }, 41 },
 	{ { 330, 70, 5, 2, .shared_width = 20, .formats = formats, .n_formats = ARRAY_SIZE(formats) }, 90 },
+	/* Scales that are folded into the weights, in a layer that can be fused. */
+	{ { 140, 70, 3, 2, .formats = &formats[3], .n_formats = 1 }, 30 },
 	/* A row spans two blocks of prepare and finish. */
 	{ { 1100, 8, 1, 1 }, 3 },
 };
@@ -88,7 +93,7 @@ static float *run_plan(struct rig *rig, struct plan plan)
 	memset(rig->tensors.host + y_bytes, 0xff, y_bytes);
 	memset(rig->scratch.pinned.host, 0xff, rig->scratch.pinned_bytes);
 	assert_ok(CUDA_CALL(&error, MemsetD8Async, rig->scratch.device, 0xff, rig->scratch.device_bytes,
-			    rig->gpu.stream));
+			    rig->gpu.track.stream));
 	assert_ok(cuda_batch_run(&rig->gpu, &rig->scratch, &rig->layer, &segment, 1, &plan, &error));
 	memcpy(results, rig->tensors.host + y_bytes, y_bytes);
 	memcpy(results + rig->values, segment.logits, logit_bytes);
@@ -130,46 +135,108 @@ START_TEST(all_tiles_give_the_same_right_bits)
 END_TEST
 
 #if HAVE_HOPPER
+static void open_hopper(struct rig *rig, const struct tile_case *c)
+{
+	setenv("GPUSIM_HOPPER", "1", 1);
+	rig_open(rig, c);
+	assert_ok(gpu_load_tactic(&rig->gpu, TACTIC_FUSED, &error));
+}
+
+/* Every other time there are two multiprocessors with room for two stages and a small L2, so that a block takes many
+ * tiles and laps, and a wave is one token tile. */
+static void require_bits_on_every_tile(struct rig *rig, enum tactic tactic, const float *expected, uint32_t parity)
+{
+	const struct device_limits whole = rig->gpu.card.limits;
+
+	for (enum gemm_tile tile = 0; tile <= plan_last_tile(tactic, rig->layer.weights.shape.routed_layouts); tile++) {
+		const struct kernel_info *info = &kernel_table[plan_gemm_kernel(
+			TACTIC_WGMMA, tile == GEMM_TILE_192 ? LAYOUT_BF16 : LAYOUT_FP8, tile)];
+
+		if ((tile + parity) % 2)
+			rig->gpu.card.limits =
+				(struct device_limits){ 2, info->shared_bytes + 2 * info->stage_bytes, 1 << 20, 1 };
+
+		float *y = run_plan(rig, (struct plan){ 0, tile, tile, tactic });
+		ck_assert_msg(memcmp((void *)expected, (void *)y, rig->values * sizeof *y) == 0,
+			      "tile %d of %s gives other bits", tile, tactic_names[tactic]);
+		rig->gpu.card.limits = whole;
+		free(y);
+	}
+}
+
 /* The stand-in adds as mma.sync does, so here the tactics must agree in every bit. A GPU need not. */
-START_TEST(every_wgmma_tile_gives_those_bits_too)
+START_TEST(every_tactic_gives_those_bits_too)
 {
 	struct rig rig;
 
-	setenv("GPUSIM_HOPPER", "1", 1);
-	rig_open(&rig, &cases[_i]);
-	assert_ok(gpu_use_tactic(&rig.gpu, TACTIC_WGMMA, &error));
+	open_hopper(&rig, &cases[_i]);
 
-	const size_t bytes = sizeof(float) * rig.rows * rig.desc->hidden;
-	float *first = run_plan(&rig, (struct plan){ 0 });
+	float *first = run_plan(&rig, (struct plan){ .tactic = TACTIC_MMA_PDL });
 
-	/* Every other time there is one multiprocessor with room for two stages, so that a block takes many tiles and
-	 * laps. */
-	for (enum gemm_tile tile = 0; tile <= plan_last_tile(TACTIC_WGMMA, rig.layer.weights.shape.routed_layouts);
-	     tile++) {
-		const struct device_limits whole = rig.gpu.limits;
-		const struct kernel_info *info = &kernel_table[plan_gemm_kernel(TACTIC_WGMMA, LAYOUT_BF16, tile)];
-
-		if ((tile + _i) % 2)
-			rig.gpu.limits =
-				(struct device_limits){ 1, info->shared_bytes + 2 * info->stage_bytes, 1 << 20 };
-
-		float *other = run_plan(&rig, (struct plan){ 0, tile, tile, TACTIC_WGMMA });
-		ck_assert_msg(memcmp((void *)first, (void *)other, bytes) == 0, "tile %d gives other bits", tile);
-		rig.gpu.limits = whole;
-		free(other);
-	}
+	compare_with_reference(&rig, first);
+	require_bits_on_every_tile(&rig, TACTIC_WGMMA, first, _i);
+	if (rig.layer.weights.shape.fusable)
+		require_bits_on_every_tile(&rig, TACTIC_FUSED, first, _i + 1);
 	free(first);
 	rig_close(&rig);
 }
 END_TEST
-#endif
 
-START_TEST(wgmma_is_refused_on_another_gpu)
+/* K is five tiles and three, so both GEMMs end on half a stage. One format in four must be decoded to BF16. */
+START_TEST(fp8_tiles_agree_with_each_other_and_nearly_with_mma_sync)
+{
+	static const struct random_format fp8[] = {
+		{ CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_DYNAMIC, .rounding_group = 128 },
+		{ CODING_E4M3, SCALE_BF16, 0, .rounding = ROUNDING_E4M3_DYNAMIC },
+		{ CODING_E4M3, SCALE_E8M0, 256, .input_scale = true, .rounding = ROUNDING_E4M3_STATIC },
+		{ CODING_E4M3, SCALE_F32, 64, .rounding = ROUNDING_E4M3_DYNAMIC },
+	};
+	static const struct tile_case ragged = {
+		{ 300, 130, 4, 2, .shared_width = 20, .biases = true, .formats = fp8, .n_formats = ARRAY_SIZE(fp8) }, 70
+	};
+	struct rig rig;
+
+	open_hopper(&rig, &ragged);
+	ck_assert_uint_eq(rig.layer.weights.shape.routed_layouts, 1 << LAYOUT_FP8 | 1 << LAYOUT_E4M3);
+
+	float *decoded = run_plan(&rig, (struct plan){ 0 });
+	float *native = run_plan(&rig, (struct plan){ .tactic = TACTIC_FUSED });
+	double *expected = calloc(rig.values, sizeof *expected);
+
+	for (size_t i = 0; i < rig.values; i++)
+		expected[i] = decoded[i];
+	ck_assert_double_gt(reference_error(native, expected, rig.values), 0);
+	ck_assert_double_lt(reference_error(native, expected, rig.values), FP8_TOLERANCE);
+	require_bits_on_every_tile(&rig, TACTIC_WGMMA, native, 0);
+	free(expected);
+	free(native);
+	free(decoded);
+	rig_close(&rig);
+}
+END_TEST
+
+/* Such a GPU runs code that its driver made from older PTX, in which no kernel waits for the one before. */
+START_TEST(launches_are_not_chained_on_a_gpu_without_machine_code)
 {
 	struct backend *backend;
 
-	assert_fails(cuda_backend_open(&(struct backend_options){ 1, .tactic = "wgmma" }, &backend, &error), -ENOTSUP,
-		     "needs compute capability 9.0");
+	setenv("GPUSIM_HOPPER", "1", 1);
+	setenv("GPUSIM_PTX", "80", 1);
+	assert_fails(cuda_backend_open(&(struct backend_options){ 1, .tactic = "mma-pdl" }, &backend, &error), -ENOTSUP,
+		     "needs a build with 90");
+	assert_ok(cuda_backend_open(&(struct backend_options){ 1, .tactic = "all" }, &backend, &error));
+	ck_assert_uint_eq(backend->tactics, 0);
+	backend->ops->close(backend);
+}
+END_TEST
+#endif
+
+START_TEST(newer_tactics_are_refused_on_an_older_gpu)
+{
+	struct backend *backend;
+
+	assert_fails(cuda_backend_open(&(struct backend_options){ 1, .tactic = tactic_names[_i] }, &backend, &error),
+		     -ENOTSUP, "needs compute capability 9.0");
 }
 END_TEST
 
@@ -199,9 +266,11 @@ TCase *tile_tests(void)
 
 	tcase_add_loop_test(tests, all_tiles_give_the_same_right_bits, 0, ARRAY_SIZE(cases));
 #if HAVE_HOPPER
-	tcase_add_loop_test(tests, every_wgmma_tile_gives_those_bits_too, 0, ARRAY_SIZE(cases));
+	tcase_add_loop_test(tests, every_tactic_gives_those_bits_too, 0, ARRAY_SIZE(cases));
+	tcase_add_test(tests, fp8_tiles_agree_with_each_other_and_nearly_with_mma_sync);
+	tcase_add_test(tests, launches_are_not_chained_on_a_gpu_without_machine_code);
 #endif
-	tcase_add_test(tests, wgmma_is_refused_on_another_gpu);
+	tcase_add_loop_test(tests, newer_tactics_are_refused_on_an_older_gpu, TACTIC_MMA_PDL, TACTIC_COUNT);
 	tcase_add_loop_test(tests, large_matrices_arrive_whole, 0, 3);
 	return tests;
 }

@@ -166,7 +166,7 @@ def test_the_watchdog_is_fed_while_the_engine_is_idle_or_busy(manager, socket, m
 @pytest.mark.skipif(not STAND_IN, reason="this build has no CUDA")
 @pytest.mark.parametrize(
     ("hang", "what"),
-    [("cuLaunchKernel", "a batch"), ("cuMemHostRegister", "the opening"), ("cuMemHostUnregister", "the closing")],
+    [("cuLaunchKernelEx", "a batch"), ("cuMemHostRegister", "the opening"), ("cuMemHostUnregister", "the closing")],
 )
 def test_the_watchdog_starves_when_the_driver_hangs(manager, socket, model, tmp_path, capfd, hang, what):
     trigger, log = tmp_path / "trigger", ""

@@ -42,7 +42,7 @@ gpusim_kernel_options = {
 
 gpusim_kernels = static_library(
   'gpusim_kernels',
-  gpusim_wrap.process(get_variable('cuda_kernel_sources', []), files('../bundle/probe.cu')),
+  gpusim_wrap.process(get_variable('cuda_kernel_sources', []), files('../bundle/ceilings.cu', '../bundle/probe.cu')),
   kwargs: gpusim_kernel_options,
 )
 

@@ -1,6 +1,6 @@
 /* One suite for every back end:
  *
- *     backend_suite cuda|wgmma|best|avx512|avx2|portable [--large]
+ *     backend_suite TACTIC|best|avx512|avx2|portable [--large]
  *
  * --large runs, instead, the cases that need up to 10 GB of memory. CK_RUN_CASE=NAME selects one part. */
 #include <stdio.h>
@@ -44,12 +44,10 @@ int main(int argc, char **argv)
 	bool large = argc == 3 && strcmp(argv[2], "--large") == 0;
 
 	if (argc != 2 && !large) {
-		fprintf(stderr, "usage: %s cuda|wgmma|best|avx512|avx2|portable [--large]\n", argv[0]);
+		fprintf(stderr, "usage: %s TACTIC|best|avx512|avx2|portable [--large]\n", argv[0]);
 		return EXIT_USAGE;
 	}
-	if (strcmp(argv[1], "cuda") == 0)
-		target = (struct target){ cuda_backend_open, NULL, CUDA_TOLERANCE, CUDA_DOUBT };
-	else if (strcmp(argv[1], "wgmma") == 0)
+	if (__builtin_popcount(tactics_named(argv[1])) == 1)
 		target = (struct target){ cuda_backend_open, argv[1], CUDA_TOLERANCE, CUDA_DOUBT };
 	else if (strcmp(argv[1], "best") == 0)
 		target = (struct target){ cpu_backend_open, NULL, CPU_TOLERANCE, CPU_DOUBT };

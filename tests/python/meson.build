@@ -17,4 +17,7 @@ if have_cuda
     env: python_env + gpusim_env, depends: python_needs + gpusim_libs, suite: 'python', timeout: 900)
 endif
 
+test('python grouped_mm', runner, args: [python, files('bench_grouped_mm.py'), '--device', 'cpu', '--tiny'],
+  env: python_env, suite: 'python', timeout: 300)
+
 benchmark('python', runner, args: [python, files('bench_call.py')], env: python_env, depends: python_needs)

@@ -1,6 +1,6 @@
-foreach name : ['channel', 'config', 'dtype', 'machine', 'meter', 'routing', 'sched', 'spin']
+foreach name : ['channel', 'config', 'dtype', 'machine', 'meter', 'routing', 'sched', 'spin', 'tactic']
   program = executable(name + '_test', name + '_test.c',
-    dependencies: [check_dep, daemon_core_dep, proto_dep, support_dep],
+    dependencies: [check_dep, daemon_core_dep, layer_check_dep, proto_dep, support_dep],
   )
   test(name, program, suite: 'cpu', timeout: 120)
 endforeach

@@ -44,12 +44,12 @@ CUctx_st primary;
  * heap, where GCC 12's LeakSanitizer now and then misreads its bounds and crashes. */
 __attribute__((tls_model("initial-exec"))) thread_local unsigned depth;
 
+} // namespace
+
 bool is_hopper()
 {
 	return knob("GPUSIM_HOPPER", 0);
 }
-
-} // namespace
 
 /* Compute capability 8.9 has the tightest limit of those that moed supports. */
 size_t shared_bytes_limit()

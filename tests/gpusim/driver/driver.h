@@ -103,12 +103,22 @@ std::mutex &driver_lock();
 /* The integer in an environment variable. */
 uint64_t knob(const char *name, uint64_t fallback);
 
+/* What GPUSIM_BREAK asks of a kernel. */
+enum class Breakage {
+	NONE,
+	IDLE,
+	FAULT,
+	HANG
+};
+Breakage breakage_of(const char *kernel);
+
 /* context.cpp */
 
 constexpr size_t DEVICE_BYTES = size_t{ 4 } << 30;
 /* More takes an opt-in for each function. */
 constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10;
 
+bool is_hopper();
 size_t shared_bytes_limit();
 CUresult check_initialised();
 /* Also returns the error of a kernel that has faulted, for ever. */

@@ -178,6 +178,20 @@ uint64_t knob(const char *name, uint64_t fallback)
 	return value;
 }
 
+Breakage breakage_of(const char *kernel)
+{
+	const char *text = knob_text("GPUSIM_BREAK");
+
+	if (!text)
+		return Breakage::NONE;
+	const std::string_view how = strchrnul(text, ':');
+	if (how != ":idle" && how != ":fault" && how != ":hang")
+		refuse_knob("GPUSIM_BREAK", "PREFIX:idle, PREFIX:fault or PREFIX:hang");
+	if (strncmp(kernel, text, how.data() - text) != 0)
+		return Breakage::NONE;
+	return how == ":idle" ? Breakage::IDLE : how == ":fault" ? Breakage::FAULT : Breakage::HANG;
+}
+
 } // namespace gpusim
 
 /* Other versions of a function may have other signatures, so only the one in moed's table is offered. */

@@ -1,5 +1,6 @@
 /* An event is complete when the device has reached its latest record. */
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <sys/mman.h>
 
@@ -13,6 +14,7 @@ namespace
 struct Progress {
 	std::atomic<uint64_t> recorded, reached;
 	std::atomic<bool> destroyed;
+	std::atomic<std::chrono::steady_clock::duration> reached_at;
 };
 
 struct Event {
@@ -92,6 +94,7 @@ CUresult api::EventRecord(CUevent handle, CUstream stream)
 	if (!progress)
 		return CUDA_ERROR_INVALID_HANDLE;
 	auto reach = [progress, record = progress->recorded + 1](AddressSpace &) {
+		progress->reached_at = std::chrono::steady_clock::now().time_since_epoch();
 		if (progress->reached < record)
 			progress->reached = record;
 		return CUDA_SUCCESS;
@@ -120,6 +123,28 @@ CUresult api::EventSynchronize(CUevent handle)
 		return CUDA_ERROR_INVALID_HANDLE;
 	const bool shared = events().find(handle)->ticket.kind == Ticket::EVENT;
 	return wait_until([&, record = progress->recorded.load()] { return progress->reached >= record; }, shared);
+}
+
+CUresult api::EventElapsedTime(float *ret_ms, CUevent start, CUevent end)
+{
+	for (CUevent event : { start, end })
+		if (CUresult result = EventQuery(event))
+			return result;
+	*ret_ms = std::chrono::duration<float, std::milli>(progress_of(end)->reached_at.load() -
+							   progress_of(start)->reached_at.load())
+			  .count();
+	return CUDA_SUCCESS;
+}
+
+CUresult api::StreamWaitEvent(CUstream stream, CUevent handle, unsigned flags)
+{
+	auto progress = progress_of(handle);
+
+	if (!progress || flags)
+		return progress ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_INVALID_HANDLE;
+	return enqueue(stream,
+		       { [](AddressSpace &) { return CUDA_SUCCESS; },
+			 [progress, record = progress->recorded.load()] { return progress->reached >= record; } });
 }
 
 CUresult api::IpcGetEventHandle(CUipcEventHandle *ret, CUevent handle)

@@ -254,6 +254,19 @@ CUresult api::MemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream
 	return pinned ? CUDA_SUCCESS : StreamSynchronize(stream);
 }
 
+CUresult api::MemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
+{
+	auto move = [=](AddressSpace &memory) {
+		CUresult result = reach(memory, from, bytes);
+		return result ? result : copy(pointer_to(to), pointer_to(from), to, bytes).run(memory);
+	};
+
+	if (!bytes)
+		return CUDA_SUCCESS;
+	return find_accessible(to, bytes) && find_accessible(from, bytes) ? enqueue(stream, { move })
+									  : CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult api::MemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream)
 {
 	auto fill = [=](AddressSpace &memory) {

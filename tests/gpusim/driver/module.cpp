@@ -53,6 +53,11 @@ Operation run_later(Launch launch, const void *parameter)
 	std::vector<uint8_t> copied(first, first + launch.kernel->parameter_size);
 
 	launch.seed = (seed << 32) + code().launches++;
+	if (const Breakage breakage = breakage_of(launch.kernel->name); breakage != Breakage::NONE)
+		return { [=](AddressSpace &) {
+				return breakage == Breakage::FAULT ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
+			},
+			 [=] { return breakage != Breakage::HANG; } };
 	return { [=](AddressSpace &memory) mutable {
 		launch.parameter = copied.data();
 		Outcome outcome = run(launch, memory);
@@ -122,22 +127,47 @@ CUresult api::FuncSetAttribute(CUfunction handle, CUfunction_attribute attribute
 	return CUDA_SUCCESS;
 }
 
-CUresult api::LaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-			   unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream,
-			   void **parameters, void **extra)
+CUresult api::FuncGetAttribute(int *ret, CUfunction_attribute attribute, CUfunction handle)
+{
+	if (!code().functions.find(handle))
+		return CUDA_ERROR_INVALID_HANDLE;
+	*ret = int(knob("GPUSIM_PTX", is_hopper() ? 90 : 80));
+	return attribute == CU_FUNC_ATTRIBUTE_PTX_VERSION ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult api::LaunchKernelEx(const CUlaunchConfig *config, CUfunction handle, void **parameters, void **extra)
 {
 	auto function = code().functions.find(handle);
 
 	if (!function)
 		return CUDA_ERROR_INVALID_HANDLE;
-	if (block_y > 1 || block_z > 1 || extra)
+	if (config->blockDimY > 1 || config->blockDimZ > 1 || extra)
 		return CUDA_ERROR_NOT_SUPPORTED;
 
-	Launch launch = { function->kernel, nullptr, { grid_x, grid_y, grid_z }, block_x * block_y * block_z,
-			  shared_bytes,	    0 };
-	if (!within_limits(launch) || shared_bytes > function->max_shared_bytes || !parameters || !parameters[0])
+	Launch launch = { function->kernel,
+			  nullptr,
+			  { config->gridDimX, config->gridDimY, config->gridDimZ },
+			  config->blockDimX * config->blockDimY * config->blockDimZ,
+			  config->sharedMemBytes,
+			  0 };
+	for (unsigned i = 0; i < config->numAttrs; i++) {
+		if (config->attrs[i].id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION || !is_hopper())
+			return CUDA_ERROR_NOT_SUPPORTED;
+		launch.chained = config->attrs[i].value.programmaticStreamSerializationAllowed;
+	}
+	if (!within_limits(launch) || launch.shared_bytes > function->max_shared_bytes || !parameters || !parameters[0])
 		return CUDA_ERROR_INVALID_VALUE;
-	return enqueue(stream, run_later(launch, parameters[0]));
+	return enqueue(config->hStream, run_later(launch, parameters[0]));
+}
+
+CUresult api::LaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+			   unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream,
+			   void **parameters, void **extra)
+{
+	const CUlaunchConfig config = { grid_x,	 grid_y,       grid_z, block_x, block_y,
+					block_z, shared_bytes, stream, nullptr, 0 };
+
+	return LaunchKernelEx(&config, handle, parameters, extra);
 }
 
 } // namespace gpusim

@@ -66,6 +66,7 @@ struct Mbarrier : Barrier {
 Mbarrier *const mbarriers = new Mbarrier[MAX_MBARRIERS];
 Barrier *const named = new Barrier[NAMED_BARRIERS];
 unsigned n_mbarriers;
+PerBlock own_mbarriers(mbarriers, MAX_MBARRIERS), own_named(named, NAMED_BARRIERS), own_count(&n_mbarriers);
 
 Mbarrier &find(uint32_t address, bool async = false)
 {

@@ -8,6 +8,7 @@
 #include <execinfo.h>
 #include <numeric>
 #include <sstream>
+#include <utility>
 
 #include "tests/gpusim/emulator/device.h"
 #include "tests/gpusim/emulator/memory.h"
@@ -27,6 +28,9 @@ Block block;
 static const Kernel *kernels;
 static const Kernel *running;
 static void *launcher;
+static unsigned first_stack; /* of the running block */
+static unsigned stalls;	     /* how often in a row a block has given way because it could only poll */
+static PerBlock own_block(&block), own_thread(&gpusim_thread_index), own_index(&gpusim_block_index);
 alignas(64) static uint8_t parameter[MAX_PARAMETER_BYTES];
 
 static struct {
@@ -99,7 +103,52 @@ static unsigned preferred_warp()
 	}
 }
 
-unsigned pick_thread()
+static void wake_pollers()
+{
+	for (unsigned w = 0; w < block.n_warps; w++)
+		block.warps[w].ready |= std::exchange(block.warps[w].polling, 0);
+}
+
+static void give_way()
+{
+	gpusim_fiber_switch(&block.contexts[this_thread()], launcher);
+	wake_pollers();
+}
+
+void offer_turn_to_block()
+{
+	if (block.in_groups && block.random.below(2)) {
+		stalls = 0;
+		give_way();
+	}
+}
+
+void count_up(uint32_t *counter)
+{
+	order_begin();
+	begin_atomic(counter, sizeof *counter);
+	++*counter;
+	stalls = 0;
+	wake_pollers();
+	offer_turn_to_block();
+}
+
+void await_count(const uint32_t *counter, uint32_t count)
+{
+	order_begin();
+	check_read(counter, sizeof *counter);
+	while (*counter < count) {
+		block.warps[this_warp()].polling |= 1U << this_lane();
+		suspend();
+	}
+}
+
+void await_turn()
+{
+	block.warps[this_warp()].early &= ~(1U << this_lane());
+}
+
+static std::optional<unsigned> ready_thread()
 {
 	unsigned step = block.schedule == Schedule::LAST_AHEAD ? block.n_warps - 1 : 1;
 
@@ -110,7 +159,20 @@ unsigned pick_thread()
 		uint32_t later = ready & ALL_LANES << block.random.below(WARP_SIZE);
 		return w * WARP_SIZE + __builtin_ctz(later ? later : ready);
 	}
-	fail_deadlocked();
+	return std::nullopt;
+}
+
+unsigned pick_thread()
+{
+	for (;;) {
+		if (std::optional<unsigned> thread = ready_thread())
+			return *thread;
+		if (std::none_of(block.warps, block.warps + block.n_warps, [](const Warp &w) { return w.polling; }))
+			fail_deadlocked();
+		if (++stalls > 2)
+			fail(Fault::DEADLOCK, "deadlock: no running block raises a counter that this one waits for");
+		give_way();
+	}
 }
 
 void offer_turn()
@@ -141,6 +203,7 @@ static void thread_main()
 {
 	async_reset();
 	running->run(parameter);
+	require_turn();
 
 	/* As on the hardware, a barrier does not wait for threads that have returned. */
 	block.warps[this_warp()].alive &= ~(1U << this_lane());
@@ -152,6 +215,7 @@ static void thread_main()
 	abort();
 }
 
+/* Returns when the block ends or gives way. */
 static void run_block(const Launch &launch)
 {
 	block.n_alive = launch.threads;
@@ -164,7 +228,8 @@ static void run_block(const Launch &launch)
 
 	std::fill_n(block.warps, block.n_warps, Warp{});
 	for (unsigned t = 0; t < launch.threads; t++) {
-		block.contexts[t] = fiber_create(t, thread_main);
+		block.contexts[t] = fiber_create(first_stack + t, thread_main);
+		block.warps[t / WARP_SIZE].early |= uint32_t{ launch.chained } << t % WARP_SIZE;
 		block.warps[t / WARP_SIZE].alive |= 1U << t % WARP_SIZE;
 	}
 	release_barrier();
@@ -203,6 +268,44 @@ bool within_limits(const Launch &launch)
 	       launch.shared_bytes <= MAX_SHARED_BYTES && launch.kernel->parameter_size <= MAX_PARAMETER_BYTES;
 }
 
+static void swap_blocks()
+{
+	const Random random = block.random;
+	const uint64_t clock = block.clock;
+
+	PerBlock::swap_all();
+	block.random = random;
+	block.clock = clock;
+	first_stack ^= MAX_THREADS / 2;
+}
+
+/* Two blocks may be under way at once, or by chance only one: a kernel must not count on more. */
+template <class StartNext>
+static void run_blocks(const Launch &launch, uint64_t unstarted, StartNext start_next)
+{
+	const bool pairs = launch.threads <= MAX_THREADS / 2 && block.random.below(4);
+	bool other = false;
+
+	block.n_alive = first_stack = stalls = 0;
+	while (failure.fault == Fault::NONE && (block.n_alive || other || unstarted)) {
+		if (!block.n_alive)
+			stalls = 0;
+		if (block.n_alive ? other || (pairs && unstarted) : !unstarted) {
+			const bool resident = block.n_alive;
+
+			swap_blocks();
+			if (!std::exchange(other, resident))
+				block.n_alive = 0;
+		}
+		if (block.n_alive) {
+			gpusim_fiber_switch(&launcher, block.contexts[this_thread()]);
+		} else {
+			unstarted--;
+			start_next();
+		}
+	}
+}
+
 Outcome run(const Launch &launch, AddressSpace &memory)
 {
 	if (!within_limits(launch))
@@ -223,14 +326,13 @@ Outcome run(const Launch &launch, AddressSpace &memory)
 	while (std::gcd(stride, n_blocks) != 1)
 		stride++;
 
-	for (uint64_t i = 0; i < n_blocks; i++, b = (b + stride) % n_blocks) {
+	run_blocks(launch, n_blocks, [&] {
+		b = (b + stride) % n_blocks;
 		gpusim_block_index = { unsigned(b % grid.x), unsigned(b / grid.x % grid.y),
 				       unsigned(b / grid.x / grid.y) };
 		run_block(launch);
-		if (failure.fault != Fault::NONE)
-			return { failure.fault, describe_failure() };
-	}
-	return {};
+	});
+	return failure.fault == Fault::NONE ? Outcome{} : Outcome{ failure.fault, describe_failure() };
 }
 
 } // namespace gpusim

@@ -3,6 +3,7 @@
 
 #include "tests/gpusim/emulator/emulator.h"
 #include "tests/gpusim/emulator/fiber.h"
+#include "tests/gpusim/emulator/per_block.h"
 #include "tests/gpusim/emulator/random.h"
 
 #ifdef __x86_64__
@@ -32,6 +33,8 @@ struct Meeting {
 struct Warp {
 	uint32_t ready; /* the lanes that can run, without the one that is running */
 	uint32_t alive;
+	uint32_t polling; /* a counter in global memory */
+	uint32_t early;	  /* in a chained launch, the lanes that have yet to wait for their turn */
 	Meeting meeting;
 	uint64_t synced_at;
 };
@@ -75,6 +78,12 @@ inline bool in_kernel()
 /* Abandons the launch. */
 [[noreturn]] __attribute__((format(printf, 2, 3), cold)) void fail(Fault fault, const char *format, ...);
 
+inline void require_turn()
+{
+	if (block.warps[this_warp()].early >> this_lane() & 1)
+		fail(Fault::RACE, "a chained kernel goes on without waiting for the one before it");
+}
+
 /* For each new block. */
 void barriers_reset();
 void wgmma_reset();
@@ -84,6 +93,9 @@ unsigned pick_thread();
 
 /* Stays ready to run, but lets the schedule prefer another thread. */
 void offer_turn();
+
+/* Likewise for another block, if this one has started to use order.h. */
+void offer_turn_to_block();
 
 inline void switch_to(unsigned thread)
 {

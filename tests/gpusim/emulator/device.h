@@ -27,10 +27,11 @@ uint8_t *shared_base();
 uint32_t shared_address_of(const void *pointer);
 
 void async_copy(uint32_t shared, const void *global, uint32_t bytes);
+void async_copy_word(uint32_t shared, const void *global);
 void async_commit();
 void async_wait(unsigned pending_groups);
 
-/* Kernels use this to decode weights, so a result that needs rounding is a fault. */
+/* Kernels use this to decode weights, so a finite result that needs rounding is a fault. */
 uint32_t exact_fma_bf16x2(uint32_t a, uint32_t b, uint32_t c);
 
 void load_matrices(uint32_t (&r)[4], uint32_t shared, int line);
@@ -46,13 +47,23 @@ void mbarrier_arrive_after_copies(uint32_t address);
 void mbarrier_wait(uint32_t address, uint32_t parity);
 void bulk_copy(uint32_t shared, const void *global, uint32_t bytes, uint32_t address);
 void fence_proxy_async();
+void prefetch_to_l2(const void *global, uint32_t bytes);
+
+void await_turn();
+void count_up(uint32_t *counter);
+void await_count(const uint32_t *counter, uint32_t count);
 
 struct Wgmma {
 	float *sums;
 	unsigned columns;
-	bool f16;
+	enum Type {
+		BF16,
+		F16,
+		E4M3
+	} type;
 	const uint32_t *a_registers; /* or null, for the descriptor */
 	uint64_t a, b;
+	bool overwrites = false;
 };
 
 void wgmma(const Wgmma &op, int line);

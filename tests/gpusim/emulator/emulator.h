@@ -1,4 +1,5 @@
-/* Runs a CUDA kernel that was compiled for the CPU: one block at a time, one fiber per thread. */
+/* Runs a CUDA kernel that was compiled for the CPU: one fiber per thread, and one block at a time unless they wait for
+ * each other. */
 #pragma once
 
 #include <cstddef>
@@ -50,6 +51,7 @@ struct Launch {
 	size_t shared_bytes;
 	uint64_t seed;
 	Schedule schedule = Schedule::MIXED;
+	bool chained = false; /* to the kernel before it, for which each thread must then wait */
 };
 
 enum class Fault {

@@ -23,7 +23,7 @@ constexpr size_t RECENT_RANGES = 64, RECENT_GRAIN = 4096;
 
 struct Copy {
 	const void *source; /* null for zeros */
-	uint32_t offset;
+	uint32_t offset, bytes;
 	unsigned group;
 };
 
@@ -38,6 +38,7 @@ AddressSpace *global_memory;
 Range recent[RECENT_RANGES];
 /* Never destroyed: a process may exit while a kernel runs. */
 CopyQueue *const queues = new CopyQueue[MAX_THREADS];
+PerBlock own_queues(queues, MAX_THREADS), own_shared(shared_window + SHARED_MARGIN, MAX_SHARED_BYTES);
 
 const char *name_of(Access access)
 {
@@ -60,13 +61,14 @@ void land(const Copy &copy)
 {
 	static const uint8_t zeros[CHUNK_BYTES] = {};
 
-	memcpy(shared_base() + copy.offset, copy.source ? copy.source : zeros, CHUNK_BYTES);
+	memcpy(shared_base() + copy.offset, copy.source ? copy.source : zeros, copy.bytes);
 }
 
 inline void check_global(uintptr_t address, size_t bytes, Access access)
 {
 	Range &range = recent[address / RECENT_GRAIN % RECENT_RANGES];
 
+	require_turn();
 	if (!range.holds(address, bytes)) {
 		std::optional<Range> found = global_memory->reach(address, bytes);
 		if (!found)
@@ -140,9 +142,15 @@ void begin_atomic(void *address, size_t bytes)
 {
 	if (block.schedule == Schedule::SHUFFLED)
 		offer_turn();
+	offer_turn_to_block();
 	if (reinterpret_cast<uintptr_t>(address) % bytes)
 		fail(Fault::MISALIGNED, "atomic at %p is not aligned to %zu", address, bytes);
 	check(address, bytes, Access::ATOMIC);
+}
+
+void check_read(const void *address, size_t bytes)
+{
+	check(address, bytes, Access::READ);
 }
 
 void *checked_copy(void *to, const void *from, size_t bytes)
@@ -179,7 +187,22 @@ void async_copy(uint32_t shared, const void *global, uint32_t bytes)
 	race_copy_started(offset);
 
 	CopyQueue &queue = queues[this_thread()];
-	queue.copies.push_back({ bytes ? global : nullptr, static_cast<uint32_t>(offset), queue.committed });
+	queue.copies.push_back(
+		{ bytes ? global : nullptr, static_cast<uint32_t>(offset), CHUNK_BYTES, queue.committed });
+}
+
+void async_copy_word(uint32_t shared, const void *global)
+{
+	constexpr uint32_t BYTES = sizeof(uint32_t);
+	const size_t offset = shared_offset(shared, BYTES);
+	CopyQueue &queue = queues[this_thread()];
+
+	if (reinterpret_cast<uintptr_t>(global) % BYTES)
+		fail(Fault::MISALIGNED, "cp.async source %p is not aligned to %u", global, BYTES);
+	check_global(reinterpret_cast<uintptr_t>(global), BYTES, Access::READ);
+	order_begin();
+	order_access(offset, BYTES, Access::WRITE, { this_thread(), UNFINISHED }, false);
+	queue.copies.push_back({ global, static_cast<uint32_t>(offset), BYTES, queue.committed });
 }
 
 void async_commit()
@@ -208,16 +231,22 @@ void async_finish_all(Event event)
 	queues[this_thread()].copies.clear();
 }
 
-void bulk_move(uint32_t shared, const void *global, uint32_t bytes, Event event)
+void prefetch_to_l2(const void *global, uint32_t bytes)
 {
-	size_t offset = chunk_offset(shared);
 	auto source = reinterpret_cast<uintptr_t>(global);
 
 	if (source % CHUNK_BYTES || bytes % CHUNK_BYTES || !bytes)
 		fail(Fault::MISALIGNED, "a bulk copy of %u bytes from %p is not aligned to %zu", bytes, global,
 		     CHUNK_BYTES);
-	check_shared_bounds(offset, bytes);
 	check_global(source, bytes, Access::READ);
+}
+
+void bulk_move(uint32_t shared, const void *global, uint32_t bytes, Event event)
+{
+	size_t offset = chunk_offset(shared);
+
+	prefetch_to_l2(global, bytes);
+	check_shared_bounds(offset, bytes);
 	order_access(offset, bytes, Access::WRITE, event, true);
 	memcpy(shared_base() + offset, global, bytes);
 }

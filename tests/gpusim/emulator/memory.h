@@ -16,6 +16,8 @@ size_t shared_offset(uint32_t shared, size_t bytes);
 /* Returns the chunk at a shared-space address, checked as a read. */
 const uint8_t *read_shared_chunk(uint32_t shared);
 
+void check_read(const void *address, size_t bytes);
+
 /* Forgets the copies that an earlier block left to this thread. */
 void async_reset();
 

@@ -18,6 +18,8 @@ struct Record {
 Knowledge *const knowledge = new Knowledge[MAX_THREADS];
 std::vector<Record> *const chunks = new std::vector<Record>[MAX_SHARED_BYTES / CHUNK_BYTES];
 size_t touched_chunks;
+PerBlock own_knowledge(knowledge, MAX_THREADS), own_chunks(chunks, MAX_SHARED_BYTES / CHUNK_BYTES),
+	own_touched(&touched_chunks);
 
 unsigned n_threads()
 {
@@ -160,7 +162,8 @@ void order_access(size_t offset, size_t bytes, Access access, Event event, bool 
 void order_finish_copy(size_t offset, Event event)
 {
 	for (Record &record : chunks[offset / CHUNK_BYTES])
-		record.event = event;
+		if (record.bytes >> offset % CHUNK_BYTES & 1)
+			record.event = event;
 }
 
 } // namespace gpusim

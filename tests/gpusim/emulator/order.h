@@ -50,7 +50,7 @@ void order_require(Event write, bool async, size_t offset);
 /* Checks an access that the running thread makes or starts, and records it as `event`. */
 void order_access(size_t offset, size_t bytes, Access access, Event event, bool async);
 
-/* A cp.async's chunk was written as UNFINISHED. */
+/* A cp.async's target was written as UNFINISHED. */
 constexpr uint32_t UNFINISHED = UINT32_MAX;
 void order_finish_copy(size_t offset, Event event);
 

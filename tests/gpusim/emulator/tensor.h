@@ -21,6 +21,8 @@ struct Operands {
 
 void product_bf16(float (&product)[MMA_N][MMA_M], const Operands &operands);
 void product_f16(float (&product)[MMA_N][MMA_M], const Operands &operands);
+/* Its words hold four values each. */
+void product_e4m3(float (&product)[MMA_N][MMA_M], const Operands &operands);
 
 /* These two take the running lane's four registers. */
 inline void place_a(Operands &operands, const uint32_t *a)

@@ -1,5 +1,6 @@
 /* The instructions that a warp executes together, and one that feeds them. Fragment layouts follow the PTX manual;
  * cute_layouts.cpp checks them. */
+#include <cmath>
 #include <cstring>
 
 #include "tests/gpusim/emulator/device.h"
@@ -32,6 +33,7 @@ struct alignas(64) Mailbox {
 };
 
 Mailbox mailboxes[MAX_WARPS];
+PerBlock own_mailboxes(mailboxes, MAX_WARPS);
 
 struct Bf16 {
 	static void widen(Floats &out, const Words &low_halves)
@@ -118,7 +120,7 @@ uint32_t exact_fma_of_high_halves(uint32_t a, uint32_t b, uint32_t c)
 	uint32_t word;
 
 	memcpy(&word, &result, sizeof word);
-	if (high_half(word) != exact)
+	if (std::isfinite(result) && high_half(word) != exact)
 		fail(Fault::UNSUPPORTED, "fma.bf16x2 would have to round %a", exact);
 	return word;
 }
@@ -138,6 +140,31 @@ void product_bf16(float (&product)[N][M], const Operands &operands)
 void product_f16(float (&product)[N][M], const Operands &operands)
 {
 	vector_product(product, operands, true);
+}
+
+/* Every code is a value of F16, whose exponent has a bias 8 larger. The order along K does not matter to a product. */
+void product_e4m3(float (&product)[N][M], const Operands &operands)
+{
+	alignas(64) float halves[2][N][M];
+	Operands wide;
+
+	for (unsigned half = 0; half < 2; half++) {
+		auto widen = [=](uint32_t word) {
+			const uint32_t codes = word >> 8 * half, magnitudes = codes & 0x007f007f;
+			const uint32_t nans = (magnitudes + 0x00010001) & 0x00800080;
+
+			return (codes & 0x00800080) << 8 | (magnitudes | nans) << 7;
+		};
+
+		for (unsigned k = 0; k < K / 2; k++) {
+			std::transform(operands.a[k], operands.a[k] + M, wide.a[k], widen);
+			std::transform(operands.b[k], operands.b[k] + N, wide.b[k], widen);
+		}
+		product_f16(halves[half], wide);
+	}
+	for (unsigned n = 0; n < N; n++)
+		for (unsigned m = 0; m < M; m++)
+			product[n][m] = (halves[0][n][m] + halves[1][n][m]) * 0x1p16F;
 }
 
 uint32_t exact_fma_bf16x2(uint32_t a, uint32_t b, uint32_t c)

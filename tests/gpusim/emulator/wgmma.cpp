@@ -15,6 +15,7 @@ namespace
 
 constexpr unsigned MAX_COLUMNS = 256, GROUP_WARPS = 4;
 constexpr uint32_t IN_FLIGHT = 0xffc0ffee;
+constexpr decltype(&product_bf16) PRODUCTS[] = { product_bf16, product_f16, product_e4m3 };
 
 struct Accumulator {
 	float *registers;
@@ -32,8 +33,9 @@ struct Unit {
 Unit units[MAX_WARPS];
 /* Never destroyed: a process may exit while a kernel runs. */
 std::vector<Accumulator> *const accumulators = new std::vector<Accumulator>[MAX_THREADS];
+PerBlock own_units(units, MAX_WARPS), own_accumulators(accumulators, MAX_THREADS);
 
-/* Stores 16 values of a row of a K-major matrix in the 128-byte swizzle. */
+/* Stores 32 bytes of a row of a K-major matrix in the 128-byte swizzle. */
 template <size_t ROWS>
 void load_row(uint32_t (&to)[MMA_K / 2][ROWS], size_t at, uint64_t descriptor, uint32_t row)
 {
@@ -57,6 +59,16 @@ void load_row(uint32_t (&to)[MMA_K / 2][ROWS], size_t at, uint64_t descriptor, u
 			memcpy(&to[chunk * CHUNK_WORDS + i][at], shared_base() + offset + i * sizeof(uint32_t),
 			       sizeof(uint32_t));
 	}
+}
+
+/* A rough model of the tensor cores' short sums for FP8: they cut each product, not just the total. */
+void keep_13_bits(float &sum)
+{
+	uint32_t bits;
+
+	memcpy(&bits, &sum, sizeof bits);
+	bits &= UINT32_MAX << (23 - 13);
+	memcpy(&sum, &bits, sizeof bits);
 }
 
 void require_untouched(const Accumulator &accumulator)
@@ -148,11 +160,15 @@ void wgmma(const Wgmma &op, int line)
 		for (uint32_t column = 0; column < op.columns; column++) {
 			load_row(unit.operands.b, column % MMA_N, op.b, column);
 			if (column % MMA_N == MMA_N - 1)
-				(op.f16 ? product_f16 : product_bf16)(unit.products[column / MMA_N], unit.operands);
+				PRODUCTS[op.type](unit.products[column / MMA_N], unit.operands);
 		}
 	});
+	if (op.overwrites)
+		std::fill(accumulator.values.begin(), accumulator.values.end(), 0.0F);
 	for (size_t i = 0; i < op.columns / MMA_N; i++)
 		add_product(&accumulator.values[4 * i], unit.products[i]);
+	if (op.type == Wgmma::E4M3)
+		std::for_each(accumulator.values.begin(), accumulator.values.end(), keep_13_bits);
 }
 
 } // namespace gpusim

@@ -208,6 +208,14 @@ inline int __clz(int x)
 	return x ? __builtin_clz(x) : 32;
 }
 
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector)
+{
+	uint32_t result = 0;
+	for (int i = 0; i < 4; i++)
+		result |= uint32_t{ uint8_t((uint64_t{ high } << 32 | low) >> (selector >> 4 * i & 7) * 8) } << 8 * i;
+	return result;
+}
+
 #define GPUSIM_BIT_CAST(name, To, From)                                                                                \
 	inline To name(From x)                                                                                         \
 	{                                                                                                              \

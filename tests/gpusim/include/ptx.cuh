@@ -5,6 +5,8 @@
 
 #define DEVICE static __device__ __forceinline__
 
+using gpusim::await_turn;
+
 DEVICE uint8_t *shared_memory()
 {
 	return gpusim::shared_base();

@@ -3,11 +3,19 @@
 
 #include <ptx.cuh>
 
+using gpusim::await_count;
 using gpusim::bulk_copy;
+using gpusim::count_up;
 using gpusim::fence_proxy_async;
 using gpusim::mbarrier_arrive_after_copies;
 using gpusim::mbarrier_init;
 using gpusim::mbarrier_wait;
+using gpusim::prefetch_to_l2;
+
+DEVICE void cp_async_4(uint32_t shared, const void *global)
+{
+	gpusim::async_copy_word(shared, global);
+}
 
 template <int ID>
 DEVICE void named_barrier(uint32_t threads)
@@ -57,17 +65,25 @@ DEVICE void wgmma_wait(CALL_SITE)
 	gpusim::wgmma_wait(PENDING, line);
 }
 
-#define WGMMA(type, is_f16)                                                                                            \
+#define WGMMA(type, TYPE)                                                                                              \
 	template <unsigned BLOCKS>                                                                                     \
 	DEVICE void wgmma_##type(float(&d)[BLOCKS][4], uint64_t a, uint64_t b, CALL_SITE)                              \
 	{                                                                                                              \
-		gpusim::wgmma({ d[0], BLOCKS * 8, is_f16, nullptr, a, b }, line);                                      \
+		gpusim::wgmma({ d[0], BLOCKS * 8, gpusim::Wgmma::TYPE, nullptr, a, b }, line);                         \
 	}                                                                                                              \
 	template <unsigned BLOCKS>                                                                                     \
 	DEVICE void wgmma_##type(float(&d)[BLOCKS][4], const uint32_t(&a)[4], uint64_t b, CALL_SITE)                   \
 	{                                                                                                              \
-		gpusim::wgmma({ d[0], BLOCKS * 8, is_f16, a, 0, b }, line);                                            \
+		gpusim::wgmma({ d[0], BLOCKS * 8, gpusim::Wgmma::TYPE, a, 0, b }, line);                               \
 	}
-WGMMA(bf16, false)
-WGMMA(f16, true)
+WGMMA(bf16, BF16)
+WGMMA(f16, F16)
 #undef WGMMA
+
+template <bool ADD, unsigned BLOCKS>
+DEVICE void wgmma_e4m3(float (&d)[BLOCKS][4], const uint4 &a, uint64_t b, CALL_SITE)
+{
+	const uint32_t words[] = { a.x, a.y, a.z, a.w };
+
+	gpusim::wgmma({ d[0], BLOCKS * 8, gpusim::Wgmma::E4M3, words, 0, b, !ADD }, line);
+}

@@ -154,7 +154,7 @@ uint64_t descriptor_by_cute(const Tensor &tile, int step, uint32_t address)
 {
 	using namespace cute;
 	GmmaDescriptor descriptor = GMMA::make_gmma_desc<GMMA::Major::K>(
-		local_tile(tile, make_shape(size<0>(tile), Int<K>{}), make_coord(0, step)));
+		local_tile(tile, make_shape(size<0>(tile), size<1>(tile) / Int<4>{}), make_coord(0, step)));
 
 	descriptor.bitfield.start_address_ = address >> 4;
 	ck_assert_uint_eq(SWIZZLED_DESCRIPTOR(address), descriptor.desc_);
@@ -164,32 +164,39 @@ uint64_t descriptor_by_cute(const Tensor &tile, int step, uint32_t address)
 template <class Value>
 void check_wgmma(int step, bool from_registers)
 {
-	constexpr int ROWS = 64, THREADS = 128;
+	constexpr int ROWS = 64, THREADS = 128, LINE = PACK_ROW_BYTES / sizeof(Value), STEP = LINE / 4;
+	constexpr int PER_WORD = sizeof(uint32_t) / sizeof(Value);
+	constexpr bool E4M3 = std::is_same_v<Value, cute::float_e4m3_t>;
+	using ALayout = std::conditional_t<E4M3, cute::GMMA::ALayout_64x32, cute::GMMA::ALayout_64x16>;
 	alignas(1024) static Value shared[WGMMA_SHARED_BYTES / sizeof(Value)];
 	auto tile_at = [](Value *at, auto rows) {
 		return cute::make_tensor(cute::make_smem_ptr(at),
 					 cute::tile_to_shape(cute::GMMA::Layout_K_SW128_Atom<Value>{},
-							     cute::make_shape(rows, cute::Int<PACK_TILE>{})));
+							     cute::make_shape(rows, cute::Int<LINE>{})));
 	};
 	auto a = tile_at(shared, cute::Int<ROWS>{});
-	auto b = tile_at(shared + ROWS * PACK_TILE, cute::Int<WGMMA_N>{});
-	const uint32_t start = gpusim::shared_address_of(gpusim::shared_base()) + step * K * sizeof(Value);
+	auto b = tile_at(shared + ROWS * LINE, cute::Int<WGMMA_N>{});
+	const uint32_t start = gpusim::shared_address_of(gpusim::shared_base()) + step * STEP * sizeof(Value);
 	std::vector<WgmmaLane> lanes(THREADS);
 	gpusim::Random random{ 2 };
 
-	std::generate(std::begin(shared), std::end(shared), [&] { return Value(float(random.below(129)) - 64); });
+	std::generate(std::begin(shared), std::end(shared), [&] { return Value(float(random.below(33)) - 16); });
 	for (int thread = 0; thread < THREADS; thread++) {
-		for (int v = 0; v < 8; v++) {
-			const int at = cute::GMMA::ALayout_64x16{}(thread, v);
-			lanes[thread].a[v / 2] |= uint32_t{ a(at % ROWS, step * K + at / ROWS).raw() } << v % 2 * 16;
+		for (int v = 0; v < 4 * PER_WORD; v++) {
+			const int at = ALayout{}(thread, v);
+			lanes[thread].a[v / PER_WORD] |= uint32_t{ a(at % ROWS, step * STEP + at / ROWS).raw() }
+							 << v % PER_WORD * 8 * sizeof(Value);
 		}
 		for (int v = 0; v < int{ WGMMA_N } / 2; v++)
 			lanes[thread].d[v / 4][v % 4] = float(thread + v);
 	}
 
-	const WgmmaArgs args = { lanes.data(), shared, from_registers ? 0 : descriptor_by_cute(a, step, start),
+	const WgmmaArgs args = { lanes.data(),
+				 shared,
+				 from_registers ? 0 : descriptor_by_cute(a, step, start),
 				 descriptor_by_cute(b, step, start + ROWS * PACK_ROW_BYTES),
-				 std::is_same_v<Value, cute::half_t> };
+				 std::is_same_v<Value, cute::half_t>,
+				 E4M3 };
 	gpusim::AddressSpace memory({ range_of(lanes) });
 	gpusim::Outcome outcome =
 		run({ gpusim::find_kernel("one_wgmma"), &args, 1, THREADS, sizeof shared, 1 }, memory);
@@ -199,7 +206,7 @@ void check_wgmma(int step, bool from_registers)
 		for (int v = 0; v < int{ WGMMA_N } / 2; v++) {
 			const int at = cute::GMMA::CLayout_64xN<WGMMA_N>{}(thread, v);
 			auto sum = float(thread + v);
-			for (int k = step * K; k < (step + 1) * K; k++)
+			for (int k = step * STEP; k < (step + 1) * STEP; k++)
 				sum += float(a(at % ROWS, k)) * float(b(at / ROWS, k));
 			if (lanes[thread].d[v / 4][v % 4] != sum)
 				ck_abort_msg("row %d, column %d is wrong", at % ROWS, at / ROWS);
@@ -211,6 +218,7 @@ START_TEST(wgmma_at_each_step_of_a_tile)
 {
 	check_wgmma<cute::bfloat16_t>(_i / 2, _i % 2);
 	check_wgmma<cute::half_t>(_i / 2, _i % 2);
+	check_wgmma<cute::float_e4m3_t>(_i / 2, true);
 }
 END_TEST
 

@@ -35,7 +35,9 @@ extern "C" __global__ void one_wgmma(WgmmaArgs args)
 	}
 	__syncthreads();
 	wgmma_fence();
-	if (args.a && args.f16)
+	if (args.e4m3)
+		wgmma_e4m3<true>(lane.d, { lane.a[0], lane.a[1], lane.a[2], lane.a[3] }, args.b);
+	else if (args.a && args.f16)
 		wgmma_f16(lane.d, args.a, args.b);
 	else if (args.a)
 		wgmma_bf16(lane.d, args.a, args.b);

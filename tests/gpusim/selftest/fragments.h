@@ -35,5 +35,5 @@ struct WgmmaArgs {
 	WgmmaLane *lanes;
 	const void *shared;
 	uint64_t a, b; /* descriptors; without the first, A comes from the lanes */
-	bool f16;
+	bool f16, e4m3;
 };

@@ -1,6 +1,6 @@
 selftest_dep = declare_dependency(
   link_whole: static_library(
-    'selftest_kernels', gpusim_wrap.process('fragments.cu', 'pipeline.cu', 'planted.cu'),
+    'selftest_kernels', gpusim_wrap.process('fragments.cu', 'pipeline.cu', 'planted.cu', 'relay.cu'),
     kwargs: gpusim_kernel_options,
   ),
   link_with: gpusim_emulator,

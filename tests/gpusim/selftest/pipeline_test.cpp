@@ -1,9 +1,11 @@
-/* Every flaw of a warp-specialised pipeline must be caught under every schedule, and the sound one must pass. */
+/* Every flaw of a warp-specialised pipeline, or of blocks that wait for each other, must be caught, and the sound ones
+ * must pass. */
 #include <algorithm>
 #include <iterator>
 
 #include "tests/gpusim/selftest/harness.h"
 #include "tests/gpusim/selftest/pipeline.h"
+#include "tests/gpusim/selftest/relay.h"
 
 using namespace gpusim;
 
@@ -67,6 +69,40 @@ START_TEST(flawed_pipeline)
 }
 END_TEST
 
+/* Where the fault is NONE, a flaw must show as a wrong answer for some seed. */
+const struct RelayCase {
+	RelayFlaw flaw;
+	Fault fault;
+} relay_cases[] = {
+	{ RelayFlaw::NONE, Fault::NONE },
+	{ RelayFlaw::READS_BEFORE_ITS_TURN, Fault::RACE },
+	{ RelayFlaw::NEVER_AWAITS_ITS_TURN, Fault::RACE },
+	{ RelayFlaw::NO_WAIT, Fault::NONE },
+	{ RelayFlaw::COUNTS_BEFORE_STORE, Fault::NONE },
+	{ RelayFlaw::WAITS_FOR_LATER_TICKET, Fault::DEADLOCK },
+	{ RelayFlaw::GOES_BY_BLOCK_NUMBER, Fault::DEADLOCK },
+};
+
+START_TEST(flawed_relay)
+{
+	const RelayCase &c = relay_cases[_i];
+	bool wrong = false;
+
+	for (uint64_t seed = 0; seed < 8; seed++) {
+		std::vector<uint32_t> tickets(1), counters(RELAY_BLOCKS + 2), values(RELAY_BLOCKS + 1);
+		const RelayArgs args = { tickets.data(), counters.data(), values.data(), c.flaw };
+		AddressSpace memory({ range_of(tickets), range_of(counters), range_of(values) });
+		const Outcome outcome = run(
+			{ find_kernel("flawed_relay"), &args, RELAY_BLOCKS, WARP_SIZE, 0, seed, Schedule::MIXED, true },
+			memory);
+
+		ck_assert_msg(outcome.fault == c.fault, "seed %d: %s", int(seed), outcome.report.c_str());
+		wrong |= values.back() != RELAY_BLOCKS;
+	}
+	ck_assert_int_eq(wrong, c.flaw != RelayFlaw::NONE);
+}
+END_TEST
+
 } // namespace
 
 int main()
@@ -74,5 +110,6 @@ int main()
 	TCase *tests = tcase_create("all");
 
 	tcase_add_loop_test(tests, flawed_pipeline, 0, std::size(cases));
+	tcase_add_loop_test(tests, flawed_relay, 0, std::size(relay_cases));
 	return run_tests("pipelines", tests);
 }

@@ -1,0 +1,228 @@
+#include "daemon/catalog/tuning.h"
+
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "daemon/profiler/cache.h"
+#include "daemon/profiler/profiler.h"
+
+#define layers_foreach(layer, model)                                                                                   \
+	for (struct layer *layer = (model)->layers; (layer) < (model)->layers + (model)->n_layers; (layer)++)
+
+struct subject {
+	struct load *load;
+	const struct model *model;
+	struct profiler_job job;
+	struct cache_key key;
+};
+
+static void subject_init(struct subject *subject, struct load *load, const struct model *model,
+			 const struct layer *layer)
+{
+	const struct config *config = load->config;
+
+	*subject = (struct subject){
+		.load = load,
+		.model = model,
+		.job.order = { config->device.ordinal, config->max_batch_tokens, layer->kind, layer->backend->tactics },
+		.job.layer = layer->number,
+		.job.mode = layer_mode_of(&model->options),
+		.key = { config->cache_dir, layer->backend, &subject->job.order },
+	};
+	snprintf(subject->job.folder, sizeof subject->job.folder, "%s", model->held.source.folder);
+}
+
+static const struct layer *first_of_kind(const struct model *model, uint64_t kind)
+{
+	const struct layer *layer = model->layers;
+
+	while (layer->kind != kind)
+		layer++;
+	return layer;
+}
+
+static int tick(void *context, const char *step, struct error *err)
+{
+	const struct subject *subject = context;
+
+	return load_report(subject->load, err, "Trying tactics on layer %u of %s: %s", subject->job.layer,
+			   subject->model->held.source.name, step);
+}
+
+static int run_trials(struct subject *subject, struct trial trials[TACTIC_COUNT], struct error *err)
+{
+	const struct profiler profiler = { subject->load->config->tune_timeout_ms * NS_PER_MS, tick, subject };
+	const char *name = subject->model->held.source.name;
+
+	log_info("%s: trying tactics on layer %u", name, subject->job.layer);
+
+	int r = profiler_run(&profiler, &subject->job, trials, err);
+	if (r < 0)
+		error_prefix(err, "%s: cannot try tactics on layer %u", name, subject->job.layer);
+	else if (cache_write(&subject->key, trials, err) < 0)
+		log_warning("%s, so the next start will try the tactics again", err->message);
+	return r;
+}
+
+static void log_outcome(const struct model *model, const struct layer *layer, const struct trial *trials)
+{
+	const char *name = model->held.source.name;
+	struct name_list list = { "" };
+
+	for (enum tactic tactic = 0; tactic < TACTIC_COUNT; tactic++)
+		if (trials[tactic].verdict > VERDICT_PASSED)
+			log_warning("%s: the tactic %s is rejected (%s): %s", name, tactic_names[tactic],
+				    verdict_names[trials[tactic].verdict], trials[tactic].reason);
+	for (uint32_t range = 0; range < TACTIC_RANGES && trials[TACTIC_MMA_SYNC].us[range] > 0; range++)
+		name_list_add(&list, tactic_names[layer->tactics.of_range[range]]);
+	log_info("%s: layers like %u use, from the smallest batches up: %s", name, layer->number, list.text);
+}
+
+/* ---- While loading ---- */
+
+static int choose_for_kind(struct load *load, const struct model *model, struct layer *layer, struct error *err)
+{
+	struct trial trials[TACTIC_COUNT];
+	struct subject subject;
+
+	subject_init(&subject, load, model, layer);
+
+	int r = cache_read(&subject.key, trials, err);
+	if (r < 0 && r != -ENOENT)
+		log_info("%s", err->message);
+	if (r < 0 && !load->may_profile) {
+		log_info("%s: mma-sync serves layers like %u until moectl tune has tried the other tactics",
+			 model->held.source.name, layer->number);
+		return 0;
+	}
+	if (r < 0)
+		r = run_trials(&subject, trials, err);
+	if (r == 0) {
+		layer->tactics = tactics_choose(trials, TACTIC_COUNT);
+		log_outcome(model, layer, trials);
+	} else if (r != -ECANCELED) {
+		log_warning("%s; mma-sync serves", err->message);
+	}
+	return r == -ECANCELED ? r : 0;
+}
+
+int tuning_choose(struct load *load, struct model *model, struct error *err)
+{
+	layers_foreach (layer, model) {
+		const struct layer *first = first_of_kind(model, layer->kind);
+
+		int r = layer == first && layer->backend->tactics ? choose_for_kind(load, model, layer, err) : 0;
+		if (r < 0)
+			return r;
+		layer->tactics = first->tactics;
+	}
+	return 0;
+}
+
+int tuning_apply(struct layer *layer, struct error *err)
+{
+	struct backend *backend = layer->backend;
+
+	int r = backend->tactics ? backend->ops->use_tactics(backend, layer->weights, &layer->tactics, err) : 0;
+	if (r < 0)
+		error_append(err, "; to do without that tactic, give --tactic mma-sync");
+	return r;
+}
+
+/* ---- While serving ---- */
+
+int tuning_try(struct load *load, struct model *model, struct findings *findings, struct error *err)
+{
+	layers_foreach (layer, model) {
+		if (!layer->backend->tactics || layer != first_of_kind(model, layer->kind))
+			continue;
+
+		struct finding *items = reallocarray(findings->items, findings->count + 1, sizeof *items);
+		struct subject subject;
+
+		if (!items)
+			return error_no_memory(err);
+		findings->items = items;
+		items[findings->count] = (struct finding){ model, layer };
+		subject_init(&subject, load, model, layer);
+
+		int r = run_trials(&subject, items[findings->count++].trials, err);
+		if (r < 0)
+			return r;
+	}
+	return 0;
+}
+
+static int adopt(const struct finding *finding, struct error *err)
+{
+	layers_foreach (layer, finding->model) {
+		if (layer->kind != finding->layer->kind)
+			continue;
+
+		const struct tactic_choice choice = tactics_choose(finding->trials, layer->tactics.of_range[0]);
+
+		int r = layer->backend->ops->use_tactics(layer->backend, layer->weights, &choice, err);
+		if (r < 0)
+			return r;
+		layer->tactics = choice;
+	}
+	log_outcome(finding->model, finding->layer, finding->trials);
+	return 0;
+}
+
+int tuning_adopt(const struct findings *findings, struct error *err)
+{
+	int r = 0;
+
+	for (size_t i = 0; r == 0 && i < findings->count; i++)
+		r = adopt(&findings->items[i], err);
+	return r;
+}
+
+static void describe_trial(json_object *out, enum tactic tactic, const struct trial *trial, uint32_t ranges)
+{
+	json_add_text(out, "tactic", tactic_names[tactic]);
+	json_add_text(out, "verdict", verdict_names[trial->verdict]);
+	if (trial->verdict != VERDICT_PASSED) {
+		json_add_text(out, "reason", trial->reason);
+		return;
+	}
+	json_add_hex(out, "bits", trial->bits);
+
+	json_object *times = json_add(out, "us", json_object_new_array());
+	for (uint32_t range = 0; range < ranges; range++)
+		json_add_real(times, NULL, trial->us[range]);
+}
+
+static void describe_choice(json_object *out, const char *key, struct tactic_choice choice, uint32_t ranges)
+{
+	json_object *names = json_add(out, key, json_object_new_array());
+
+	for (uint32_t range = 0; range < ranges; range++)
+		json_add_text(names, NULL, tactic_names[choice.of_range[range]]);
+}
+
+void tuning_describe(json_object *list, const struct findings *findings, uint32_t max_rows)
+{
+	const uint32_t ranges = tactic_range_of(max_rows) + 1;
+
+	for (size_t i = 0; i < findings->count; i++) {
+		const struct finding *finding = &findings->items[i];
+		json_object *out = json_add(list, NULL, json_object_new_object());
+
+		json_add_text(out, "model", finding->model->held.source.name);
+		json_add_count(out, "layer", finding->layer->number);
+
+		json_object *tokens = json_add(out, "tokens", json_object_new_array());
+		for (uint32_t range = 0; range < ranges; range++)
+			json_add_count(tokens, NULL, tactic_range_tokens(range, max_rows));
+
+		json_object *trials = json_add(out, "trials", json_object_new_array());
+		for (enum tactic tactic = 0; tactic < TACTIC_COUNT; tactic++)
+			if (finding->trials[tactic].verdict != VERDICT_UNTRIED)
+				describe_trial(json_add(trials, NULL, json_object_new_object()), tactic,
+					       &finding->trials[tactic], ranges);
+		describe_choice(out, "serving", finding->layer->tactics, ranges);
+		describe_choice(out, "after_next_load", tactics_choose(finding->trials, TACTIC_COUNT), ranges);
+	}
+}

@@ -1,0 +1,16 @@
+/* The results of trials on disk: a file for each GPU and each kind of layer. Only the build that wrote a file believes
+ * it, so its format is no promise. */
+#pragma once
+
+#include "kernels/backend.h"
+
+/* `folder` is as the option gives it: empty for the default. */
+struct cache_key {
+	const char *folder;
+	const struct backend *backend;
+	const struct trial_order *order;
+};
+
+/* Returns -ENOENT, -ESTALE for another driver's or build's results, -EBADMSG for a damaged file, or another error. */
+int cache_read(const struct cache_key *key, struct trial ret[TACTIC_COUNT], struct error *err);
+int cache_write(const struct cache_key *key, const struct trial trials[TACTIC_COUNT], struct error *err);

@@ -1,0 +1,39 @@
+/* Has tactics tried in a child process, so that one which faults or hangs takes only that with it. The child is this
+ * same program, started afresh: a process that has used CUDA cannot fork. */
+#pragma once
+
+#include <limits.h>
+
+#include "daemon/checkpoint/checkpoint.h"
+#include "kernels/tactic.h"
+
+#define PROFILER_CHILD_FLAG "--run-trials"
+
+struct profiler_job {
+	struct trial_order order;
+	char folder[PATH_MAX];
+	uint32_t layer;
+	enum layer_mode mode;
+};
+
+/* From the child, on its standard input, which is a socket. The job goes the other way. */
+struct profiler_message {
+	enum tactic tactic;
+	struct trial trial;
+	struct error error; /* if this has a code, the rest means nothing */
+};
+
+struct profiler {
+	uint64_t limit_ns; /* for loading the layer, and then for each tactic */
+
+	/* Is called several times a second with what the child is doing, and stops it by failing. */
+	int (*tick)(void *context, const char *step, struct error *err);
+	void *context;
+};
+
+/* Gives a verdict on each tactic of the job. Fails unless TACTIC_MMA_SYNC passes. */
+int profiler_run(const struct profiler *profiler, const struct profiler_job *job, struct trial ret[TACTIC_COUNT],
+		 struct error *err);
+
+/* For a process that was started with PROFILER_CHILD_FLAG. Returns its exit status. */
+int profiler_child(void);

@@ -1,0 +1,53 @@
+#include "kernels/cuda/card.h"
+
+#include "common/util.h"
+
+#define MIN_MAJOR 8 /* for cp.async and BF16 tensor cores */
+
+static int find_device(struct card *card, uint32_t ordinal, struct error *err)
+{
+	int count;
+
+	int r = cuda_driver_load(err);
+	if (r < 0)
+		return r;
+	r = CUDA_CALL(err, DeviceGetCount, &count);
+	if (r < 0)
+		return r;
+	if (ordinal >= (uint32_t)count)
+		return error_set(err, -ENODEV, "there is no cuda:%u: the number of GPUs is %d", ordinal, count);
+	return CUDA_CALL(err, DeviceGet, &card->device, (int)ordinal);
+}
+
+static int describe_device(struct card *card, struct error *err)
+{
+	const struct {
+		CUdevice_attribute attribute;
+		int *value;
+	} queries[] = {
+		{ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &card->major },
+		{ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &card->minor },
+		{ CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, (int *)&card->limits.multiprocessors },
+		{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, (int *)&card->limits.block_shared_bytes },
+		{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
+		  (int *)&card->limits.multiprocessor_shared_bytes },
+		{ CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, (int *)&card->limits.l2_bytes },
+	};
+
+	int r = CUDA_CALL(err, DeviceGetName, card->name, sizeof card->name, card->device);
+	if (r == 0)
+		r = CUDA_CALL(err, DeviceGetUuid, &card->uuid, card->device);
+	for (size_t i = 0; r == 0 && i < ARRAY_SIZE(queries); i++)
+		r = CUDA_CALL(err, DeviceGetAttribute, queries[i].value, queries[i].attribute, card->device);
+	if (r == 0 && card->major < MIN_MAJOR)
+		return error_set(err, -ENODEV, "%s has compute capability %d.%d, but moed needs %d.0 or newer",
+				 card->name, card->major, card->minor, MIN_MAJOR);
+	return r;
+}
+
+int card_find(struct card *card, uint32_t ordinal, struct error *err)
+{
+	int r = find_device(card, ordinal, err);
+
+	return r < 0 ? r : describe_device(card, err);
+}

@@ -1,0 +1,62 @@
+/* A batch while its kernels are being launched. */
+#pragma once
+
+#include "kernels/cuda/batch.h"
+
+struct batch {
+	const struct gpu *gpu;
+	const struct scratch *scratch;
+	const struct scratch_layout *at;
+	const struct weights *weights;
+	struct batch_size size;
+	struct plan plan;
+	struct device_batch device;
+	uint32_t chunks; /* of health */
+
+	const struct device_adapter *const *adapters; /* [rows], on the device */
+	uint32_t ranks[TARGET_COUNT];		      /* the largest among them */
+
+	CUstream stream;
+	bool after_kernel; /* the last thing that it was given */
+
+	int result; /* after a failure, nothing more is launched */
+	struct error *err;
+};
+
+static inline void *on_device(const struct batch *b, uint64_t offset)
+{
+	return (void *)(b->scratch->device + offset);
+}
+
+static inline void *in_pinned(const struct batch *b, uint64_t offset)
+{
+	return (void *)(b->scratch->pinned.device + offset);
+}
+
+static inline struct row_buffer rows_at(const struct batch *b, struct row_offsets at, uint32_t cols)
+{
+	return (struct row_buffer){ at.exact ? on_device(b, at.exact) : NULL,
+				    at.narrow ? on_device(b, at.narrow) : NULL, cols, row_pitch(cols) };
+}
+
+static inline struct row_buffer only_exact(struct row_buffer rows)
+{
+	rows.narrow = NULL;
+	return rows;
+}
+
+static inline void launch_with(struct batch *b, enum kernel kernel, uint64_t blocks, uint32_t shared_bytes,
+			       void *params)
+{
+	const bool chained = b->after_kernel && b->plan.tactic != TACTIC_MMA_SYNC;
+
+	if (b->result == 0)
+		b->result = gpu_launch(b->gpu, &(struct launch){ kernel, blocks, shared_bytes, b->stream, chained },
+				       params, b->err);
+	b->after_kernel = true;
+}
+
+static inline void launch(struct batch *b, enum kernel kernel, uint64_t blocks, void *params)
+{
+	launch_with(b, kernel, blocks, kernel_table[kernel].shared_bytes, params);
+}

@@ -1,0 +1,154 @@
+#include "kernels/cuda/mlp.h"
+
+#include "common/util.h"
+
+static const struct activation identity = { ACTIVATION_IDENTITY };
+
+struct pass {
+	struct row_buffer from, to;
+	bool by_row, weighted; /* as in struct transform_params */
+	enum target target;    /* TARGET_COUNT for none */
+	struct activation activation;
+	enum gate_source gate;
+};
+
+static struct token_input transform(struct batch *b, const struct places *places, const struct pass *pass,
+				    const struct device_transform *transforms, bool rounds)
+{
+	struct transform_params params = {
+		.slots = places->slots,
+		.transforms = transforms,
+		.from = pass->from,
+		.values = on_device(b, places->pool->transformed),
+		.scales = rounds ? on_device(b, places->pool->input_scales) : NULL,
+		.pitch = pass->from.pitch,
+		.by_row = pass->by_row,
+		.weighted = pass->weighted,
+		.as_codes = b->plan.tactic >= TACTIC_WGMMA,
+		.compute = b->weights->shape.compute,
+	};
+
+	launch(b, KERNEL_TRANSFORM, places->count, &params);
+	return (struct token_input){ params.values, params.scales, params.pitch };
+}
+
+static uint32_t rank_for(const struct batch *b, const struct projection *projection, enum target target)
+{
+	return target == TARGET_COUNT ? 0 : MAX(b->ranks[target], b->ranks[target + projection->parts - 1]);
+}
+
+static void shrink(struct batch *b, const struct gemm_params *gemm, uint32_t parts, uint32_t rank)
+{
+	const uint64_t fragments = (uint64_t)gemm->tokens.n_tiles * (gemm->tokens.tile_tokens / FRAGMENT);
+
+	launch(b, KERNEL_SHRINK, fragments * parts * (rank / FRAGMENT),
+	       &(struct shrink_params){ gemm->tokens, gemm->input, gemm->updates, parts, rank, gemm->k_tiles,
+					b->weights->shape.compute });
+}
+
+/* Launches what must come before a GEMM, and describes that. */
+static struct gemm_params prepare_gemm(struct batch *b, const struct places *places,
+				       const struct projection *projection, const struct pass *pass)
+{
+	const uint32_t rank = rank_for(b, projection, pass->target);
+	struct gemm_params params = {
+		.tokens = places->tokens,
+		.input = { pass->from.narrow, NULL, pass->from.pitch, pass->by_row },
+		.matrices = projection->matrices,
+		.bias = projection->bias,
+		.output = pass->to,
+		.row_tiles = projection->row_tiles,
+		.k_tiles = projection->k_tiles,
+		.activation = pass->activation,
+		.gate = pass->gate,
+	};
+
+	/* An adapter sees the input weighted, but not yet transformed. */
+	if (pass->weighted && (rank || !projection->transforms))
+		params.input = transform(b, places, pass, NULL, false);
+	if (rank) {
+		params.updates =
+			(struct token_updates){ b->adapters, on_device(b, places->pool->shrunk), pass->target };
+		shrink(b, &params, projection->parts, rank);
+	}
+	if (projection->transforms)
+		params.input = transform(b, places, pass, projection->transforms, projection->rounds);
+	return params;
+}
+
+/* For the mma.sync kernels, `params` holds just one GEMM. */
+static void launch_gemms(struct batch *b, const struct places *places, uint32_t layouts, struct hopper_params *params)
+{
+	for (enum layout layout = 0; layout < LAYOUT_COUNT; layout++) {
+		if (!(layouts >> layout & 1))
+			continue;
+
+		const enum kernel kernel = plan_gemm_kernel(b->plan.tactic, layout, places->tile);
+		const uint32_t rows = kernel_table[kernel].weight_rows;
+		const uint64_t across = DIV_ROUND_UP(params->gemms[0].row_tiles * PACK_TILE, rows) +
+					DIV_ROUND_UP(params->gemms[1].row_tiles * PACK_TILE, rows);
+		const struct gemm_launch plan =
+			plan_launch(kernel, places->tokens.n_tiles * across, &b->gpu->card.limits);
+
+		params->gemms[0].layout = params->gemms[1].layout = layout;
+		params->stages = plan.stages;
+		launch_with(b, kernel, plan.blocks, plan.shared_bytes,
+			    kernel < KERNEL_FIRST_HOPPER ? (void *)params->gemms : params);
+	}
+}
+
+static void project(struct batch *b, const struct places *places, const struct projection *projection,
+		    const struct pass *pass)
+{
+	launch_gemms(b, places, projection->layouts,
+		     &(struct hopper_params){ { prepare_gemm(b, places, projection, pass) },
+					      .wave_tiles = places->tokens.n_tiles });
+}
+
+static void project_fused(struct batch *b, const struct places *places, const struct mlp *mlp, const struct pass *up,
+			  const struct pass *down)
+{
+	struct hopper_params params = {
+		.gemms = { prepare_gemm(b, places, &mlp->up, up), prepare_gemm(b, places, &mlp->down, down) },
+		.queue = places->queue,
+		.wave_tiles =
+			plan_wave(&b->weights->shape, b->size.expert_slots, places->tile, &b->gpu->card.limits).tiles,
+	};
+
+	launch_gemms(b, places, mlp->up.layouts, &params);
+}
+
+void launch_mlp(struct batch *b, const struct places *places, const struct mlp *mlp, struct row_buffer from,
+		struct row_buffer to)
+{
+	const struct shape *shape = &b->weights->shape;
+	const bool routed = places->slots != NULL;
+	const enum target gate = routed ? TARGET_GATE : TARGET_SHARED_GATE, up = gate + 1, down = gate + 2;
+	struct row_buffer activations =
+		rows_at(b, places->pool->activations, routed ? shape->width : shape->shared_width);
+	struct pass pass = { from, only_exact(activations), true, routed && shape->weighs_inputs, gate, identity };
+
+	if (mlp->gate.parts)
+		project(b, places, &mlp->gate, &pass);
+	else if (!mlp->down.transforms)
+		activations.exact = NULL;
+	pass.to = activations;
+	pass.activation = b->weights->activation;
+	pass.gate = mlp->gate.parts ? GATE_IN_OUTPUT : mlp->up.parts == 2 ? GATE_INTERLEAVED : GATE_NONE;
+	pass.target = pass.gate == GATE_INTERLEAVED ? gate : up;
+
+	const struct pass down_pass = { activations, to, .target = down, .activation = identity };
+
+	if (b->plan.tactic == TACTIC_FUSED && routed && shape->fusable && !b->ranks[down]) {
+		project_fused(b, places, mlp, &pass, &down_pass);
+	} else {
+		project(b, places, &mlp->up, &pass);
+		project(b, places, &mlp->down, &down_pass);
+	}
+}
+
+void launch_projection(struct batch *b, const struct places *places, const struct projection *projection,
+		       struct row_buffer from, struct row_buffer to)
+{
+	project(b, places, projection, &(struct pass){ from, to, .target = TARGET_COUNT, .activation = identity });
+}

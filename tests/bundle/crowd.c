@@ -1,0 +1,149 @@
+/* Eight processes that share one daemon, against eight that each hold the layer and run it themselves. Either way, each
+ * makes one trip after another, with a kernel of its own before every layer. */
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "common/log.h"
+#include "common/util.h"
+#include "tests/bundle/trip.h"
+
+#define PROCESSES 8
+#define ROUND_MS 1500
+
+static const uint32_t token_counts[] = { 1, 16, 256 };
+
+/* In memory that the processes share. */
+struct tally {
+	pthread_barrier_t barrier;
+	double trips_per_second[ARRAY_SIZE(token_counts)][PROCESSES];
+};
+
+static bool quick;
+
+static size_t rounds(void)
+{
+	return quick ? 1 : ARRAY_SIZE(token_counts);
+}
+
+/* The first trip is not timed. */
+static int run_round(struct bench *b, struct way *way, struct tally *tally, double *ret)
+{
+	uint64_t unused, trips = 0;
+
+	int r = way->buffer ? way_make_requests(b, way) : 0;
+	if (r == 0)
+		r = trip(b, way, 0, &unused);
+	if (r < 0)
+		return r;
+	pthread_barrier_wait(&tally->barrier);
+
+	const uint64_t start = now_ns();
+	do
+		r = trip(b, way, trips++ % SLOTS, &unused);
+	while (r == 0 && !quick && now_ns() - start < ROUND_MS * NS_PER_MS);
+	*ret = (double)trips * NS_PER_S / (double)(now_ns() - start);
+	way_free_requests(way);
+	return r;
+}
+
+static int take_part(struct bench *b, const char *folder, const char *socket, struct tally *tally, size_t process)
+{
+	struct way way = { .prelude = SYNCHRONISE };
+	struct moe_error err;
+
+	if (bench_load(b, folder, !socket) < 0 || bench_make_inputs(b) < 0 || (socket && bench_connect(b, socket) < 0))
+		return -1;
+	if (socket && moe_buffer_create(b->client, MOE_BUFFER_CUDA_IPC, (SLOTS + 1) * tensor_bytes(b, MAX_TOKENS),
+					&way.buffer, &err) < 0)
+		return error_set(&b->err, err.code, "%s", err.message);
+	way.memory = socket ? (uintptr_t)moe_buffer_data(way.buffer) : b->own;
+	for (size_t round = 0; round < rounds(); round++) {
+		way.tokens = token_counts[round];
+		if (run_round(b, &way, tally, &tally->trips_per_second[round][process]) < 0)
+			return -1;
+	}
+	return 0;
+}
+
+static pid_t start_process(const char *folder, const char *socket, struct tally *tally, size_t process)
+{
+	static struct bench b;
+	const pid_t pid = fork();
+
+	if (pid != 0)
+		return pid;
+
+	int r = take_part(&b, folder, socket, tally, process);
+	if (r < 0)
+		log_error("%s", b.err.message);
+	bench_finish(&b);
+	_exit(r < 0);
+}
+
+/* One that fails would leave the others at the barrier. */
+static bool run_crowd(const char *folder, const char *socket, double *ret_trips_per_second)
+{
+	struct tally *tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	pid_t pids[PROCESSES] = { 0 };
+	pthread_barrierattr_t shared;
+	bool ok = true;
+	int status;
+
+	if (tally == MAP_FAILED)
+		return false;
+	pthread_barrierattr_init(&shared);
+	pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+	pthread_barrier_init(&tally->barrier, &shared, PROCESSES);
+	for (size_t i = 0; ok && i < PROCESSES; i++)
+		ok = (pids[i] = start_process(folder, socket, tally, i)) > 0;
+	for (size_t ended = 0; ok && ended < PROCESSES; ended++) {
+		const pid_t pid = wait(&status);
+
+		ok = pid > 0 && status == 0;
+		for (size_t i = 0; i < PROCESSES; i++)
+			pids[i] = pids[i] == pid ? 0 : pids[i];
+	}
+	for (size_t i = 0; i < PROCESSES; i++) {
+		if (pids[i] > 0 && kill(pids[i], SIGKILL) == 0)
+			waitpid(pids[i], NULL, 0);
+		for (size_t round = 0; round < rounds(); round++)
+			ret_trips_per_second[round] += tally->trips_per_second[round][i];
+	}
+	munmap(tally, sizeof *tally);
+	return ok;
+}
+
+int main(int argc, char **argv)
+{
+	double apart[ARRAY_SIZE(token_counts)] = { 0 }, served[ARRAY_SIZE(token_counts)] = { 0 };
+	struct test_daemon daemon;
+	struct error err;
+
+	quick = argc == 3 && strcmp(argv[1], "--quick") == 0;
+	if (argc != 2 + quick) {
+		fputs("usage: crowd [--quick] MODEL_DIR\n", stderr);
+		return EXIT_FAILURE;
+	}
+	if (!run_crowd(argv[argc - 1], NULL, apart))
+		return EXIT_FAILURE;
+	if (start_daemon(&daemon, argv[argc - 1], &err) < 0) {
+		log_error("%s", err.message);
+		return EXIT_FAILURE;
+	}
+
+	const bool ok = run_crowd(argv[argc - 1], daemon.socket, served);
+	if (test_daemon_stop(&daemon) != 0 || !ok)
+		return EXIT_FAILURE;
+	printf("Layers a second, of %d processes together, all with mma-sync.\n", PROCESSES);
+	printf("%6s %14s %14s %7s\n", "tokens", "each by itself", "through moed", "ratio");
+	for (size_t round = 0; round < rounds(); round++)
+		printf("%6u %14.1f %14.1f %7.2f\n", token_counts[round], apart[round], served[round],
+		       served[round] / apart[round]);
+	return EXIT_SUCCESS;
+}
