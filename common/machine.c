@@ -1,5 +1,6 @@
 #include "common/machine.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdbool.h>
@@ -13,15 +14,10 @@
 
 /* Control groups of version 2, and of version 1. */
 static const struct hierarchy {
-	const char *controller, *mount;
 	const char *limit, *usage, *cache[2];
 } hierarchies[] = {
-	{ "", "/sys/fs/cgroup", "memory.max", "memory.current", { "active_file ", "inactive_file " } },
-	{ "memory",
-	  "/sys/fs/cgroup/memory",
-	  "memory.limit_in_bytes",
-	  "memory.usage_in_bytes",
-	  { "total_active_file ", "total_inactive_file " } },
+	{ "memory.max", "memory.current", { "active_file ", "inactive_file " } },
+	{ "memory.limit_in_bytes", "memory.usage_in_bytes", { "total_active_file ", "total_inactive_file " } },
 };
 
 static FILE *open_in(const char *folder, const char *name)
@@ -86,22 +82,97 @@ static uint64_t free_in_group(const struct hierarchy *hierarchy, const char *gro
 	return limit == UNLIMITED ? UNLIMITED : limit - MIN(limit, usage);
 }
 
-uint64_t machine_free_memory(const char *root)
+/* Over this process's group and all above it, in both versions. */
+static uint64_t least_of_groups(const char *root, const char *controller,
+				uint64_t (*measure)(const struct hierarchy *hierarchy, const char *group))
 {
-	uint64_t least = read_number(root, "proc/meminfo", "MemAvailable:", UNLIMITED >> 10) << 10;
+	uint64_t least = UNLIMITED;
 
-	for (const struct hierarchy *hierarchy = hierarchies; hierarchy < hierarchies + ARRAY_SIZE(hierarchies);
-	     hierarchy++) {
+	for (size_t old = 0; old < ARRAY_SIZE(hierarchies); old++) {
 		char group[PATH_MAX];
-		const char *top = group + snprintf(group, sizeof group, "%s%s", root, hierarchy->mount);
+		const char *top = group + snprintf(group, sizeof group, "%s/sys/fs/cgroup%s%s", root, old ? "/" : "",
+						   old ? controller : "");
 
-		find_group(root, hierarchy->controller, group);
+		find_group(root, old ? controller : "", group);
 		for (char *end = strchr(group, '\0'); end && end >= top; end = strrchr(group, '/')) {
 			*end = '\0';
 
-			uint64_t room = free_in_group(hierarchy, group);
+			uint64_t room = measure(&hierarchies[old], group);
 			least = MIN(least, room);
 		}
 	}
 	return least;
+}
+
+uint64_t machine_free_memory(const char *root)
+{
+	const uint64_t available = read_number(root, "proc/meminfo", "MemAvailable:", UNLIMITED >> 10) << 10;
+	const uint64_t allowed = least_of_groups(root, "memory", free_in_group);
+
+	return MIN(available, allowed);
+}
+
+/* Version 2 has "QUOTA PERIOD" in one file. Without a quota it says "max", and version 1 says -1. */
+static uint64_t cores_in_group(const struct hierarchy *hierarchy, const char *group)
+{
+	const bool old = hierarchy != hierarchies;
+	const uint64_t quota = read_number(group, old ? "cpu.cfs_quota_us" : "cpu.max", "", UNLIMITED);
+	char before_period[32];
+
+	snprintf(before_period, sizeof before_period, "%" PRIu64 " ", quota);
+
+	const uint64_t period = read_number(group, old ? "cpu.cfs_period_us" : "cpu.max", old ? "" : before_period, 0);
+	return quota == UNLIMITED || period == 0 ? UNLIMITED : DIV_ROUND_UP(quota, period);
+}
+
+uint32_t machine_usable_cores(const char *root, const cpu_set_t *allowed)
+{
+	const uint64_t cores = CPU_COUNT(allowed), paid = least_of_groups(root, "cpu", cores_in_group);
+
+	return MAX(MIN(cores, paid), 1);
+}
+
+/* Of a file that lists ranges, such as "0-3,8". */
+static cpu_set_t read_list(const char *folder, const char *name)
+{
+	FILE *file = open_in(folder, name);
+	char line[4096] = "", *at = line;
+	cpu_set_t set;
+
+	CPU_ZERO(&set);
+	if (file && !fgets(line, sizeof line, file))
+		*line = '\0';
+	if (file)
+		fclose(file);
+	for (; isdigit((unsigned char)*at); at += *at == ',') {
+		const unsigned long first = strtoul(at, &at, 10), last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
+
+		for (unsigned long i = first; i <= last && i < CPU_SETSIZE; i++)
+			CPU_SET(i, &set);
+	}
+	return set;
+}
+
+void machine_nodes(const char *root, const cpu_set_t *allowed, struct numa_nodes *ret)
+{
+	const cpu_set_t with_memory = read_list(root, "sys/devices/system/node/has_memory");
+	uint32_t count = 0;
+
+	*ret = (struct numa_nodes){ 0 };
+	for (unsigned id = 0; id < CPU_SETSIZE && count <= MACHINE_MAX_NODES; id++) {
+		char name[64];
+
+		if (!CPU_ISSET(id, &with_memory))
+			continue;
+		snprintf(name, sizeof name, "sys/devices/system/node/node%u/cpulist", id);
+
+		cpu_set_t own = read_list(root, name);
+		CPU_AND(&own, &own, allowed);
+		if (CPU_COUNT(&own) == 0 || count++ == MACHINE_MAX_NODES)
+			continue;
+		ret->ids[count - 1] = id;
+		for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++)
+			ret->of_cpu[cpu] = CPU_ISSET(cpu, &own) ? count - 1 : ret->of_cpu[cpu];
+	}
+	ret->count = count == 0 || count > MACHINE_MAX_NODES ? 1 : count;
 }

@@ -1,8 +1,23 @@
 /* What this process may have of the machine, by the kernel's files. `root` goes before their paths: "" but in tests. */
 #pragma once
 
+#include <sched.h>
 #include <stdint.h>
+
+#define MACHINE_MAX_NODES 16
 
 /* The bytes that can still be allocated and touched without swapping, within every control group that holds this
  * process. Cached files count as free. */
 uint64_t machine_free_memory(const char *root);
+
+/* How many of the allowed cores the control groups' quotas pay for, rounded up. */
+uint32_t machine_usable_cores(const char *root, const cpu_set_t *allowed);
+
+struct numa_nodes {
+	uint32_t count; /* at least 1 */
+	uint32_t ids[MACHINE_MAX_NODES];
+	uint8_t of_cpu[CPU_SETSIZE]; /* an index into those */
+};
+
+/* Those that have an allowed core. More than MACHINE_MAX_NODES count as one. */
+void machine_nodes(const char *root, const cpu_set_t *allowed, struct numa_nodes *ret);

@@ -1,6 +1,6 @@
 common_dep = declare_dependency(
   link_with: static_library('common',
-    'dtype.c', 'error.c', 'log.c', 'machine.c', 'source.c', 'text.c',
+    'dtype.c', 'error.c', 'hash.c', 'log.c', 'machine.c', 'source.c', 'text.c', 'transpose.c',
     include_directories: root_inc,
   ),
   include_directories: root_inc,

@@ -83,6 +83,7 @@ struct backend_options {
 	uint32_t max_rows;  /* in one batch */
 	uint32_t threads;   /* CPU: 0 selects one per usable core */
 	const char *isa;    /* CPU: a kernel family by name; NULL selects the best that this machine runs */
+	uint32_t nodes;	    /* CPU: over how many NUMA nodes to spread weights; 0 selects those that it may run on */
 	uint32_t ordinal;   /* CUDA: which GPU */
 	const char *tactic; /* CUDA: as for tactics_named(); NULL stands for mma-sync */
 };
@@ -107,8 +108,9 @@ struct backend_need {
 };
 
 struct backend_layer {
-	uint64_t bytes;	    /* resident weights */
-	uint32_t max_slots; /* the most that a batch's rows * top_k may add up to; see batch_max_slots() */
+	uint64_t bytes;	     /* resident weights */
+	uint32_t max_slots;  /* the most that a batch's rows * top_k may add up to; see batch_max_slots() */
+	bool integer_inputs; /* the routed experts make use of allow_integer_inputs */
 };
 
 struct backend_adapter {

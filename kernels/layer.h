@@ -100,6 +100,10 @@ struct layer_desc {
 	 * and an input is scaled before it is rounded. */
 	bool weigh_inputs;
 
+	/* A back end may round the input of a matrix of integers or E2M1 that has no rounding of its own to 8-bit
+	 * integers, in groups of 32 or 16 of that matrix's columns, where that is faster. */
+	bool allow_integer_inputs;
+
 	/* A norm is [hidden], or NULL for none, and gives norm * x / sqrt(mean(x^2) + norm_epsilon). */
 	float norm_epsilon;
 

@@ -30,14 +30,14 @@ static inline size_t scale_size(enum scale_type type)
 	return type == SCALE_F32 ? 4 : type == SCALE_F16 || type == SCALE_BF16 ? 2 : 1;
 }
 
-static inline void scale_store(void *out, enum scale_type type, float scale)
+static inline void scales_store(void *out, enum scale_type type, const float *scales, size_t n)
 {
 	static const enum dtype dtypes[] = { DTYPE_F32, DTYPE_F16, DTYPE_BF16, DTYPE_F8_E4M3 };
 
-	if (type == SCALE_E8M0)
-		*(uint8_t *)out = (uint8_t)(f32_bits(scale) >> 23);
-	else
-		dtype_from_f32(out, dtypes[type], &scale, 1);
+	if (type != SCALE_E8M0)
+		dtype_from_f32(out, dtypes[type], scales, n);
+	for (size_t i = 0; type == SCALE_E8M0 && i < n; i++)
+		((uint8_t *)out)[i] = (uint8_t)(f32_bits(scales[i]) >> 23);
 }
 
 /* How a matrix's input is rounded under `--activations quantized`. Each token is rounded by itself, in F32, to nearest

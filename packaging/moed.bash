@@ -8,7 +8,7 @@ _moed() {
 	--device) choices='auto cpu cuda' ;;
 	--activations) choices='exact quantized' ;;
 	--log-level) choices='error warning info debug' ;;
-	--cpu-kernels) choices='avx512 avx2 portable' ;;
+	--cpu-kernels) choices='avx512 avx2 neon portable' ;;
 	--socket-group) choices=$(compgen -g) ;;
 	--* | =) [[ $word == -* ]] || return 0 ;&
 	*) choices=$("$1" --help | awk '/^  --/ { print $1 }') ;;

@@ -193,7 +193,6 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 	layer->top_k = desc->router.top_k;
 	layer->shared_width = desc->shared.count ? desc->shared.width : 0;
 	snprintf(layer->format, sizeof layer->format, "%s", source->format);
-	layer->rounds_activations = matrix_quantization(&desc->routed.up, 0)->rounding.kind != ROUNDING_NONE;
 	layer->fingerprint = source->fingerprint;
 
 	if (!layer_meter_init(&layer->meter, layer_footprint(desc), layer->experts,
@@ -201,7 +200,11 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 		return error_no_memory(err);
 
 	int r = layer->backend->ops->load(layer->backend, desc, &layer->weights, err);
-	return r < 0 ? r : tuning_apply(layer, err);
+	if (r < 0)
+		return r;
+	layer->rounds_activations = layer->weights->integer_inputs ||
+				    matrix_quantization(&desc->routed.up, 0)->rounding.kind != ROUNDING_NONE;
+	return tuning_apply(layer, err);
 }
 
 static int fill_model(struct load *load, const struct opened *opened, struct error *err)
@@ -229,7 +232,8 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 	}
 	if (load->options.activations == ACTIVATIONS_QUANTIZED &&
 	    !model->layers[model->n_layers - 1].rounds_activations)
-		log_warning("%s: the checkpoint describes no quantized activations, so they stay exact", name);
+		log_warning("%s: the checkpoint describes no quantized activations for %s, so they stay exact", name,
+			    model->layers[model->n_layers - 1].backend->device);
 	return 0;
 }
 

@@ -6,9 +6,6 @@
 #include "daemon/profiler/cache.h"
 #include "daemon/profiler/profiler.h"
 
-#define layers_foreach(layer, model)                                                                                   \
-	for (struct layer *layer = (model)->layers; (layer) < (model)->layers + (model)->n_layers; (layer)++)
-
 struct subject {
 	struct load *load;
 	const struct model *model;
@@ -108,7 +105,7 @@ static int choose_for_kind(struct load *load, const struct model *model, struct 
 
 int tuning_choose(struct load *load, struct model *model, struct error *err)
 {
-	layers_foreach (layer, model) {
+	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 		const struct layer *first = first_of_kind(model, layer->kind);
 
 		int r = layer == first && layer->backend->tactics ? choose_for_kind(load, model, layer, err) : 0;
@@ -133,7 +130,7 @@ int tuning_apply(struct layer *layer, struct error *err)
 
 int tuning_try(struct load *load, struct model *model, struct findings *findings, struct error *err)
 {
-	layers_foreach (layer, model) {
+	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 		if (!layer->backend->tactics || layer != first_of_kind(model, layer->kind))
 			continue;
 
@@ -155,7 +152,9 @@ int tuning_try(struct load *load, struct model *model, struct findings *findings
 
 static int adopt(const struct finding *finding, struct error *err)
 {
-	layers_foreach (layer, finding->model) {
+	struct model *model = finding->model;
+
+	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 		if (layer->kind != finding->layer->kind)
 			continue;
 
@@ -166,7 +165,7 @@ static int adopt(const struct finding *finding, struct error *err)
 			return r;
 		layer->tactics = choice;
 	}
-	log_outcome(finding->model, finding->layer, finding->trials);
+	log_outcome(model, finding->layer, finding->trials);
 	return 0;
 }
 

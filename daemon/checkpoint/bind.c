@@ -214,10 +214,10 @@ static int read_rounding(struct block *block, const struct match *match, struct 
 	if (block->mode != LAYER_QUANTIZED_ACTIVATIONS)
 		return 0;
 	if (scheme->other_rounding || (scaled && !part))
-		return tensor_refuse(
-			match->codes, -ENOTSUP, err,
-			"is meant for activations that are rounded otherwise than to NVFP4, or to FP8 by a "
-			"static scale, per token or per 128 values; use --activations exact");
+		return tensor_refuse(match->codes, -ENOTSUP, err,
+				     "is meant for activations that are rounded otherwise than to NVFP4, to dynamic "
+				     "INT8, or to FP8 by a "
+				     "static scale, per token or per 128 values; use --activations exact");
 
 	int r = scaled ? read_factors(block, match, part, true, &scales, err) : 0;
 	for (uint32_t i = 0; r == 0 && rounding.kind != ROUNDING_NONE && i < count_of(match->weight); i++) {

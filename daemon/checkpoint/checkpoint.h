@@ -18,7 +18,8 @@ struct checkpoint_layer {
 
 enum layer_mode {
 	LAYER_EXACT,
-	LAYER_QUANTIZED_ACTIVATIONS, /* each matrix rounds its input as the checkpoint says, if it does */
+	LAYER_QUANTIZED_ACTIVATIONS, /* each matrix rounds its input as the checkpoint says, or else as
+					allow_integer_inputs does */
 	LAYER_HEADERS_ONLY, /* reads nothing but the fingerprint's samples: every vector is zero, so it is not for
 			       loading */
 };

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "common/transpose.h"
 #include "common/util.h"
-#include "daemon/checkpoint/transpose.h"
 
 /* A transposed grid is read this many stored rows at a time. Each output row then grows by whole cache lines, and at
  * published widths the band stays in the L2 cache. */
@@ -42,7 +42,7 @@ static int read_transposed(const struct grid *grid, uint64_t start, uint32_t row
 		else
 			r = file_read_runs(tensor->file, offset, span * size, grid->col_step * size, n, band, err);
 		if (r == 0)
-			transpose(out + col * size, cols, band, pitch, grid->row_step, rows, n, size);
+			transpose(out + col * size, cols * size, band, pitch * size, grid->row_step, rows, n, size);
 	}
 	free(band);
 	return r;

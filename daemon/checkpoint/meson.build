@@ -24,7 +24,6 @@ checkpoint_sources = files(
   'scheme.c',
   'shards.c',
   'stamp.c',
-  'transpose.c',
   'updates.c',
   'weight.c',
 )

@@ -201,8 +201,8 @@ static void read_input_activations(const struct reader *input, struct scheme *sc
 	} else if (is_float && bits == 4 && holds(input, "strategy", "tensor_group") && group == NVFP4_GROUP) {
 		scheme->rounding = ROUNDING_NVFP4;
 		scheme->rounding_group = NVFP4_GROUP;
-	} else {
-		scheme->other_rounding = input->json != NULL;
+	} else { /* a back end's own rounding to INT8 is finer than any dynamic one */
+		scheme->other_rounding = input->json && !(holds(input, "type", "int") && bits == 8 && dynamic);
 	}
 }
 

@@ -16,7 +16,7 @@ struct cpu_backend {
 	struct backend base;
 	const struct family *family;
 	struct team *team, *loaders; /* two, so that a load holds up no batch */
-	uint32_t max_rows;
+	uint32_t max_rows, nodes;
 
 	/* Shared by all layers. The last batch's results are still in it, so a load that needs more leaves that in
 	 * `grown` for the next batch to take. */
@@ -44,7 +44,7 @@ static int cpu_free_memory(struct backend *backend, uint64_t *ret, struct error 
 static int plan(const struct cpu_backend *cpu, struct cpu_layer *layer, const struct layer_desc *desc,
 		struct backend_need *ret, struct error *err)
 {
-	int r = layer_plan(layer, desc, cpu->family, err);
+	int r = layer_plan(layer, desc, cpu->family, cpu->nodes, err);
 	if (r < 0)
 		return r;
 
@@ -230,6 +230,19 @@ static void describe(struct cpu_backend *cpu)
 	}
 	snprintf(cpu->base.description, sizeof cpu->base.description, "%s, %s kernels, %u thread%s", model,
 		 cpu->family->name, threads, threads == 1 ? "" : "s");
+	if (cpu->nodes > 1) {
+		const size_t used = strlen(cpu->base.description);
+
+		snprintf(cpu->base.description + used, sizeof cpu->base.description - used, " on %u nodes", cpu->nodes);
+	}
+}
+
+/* Weights on a node without a thread would always be read from afar. */
+static uint32_t count_nodes(const struct team *team)
+{
+	const uint32_t nodes = team_nodes(team)->count;
+
+	return team_size(team) < nodes || pages_have_policy() ? 1 : nodes;
 }
 
 int cpu_backend_open(const struct backend_options *options, struct backend **ret, struct error *err)
@@ -253,6 +266,7 @@ int cpu_backend_open(const struct backend_options *options, struct backend **ret
 		cpu_close(&cpu->base);
 		return r;
 	}
+	cpu->nodes = options->nodes ? MIN(options->nodes, MACHINE_MAX_NODES) : count_nodes(cpu->team);
 	describe(cpu);
 	*ret = &cpu->base;
 	return 0;

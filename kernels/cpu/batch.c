@@ -37,7 +37,7 @@ static void place_desk(struct desk *desk, const struct cpu_layer *layer, uint64_
 	desk->route.groups = arena_take(arena, experts, sizeof(struct candidate));
 	desk->logits = take_rows(arena, block_rows, experts);
 	desk->normed = take_rows(arena, layer->rule.pre_norm ? block_rows : 0, layer->sizes.hidden);
-	desk->spare = take_rows(arena, 1, longest);
+	desk->spare = take_rows(arena, 2, longest);
 	desk->gates = take_rows(arena, job_rows, width);
 	desk->gate_input.data = take_rows(arena, job_rows, x_length(layer));
 	desk->other_input.data = take_rows(arena, job_rows, longest);

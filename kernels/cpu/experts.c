@@ -4,10 +4,15 @@
 /* Threads finish a stage within one task of each other, while each new task restarts a thread's prefetching. */
 #define TASKS_PER_THREAD 64
 
-/* Into how many tasks to cut each of several GEMMs. */
+static uint32_t nodes_of(const struct member *member)
+{
+	return batch_of(member)->layer->target.nodes;
+}
+
+/* Into how many tasks to cut each node's share of each of several GEMMs. */
 static uint32_t count_pieces(const struct member *member, uint32_t gemms)
 {
-	return member->count > 1 ? DIV_ROUND_UP(member->count * TASKS_PER_THREAD, MAX(gemms, 1)) : 1;
+	return member->count > 1 ? DIV_ROUND_UP(member->count * TASKS_PER_THREAD, MAX(gemms, 1) * nodes_of(member)) : 1;
 }
 
 /* ---- Sorting ---- */
@@ -102,12 +107,32 @@ static void enter_routed(struct batch *batch, uint32_t first_entry)
 	}
 }
 
-/* The shared expert goes first: it is often the widest, and a stage ends most evenly on small tasks. */
+static void put_tall_jobs_first(struct job *jobs, uint32_t n)
+{
+	uint64_t rows = 0;
+
+	for (uint32_t i = 0; i < n; i++)
+		rows += jobs[i].count;
+	for (uint32_t i = 0, tall = 0; i < n; i++) {
+		const struct job job = jobs[i];
+
+		if ((uint64_t)job.count * n > rows) {
+			jobs[i] = jobs[tall];
+			jobs[tall++] = job;
+		}
+	}
+}
+
+/* A stage ends most evenly on small tasks. So the shared expert, which is often the widest, goes first, and then the
+ * experts that skewed routing favours. */
 static void sort_task(const struct member *member, uint32_t task)
 {
 	struct batch *batch = batch_of(member);
 
-	enter_routed(batch, enter_shared(batch));
+	const uint32_t entries = enter_shared(batch), shared_jobs = batch->n_jobs;
+
+	enter_routed(batch, entries);
+	put_tall_jobs_first(batch->jobs + shared_jobs, batch->n_jobs - shared_jobs);
 	batch->job_pieces = count_pieces(member, batch->n_jobs);
 }
 
@@ -118,24 +143,35 @@ void sort_entries(struct member *member)
 
 /* ---- One matrix ---- */
 
+static bool has_rule(const struct packed *weights)
+{
+	return weights->input.scale || weights->input.order || weights->input.rounding.kind || weights->dot_group;
+}
+
 static void apply_rule(const struct desk *desk, const struct packed *weights, float *out, const float *in)
 {
+	const struct family *family = desk->batch->layer->family;
 	const struct input_rule *rule = &weights->input;
-	float *unordered = rule->order ? desk->spare : out;
-	size_t n = weights->inputs;
+	const size_t n = weights->inputs;
+	float *ordered = weights->dot_group ? desk->spare + pitch(n) : out,
+	      *unordered = rule->order ? desk->spare : ordered;
 
 	if (rule->scale) {
 		for (size_t i = 0; i < n; i++)
 			unordered[i] = in[i] * rule->scale[i];
 		in = unordered;
 	}
-	if (rule->rounding.kind != ROUNDING_NONE) {
-		desk->batch->layer->family->round(&rule->rounding, unordered, in, n);
+	if (rule->rounding.kind != ROUNDING_NONE && !weights->dot_group) {
+		family->round(&rule->rounding, unordered, in, n);
 		in = unordered;
 	}
-	if (rule->order)
+	if (rule->order) {
 		for (size_t i = 0; i < n; i++)
-			out[i] = in[rule->order[i]];
+			ordered[i] = in[rule->order[i]];
+		in = ordered;
+	}
+	if (weights->dot_group)
+		family->round_to_bytes(weights, out, in);
 }
 
 /* Returns the rows that the weights are to meet. */
@@ -143,7 +179,7 @@ static float *const *rule_input(const struct desk *desk, struct ruled_input *kep
 {
 	const struct packed *weights = gemm->weights;
 
-	if (!weights->input.scale && !weights->input.order && weights->input.rounding.kind == ROUNDING_NONE)
+	if (!has_rule(weights))
 		return gemm->in;
 
 	if (kept->weights != weights || kept->source != gemm->in) {
@@ -168,11 +204,16 @@ struct span {
 	uint32_t first, end;
 };
 
-static struct span span_of(const struct cpu_layer *layer, uint32_t outputs, uint64_t piece, uint32_t pieces)
+/* A stage's tasks go by node, then by GEMM, and then by piece. */
+static struct span span_of(const struct cpu_layer *layer, uint32_t outputs, uint32_t task, uint32_t gemms,
+			   uint32_t pieces)
 {
-	uint32_t width = layer->family->panel_width, panels = DIV_ROUND_UP(outputs, width);
+	const uint32_t width = layer->family->panel_width, share = pack_share(&layer->target, outputs);
+	const uint32_t start = task / pieces / gemms * share, panels = share / width;
+	const uint64_t piece = task % pieces;
 
-	return (struct span){ panels * piece / pieces * width, MIN(panels * (piece + 1) / pieces * width, outputs) };
+	return (struct span){ start + panels * piece / pieces * width,
+			      MIN(start + panels * (piece + 1) / pieces * width, outputs) };
 }
 
 /* ---- Adapters ---- */
@@ -257,8 +298,8 @@ static void gate_up_task(const struct member *member, uint32_t task)
 	struct desk *desk = member->context;
 	const struct batch *batch = desk->batch;
 	const struct cpu_layer *layer = batch->layer;
-	const struct job *job = &batch->jobs[task / batch->job_pieces];
-	struct span span = span_of(layer, job->experts->width, task % batch->job_pieces, batch->job_pieces);
+	const struct job *job = &batch->jobs[task / batch->job_pieces % batch->n_jobs];
+	struct span span = span_of(layer, job->experts->width, task, batch->n_jobs, batch->job_pieces);
 	float *gates[GEMM_MAX_ROWS], *const *middles = batch->middles + job->first;
 	const uint32_t rows = job->count;
 
@@ -278,8 +319,8 @@ static void down_task(const struct member *member, uint32_t task)
 {
 	struct desk *desk = member->context;
 	const struct batch *batch = desk->batch;
-	const struct job *job = &batch->jobs[task / batch->job_pieces];
-	struct span span = span_of(batch->layer, job->experts->hidden, task % batch->job_pieces, batch->job_pieces);
+	const struct job *job = &batch->jobs[task / batch->job_pieces % batch->n_jobs];
+	struct span span = span_of(batch->layer, job->experts->hidden, task, batch->n_jobs, batch->job_pieces);
 
 	if (span.first < span.end)
 		multiply_role(desk, job, ROLE_DOWN, span, batch->outputs + job->first);
@@ -291,9 +332,9 @@ void run_experts(struct member *member)
 	uint32_t adapted_jobs = batch->has_adapters ? batch->n_jobs : 0;
 
 	team_stage(member, 2 * adapted_jobs, gate_up_a_task);
-	team_stage(member, batch->n_jobs * batch->job_pieces, gate_up_task);
+	team_stage_by_node(member, nodes_of(member), batch->n_jobs * batch->job_pieces, gate_up_task);
 	team_stage(member, adapted_jobs, down_a_task);
-	team_stage(member, batch->n_jobs * batch->job_pieces, down_task);
+	team_stage_by_node(member, nodes_of(member), batch->n_jobs * batch->job_pieces, down_task);
 }
 
 /* ---- Latent projections ---- */
@@ -307,9 +348,10 @@ static void project(const struct member *member, uint32_t task, const struct pac
 		    float *const *out)
 {
 	struct desk *desk = member->context;
-	uint32_t pieces = count_pieces(member, count_projections(member)), first = task / pieces * GEMM_MAX_ROWS;
+	uint32_t gemms = count_projections(member), pieces = count_pieces(member, gemms);
+	uint32_t first = task / pieces % gemms * GEMM_MAX_ROWS;
 	uint32_t rows = MIN(desk->batch->n_projected - first, GEMM_MAX_ROWS);
-	struct span span = span_of(desk->batch->layer, weights->outputs, task % pieces, pieces);
+	struct span span = span_of(desk->batch->layer, weights->outputs, task, gemms, pieces);
 
 	if (span.first < span.end)
 		multiply(desk, &desk->other_input,
@@ -334,5 +376,6 @@ void project_latent(struct member *member, bool back)
 {
 	uint32_t gemms = count_projections(member);
 
-	team_stage(member, gemms * count_pieces(member, gemms), back ? from_latent_task : to_latent_task);
+	team_stage_by_node(member, nodes_of(member), gemms * count_pieces(member, gemms),
+			   back ? from_latent_task : to_latent_task);
 }

@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #define MAX_FAMILIES 3
@@ -19,6 +21,9 @@ static size_t list_runnable(const struct family *families[MAX_FAMILIES])
 		families[n++] = &family_avx512;
 	if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c)
 		families[n++] = &family_avx2;
+#elif defined(__aarch64__)
+	if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+		families[n++] = &family_neon;
 #endif
 	families[n++] = &family_portable;
 	return n;

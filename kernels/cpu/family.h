@@ -5,8 +5,8 @@
 #include "kernels/cpu/packed.h"
 #include "kernels/layer.h"
 
-/* The most rows in one gemm(). Enough to hide the reading of the weights, and few enough to stay in the L2 cache. */
-#define GEMM_MAX_ROWS 48
+/* The most rows in one gemm(). Enough to hide the reading and the expanding of the weights. */
+#define GEMM_MAX_ROWS 96
 
 /* out[row] = weights * in[row] + bias, for some of the outputs. The weights' input rule is the caller's business. */
 struct gemm {
@@ -25,11 +25,14 @@ struct family {
 	void (*activate)(const struct activation *activation, const float *gate, float *up, uint32_t length);
 	/* `out` may be `in`. */
 	void (*round)(const struct rounding *rounding, float *out, const float *in, uint32_t length);
+	/* Makes a row of bytes for a matrix with a dot_group: by its NVFP4 rounding, or else the nearest of -127 to 127
+	 * times a group's largest magnitude / 127. NULL in a family without dot products. */
+	void (*round_to_bytes)(const struct packed *weights, float *out, const float *in);
 	/* out = weights[0] * terms[0] + weights[1] * terms[1] + ..., in order. `out` may be one of the terms. */
 	void (*combine)(float *out, const float *const *terms, const float *weights, uint32_t n_terms, uint32_t length);
 };
 
-extern const struct family family_avx512, family_avx2, family_portable;
+extern const struct family family_avx512, family_avx2, family_neon, family_portable;
 
 /* A NULL name selects the best family that this processor runs. */
 int family_select(const char *name, const struct family **ret, struct error *err);

@@ -1,5 +1,8 @@
 #include "kernels/cpu/layer.h"
 
+/* A region is whole huge pages, which a smaller one would waste. */
+#define MIN_REGION_SIZE (8 * HUGE_PAGE_SIZE)
+
 /* The stacks of a layer or an adapter. */
 struct recipes {
 	size_t n;
@@ -68,7 +71,7 @@ static void place_experts(struct packed_experts *packed, const struct experts *e
 	packed->post_norm = place_floats(arena, experts->post_norm, hidden);
 }
 
-/* Lays the layer out in its pages, if it has them yet, and returns the size. */
+/* Lays the layer out in its pages, if it has them yet, and returns the size of one node's region. */
 static uint64_t place_layer(struct cpu_layer *layer, const struct layer_desc *desc)
 {
 	struct arena arena = { .base = layer->pages.data };
@@ -78,11 +81,12 @@ static uint64_t place_layer(struct cpu_layer *layer, const struct layer_desc *de
 	place_experts(&layer->routed, &desc->routed, layer->sizes.expert_hidden, &arena);
 	place_experts(&layer->shared, &desc->shared, desc->hidden, &arena);
 	layer->shared_gate = place_floats(&arena, desc->shared_gate, desc->hidden);
-	pack_place(recipes.list, recipes.n, layer->family, &arena);
+	pack_place(recipes.list, recipes.n, &layer->target, &arena);
 	return arena.used;
 }
 
-int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const struct family *family, struct error *err)
+int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const struct family *family, uint32_t nodes,
+	       struct error *err)
 {
 	int r = layer_check(desc, err);
 	if (r < 0)
@@ -90,6 +94,7 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const str
 
 	*layer = (struct cpu_layer){
 		.family = family,
+		.target = { family, desc->allow_integer_inputs, nodes },
 		.sizes = layer_sizes(desc),
 		.activation = desc->activation,
 		.weigh_inputs = desc->weigh_inputs,
@@ -97,6 +102,13 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const str
 		.latent = desc->latent,
 	};
 	layer->base.bytes = place_layer(layer, desc);
+	if (nodes > 1 && layer->base.bytes < MIN_REGION_SIZE) {
+		layer->target.nodes = 1;
+		layer->base.bytes = place_layer(layer, desc);
+	} else if (nodes > 1) {
+		layer->target.region_size = ROUND_UP(layer->base.bytes, HUGE_PAGE_SIZE);
+		layer->base.bytes = nodes * layer->target.region_size;
+	}
 	return 0;
 }
 
@@ -107,7 +119,13 @@ int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct te
 	int r = pages_map(&layer->pages, layer->base.bytes, "the layer's weights", err);
 	if (r < 0)
 		return r;
+	for (uint32_t node = 0; layer->target.nodes > 1 && node < layer->target.nodes; node++)
+		pages_prefer_node((char *)layer->pages.data + node * layer->target.region_size,
+				  layer->target.region_size, team_nodes(team)->ids[node]);
 	place_layer(layer, desc);
+
+	const struct packed *up = layer->routed.matrices[ROLE_UP];
+	layer->base.integer_inputs = up->dot_group && up->input.rounding.kind == ROUNDING_NONE;
 	return pack_fill(recipes.list, recipes.n, layer->base.bytes, team, err);
 }
 
@@ -134,6 +152,7 @@ int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, con
 {
 	struct recipes recipes = { 0 };
 	struct arena measure = { 0 };
+	const struct pack_target target = { layer->family, .nodes = 1 };
 
 	int r = adapter_check(&layer->sizes, desc, err);
 	if (r < 0)
@@ -141,7 +160,7 @@ int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, con
 
 	add_updates(&recipes, &adapter->routed, &desc->routed, layer->routed.count);
 	add_updates(&recipes, &adapter->shared, &desc->shared, layer->shared.count);
-	pack_place(recipes.list, recipes.n, layer->family, &measure);
+	pack_place(recipes.list, recipes.n, &target, &measure);
 	adapter->base.bytes = measure.used;
 	if (adapter->base.bytes == 0)
 		return 0;
@@ -149,6 +168,6 @@ int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, con
 	r = pages_map(&adapter->pages, adapter->base.bytes, "the adapter's weights", err);
 	if (r < 0)
 		return r;
-	pack_place(recipes.list, recipes.n, layer->family, &(struct arena){ .base = adapter->pages.data });
+	pack_place(recipes.list, recipes.n, &target, &(struct arena){ .base = adapter->pages.data });
 	return pack_fill(recipes.list, recipes.n, adapter->base.bytes, team, err);
 }

@@ -14,6 +14,7 @@ struct packed_experts {
 struct cpu_layer {
 	struct backend_layer base;
 	const struct family *family;
+	struct pack_target target;
 	struct layer_sizes sizes;
 	struct activation activation;
 	struct router rule; /* its weights and logit bias are in `router` instead */
@@ -39,7 +40,8 @@ struct cpu_adapter {
 };
 
 /* Checks the description and fills in the layer's sizes and rules. Allocates nothing. */
-int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const struct family *family, struct error *err);
+int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const struct family *family, uint32_t nodes,
+	       struct error *err);
 
 /* Reads and packs the weights of a planned layer. Unmap layer->pages afterwards, even on failure. */
 int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct team *team, struct error *err);

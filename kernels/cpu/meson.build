@@ -4,6 +4,8 @@ pthreadpool_dep = cc.find_library('pthreadpool', has_headers: 'pthreadpool.h')
 cpu_family_flags = {'portable': []}
 if host_machine.cpu_family() == 'x86_64'
   cpu_family_flags += {'avx2': ['-mavx2', '-mfma', '-mf16c'], 'avx512': ['-mavx512f', '-mavx512bw']}
+elif host_machine.cpu_family() == 'aarch64'
+  cpu_family_flags += {'neon': ['-march=armv8.2-a+dotprod']}
 endif
 
 # Plain loops along a row are left to the compiler, which at -O2 takes on only those of a known length.

@@ -4,15 +4,14 @@
 #include <math.h>
 #include <stdatomic.h>
 
+#include "common/transpose.h"
+
 /* Sources like to be read by the megabyte, but all threads' staging together must stay small beside the weights. */
 #define STAGING_MAX_SIZE ((size_t)2 << 20)
 #define STAGING_SHARE 16
 
 /* A whole number of any family's panels. */
 #define PIECE_UNIT 64
-
-/* Steps that are filled at a time: they stay in the L1 cache while each output adds its words. */
-#define TRANSPOSE_STEPS 64
 
 static bool is_left_out(const struct recipe *recipe, uint32_t index)
 {
@@ -33,23 +32,42 @@ static enum layout choose_layout(enum dtype dtype, enum coding coding)
 	return dtype == DTYPE_BF16 ? LAYOUT_BF16 : dtype == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_F32;
 }
 
-static void place_quantization(struct packed *packed, const struct quantization *q, struct arena *arena)
+/* An input that is rounded to NVFP4 is made of small integers anyway. */
+static uint32_t choose_dot_group(const struct packed *packed, const struct quantization *q,
+				 const struct pack_target *target)
+{
+	if (!target->family->round_to_bytes || q->coding == CODING_E4M3 || (q->coding == CODING_UINT8 && q->asymmetric))
+		return 0;
+	if (q->rounding.kind == ROUNDING_NVFP4 && !q->input_order)
+		return q->rounding.group;
+	if (q->rounding.kind != ROUNDING_NONE || !target->allow_integer_inputs)
+		return 0;
+	return packed->group % DOT_MAX_GROUP ? DOT_MAX_GROUP / 2 : DOT_MAX_GROUP;
+}
+
+static void place_quantization(struct packed *packed, const struct quantization *q, const struct pack_target *target,
+			       struct arena *arena)
 {
 	if (q->group < packed->inputs)
 		packed->group = q->group;
+	packed->dot_group = choose_dot_group(packed, q, target);
 	packed->scale_type = q->scale_type;
 	packed->scales_size = packed->panel_width * scale_size(q->scale_type);
 	packed->head_size = packed->scales_size + (q->asymmetric ? packed->panel_width : 0);
-	packed->factor *= q->outer_scale * (q->coding == CODING_E4M3 ? E4M3_FACTOR : 1) *
+	packed->factor *= q->outer_scale *
+			  (q->coding == CODING_E4M3   ? E4M3_FACTOR
+			   : q->coding == CODING_E2M1 ? 0.5f
+						      : 1) *
 			  (q->scale_type == SCALE_E4M3 ? E4M3_FACTOR : 1);
 	packed->input.scale = arena_copy(arena, q->input_scale, packed->inputs, sizeof *q->input_scale);
 	packed->input.order = arena_copy(arena, q->input_order, packed->inputs, sizeof *q->input_order);
 	packed->input.rounding = q->rounding;
 }
 
-static struct packed place_matrix(const struct recipe *recipe, uint32_t index, const struct family *family,
+static struct packed place_matrix(const struct recipe *recipe, uint32_t index, const struct pack_target *target,
 				  struct arena *arena)
 {
+	const struct family *family = target->family;
 	const struct matrices *source = recipe->source;
 	const struct quantization *q = matrix_quantization(source, index);
 	struct packed packed = {
@@ -57,29 +75,29 @@ static struct packed place_matrix(const struct recipe *recipe, uint32_t index, c
 		.inputs = source->cols,
 		.outputs = source->rows,
 		.panel_width = family->panel_width,
-		.group = PASS_INPUTS,
+		.group = ROUND_UP(source->cols, DOT_MAX_GROUP),
+		.share = pack_share(target, source->rows),
+		.region_size = target->region_size,
 		.factor = recipe->factor && !recipe->unscaled ? recipe->factor[index] : 1,
 	};
 
 	if (q->coding != CODING_FLOAT)
-		place_quantization(&packed, q, arena);
+		place_quantization(&packed, q, target, arena);
 	else if (packed.outputs < family->panel_width)
 		packed.panel_width = family->lanes;
 	if (recipe->bias)
 		packed.bias =
 			arena_copy(arena, recipe->bias + (size_t)index * source->rows, source->rows, sizeof(float));
 
-	struct layout_shape shape = layout_shape(packed.layout);
-	size_t step_size = (size_t)shape.word_size * packed.panel_width;
-
-	packed.block_size = packed.head_size + packed.group / shape.step_inputs * step_size;
+	packed.block_size = packed.head_size + packed_lines_size(&packed, packed.group);
 	packed.panel_size = (size_t)DIV_ROUND_UP(packed.inputs, packed.group) * packed.head_size +
-			    DIV_ROUND_UP(packed.inputs, shape.step_inputs) * step_size;
-	packed.data = arena_take(arena, DIV_ROUND_UP(packed.outputs, packed.panel_width), packed.panel_size);
+			    packed_lines_size(&packed, packed.inputs);
+	packed.data = arena_take(arena, DIV_ROUND_UP(MIN(packed.share, packed.outputs), packed.panel_width),
+				 packed.panel_size);
 	return packed;
 }
 
-void pack_place(const struct recipe *recipes, size_t n, const struct family *family, struct arena *arena)
+void pack_place(const struct recipe *recipes, size_t n, const struct pack_target *target, struct arena *arena)
 {
 	for (const struct recipe *recipe = recipes; recipe < recipes + n; recipe++) {
 		struct packed *stack = *recipe->packed = arena_take(arena, recipe->count, sizeof *stack);
@@ -88,7 +106,7 @@ void pack_place(const struct recipe *recipes, size_t n, const struct family *fam
 			struct packed packed = { 0 };
 
 			if (!is_left_out(recipe, i))
-				packed = place_matrix(recipe, i, family, arena);
+				packed = place_matrix(recipe, i, target, arena);
 			if (stack)
 				stack[i] = packed;
 		}
@@ -123,7 +141,7 @@ static struct piece place_piece(const struct recipe *recipe, uint32_t index, uin
 	piece.scales = arena_take(staging, n_rows, piece.groups * sizeof *piece.scales);
 	piece.zeros = arena_take(staging, n_rows, piece.groups);
 	if (piece.q->coding == CODING_UINT4 || piece.q->coding == CODING_E2M1) {
-		piece.row_size = DIV_ROUND_UP(source->cols, MAX_STEP_INPUTS) * sizeof(uint32_t);
+		piece.row_size = DIV_ROUND_UP(source->cols, STEP_INPUTS) * sizeof(uint32_t);
 		piece.words = arena_take(staging, n_rows, piece.row_size);
 	}
 	return piece;
@@ -140,14 +158,14 @@ static inline void join_word(uint8_t *word, const uint8_t *codes, size_t n)
 
 static void join_nibbles(const struct piece *piece)
 {
-	const size_t cols = piece->packed->inputs, whole = cols - cols % MAX_STEP_INPUTS;
+	const size_t cols = piece->packed->inputs, whole = cols - cols % STEP_INPUTS;
 
 	for (size_t row = 0; row < piece->n_rows; row++) {
 		const uint8_t *codes = piece->weights + row * cols;
 		uint8_t *words = piece->words + row * piece->row_size;
 
-		for (size_t col = 0; col < whole; col += MAX_STEP_INPUTS)
-			join_word(words + col / 2, codes + col, MAX_STEP_INPUTS);
+		for (size_t col = 0; col < whole; col += STEP_INPUTS)
+			join_word(words + col / 2, codes + col, STEP_INPUTS);
 		if (whole < cols)
 			join_word(words + whole / 2, codes + whole, cols - whole);
 	}
@@ -168,61 +186,42 @@ static void move_nans_to_scales(const struct piece *piece)
 static void fill_head(const struct piece *piece, char *head, size_t group, size_t row, size_t n)
 {
 	const struct packed *packed = piece->packed;
+	const size_t first = row * piece->groups + group;
+	float scales[PIECE_UNIT];
 
-	for (size_t i = 0; i < n; i++) {
-		size_t at = (row + i) * piece->groups + group;
-
-		scale_store(head + i * scale_size(packed->scale_type), packed->scale_type, piece->scales[at]);
-		if (piece->q->asymmetric)
-			head[packed->scales_size + i] = (char)piece->zeros[at];
-	}
+	for (size_t i = 0; i < n; i++)
+		scales[i] = piece->scales[first + i * piece->groups];
+	memset(head, 0, packed->head_size);
+	scales_store(head, packed->scale_type, scales, n);
+	for (size_t i = 0; piece->q->asymmetric && i < n; i++)
+		head[packed->scales_size + i] = (char)piece->zeros[first + i * piece->groups];
 }
 
-/* Spreads `size` bytes over the steps, of which the last may get only part of a word. */
-static inline void scatter(char *out, size_t step_size, const uint8_t *in, size_t size, size_t word_size)
+/* The last may get only part of a word. */
+static void fill_lines(const struct piece *piece, char *lines, size_t row, size_t n)
 {
-	size_t words = size / word_size;
+	const size_t word_size = packed_word_size(piece->packed), line_size = word_size * piece->packed->panel_width;
+	const size_t whole = piece->row_size / word_size, rest = piece->row_size % word_size;
+	const uint8_t *in = piece->words + row * piece->row_size;
 
-#pragma GCC unroll 8
-	for (size_t i = 0; i < words; i++)
-		memcpy(out + i * step_size, in + i * word_size, word_size);
-	if (size % word_size)
-		memcpy(out + words * step_size, in + words * word_size, size % word_size);
+	transpose(lines, line_size, in, piece->row_size, 1, whole, n, word_size);
+	for (size_t i = 0; rest && i < n; i++)
+		memcpy(lines + whole * line_size + i * word_size, in + (i + 1) * piece->row_size - rest, rest);
 }
 
-/* From bytes [first, end) of each row. */
-static void fill_steps(const struct piece *piece, char *steps, size_t first, size_t end, size_t row, size_t n)
-{
-	const size_t word_size = layout_shape(piece->packed->layout).word_size, width = piece->packed->panel_width;
-
-	for (size_t at = first; at < end; at += TRANSPOSE_STEPS * word_size) {
-		size_t size = MIN(TRANSPOSE_STEPS * word_size, end - at);
-
-		for (size_t i = 0; i < n; i++) {
-			char *out = steps + (at - first) * width + i * word_size;
-			const uint8_t *in = piece->words + (row + i) * piece->row_size + at;
-
-			if (word_size == sizeof(uint32_t))
-				scatter(out, width * sizeof(uint32_t), in, size, sizeof(uint32_t));
-			else
-				scatter(out, width * sizeof(uint16_t), in, size, sizeof(uint16_t));
-		}
-	}
-}
-
+/* A block may be shorter than a tile of the transposition. So all lines are made at the panel's end, and moved forward.
+ */
 static void fill_panel(const struct piece *piece, size_t row, size_t n)
 {
 	const struct packed *packed = piece->packed;
-	const size_t share = (packed->block_size - packed->head_size) / packed->panel_width; /* of a row, in bytes */
-	char *panel = packed->data + (piece->first_row + row) / packed->panel_width * packed->panel_size;
+	const size_t block_lines = packed->block_size - packed->head_size;
+	char *head = packed_panel(packed, piece->first_row + row), *end = head + packed->panel_size;
+	char *lines = end - packed_lines_size(packed, packed->inputs);
 
-	for (size_t block = 0; block * packed->group < packed->inputs; block++) {
-		char *head = panel + block * packed->block_size;
-
-		if (piece->groups)
-			fill_head(piece, head, block * packed->group / piece->q->group, row, n);
-		fill_steps(piece, head + packed->head_size, block * share, MIN((block + 1) * share, piece->row_size),
-			   row, n);
+	fill_lines(piece, lines, row, n);
+	for (size_t group = 0; group < piece->groups; group++, head += packed->block_size, lines += block_lines) {
+		fill_head(piece, head, group, row, n);
+		memmove(head + packed->head_size, lines, MIN(block_lines, (size_t)(end - lines)));
 	}
 }
 

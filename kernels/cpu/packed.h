@@ -1,61 +1,48 @@
 /* A matrix as the kernels read it.
  *
  * It is cut into panels of panel_width outputs, and a panel into blocks of `group` inputs. A block is a head and then
- * steps, and a step has one word for each output, which holds that output's weights for the next few inputs:
+ * lines, and a line has one word for each output, which holds that output's weights for the next input or few:
  *
  *     panel:  [block] [block] ...                      the last may be short; spare outputs and inputs are zeroed
- *     block:  [scales] [zeros] [step] [step] ...       floats have no head, and symmetric integers no zeros
- *     step:   [word of output 0] ... [word of output 63]
+ *     block:  [scales] [zeros] [line] [line] ...       floats have no head, and symmetric integers no zeros
+ *     line:   [word of output 0] ... [word of output 31]
  *
  * So memory is read front to back, outputs lie across the vector lanes, and each output is summed in one fixed order,
  * however many rows share the pass. That is what makes results batch invariant.
  *
- * A new layout needs a row in layout_shape() and a decoder in simd/decode.h. */
+ * A word of codes is one byte, or four for a matrix that takes dot products. In a row of 4-bit codes, each four bytes
+ * hold inputs 0 to 3 in their low nibbles and 4 to 7 in their high ones. */
 #pragma once
 
 #include <stddef.h>
 
+#include "common/util.h"
 #include "kernels/matrices.h"
 
-#define MAX_STEP_INPUTS 8
+/* A block's inputs are padded to a multiple of this. */
+#define STEP_INPUTS 8
 
-/* The most inputs in a block of floats, or in one whose scale covers the whole row. This much of a panel stays in the
- * L2 cache while each tile of rows goes over it. */
-#define PASS_INPUTS 2048
-
-/* A 32-bit word is one vector lane, filled as the dot-product instructions of x86 and Arm want theirs. F16 and E4M3 are
- * decoded by the F16 conversion, which reads 16-bit lanes. */
 enum layout {
 	LAYOUT_F32,
 	LAYOUT_F16,
 	LAYOUT_BF16,
 	LAYOUT_E4M3, /* decodes to 1 / E4M3_FACTOR of its value, and NaN is kept in the scale */
 	LAYOUT_UINT8,
-	LAYOUT_UINT4, /* like E2M1: inputs 0 to 3 in the low nibbles, and 4 to 7 in the high ones */
-	LAYOUT_E2M1,
+	LAYOUT_UINT4,
+	LAYOUT_E2M1, /* decodes to twice its value, which is an integer */
 };
 
 /* Between the exponent biases of E4M3 and F16. */
 #define E4M3_FACTOR 0x1p8f
 
-struct layout_shape {
-	uint32_t word_size, step_inputs;
-};
-
-static inline struct layout_shape layout_shape(enum layout layout)
-{
-	static const struct layout_shape shapes[] = {
-		[LAYOUT_F32] = { 4, 1 },  [LAYOUT_F16] = { 2, 1 },   [LAYOUT_BF16] = { 4, 2 },
-		[LAYOUT_E4M3] = { 2, 2 }, [LAYOUT_UINT8] = { 4, 4 }, [LAYOUT_UINT4] = { 4, 8 },
-		[LAYOUT_E2M1] = { 4, 8 },
-	};
-
-	return shapes[layout];
-}
-
 static inline bool layout_is_float(enum layout layout)
 {
 	return layout <= LAYOUT_BF16;
+}
+
+static inline size_t layout_bits(enum layout layout)
+{
+	return layout == LAYOUT_F32 ? 32 : layout_is_float(layout) ? 16 : layout <= LAYOUT_UINT8 ? 8 : 4;
 }
 
 /* What a row goes through before it meets a matrix; see struct quantization. */
@@ -72,9 +59,43 @@ struct packed {
 	uint32_t panel_width; /* the family's, or one vector for floats with fewer outputs than that */
 	uint32_t group;
 	uint32_t scales_size, head_size; /* what the head has beyond its scales is zeros, a byte each */
+	uint32_t dot_group;		 /* 0, or the matrix takes its input as bytes, with a scale for so many */
+	float factor;			 /* of every weight */
 	size_t block_size, panel_size;
-	float factor;	   /* of every weight */
-	char *data;	   /* NULL if the matrix was left out */
+
+	/* Each NUMA node holds a share of the outputs, at the same place in a region of its own. */
+	uint32_t share;
+	size_t region_size;
+	char *data; /* NULL if the matrix was left out */
+
 	const float *bias; /* [outputs], or NULL */
 	struct input_rule input;
 };
+
+/* E4M3 is shifted into F16 in 16-bit lanes, and BF16 into F32 in 32-bit ones. */
+static inline size_t packed_word_size(const struct packed *packed)
+{
+	if (packed->layout == LAYOUT_F16 || packed->layout == LAYOUT_E4M3)
+		return 2;
+	return layout_is_float(packed->layout) || packed->dot_group ? 4 : 1;
+}
+
+/* Of the lines for that many inputs. */
+static inline size_t packed_lines_size(const struct packed *packed, size_t inputs)
+{
+	return ROUND_UP(inputs, STEP_INPUTS) * layout_bits(packed->layout) / 8 * packed->panel_width;
+}
+
+static inline char *packed_panel(const struct packed *packed, uint32_t first_output)
+{
+	return packed->data + first_output / packed->share * packed->region_size +
+	       first_output % packed->share / packed->panel_width * packed->panel_size;
+}
+
+/* A row of bytes has a code for each input, padded with zeros, and then the scales. */
+#define DOT_MAX_GROUP 32
+
+static inline size_t byte_row_first_scale(uint32_t inputs)
+{
+	return ROUND_UP(inputs, DOT_MAX_GROUP) / sizeof(float);
+}

@@ -1,11 +1,14 @@
 #include "kernels/cpu/pages.h"
 
 #include <inttypes.h>
+#include <limits.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define MIB ((uint64_t)1 << 20)
-#define HUGE_PAGE_SIZE (2 * MIB)
+#define MAX_NODE_IDS 1024
 
 int pages_map(struct pages *pages, uint64_t size, const char *what, struct error *err)
 {
@@ -36,4 +39,22 @@ void pages_unmap(struct pages *pages)
 	if (pages->data)
 		munmap(pages->data, pages->size);
 	*pages = (struct pages){ 0 };
+}
+
+void pages_prefer_node(void *data, size_t size, unsigned node)
+{
+	unsigned long mask[MAX_NODE_IDS / LONG_BIT] = { 0 };
+
+	if (node >= MAX_NODE_IDS)
+		return;
+	mask[node / LONG_BIT] = 1UL << node % LONG_BIT;
+	syscall(SYS_mbind, data, size, MPOL_PREFERRED, mask, MAX_NODE_IDS + 1, 0);
+}
+
+bool pages_have_policy(void)
+{
+	int mode = MPOL_DEFAULT;
+
+	syscall(SYS_get_mempolicy, &mode, NULL, 0, NULL, 0);
+	return mode != MPOL_DEFAULT;
 }

@@ -2,6 +2,7 @@
  * TLB miss every 64 cache lines. Memory becomes resident only when it is touched. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -9,6 +10,7 @@
 #include "common/util.h"
 
 #define CACHE_LINE 64
+#define HUGE_PAGE_SIZE ((size_t)2 << 20)
 
 struct pages {
 	void *data;
@@ -20,6 +22,12 @@ int pages_map(struct pages *pages, uint64_t size, const char *what, struct error
 
 /* Accepts a zeroed struct. */
 void pages_unmap(struct pages *pages);
+
+/* For untouched memory. Where the node is full or the system refuses, that costs only speed. */
+void pages_prefer_node(void *data, size_t size, unsigned node);
+
+/* Whether this process was told where to put its memory, as by numactl. */
+bool pages_have_policy(void);
 
 /* Cuts arrays from one allocation. With a NULL base it only measures, so that one function can do both. */
 struct arena {

@@ -2,7 +2,10 @@
 #define FAMILY family_portable
 #define FAMILY_NAME "portable"
 #define LANES 4
-#define PANEL_VECTORS 2
+#define SUM_REGISTERS 12
+#define DOT_REGISTERS 0
+#define WIDEN_ROWS 7
+#define STREAM_LEAD_BYTES 2048
 
 #include "kernels/cpu/simd/kernels.h"
 
@@ -28,13 +31,18 @@ static inline vec vec_from_f16(hvec halves)
 	return (vec)((uvec)vec_select(magnitude < 0x400, subnormal, (vec)normal) | (half & 0x8000) << 16);
 }
 
-/* Likewise from a bias of 1. The two subnormals are 0 and 0.5. */
-static inline vec vec_from_e2m1(uvec codes)
+/* A comparison gives -1 where it holds. */
+static inline bvec bytes_from_e2m1(bvec codes)
 {
-	ivec magnitude = (ivec)(codes & 7), half = (ivec)vec_splat(0.5f);
-	vec value = vec_select(magnitude > 1, (vec)((magnitude << 22) + half), (vec)(-magnitude & half));
+	const bvec low = codes & 7, negative = codes > 7;
+	const bvec magnitude = low + ((low > 4) & (low - 4)) + ((low == 7) & 2);
 
-	return (vec)((uvec)value | (codes & 8) << 28);
+	return (magnitude ^ negative) - negative;
+}
+
+static inline ivec vec_load_i8(const void *bytes)
+{
+	return (ivec)(vec_load_u8(bytes) ^ 0x80) - 0x80;
 }
 
 static inline uvec vec_load_u8(const void *bytes)

@@ -80,7 +80,7 @@ struct desk {
 	struct route_scratch route;
 	float *logits; /* [BLOCK_ROWS][experts] */
 	float *normed; /* [BLOCK_ROWS][hidden]: the router's input */
-	float *spare;  /* one row of any size */
+	float *spare;  /* two rows of any size */
 	float *gates;  /* a job's rows of any width */
 	struct ruled_input gate_input, other_input;
 };

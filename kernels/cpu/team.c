@@ -33,13 +33,16 @@ struct latch {
 };
 
 struct stage {
-	alignas(CACHE_LINE) atomic_uint next_task;
+	struct {
+		alignas(CACHE_LINE) atomic_uint next;
+	} tasks[MACHINE_MAX_NODES];
 	struct latch ended;
 };
 
 struct team {
 	pthreadpool_t pool;
 	uint32_t size;
+	struct numa_nodes nodes;
 
 	/* The run in progress. */
 	void (*body)(struct member *member);
@@ -79,8 +82,10 @@ static void latch_wait(struct latch *latch, uint32_t goal)
 	}
 }
 
-void team_stage(struct member *member, uint32_t n_tasks, void (*task)(const struct member *member, uint32_t index))
+void team_stage_by_node(struct member *member, uint32_t nodes, uint32_t n_each, team_task *task)
 {
+	const uint32_t n_tasks = nodes * n_each;
+
 	if (member->count == 1 || n_tasks == 0) {
 		for (uint32_t i = 0; i < n_tasks; i++)
 			task(member, i);
@@ -88,12 +93,22 @@ void team_stage(struct member *member, uint32_t n_tasks, void (*task)(const stru
 	}
 
 	struct stage *stage = &member->team->stages[member->stage++];
+	const uint32_t own = nodes > 1 ? member->team->nodes.of_cpu[(unsigned)sched_getcpu() % CPU_SETSIZE] : 0;
 	uint32_t ended = 0;
 
-	for (uint32_t i; (i = atomic_fetch_add(&stage->next_task, 1)) < n_tasks; ended++)
-		task(member, i);
+	for (uint32_t visit = 0; visit < nodes; visit++) {
+		const uint32_t node = (own + visit) % nodes;
+
+		for (uint32_t i; (i = atomic_fetch_add(&stage->tasks[node].next, 1)) < n_each; ended++)
+			task(member, node * n_each + i);
+	}
 	latch_add(&stage->ended, ended, n_tasks);
 	latch_wait(&stage->ended, n_tasks);
+}
+
+void team_stage(struct member *member, uint32_t n_tasks, team_task *task)
+{
+	team_stage_by_node(member, 1, n_tasks, task);
 }
 
 static void run_member(void *opaque, size_t index)
@@ -119,7 +134,7 @@ void team_run(struct team *team, bool alone, void (*body)(struct member *member)
 	team->body = body;
 	team->context = context;
 	team->n_members = alone ? 1 : team->size;
-	memset(team->stages, 0, sizeof team->stages);
+	memset(team->stages, 0, alone ? 0 : sizeof team->stages);
 	memset(&team->arrived, 0, sizeof team->arrived);
 	happens_before(&team->body);
 	pthreadpool_parallelize_1d(alone ? NULL : team->pool, run_member, team, team->n_members,
@@ -127,12 +142,13 @@ void team_run(struct team *team, bool alone, void (*body)(struct member *member)
 	happens_after(&team->pool);
 }
 
-static uint32_t usable_cores(void)
+static cpu_set_t allowed_cores(void)
 {
 	cpu_set_t set;
-	long cores = sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : sysconf(_SC_NPROCESSORS_ONLN);
 
-	return MIN(MAX(cores, 1), TEAM_MAX_THREADS);
+	if (sched_getaffinity(0, sizeof set, &set) < 0) /* there are more than it can hold */
+		memset(&set, 0xff, sizeof set);
+	return set;
 }
 
 int team_create(uint32_t threads, struct team **ret, struct error *err)
@@ -144,7 +160,10 @@ int team_create(uint32_t threads, struct team **ret, struct error *err)
 	if (!team)
 		return error_no_memory(err);
 
-	*team = (struct team){ .size = threads ? threads : usable_cores() };
+	const cpu_set_t allowed = allowed_cores();
+
+	*team = (struct team){ .size = threads ? threads : machine_usable_cores("", &allowed) };
+	machine_nodes("", &allowed, &team->nodes);
 	team->pool = pthreadpool_create(team->size);
 	if (!team->pool) {
 		free(team);
@@ -164,4 +183,9 @@ void team_destroy(struct team *team)
 uint32_t team_size(const struct team *team)
 {
 	return team->size;
+}
+
+const struct numa_nodes *team_nodes(const struct team *team)
+{
+	return &team->nodes;
 }

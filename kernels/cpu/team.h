@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "common/error.h"
+#include "common/machine.h"
 
 #define TEAM_MAX_THREADS 1024
 #define TEAM_MAX_STAGES 12
@@ -19,10 +20,13 @@ struct member {
 	uint32_t stage;	       /* how many times it has called team_stage() */
 };
 
+typedef void team_task(const struct member *member, uint32_t index);
+
 /* The calling thread counts as one of the threads. 0 selects one per core that this process may use. */
 int team_create(uint32_t threads, struct team **ret, struct error *err);
 void team_destroy(struct team *team);
 uint32_t team_size(const struct team *team);
+const struct numa_nodes *team_nodes(const struct team *team);
 
 /* Runs `body` on every thread or, if `alone`, on the caller's without waking the others. Subnormal floats count as zero
  * meanwhile: some processors take a hundred times longer over them, and clients choose the values. */
@@ -30,4 +34,9 @@ void team_run(struct team *team, bool alone, void (*body)(struct member *member)
 
 /* Shares out tasks 0 to n_tasks - 1 in order, and returns when all have ended. Every member must make the same calls.
  * It waits for tasks, not for threads, so a thread that has not got a core yet holds nobody up. */
-void team_stage(struct member *member, uint32_t n_tasks, void (*task)(const struct member *member, uint32_t index));
+void team_stage(struct member *member, uint32_t n_tasks, team_task *task);
+
+/* The same for so many tasks on each of several NUMA nodes, numbered node by node. A thread starts with those of the
+ * node that it finds itself on, and then helps the others. So no thread need be tied to a core, which a client may
+ * want. */
+void team_stage_by_node(struct member *member, uint32_t nodes, uint32_t n_each, team_task *task);

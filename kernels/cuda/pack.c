@@ -151,7 +151,7 @@ bool pack_scales(const struct packing *packing, uint8_t *records, uint32_t packe
 	bool numbers = true;
 
 	for (size_t col = 0; col < packing->cols; col += (size_t)1 << format->span_shift) {
-		scale_store(record + at * format->size, format->type, scales[col / group]);
+		scales_store(record + at * format->size, format->type, &scales[col / group], 1);
 		if (format->has_zeros)
 			record[(size_t)PACK_TILE * format->size + at] = zeros[col / group];
 		numbers &= format->size > 1 || !isnan(scales[col / group]);

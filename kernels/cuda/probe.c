@@ -50,7 +50,7 @@ static int read_noise(const struct matrices *stack, uint32_t index, uint32_t fir
 static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
 		       uint8_t *zeros, struct error *err)
 {
-	const struct quantization *q = matrix_quantization(stack, index);
+	const struct quantization *q = &stack->quantization[index];
 	const uint32_t groups = DIV_ROUND_UP(stack->cols, q->group), first = (index * stack->rows + first_row) * groups;
 
 	for (uint32_t i = 0; i < n_rows * groups; i++) {

@@ -55,6 +55,7 @@ static struct segment segment_of(const struct bench *b, uint32_t rows, uint64_t 
 /* The input is in b->first. */
 static int run_on_cpu(struct bench *b, struct backend *cpu, struct error *err)
 {
+	struct layer_desc desc = *b->desc;
 	struct backend_layer *layer;
 	uint32_t token_ids[SAMPLE_ROWS];
 	struct segment segment =
@@ -66,7 +67,9 @@ static int run_on_cpu(struct bench *b, struct backend *cpu, struct error *err)
 		token_ids[i] = b->token_ids[sample_row(b, i)];
 	}
 
-	int r = cpu->ops->load(cpu, b->desc, &layer, err);
+	desc.allow_integer_inputs = false;
+
+	int r = cpu->ops->load(cpu, &desc, &layer, err);
 	if (r < 0)
 		return r;
 	r = cpu->ops->run(cpu, layer, &segment, 1, err);

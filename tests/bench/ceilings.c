@@ -13,8 +13,12 @@
 #define READ_TASK_SIZE ((size_t)1 << 20)
 #define PREFETCH_BYTES 2048
 
-/* Two units with a latency of up to five cycles need ten independent chains. */
+/* Independent chains: as many as the units times their latency, which is at most 2 * 5 on x86 and 4 * 4 on Arm. */
+#if defined(__aarch64__)
+#define FMA_CHAINS 16
+#else
 #define FMA_CHAINS 12
+#endif
 #define FMA_TASK_STEPS 50000
 #define FMA_TASKS_PER_THREAD 100
 
@@ -86,6 +90,9 @@ DEFINE_LOOPS(portable, 4, noinline);
 DEFINE_LOOPS(avx2, 8, target("avx2,fma"));
 DEFINE_LOOPS(avx512, 16, target("avx512f"));
 static const struct loops *const all_loops[] = { &avx512_loops, &avx2_loops, &portable_loops };
+#elif defined(__aarch64__)
+DEFINE_LOOPS(neon, 4, noinline);
+static const struct loops *const all_loops[] = { &neon_loops, &portable_loops };
 #else
 static const struct loops *const all_loops[] = { &portable_loops };
 #endif
@@ -122,6 +129,11 @@ static double seconds_for(struct ceilings *ceilings, void (*sample)(struct membe
 
 	team_run(ceilings->team, false, sample, ceilings);
 	return (double)(now_ns() - start) / NS_PER_S;
+}
+
+unsigned ceilings_threads(const struct ceilings *ceilings)
+{
+	return team_size(ceilings->team);
 }
 
 double ceilings_read_rate(struct ceilings *ceilings)

@@ -1,3 +1,6 @@
+# For tests/python/bench_peers.py.
+shared_library('ceilings', 'ceilings.c', c_args: ['-O2', '-ffp-contract=fast'], dependencies: cpu_backend_dep)
+
 cpu_bench = executable('cpu_bench', 'ceilings.c', 'cpu_bench.c', 'subject.c',
   c_args: ['-O2', '-ffp-contract=fast'],
   dependencies: [checkpoint_dep, cpu_backend_dep, libmoe_dep, reference_dep, support_dep],

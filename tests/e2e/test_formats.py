@@ -87,7 +87,7 @@ def test_gptq_v2_adds_nothing_to_its_zeros(socket, tmp_path):
     [
         *((form, 0.045) for form in ("fp8", "fp8-tensor", "fp8-channel", "w4a8")),
         *((form, 0.165) for form in ("nvfp4", "nvfp4-ct")),
-        ("gptq", 0),
+        *((form, 0.012) for form in ("int8", "int4", "gptq", "mxfp4")),
     ],
 )
 def test_activations_are_rounded_only_on_request(socket, tmp_path, form, error):
@@ -106,7 +106,7 @@ def test_activations_are_rounded_only_on_request(socket, tmp_path, form, error):
         (
             "int4",
             {},
-            {"config_groups": {"g": weights()["config_groups"]["g"] | {"input_activations": {"num_bits": 8}}}},
+            {"config_groups": {"g": weights()["config_groups"]["g"] | {"input_activations": {"num_bits": 4}}}},
             "use --activations exact",
         ),
     ],

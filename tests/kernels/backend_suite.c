@@ -1,6 +1,6 @@
 /* One suite for every back end:
  *
- *     backend_suite TACTIC|best|avx512|avx2|portable [--large]
+ *     backend_suite TACTIC|best|avx512|avx2|neon|portable [--large]
  *
  * --large runs, instead, the cases that need up to 10 GB of memory. CK_RUN_CASE=NAME selects one part. */
 #include <stdio.h>
@@ -44,7 +44,7 @@ int main(int argc, char **argv)
 	bool large = argc == 3 && strcmp(argv[2], "--large") == 0;
 
 	if (argc != 2 && !large) {
-		fprintf(stderr, "usage: %s TACTIC|best|avx512|avx2|portable [--large]\n", argv[0]);
+		fprintf(stderr, "usage: %s TACTIC|best|avx512|avx2|neon|portable [--large]\n", argv[0]);
 		return EXIT_USAGE;
 	}
 	if (__builtin_popcount(tactics_named(argv[1])) == 1)
@@ -70,8 +70,10 @@ int main(int argc, char **argv)
 		add(suite, quantized_tests());
 		add(suite, rounding_tests());
 		add(suite, adapter_tests());
-		if (target.open == cpu_backend_open)
+		if (target.open == cpu_backend_open) {
 			add(suite, cpu_tests());
+			add(suite, cpu_tile_tests());
+		}
 	}
 	return run_suite(suite);
 }

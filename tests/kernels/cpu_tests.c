@@ -17,28 +17,43 @@ START_TEST(an_unknown_family_lists_the_choices)
 }
 END_TEST
 
-START_TEST(thread_count_changes_nothing)
+/* Where the machine has fewer nodes than are asked for, the weights are still divided. */
+START_TEST(threads_and_nodes_change_nothing)
 {
-	static const uint32_t threads[] = { 1, 2, 3, 17 };
-	struct random_layer_options shape = {
-		530, 300, 5, 2, .shared_width = 2100, .shared_gate = true, .biases = true
-	};
+	static const uint32_t threads[] = { 1, 2, 3, 17, 2, 4, 1 }, nodes[] = { 1, 1, 1, 1, 2, 3, 16 };
+	static const struct random_format formats[] = { { CODING_FLOAT }, { CODING_UINT4, SCALE_F16, 32, true } };
+	struct random_layer_options shape = { 530,
+					      300,
+					      5,
+					      2,
+					      .shared_width = 2100,
+					      .shared_gate = true,
+					      .biases = true,
+					      .formats = formats,
+					      .n_formats = ARRAY_SIZE(formats) };
 	struct outputs first = { 0 };
 
 	for (size_t i = 0; i < ARRAY_SIZE(threads); i++) {
+		target.nodes = nodes[i];
+
 		struct fixture fixture = fixture_open(random_layer_create(&shape), 60, threads[i]);
-		struct request request = request_create(&fixture, (struct request_options){ OP_LAYER, _i ? 60 : 1 });
+		struct adapter adapter = adapter_open(&fixture, random_adapter_of_rank(9, 1));
+		struct request request =
+			request_create(&fixture, (struct request_options){ OP_LAYER, _i ? 60 : 1, .adapters = &adapter,
+									   .n_adapters = 1 });
 
 		run_requests(&fixture, &request, 1);
 		if (i == 0) {
 			request_check(&fixture, &request);
 			first = request_take_outputs(&request);
 		} else {
-			request_expect_outputs(&request, first, "with more threads");
+			request_expect_outputs(&request, first, "with more threads or nodes");
 		}
 		request_free(&fixture, &request);
+		adapter_close(&fixture, &adapter);
 		fixture_close(&fixture);
 	}
+	target.nodes = 0;
 	free(first.bytes);
 }
 END_TEST
@@ -149,7 +164,7 @@ TCase *cpu_tests(void)
 	TCase *tests = tcase_create("cpu");
 
 	tcase_add_test(tests, an_unknown_family_lists_the_choices);
-	tcase_add_loop_test(tests, thread_count_changes_nothing, 0, 2);
+	tcase_add_loop_test(tests, threads_and_nodes_change_nothing, 0, 2);
 	tcase_add_test(tests, tiny_batches_wake_nobody);
 	tcase_add_test(tests, loading_takes_little_more_than_the_weights);
 	tcase_add_test(tests, a_malformed_layer_is_refused);

@@ -23,7 +23,7 @@ static void *duplicate(const void *data, size_t count, size_t size)
 struct fixture fixture_open(struct layer_desc *desc, uint32_t max_rows, uint32_t threads)
 {
 	struct backend_options options = {
-		.max_rows = max_rows, .threads = threads, .isa = target.isa, .tactic = target.isa
+		.max_rows = max_rows, .threads = threads, .isa = target.isa, .nodes = target.nodes, .tactic = target.isa
 	};
 	struct fixture fixture = { .desc = desc };
 	struct error err;

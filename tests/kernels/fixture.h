@@ -19,9 +19,10 @@ struct target {
 	const char *isa;  /* on a GPU, the tactic */
 	double tolerance; /* relative L2 error, before y is rounded to its dtype */
 	double doubt;	  /* the most by which one intermediate value may be off, as reference_multiply()'s lean */
+	uint32_t nodes;	  /* as in struct backend_options */
 };
 
-/* Set once, by main(). */
+/* Set by main(). */
 extern struct target target;
 
 /* A back end with one layer loaded. */
@@ -154,3 +155,4 @@ TCase *adapter_tests(void);
 TCase *limit_tests(void);
 TCase *large_tests(void);
 TCase *cpu_tests(void);
+TCase *cpu_tile_tests(void);

@@ -15,7 +15,7 @@ backend_suite = executable('backend_suite',
   'backend_suite.c', 'compare.c', 'fixture.c', 'probe.c',
   'accuracy_tests.c', 'adapter_tests.c', 'feature_tests.c', 'fp8_tests.c', 'health_tests.c', 'invariance_tests.c',
   'limit_tests.c', 'quantized_tests.c', 'rounding_tests.c',
-  'cpu_exact_tests.c', 'cpu_tests.c',
+  'cpu_exact_tests.c', 'cpu_tests.c', 'cpu_tile_tests.c',
   dependencies: [check_dep, cpu_backend_dep, cuda_backend_dep, reference_dep],
 )
 

@@ -69,15 +69,79 @@ START_TEST(a_container_may_see_its_group_of_version_1_as_the_top)
 }
 END_TEST
 
+static cpu_set_t cores(unsigned first, unsigned last)
+{
+	cpu_set_t set;
+
+	CPU_ZERO(&set);
+	for (unsigned cpu = first; cpu <= last; cpu++)
+		CPU_SET(cpu, &set);
+	return set;
+}
+
+START_TEST(cores_are_the_fewer_of_those_allowed_and_those_paid_for)
+{
+	const cpu_set_t eight = cores(4, 11);
+
+	put("proc/self/cgroup", "0::/a/b\n");
+	put("sys/fs/cgroup/a/b/cpu.max", "max 100000\n");
+	ck_assert_uint_eq(machine_usable_cores(root, &eight), 8);
+	put("sys/fs/cgroup/a/b/cpu.max", "2000000 100000\n");
+	ck_assert_uint_eq(machine_usable_cores(root, &eight), 8);
+	put("sys/fs/cgroup/a/cpu.max", "125000 50000\n");
+	ck_assert_uint_eq(machine_usable_cores(root, &eight), 3);
+	put("sys/fs/cgroup/cpu.max", "1000 100000\n");
+	ck_assert_uint_eq(machine_usable_cores(root, &eight), 1);
+}
+END_TEST
+
+START_TEST(a_quota_of_version_1_counts_too)
+{
+	const cpu_set_t eight = cores(0, 7);
+
+	put("proc/self/cgroup", "6:cpuset:/y\n5:cpu,cpuacct:/x\n");
+	put("sys/fs/cgroup/cpu/x/cpu.cfs_period_us", "100000\n");
+	put("sys/fs/cgroup/cpu/x/cpu.cfs_quota_us", "-1\n");
+	ck_assert_uint_eq(machine_usable_cores(root, &eight), 8);
+	put("sys/fs/cgroup/cpu/x/cpu.cfs_quota_us", "200000\n");
+	ck_assert_uint_eq(machine_usable_cores(root, &eight), 2);
+}
+END_TEST
+
+/* Node 1 has no memory, and node 3 no cores. */
+START_TEST(nodes_count_if_they_have_memory_and_an_allowed_core)
+{
+	const cpu_set_t all = cores(0, 15), some = cores(4, 7);
+	struct numa_nodes nodes;
+
+	machine_nodes(root, &all, &nodes);
+	ck_assert_uint_eq(nodes.count, 1);
+
+	put("sys/devices/system/node/has_memory", "0,2-3\n");
+	put("sys/devices/system/node/node0/cpulist", "0-3,8-11\n");
+	put("sys/devices/system/node/node1/cpulist", "15\n");
+	put("sys/devices/system/node/node2/cpulist", "4-7,12-14\n");
+	put("sys/devices/system/node/node3/cpulist", "\n");
+	machine_nodes(root, &all, &nodes);
+	ck_assert(nodes.count == 2 && nodes.ids[0] == 0 && nodes.ids[1] == 2);
+	ck_assert(nodes.of_cpu[9] == 0 && nodes.of_cpu[4] == 1 && nodes.of_cpu[14] == 1);
+	machine_nodes(root, &some, &nodes);
+	ck_assert(nodes.count == 1 && nodes.ids[0] == 2 && nodes.of_cpu[4] == 0);
+}
+END_TEST
+
 int main(void)
 {
 	Suite *suite = suite_create("machine");
-	TCase *tests = tcase_create("memory");
+	TCase *tests = tcase_create("limits");
 
 	tcase_add_checked_fixture(tests, set_up, tear_down);
 	tcase_add_test(tests, without_a_limit_the_machines_memory_counts);
 	tcase_add_test(tests, the_tightest_group_above_counts_and_its_cache_is_free);
 	tcase_add_test(tests, a_container_may_see_its_group_of_version_1_as_the_top);
+	tcase_add_test(tests, cores_are_the_fewer_of_those_allowed_and_those_paid_for);
+	tcase_add_test(tests, a_quota_of_version_1_counts_too);
+	tcase_add_test(tests, nodes_count_if_they_have_memory_and_an_allowed_core);
 	suite_add_tcase(suite, tests);
 	return run_suite(suite);
 }

@@ -1,196 +1,126 @@
-/* The one GEMM, for every layout. An output is the sum over blocks of the block's scale times a chain of multiply-adds
- * in input order. Rows go through it in tiles, which share the decoding and change nothing else. */
+/* The one GEMM, for every layout. It takes a panel a chunk at a time, expands that as far as the number of rows makes
+ * worthwhile, and has tiles of rows multiply it. */
 #pragma once
 
-#include "kernels/cpu/pages.h"
-#include "kernels/cpu/simd/decode.h"
+#include "kernels/cpu/simd/tile.h"
+#if DOT_REGISTERS
+#include "kernels/cpu/simd/dot.h"
+#endif
 
-#define TILE_ROWS 6
+/* Rows that are larger than this together would not stay in the L2 cache from one panel to the next. Then a band of
+ * panels takes its turn at each chunk of them. */
+#define CACHED_ROW_BYTES (128 << 10)
+#define BAND_PANELS 8
 
-/* Hardware prefetchers do not run far enough ahead of a loop that computes this much per cache line. */
-#define PREFETCH_BYTES 4096
+/* How far ahead weights are fetched. Hardware prefetchers do not run far enough ahead of a loop that computes much for
+ * each cache line, or that expands a whole chunk at once. For a row or two of floats they nearly do, and there a
+ * family's STREAM_LEAD_BYTES may be less, so as not to get in their way. */
+#define LEAD_BYTES 8192
 
-/* What is constant in one instance of the microkernel. */
-struct tile {
-	enum layout layout;
-	int vectors, rows;
+/* What stays the same throughout one GEMM. */
+struct method {
+	const struct gemm *gemm;
+	enum form form; /* of a chunk after expand_codes() */
+	bool widens;
+
+	/* Tiles are of nearly equal height, because a short one loads as many weights as a tall one. */
+	tile_fn *const *tiles;
+	uint32_t n_tiles, height, n_taller;
+	uint32_t blocks; /* that a chunk takes from */
+	size_t stride, lead;
 };
 
-/* Some steps of one panel. They start a block, or else end one. */
-struct pass {
-	const struct packed *weights;
-	const char *head, *steps;
-	size_t first, end; /* of each row's inputs */
-};
-
-/* ---- The microkernel ---- */
-
-TEMPLATE void prefetch_ahead(const char *data, size_t size)
+/* By one tile, in 16 inputs. */
+static uint32_t count_fetches(const struct method *method, int rows)
 {
-	UNROLL
-	for (size_t line = 0; line < size; line += CACHE_LINE)
-		__builtin_prefetch((const void *)((uintptr_t)data + PREFETCH_BYTES + line));
+	const struct packed *weights = method->gemm->weights;
+	const struct tile tile = { method->widens ? FORM_F32 : method->form, (int)weights->panel_width / LANES, rows };
+
+#if DOT_REGISTERS
+	if (weights->dot_group)
+		return dot_fetches_per_turn(weights->layout != LAYOUT_UINT8, rows) * tile.width / dot_vectors(rows);
+#endif
+	return fetches_per_turn(tile) * tile.width / tile_vectors(tile.width, rows) * 16 / TURN_INPUTS;
 }
 
-TEMPLATE void multiply_step(struct tile tile, const char *step, const struct strip *zeros, float *const *in, size_t k,
-			    struct strip *chains)
+static struct method choose_method(const struct gemm *gemm)
 {
-	UNROLL
-	for (int input = 0; input < (int)layout_shape(tile.layout).step_inputs; input++) {
-		struct strip weights;
+	const struct packed *weights = gemm->weights;
+	const bool narrow = weights->panel_width < PANEL_WIDTH;
+	struct method method = { gemm, form_of(weights) };
+	uint32_t tallest = TILE_ROWS;
 
-		/* A tall tile has no registers to keep the words in. Hiding the address has them loaded anew. */
-		if (tile.rows > TILE_ROWS / 2)
-			__asm__("" : "+r"(step));
-		UNROLL
-		for (int v = 0; v < tile.vectors; v++)
-			weights.v[v] = decode_weights(tile.layout, step, v, input, zeros);
-		UNROLL
-		for (int i = 0; i < tile.rows; i++) {
-			vec x = vec_splat(in[i][k + input]);
-
-			UNROLL
-			for (int v = 0; v < tile.vectors; v++)
-				chains[i].v[v] = vec_fma(weights.v[v], x, chains[i].v[v]);
-		}
+	method.widens = method.form != FORM_F32 && !weights->dot_group && (narrow || gemm->rows >= WIDEN_ROWS);
+	method.tiles = narrow ? narrow_tiles : tiles_for[method.widens ? FORM_F32 : method.form];
+#if DOT_REGISTERS
+	if (weights->dot_group) {
+		method.tiles = weights->layout == LAYOUT_UINT8 ? byte_dot_tiles : nibble_dot_tiles;
+		tallest = DOT_TILE_ROWS;
 	}
+#endif
+	method.n_tiles = DIV_ROUND_UP(gemm->rows, tallest);
+	method.height = gemm->rows / method.n_tiles;
+	method.n_taller = gemm->rows % method.n_tiles;
+	method.lead = layout_is_float(weights->layout) && gemm->rows <= 2 && !narrow ? STREAM_LEAD_BYTES : LEAD_BYTES;
+	method.blocks = MAX(CHUNK_INPUTS / weights->group, 1);
+
+	const size_t fetches = (method.n_tiles - method.n_taller) * count_fetches(&method, (int)method.height) +
+			       method.n_taller * count_fetches(&method, (int)method.height + 1);
+	method.stride = MIN(DIV_ROUND_UP(weights->block_size * 16, fetches * weights->group), CACHE_LINE);
+	return method;
 }
 
-TEMPLATE void add_block(struct tile tile, enum scale_type type, const char *head, const struct strip *chains,
-			struct strip *sums)
-{
-	struct strip scales = layout_is_float(tile.layout) ? strip_splat(1) : decode_scales(type, head);
+/* ---- Chunks ---- */
 
-	UNROLL
-	for (int i = 0; i < tile.rows; i++) {
-		UNROLL
-		for (int v = 0; v < tile.vectors; v++)
-			sums[i].v[v] = vec_fma(chains[i].v[v], scales.v[v], sums[i].v[v]);
+static struct extent first_extent(const struct method *method)
+{
+	const struct packed *weights = method->gemm->weights;
+	const uint32_t block = MIN(weights->group, CHUNK_INPUTS);
+
+	return (struct extent){ 0, MIN(method->blocks * block, weights->inputs), block, .lines = weights->head_size };
+}
+
+/* Its length is 0 after the last. */
+static struct extent next_extent(const struct method *method, struct extent extent)
+{
+	const struct packed *weights = method->gemm->weights;
+
+	extent.first += extent.length;
+	extent.within += extent.block;
+	if (extent.within == weights->group) {
+		extent.within = 0;
+		extent.head += method->blocks * weights->block_size;
 	}
+	extent.lines = extent.head + weights->head_size + packed_lines_size(weights, extent.within);
+	extent.block = MIN(weights->group - extent.within, CHUNK_INPUTS);
+	extent.length = MIN(method->blocks * extent.block, weights->inputs - extent.first);
+	return extent;
 }
 
-TEMPLATE void multiply_tile(struct tile tile, const struct pass *pass, float *const *in, struct strip *sums)
+static void multiply_chunk(const struct method *method, struct workbench *bench, const char *panel,
+			   const struct extent *extent, struct chunk *chunk, float *const *in, struct strip *sums)
 {
-	const struct layout_shape shape = layout_shape(tile.layout);
-	const size_t step_size = (size_t)shape.word_size * tile.vectors * LANES;
-	const struct packed weights = *pass->weights;
-	const char *head = pass->head, *step = pass->steps;
+	const struct packed *weights = method->gemm->weights;
 
-	for (size_t k = pass->first, last = pass->end; k < last; head = step, step += weights.head_size) {
-		struct strip zeros = decode_zeros(tile.layout, &weights, head), chains[TILE_ROWS];
-
-		UNROLL
-		for (int i = 0; i < tile.rows; i++)
-			chains[i] = (struct strip){ 0 };
-		for (size_t line = 0; line < weights.head_size; line += CACHE_LINE)
-			prefetch_ahead(head + line, 1);
-		for (size_t end = MIN(k + weights.group, last); k < end; k += shape.step_inputs, step += step_size) {
-			prefetch_ahead(step, step_size);
-			multiply_step(tile, step, &zeros, in, k, chains);
-		}
-		add_block(tile, weights.scale_type, head, chains, sums);
+	chunk->lines = panel + extent->lines;
+	if (!layout_is_float(weights->layout)) {
+		expand_codes(bench, weights, panel, extent);
+		chunk->lines = method->form == FORM_F32 ? (const char *)bench->floats : (const char *)bench->bytes;
 	}
-}
+	if (method->widens) {
+		widen(method->form, weights->panel_width < PANEL_WIDTH, *bench->floats, chunk->lines, chunk->length);
+		chunk->lines = (const char *)bench->floats;
+	}
+	for (uint32_t tile = 0; tile < method->n_tiles; tile++) {
+		const uint32_t height = method->height + (tile < method->n_taller);
 
-/* ---- Its instances ---- */
-
-/* Tiles are of nearly equal height, because a short one decodes as much as a full one. */
-TEMPLATE void multiply_rows(enum layout layout, int vectors, const struct pass *pass, uint32_t rows, float *const *in,
-			    struct strip *sums)
-{
-	for (uint32_t tiles = DIV_ROUND_UP(rows, TILE_ROWS); tiles > 0; tiles--) {
-		uint32_t height = DIV_ROUND_UP(rows, tiles);
-
-		if (height == 1)
-			multiply_tile((struct tile){ layout, vectors, 1 }, pass, in, sums);
-		else if (height == 2)
-			multiply_tile((struct tile){ layout, vectors, 2 }, pass, in, sums);
-		else if (height == 3)
-			multiply_tile((struct tile){ layout, vectors, 3 }, pass, in, sums);
-		else if (height == 4)
-			multiply_tile((struct tile){ layout, vectors, 4 }, pass, in, sums);
-		else if (height == 5)
-			multiply_tile((struct tile){ layout, vectors, 5 }, pass, in, sums);
-		else
-			multiply_tile((struct tile){ layout, vectors, TILE_ROWS }, pass, in, sums);
-		rows -= height;
+		method->tiles[height - 1](chunk, in, sums);
 		in += height;
 		sums += height;
 	}
 }
 
-typedef void multiply_fn(const struct pass *pass, uint32_t rows, float *const *in, struct strip *sums);
-
-#define DEFINE_MULTIPLY(name, layout, vectors)                                                                         \
-	static void name(const struct pass *pass, uint32_t rows, float *const *in, struct strip *sums)                 \
-	{                                                                                                              \
-		multiply_rows(layout, vectors, pass, rows, in, sums);                                                  \
-	}
-
-DEFINE_MULTIPLY(multiply_narrow_f32, LAYOUT_F32, 1)
-DEFINE_MULTIPLY(multiply_narrow_f16, LAYOUT_F16, 1)
-DEFINE_MULTIPLY(multiply_narrow_bf16, LAYOUT_BF16, 1)
-DEFINE_MULTIPLY(multiply_f32, LAYOUT_F32, PANEL_VECTORS)
-DEFINE_MULTIPLY(multiply_f16, LAYOUT_F16, PANEL_VECTORS)
-DEFINE_MULTIPLY(multiply_bf16, LAYOUT_BF16, PANEL_VECTORS)
-DEFINE_MULTIPLY(multiply_e4m3, LAYOUT_E4M3, PANEL_VECTORS)
-DEFINE_MULTIPLY(multiply_uint8, LAYOUT_UINT8, PANEL_VECTORS)
-DEFINE_MULTIPLY(multiply_uint4, LAYOUT_UINT4, PANEL_VECTORS)
-DEFINE_MULTIPLY(multiply_e2m1, LAYOUT_E2M1, PANEL_VECTORS)
-
-static multiply_fn *choose_multiply(const struct packed *weights)
-{
-	static const struct {
-		multiply_fn *wide, *narrow;
-	} choices[] = {
-		[LAYOUT_F32] = { multiply_f32, multiply_narrow_f32 },
-		[LAYOUT_F16] = { multiply_f16, multiply_narrow_f16 },
-		[LAYOUT_BF16] = { multiply_bf16, multiply_narrow_bf16 },
-		[LAYOUT_E4M3] = { multiply_e4m3 },
-		[LAYOUT_UINT8] = { multiply_uint8 },
-		[LAYOUT_UINT4] = { multiply_uint4 },
-		[LAYOUT_E2M1] = { multiply_e2m1 },
-	};
-
-	return weights->panel_width == PANEL_WIDTH ? choices[weights->layout].wide : choices[weights->layout].narrow;
-}
-
 /* ---- Panels ---- */
-
-/* The inputs from `first` on do not fill their step, so they are copied next to zeros. */
-static void multiply_last_step(const struct gemm *gemm, const char *panel, size_t first, struct strip *sums)
-{
-	const struct packed *weights = gemm->weights;
-	const struct layout_shape shape = layout_shape(weights->layout);
-	struct pass pass = {
-		.weights = weights,
-		.head = panel + first / weights->group * weights->block_size,
-		.steps = panel + weights->panel_size - (size_t)shape.word_size * weights->panel_width,
-		.end = shape.step_inputs,
-	};
-	float padded[GEMM_MAX_ROWS][MAX_STEP_INPUTS] = { 0 }, *in[GEMM_MAX_ROWS];
-
-	for (uint32_t i = 0; i < gemm->rows; i++)
-		in[i] = memcpy(padded[i], gemm->in[i] + first, (weights->inputs - first) * sizeof(float));
-	choose_multiply(weights)(&pass, gemm->rows, in, sums);
-}
-
-static void multiply_panel(const struct gemm *gemm, const char *panel, struct strip *sums)
-{
-	const struct packed *weights = gemm->weights;
-	const size_t whole = weights->inputs - weights->inputs % layout_shape(weights->layout).step_inputs;
-	const size_t blocks = MAX(PASS_INPUTS / weights->group, 1);
-	struct pass pass = { weights };
-
-	for (size_t block = 0; pass.first < whole; block += blocks, pass.first = pass.end) {
-		pass.head = panel + block * weights->block_size;
-		pass.steps = pass.head + weights->head_size;
-		pass.end = MIN(pass.first + blocks * weights->group, whole);
-		choose_multiply(weights)(&pass, gemm->rows, gemm->in, sums);
-	}
-	if (whole < weights->inputs)
-		multiply_last_step(gemm, panel, whole, sums);
-}
 
 static void store_panel(const struct gemm *gemm, size_t first, const struct strip *sums)
 {
@@ -211,14 +141,74 @@ static void store_panel(const struct gemm *gemm, size_t first, const struct stri
 	}
 }
 
+/* The last inputs do not fill their turn, so the chunk's are copied next to zeros. */
+static float *const *pad_rows(struct workbench *bench, const struct gemm *gemm, struct chunk *chunk)
+{
+	for (uint32_t i = 0; i < gemm->rows; i++) {
+		bench->rows[i] = memcpy(bench->padded[i], gemm->in[i] + chunk->first, chunk->length * sizeof(float));
+		memset(bench->padded[i] + chunk->length, 0, -chunk->length % TURN_INPUTS * sizeof(float));
+	}
+	chunk->first = 0;
+	chunk->length = ROUND_UP(chunk->length, TURN_INPUTS);
+	return bench->rows;
+}
+
+/* The panels follow each other in memory. `sums` has the rows of one after those of another. */
+static void multiply_band(const struct method *method, struct workbench *bench, const char *band, uint32_t panels,
+			  struct strip *sums)
+{
+	const struct packed *weights = method->gemm->weights;
+
+	for (struct extent extent = first_extent(method), next; extent.length; extent = next) {
+		struct chunk chunk = { .scales = bench->scales,
+				       extent.first,
+				       extent.length,
+				       extent.block,
+				       weights->dot_group,
+				       .stride = method->stride };
+		float *const *in = method->gemm->in;
+
+		next = next_extent(method, extent);
+		if (weights->dot_group)
+			chunk.dot_scale = byte_row_first_scale(weights->inputs) +
+					  (extent.first >> __builtin_ctz(weights->dot_group));
+		else if (extent.length % TURN_INPUTS)
+			in = pad_rows(bench, method->gemm, &chunk);
+
+		for (uint32_t i = 0; i < panels; i++) {
+			const char *panel = band + i * weights->panel_size;
+
+			if (panels == 1)
+				chunk.ahead = (uintptr_t)panel + extent.lines + method->lead;
+			else if (i + 1 < panels)
+				chunk.ahead =
+					(uintptr_t)panel + weights->panel_size + extent.lines - weights->head_size;
+			else
+				chunk.ahead = next.length ? (uintptr_t)band + next.lines - weights->head_size
+							  : (uintptr_t)panel + weights->panel_size;
+			multiply_chunk(method, bench, panel, &extent, &chunk, in, sums + i * method->gemm->rows);
+		}
+	}
+}
+
 static void run_gemm(const struct gemm *gemm)
 {
 	const struct packed *weights = gemm->weights;
-	struct strip sums[GEMM_MAX_ROWS];
+	const struct method method = choose_method(gemm);
+	const size_t row_bytes = (size_t)gemm->rows * weights->inputs * (weights->dot_group ? 1 : sizeof(float));
+	const uint32_t width = weights->panel_width, band = row_bytes > CACHED_ROW_BYTES ? BAND_PANELS : 1;
+	struct strip sums[BAND_PANELS * GEMM_MAX_ROWS];
+	struct workbench bench;
 
-	for (uint32_t first = gemm->first; first < gemm->end; first += weights->panel_width) {
-		memset(sums, 0, gemm->rows * sizeof *sums);
-		multiply_panel(gemm, weights->data + first / weights->panel_width * weights->panel_size, sums);
-		store_panel(gemm, first, sums);
+	for (int v = 0; v < PANEL_VECTORS; v++)
+		bench.scales[0][v] = vec_splat(1); /* for floats */
+	for (uint32_t first = gemm->first; first < gemm->end;) {
+		const uint32_t left = MIN(gemm->end - first, weights->share - first % weights->share);
+		const uint32_t panels = MIN(DIV_ROUND_UP(left, width), band);
+
+		memset(sums, 0, sizeof *sums * panels * gemm->rows);
+		multiply_band(&method, &bench, packed_panel(weights, first), panels, sums);
+		for (uint32_t i = 0; i < panels; i++, first += width)
+			store_panel(gemm, first, sums + i * gemm->rows);
 	}
 }

@@ -1,5 +1,12 @@
-/* The kernels, written once over the compiler's vector types. A family's file defines FAMILY, FAMILY_NAME, LANES and
- * PANEL_VECTORS, includes this, and supplies the functions that vector.h declares. */
+/* The kernels, written once over the compiler's vector types. A family's file defines these, includes this, and
+ * supplies the functions that vector.h and dot.h declare:
+ *
+ *     FAMILY, FAMILY_NAME, LANES
+ *     SUM_REGISTERS	how many a tile's sums may take
+ *     DOT_REGISTERS	the same for dot products, or 0 for none
+ *     WIDEN_ROWS	from how many rows a chunk is widened to F32 once, rather than in each tile
+ *     STREAM_LEAD_BYTES	see gemm.h
+ */
 #pragma once
 
 #include "kernels/cpu/simd/gemm.h"
@@ -12,5 +19,6 @@ const struct family FAMILY = {
 	.gemm = run_gemm,
 	.activate = activate,
 	.round = round_row,
+	.round_to_bytes = DOT_REGISTERS ? round_to_bytes : NULL,
 	.combine = combine,
 };

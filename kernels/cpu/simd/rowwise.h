@@ -135,6 +135,44 @@ static void round_row(const struct rounding *rounding, float *out, const float *
 	}
 }
 
+/* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. A NaN is kept by its scale. */
+TEMPLATE float round_group_to_bytes(const struct rounding *rounding, int8_t *restrict out, const float *in, size_t n)
+{
+	const bool e2m1 = rounding->kind == ROUNDING_NVFP4;
+	const vec scale = e2m1 ? group_scale(rounding, in, n) : vec_splat(group_amax(in, n) / INT8_MAX);
+	int32_t codes[DOT_MAX_GROUP];
+
+	for (size_t i = 0; i < n; i += LANES) {
+		vec x = vec_load(vec, in + i) / scale;
+
+		if (e2m1)
+			x = 2 * round_to(E2M1, x);
+		x += 0x1.8p23f;
+		memcpy(codes + i, &x, sizeof x);
+	}
+	for (size_t i = 0; i < n; i++)
+		out[i] = (int8_t)codes[i];
+	return e2m1 ? scale[0] / 2 : scale[0];
+}
+
+static void round_to_bytes(const struct packed *weights, float *out, const float *in)
+{
+	const struct rounding *rounding = &weights->input.rounding;
+	const size_t group = weights->dot_group, inputs = weights->inputs;
+	float *scale = out + byte_row_first_scale(inputs);
+
+	for (size_t first = 0; first < inputs; first += group) {
+		const float *from = in + first;
+		float padded[DOT_MAX_GROUP];
+
+		if (inputs - first < group)
+			from = memcpy(memset(padded, 0, sizeof padded), from, (inputs - first) * sizeof *from);
+		*scale++ = group == DOT_MAX_GROUP
+				   ? round_group_to_bytes(rounding, (int8_t *)out + first, from, DOT_MAX_GROUP)
+				   : round_group_to_bytes(rounding, (int8_t *)out + first, from, DOT_MAX_GROUP / 2);
+	}
+}
+
 /* ---- Sums ---- */
 
 static void combine(float *out, const float *const *terms, const float *weights, uint32_t n_terms, uint32_t length)

@@ -16,13 +16,32 @@ typedef VECTOR_OF(float, LANES) vec;
 typedef VECTOR_OF(int32_t, LANES) ivec;
 typedef VECTOR_OF(uint32_t, LANES) uvec;
 typedef VECTOR_OF(int16_t, LANES) hvec;
+typedef VECTOR_OF(int8_t, 4 * LANES) bvec;
 
+/* So that a register holds a byte for each output. */
+#define PANEL_VECTORS 4
+#define PANEL_WIDTH (LANES * PANEL_VECTORS)
+
+/* Stops the compiler from holding in registers, across a loop, what the loop needs only once. */
+#define KEEP_IN_MEMORY() __asm__ volatile("" ::: "memory")
+
+/* Left alone, the compiler reorders a tile's sums until they no longer fit. */
+#if defined(__x86_64__)
+#define KEEP_IN_REGISTER(vector) __asm__ volatile("" : "+v"(vector))
+#elif defined(__aarch64__)
+#define KEEP_IN_REGISTER(vector) __asm__ volatile("" : "+w"(vector))
+#else
+#define KEEP_IN_REGISTER(vector) (void)(vector)
+#endif
+
+#define E2M1_DOUBLED 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 #define SIGN_BIT 0x80000000
 
 /* Each family supplies these. */
 static inline vec vec_fma(vec a, vec b, vec c);
 static inline vec vec_from_f16(hvec halves);
-static inline vec vec_from_e2m1(uvec codes); /* in the low nibbles; the other bits are anything */
+static inline bvec bytes_from_e2m1(bvec codes); /* twice their values */
+static inline ivec vec_load_i8(const void *bytes);
 static inline uvec vec_load_u8(const void *bytes);
 static inline uvec vec_load_u16(const void *halves);
 
@@ -36,6 +55,18 @@ static inline uvec vec_load_u16(const void *halves);
 static inline vec vec_splat(float value)
 {
 	return value - (vec){ 0 }; /* unlike adding zero, this changes no value and so compiles to a bare broadcast */
+}
+
+/* vec_fma() for a microkernel. x86 can write the result over any operand, and given that choice GCC lets the sums
+ * wander through the registers until they spill. */
+static inline vec vec_accumulate(vec sum, vec a, vec b)
+{
+#if defined(__FMA__) || defined(__AVX512F__)
+	__asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+	return sum;
+#else
+	return vec_fma(a, b, sum);
+#endif
 }
 
 static inline vec vec_select(ivec mask, vec yes, vec no)
