@@ -4,47 +4,26 @@
 
 #include "common/log.h"
 #include "daemon/catalog/change.h"
+#include "daemon/catalog/fit.h"
 #include "daemon/profiler/profiler.h"
 #include "daemon/server/server.h"
 
 #define EXIT_USAGE 2 /* for which the service is not restarted */
 
-static int open_backend(const struct config *config, struct backend **ret, struct error *err)
-{
-	const struct backend_options options = {
-		.max_rows = config->max_batch_tokens,
-		.threads = config->threads,
-		.isa = *config->cpu_kernels ? config->cpu_kernels : NULL,
-		.ordinal = config->device.ordinal,
-		.tactic = config->tactic,
-	};
-
-	if (config->device.kind != DEVICE_CPU) {
-		int r = cuda_backend_open(&options, ret, err);
-
-		if (r != -ENODEV || config->device.kind == DEVICE_CUDA)
-			return r;
-		log_info("not using a GPU: %s", err->message);
-	}
-	return cpu_backend_open(&options, ret, err);
-}
-
 static int serve_on(struct config *config, const struct listeners *listeners, struct error *err)
 {
-	struct backend *backend;
+	struct devices devices;
 	struct server server;
 
-	int r = open_backend(config, &backend, err);
+	int r = devices_open(&devices, config, err);
 	if (r < 0)
 		return r;
-	log_info("using %s: %s", backend->device, backend->description);
-
-	r = server_open(&server, config, backend, listeners, err);
+	r = server_open(&server, config, &devices, listeners, err);
 	if (r == 0) {
 		r = server_run(&server, err);
 		server_close(&server);
 	}
-	backend->ops->close(backend);
+	devices_close(&devices);
 	return r;
 }
 
@@ -74,6 +53,7 @@ static int check(const struct config *config, struct error *err)
 	catalog_init(&empty, NULL);
 	load_init(&change.load, NULL);
 	change.load.options = config->loading;
+	change.load.config = config;
 
 	int r = listeners_check(config, err);
 	if (r == 0)
@@ -86,8 +66,10 @@ static int check(const struct config *config, struct error *err)
 	TAILQ_FOREACH (adapter, &change.load.stock.adapters, link)
 		printf("adapter %s of %s: rank %u\n", adapter->held.source.name, adapter->model->held.source.name,
 		       adapter->rank);
+
+	const struct occupancy need = fit_need(&change.load.stock, 0);
 	printf("%s: no problem found; %s %.1f MB of weights\n", *config->file ? config->file : "the options",
-	       config->roster.count ? "about" : "no model, so", (double)change.load.need.weights / 1e6);
+	       config->roster.count ? "about" : "no model, so", (double)(need.weights + need.adapters) / 1e6);
 	stock_clear(&change.load.stock);
 	return 0;
 }

@@ -25,13 +25,15 @@ daemon_core_dep = declare_dependency(
 )
 
 daemon_needs = [
-  checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, json_dep, proto_dep,
+  checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, json_dep, proto_dep, relay_dep,
   dependency('libmicrohttpd'), dependency('libsystemd'), dependency('libuv'),
 ]
 daemon_dep = declare_dependency(
   link_with: static_library('daemon',
     'catalog/catalog.c',
     'catalog/change.c',
+    'catalog/devices.c',
+    'catalog/fit.c',
     'catalog/load.c',
     'catalog/tuning.c',
     'engine/engine.c',

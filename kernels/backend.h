@@ -28,6 +28,7 @@ struct view {
 	uint64_t address; /* of the first row, within a struct memory of this back end */
 	uint64_t stride;  /* between rows, in bytes */
 	float scale;	  /* F8_E4M3, which only x and y may be: a value is its code times this. y saturates */
+	bool on_host;	  /* only for a relay, to which such memory is named by its `host` address */
 };
 
 /* In used_ids, each slot of a row whose token id is outside the layer's vocabulary. */
@@ -67,6 +68,42 @@ struct segment {
 	struct router_health health; /* of the router's logits or the given ones */
 };
 
+enum {
+	TENSOR_X,
+	TENSOR_Y,
+	TENSOR_IDS,
+	TENSOR_WEIGHTS,
+	TENSOR_TOKEN_IDS,
+	TENSOR_LOGITS,
+	N_TENSORS
+};
+
+static inline struct view *segment_view(struct segment *segment, int tensor)
+{
+	return (struct view *[N_TENSORS]){ &segment->x,	      &segment->y,	   &segment->ids,
+					   &segment->weights, &segment->token_ids, &segment->given_logits }[tensor];
+}
+
+/* Of a layer. */
+struct widths {
+	uint32_t hidden, expert_hidden, experts;
+};
+
+static inline uint32_t segment_columns(const struct segment *segment, int tensor, struct widths widths)
+{
+	switch (tensor) {
+	case TENSOR_X:
+	case TENSOR_Y:
+		return segment->op == OP_EXPERTS ? widths.expert_hidden : widths.hidden;
+	case TENSOR_TOKEN_IDS:
+		return 1;
+	case TENSOR_LOGITS:
+		return widths.experts;
+	default:
+		return segment->top_k;
+	}
+}
+
 /* A client's buffer, as this back end addresses it. */
 struct memory {
 	uint64_t address;
@@ -76,7 +113,21 @@ struct memory {
 		MEMORY_CUDA_IPC,
 		MEMORY_CUDA_VMM,
 	} kind;
+	void *host;	 /* of MEMORY_HOST: where this process has it */
 	uint64_t origin; /* the back end's own: what release() needs */
+};
+
+/* Between a client's buffer and rows that lie packed in the host's. */
+struct row_copy {
+	uint64_t address, stride; /* in the buffer */
+	char *host;
+	uint64_t row_bytes;
+	uint32_t rows;
+};
+
+enum direction {
+	FROM_CLIENT,
+	TO_CLIENT,
 };
 
 struct backend_options {
@@ -94,6 +145,8 @@ struct backend {
 	char device[16];		/* "cpu" or "cuda:N" */
 	char description[128];		/* for people: the processor and the kernel family */
 	uint8_t uuid[DEVICE_UUID_SIZE]; /* of a GPU; otherwise zero */
+	uint32_t ordinal;		/* likewise */
+	bool is_relay;
 	uint32_t knee;	  /* about as many rows for one expert as take as long to compute as its weights do to read */
 	bool time_sliced; /* clients most likely use it too, and it runs one process at a time */
 	unsigned tactics; /* a bit for each that use_tactics() takes; 0 if there is no choice */
@@ -160,6 +213,9 @@ struct backend_ops {
 	/* Returns 1 if the event's latest record has completed, 0 if it has not. */
 	int (*event_ready)(struct backend *backend, struct backend_event *event, struct error *err);
 	void (*event_close)(struct backend *backend, struct backend_event *event);
+	/* In place of a run(), and like one returns when it is done. */
+	int (*copy_rows)(struct backend *backend, enum direction direction, const struct row_copy *copies, size_t n,
+			 struct error *err);
 };
 
 /* Scratch memory grows with this, never with rows * experts. A caller who chooses a larger K than the router's gets
@@ -175,3 +231,7 @@ int cpu_backend_open(const struct backend_options *options, struct backend **ret
 
 /* Returns -ENODEV if there is no driver or no such GPU, or if moed was built without CUDA. */
 int cuda_backend_open(const struct backend_options *options, struct backend **ret, struct error *err);
+
+/* Lets `inner` serve clients whose buffers were opened by `home`, a GPU that outlives it. A relay opens no buffers
+ * itself. It takes over `inner`, even if this fails. */
+int relay_open(struct backend *home, struct backend *inner, uint32_t max_rows, struct backend **ret, struct error *err);

@@ -3,5 +3,7 @@ layer_check_dep = declare_dependency(
   dependencies: common_dep,
 )
 
+relay_dep = declare_dependency(link_with: static_library('relay', 'relay.c', dependencies: common_dep))
+
 subdir('cpu')
 subdir('cuda')

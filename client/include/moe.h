@@ -118,7 +118,7 @@ struct moe_layer_info {
 	uint64_t fingerprint;	/* equal for the same checkpoint tensors; see docs/models.md */
 	const char *device;	/* "cpu" or "cuda:N", as the daemon numbers GPUs */
 	const char *format;	/* of the routed experts in the checkpoint, such as "BF16" */
-	const char *gpu_uuid;	/* "GPU-...", as nvidia-smi spells it; NULL on the CPU */
+	const char *gpu_uuid;	/* of the GPU whose buffers it takes, as nvidia-smi spells it; or NULL */
 	uint32_t expert_hidden; /* columns of x and y in MOE_OP_EXPERTS: `hidden`, unless the experts have a latent
 				   space */
 	uint32_t vocabulary;	/* of a hash-routed layer, which needs token_ids; otherwise 0 */

@@ -51,6 +51,20 @@ void stock_clear(struct stock *stock)
 
 /* ---- Coming and going ---- */
 
+void stock_tally(const struct stock *stock, struct occupancy sums[MAX_DEVICES])
+{
+	const struct adapter *adapter;
+	const struct model *model;
+
+	TAILQ_FOREACH (model, &stock->models, link)
+		for (size_t i = 0; i < model->n_layers; i++)
+			sums[model->layers[i].device].weights += model->layers[i].weights->bytes;
+	TAILQ_FOREACH (adapter, &stock->adapters, link)
+		for (size_t i = 0; i < adapter->model->n_layers; i++)
+			sums[adapter->model->layers[i].device].adapters +=
+				adapter->parts[i] ? adapter->parts[i]->bytes : 0;
+}
+
 void catalog_init(struct catalog *catalog, void (*on_waste)(struct catalog *catalog))
 {
 	*catalog = (struct catalog){ .on_waste = on_waste };

@@ -3,12 +3,11 @@
  * Only the event loop changes the lists of a catalog, and never while a load runs, so that may read them. */
 #pragma once
 
+#include "daemon/catalog/devices.h"
 #include "daemon/checkpoint/model_config.h"
-#include "daemon/config/config.h"
 #include "daemon/sched/sched.h"
 #include "daemon/telemetry/layer_meter.h"
 #include "daemon/telemetry/outcome.h"
-#include "kernels/backend.h"
 
 #define CATALOG_MAX_MODELS 64
 #define CATALOG_MAX_ADAPTERS 1024
@@ -20,9 +19,11 @@ struct layer {
 	bool rounds_activations;
 	uint64_t fingerprint;
 
+	size_t device; /* an index into struct devices */
+	bool may_move; /* from home to the CPU, before it is loaded */
 	struct backend *backend;
 	struct backend_layer *weights;
-	uint64_t kind;		      /* as in struct backend_need */
+	struct backend_need need;
 	struct tactic_choice tactics; /* if the back end has a choice. Only loads and tunings touch it */
 	struct sched_queue queue;
 	struct layer_meter meter;
@@ -46,7 +47,8 @@ struct adapter {
 	struct holding held;
 	TAILQ_ENTRY(adapter) link;
 	struct model *model;
-	uint32_t rank; /* the largest */
+	uint32_t rank;		 /* the largest */
+	uint64_t layer_estimate; /* of the bytes in each part */
 	uint64_t fingerprint;
 
 	/* A module of the MoE block that it updates and back ends do not, such as the router; empty if there is none.
@@ -82,6 +84,9 @@ void stock_init(struct stock *stock);
 
 /* Frees them all, which may block in a back end. */
 void stock_clear(struct stock *stock);
+
+/* Adds the bytes that its weights hold to each device's. */
+void stock_tally(const struct stock *stock, struct occupancy sums[MAX_DEVICES]);
 
 struct catalog {
 	struct models models;

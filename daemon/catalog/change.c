@@ -25,7 +25,7 @@ static int plan_model(struct change *change, const struct catalog *catalog, cons
 	    is_current(change, &old->held, source))
 		return 0;
 
-	int r = load_add_model(&change->load, source, err);
+	int r = load_add_model(&change->load, source, old, err);
 	if (r < 0 || !old)
 		return r;
 	TAILQ_FOREACH (adapter, &old->adapters, link) {
@@ -95,7 +95,7 @@ int change_prepare(struct change *change, const struct catalog *catalog, struct 
 	roster_foreach (entry, change->wanted)
 		if (r == 0 && entry->is_adapter)
 			r = plan_adapter(change, catalog, entry, err);
-	if (r == 0 && change->load.backend)
+	if (r == 0 && change->load.devices)
 		r = load_fill(&change->load, err);
 	load_close(&change->load);
 	if (r < 0)

@@ -5,12 +5,12 @@
 
 #include "common/log.h"
 #include "common/util.h"
+#include "daemon/catalog/fit.h"
 #include "daemon/catalog/tuning.h"
 #include "daemon/checkpoint/adapter.h"
 #include "daemon/checkpoint/stamp.h"
 
 #define LOG_INTERVAL_NS NS_PER_S
-#define MIB (1024.0 * 1024.0)
 
 /* A model or an adapter of the stock, and its files. */
 struct opened {
@@ -21,9 +21,9 @@ struct opened {
 	struct checkpoint_adapter *updates;
 };
 
-void load_init(struct load *load, struct backend *backend)
+void load_init(struct load *load, const struct devices *devices)
 {
-	*load = (struct load){ .backend = backend };
+	*load = (struct load){ .devices = devices };
 	stock_init(&load->stock);
 	TAILQ_INIT(&load->opened);
 }
@@ -75,48 +75,64 @@ static int blame(const char *model, const char *adapter, int result, struct erro
 
 /* ---- Models ---- */
 
-static bool in_range(const struct layer_range *range, uint32_t number)
-{
-	return range->first <= number && number <= range->last;
-}
-
-static bool is_selected(const struct layer_ranges *ranges, uint32_t number)
-{
-	for (size_t i = 0; i < ranges->count; i++)
-		if (in_range(&ranges->items[i], number))
-			return true;
-	return ranges->count == 0;
-}
-
 /* A range may span dense layers, but one that selects nothing is a mistake. */
-static int check_ranges(const struct layer_ranges *ranges, const uint32_t *numbers, size_t n, struct error *err)
+static int check_ranges(const char *flag, const struct layer_ranges *ranges, const struct layer_list *list,
+			struct error *err)
 {
+	const uint32_t *numbers = list->moe;
+	const size_t n = list->n_moe;
+
 	for (const struct layer_range *range = ranges->items; range < ranges->items + ranges->count; range++) {
 		size_t i = 0;
 
-		while (i < n && !in_range(range, numbers[i]))
+		while (i < n && numbers[i] < range->first)
 			i++;
-		if (i == n)
+		if (i == n || numbers[i] > range->last)
 			return error_set(err, -ENOENT,
-					 "--layers: no MoE layer is within %u-%u; the model has %zu, from %u to %u",
+					 "%s: no MoE layer is within %u-%u; the model has %zu, from %u to %u", flag,
 					 range->first, range->last, n, numbers[0], numbers[n - 1]);
 	}
 	return 0;
 }
 
-static int select_layers(const struct load *load, struct model *model, struct error *err)
+static void put_on(const struct load *load, struct layer *layer, struct device_choice name)
 {
+	layer->device = load->devices ? devices_find(load->devices, name) : 0;
+	layer->backend = load->devices ? load->devices->items[layer->device].backend : NULL;
+	layer->may_move = name.kind == DEVICE_AUTO;
+}
+
+/* The old weights still fill the GPU. Moving the new ones for that would slow the model for good, so it is refused. */
+static bool was_at_home(const struct model *old, uint32_t number)
+{
+	for (size_t i = 0; old && i < old->n_layers; i++)
+		if (old->layers[i].number == number)
+			return old->layers[i].device == 0;
+	return false;
+}
+
+static int select_layers(const struct load *load, struct model *model, const struct model *old, struct error *err)
+{
+	const struct layer_ranges *wanted = &load->options.layers;
 	const struct layer_list *list = &model->config.layers;
 
-	int r = check_ranges(&load->options.layers, list->moe, list->n_moe, err);
+	int r = check_ranges("--layers", wanted, list, err);
+	if (r == 0)
+		r = check_ranges("--place", &load->config->place.layers, list, err);
 	if (r < 0)
 		return r;
 	model->layers = calloc(list->n_moe, sizeof *model->layers);
 	if (!model->layers)
 		return error_no_memory(err);
-	for (size_t i = 0; i < list->n_moe; i++)
-		if (is_selected(&load->options.layers, list->moe[i]))
-			model->layers[model->n_layers++] = (struct layer){ list->moe[i], .backend = load->backend };
+	for (size_t i = 0; i < list->n_moe; i++) {
+		if (wanted->count && layer_ranges_find(wanted, list->moe[i]) == wanted->count)
+			continue;
+
+		struct layer *layer = &model->layers[model->n_layers++];
+		layer->number = list->moe[i];
+		put_on(load, layer, config_device_of(load->config, layer->number));
+		layer->may_move &= !was_at_home(old, layer->number);
+	}
 	return 0;
 }
 
@@ -142,16 +158,11 @@ static int with_layer(struct load *load, const struct opened *opened, struct lay
 static int measure_layer(struct load *load, struct layer *layer, const struct checkpoint_layer *source,
 			 struct error *err)
 {
-	struct backend_need need = { source->resident_bytes };
-
-	int r = load->backend ? load->backend->ops->measure(load->backend, &source->desc, &need, err) : 0;
-	layer->kind = need.kind;
-	load->need.weights += need.weights;
-	load->need.scratch = MAX(load->need.scratch, need.scratch);
-	return r;
+	layer->need = (struct backend_need){ source->resident_bytes };
+	return layer->backend ? layer->backend->ops->measure(layer->backend, &source->desc, &layer->need, err) : 0;
 }
 
-static int open_model(struct load *load, const struct source *source, struct error *err)
+static int open_model(struct load *load, const struct source *source, const struct model *old, struct error *err)
 {
 	struct opened *opened = new_opened(load);
 	struct model *model = opened ? opened->model = calloc(1, sizeof *model) : NULL;
@@ -167,7 +178,7 @@ static int open_model(struct load *load, const struct source *source, struct err
 	if (r < 0)
 		return r;
 	model->config = *checkpoint_config(opened->checkpoint);
-	r = select_layers(load, model, err);
+	r = select_layers(load, model, old, err);
 	for (size_t i = 0; r == 0 && i < model->n_layers; i++) {
 		r = load_report(load, err, "Checking %s: layer %zu of %zu", source->name, i + 1, model->n_layers);
 		if (r == 0)
@@ -176,9 +187,9 @@ static int open_model(struct load *load, const struct source *source, struct err
 	return r;
 }
 
-int load_add_model(struct load *load, const struct source *source, struct error *err)
+int load_add_model(struct load *load, const struct source *source, const struct model *old, struct error *err)
 {
-	return blame(source->name, NULL, open_model(load, source, err), err);
+	return blame(source->name, NULL, open_model(load, source, old, err), err);
 }
 
 static int fill_layer(struct load *load, struct layer *layer, const struct checkpoint_layer *source, struct error *err)
@@ -215,6 +226,7 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 
 	log_info("%s: loading %zu of %u MoE layers (%s)", name, model->n_layers, model->config.layers.n_moe,
 		 model->config.model_type);
+	fit_log_split(model, load->devices);
 	for (size_t i = 0; i < model->n_layers; i++) {
 		int r = load_report(load, err, "Loading %s: layer %zu of %zu", name, i + 1, model->n_layers);
 		if (r == 0)
@@ -259,7 +271,7 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 	adapter->rank = opened->updates->rank;
 	adapter->fingerprint = opened->updates->fingerprint;
 	snprintf(adapter->unapplied, sizeof adapter->unapplied, "%s", opened->updates->unapplied);
-	load->need.weights += opened->updates->bytes / model->config.layers.n_moe * model->n_layers; /* an estimate */
+	adapter->layer_estimate = opened->updates->bytes / model->config.layers.n_moe;
 	return 0;
 }
 
@@ -307,30 +319,34 @@ static int fill_adapter(struct load *load, const struct opened *opened, struct e
 
 /* ---- Both ---- */
 
-/* A larger scratch is allocated whole, before the old one goes. */
-static int check_fit(const struct load *load, struct error *err)
+static int move_to_cpu(struct load *load, const struct model *model, struct layer *layer, struct error *err)
 {
-	struct backend *backend = load->backend;
-	uint64_t scratch = load->need.scratch > backend->scratch_bytes ? load->need.scratch : 0, room;
-	struct name_list names = { "" };
-	const struct opened *opened;
+	const struct opened *opened = TAILQ_FIRST(&load->opened);
 
-	int r = backend->ops->free_memory(backend, &room, err);
-	if (r < 0 || load->need.weights + scratch <= room)
-		return r;
-	TAILQ_FOREACH (opened, &load->opened, link)
-		name_list_add(&names, (opened->adapter ? &opened->adapter->held : &opened->model->held)->source.name);
-	return error_set(
-		err, -ENOMEM,
-		"%.200s will not fit on %s: it needs %.1f MiB for weights and %.1f MiB for scratch memory, and "
-		"%.1f MiB are free; unload a model first, or lower --layers or --max-batch-tokens",
-		names.text, backend->device, (double)load->need.weights / MIB, (double)scratch / MIB,
-		(double)room / MIB);
+	while (opened->model != model || opened->adapter)
+		opened = TAILQ_NEXT(opened, link);
+	put_on(load, layer, (struct device_choice){ DEVICE_CPU });
+
+	int r = load_report(load, err, "Placing %s: layer %u", model->held.source.name, layer->number);
+	return blame(model->held.source.name, NULL, r < 0 ? r : with_layer(load, opened, layer, measure_layer, err),
+		     err);
+}
+
+static int make_fit(struct load *load, struct error *err)
+{
+	struct model *model;
+	struct layer *layer;
+	int r;
+
+	while ((r = fit_find_excess(&load->stock, load->devices, &model, &layer, err)) == 0 && layer)
+		if ((r = move_to_cpu(load, model, layer, err)) < 0)
+			break;
+	return r < 0 ? r : fit_check(&load->stock, load->devices, err);
 }
 
 int load_fill(struct load *load, struct error *err)
 {
-	int r = TAILQ_EMPTY(&load->opened) ? 0 : check_fit(load, err);
+	int r = make_fit(load, err);
 	struct model *model;
 
 	/* First, while the memory is free. */

@@ -1,4 +1,4 @@
-/* Reads checkpoints into a back end, in two steps: nothing large is allocated until all of them are known to be sound
+/* Reads checkpoints into back ends, in two steps: nothing large is allocated until all of them are known to be sound
  * and to fit. It may run beside the event loop. */
 #pragma once
 
@@ -8,7 +8,7 @@
 #include "daemon/checkpoint/checkpoint.h"
 
 struct load {
-	struct backend *backend; /* NULL if the files are only to be checked */
+	const struct devices *devices; /* NULL if the files are only to be checked */
 	struct load_options options;
 	const struct config *config;	      /* for the options that only a restart changes */
 	bool may_profile;		      /* never unasked beside clients, whose batches it would slow */
@@ -17,11 +17,10 @@ struct load {
 
 	struct stock stock; /* what has been added, with its weights after load_fill() */
 	TAILQ_HEAD(, opened) opened;
-	struct backend_need need;
 };
 
 /* Set the fields before `cancelled` next. */
-void load_init(struct load *load, struct backend *backend);
+void load_init(struct load *load, const struct devices *devices);
 
 /* Also the place where a load can be stopped. */
 __attribute__((format(printf, 3, 4))) int load_report(struct load *load, struct error *err, const char *format, ...);
@@ -31,8 +30,8 @@ static inline enum layer_mode layer_mode_of(const struct load_options *options)
 	return options->activations == ACTIVATIONS_EXACT ? LAYER_EXACT : LAYER_QUANTIZED_ACTIVATIONS;
 }
 
-/* These read and check the headers. */
-int load_add_model(struct load *load, const struct source *source, struct error *err);
+/* These read and check the headers. `old` is the model that this one is to replace, or NULL. */
+int load_add_model(struct load *load, const struct source *source, const struct model *old, struct error *err);
 int load_add_adapter(struct load *load, struct model *model, const struct source *source, struct error *err);
 
 int load_fill(struct load *load, struct error *err);

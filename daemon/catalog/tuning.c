@@ -21,7 +21,8 @@ static void subject_init(struct subject *subject, struct load *load, const struc
 	*subject = (struct subject){
 		.load = load,
 		.model = model,
-		.job.order = { config->device.ordinal, config->max_batch_tokens, layer->kind, layer->backend->tactics },
+		.job.order = { layer->backend->ordinal, config->max_batch_tokens, layer->need.kind,
+			       layer->backend->tactics },
 		.job.layer = layer->number,
 		.job.mode = layer_mode_of(&model->options),
 		.key = { config->cache_dir, layer->backend, &subject->job.order },
@@ -29,13 +30,18 @@ static void subject_init(struct subject *subject, struct load *load, const struc
 	snprintf(subject->job.folder, sizeof subject->job.folder, "%s", model->held.source.folder);
 }
 
-static const struct layer *first_of_kind(const struct model *model, uint64_t kind)
+static bool are_alike(const struct layer *a, const struct layer *b)
 {
-	const struct layer *layer = model->layers;
+	return a->device == b->device && a->need.kind == b->need.kind;
+}
 
-	while (layer->kind != kind)
-		layer++;
-	return layer;
+static const struct layer *first_of_kind(const struct model *model, const struct layer *layer)
+{
+	const struct layer *first = model->layers;
+
+	while (!are_alike(first, layer))
+		first++;
+	return first;
 }
 
 static int tick(void *context, const char *step, struct error *err)
@@ -106,7 +112,7 @@ static int choose_for_kind(struct load *load, const struct model *model, struct 
 int tuning_choose(struct load *load, struct model *model, struct error *err)
 {
 	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
-		const struct layer *first = first_of_kind(model, layer->kind);
+		const struct layer *first = first_of_kind(model, layer);
 
 		int r = layer == first && layer->backend->tactics ? choose_for_kind(load, model, layer, err) : 0;
 		if (r < 0)
@@ -131,7 +137,7 @@ int tuning_apply(struct layer *layer, struct error *err)
 int tuning_try(struct load *load, struct model *model, struct findings *findings, struct error *err)
 {
 	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
-		if (!layer->backend->tactics || layer != first_of_kind(model, layer->kind))
+		if (!layer->backend->tactics || layer != first_of_kind(model, layer))
 			continue;
 
 		struct finding *items = reallocarray(findings->items, findings->count + 1, sizeof *items);
@@ -155,7 +161,7 @@ static int adopt(const struct finding *finding, struct error *err)
 	struct model *model = finding->model;
 
 	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
-		if (layer->kind != finding->layer->kind)
+		if (!are_alike(layer, finding->layer))
 			continue;
 
 		const struct tactic_choice choice = tactics_choose(finding->trials, layer->tactics.of_range[0]);

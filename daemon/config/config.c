@@ -88,6 +88,23 @@ void config_free(struct config *config)
 	roster_free(&config->roster);
 }
 
+uint32_t layer_ranges_find(const struct layer_ranges *ranges, uint32_t layer)
+{
+	uint32_t i = 0;
+
+	while (i < ranges->count && (layer < ranges->items[i].first || layer > ranges->items[i].last))
+		i++;
+	return i;
+}
+
+struct device_choice config_device_of(const struct config *config, uint32_t layer)
+{
+	const struct placement *place = &config->place;
+	const uint32_t range = layer_ranges_find(&place->layers, layer);
+
+	return range < place->layers.count ? place->of_range[range] : place->has_rest ? place->rest : config->device;
+}
+
 const char *config_socket(const struct config *config)
 {
 	return client_socket_path(*config->socket ? config->socket : NULL);

@@ -9,20 +9,47 @@
 #define CONFIG_DEFAULT_FILE "/etc/moed/moed.conf"
 #define CONFIG_MAX_LAYER_RANGES 256
 
+struct layer_ranges {
+	uint32_t count;
+	struct layer_range {
+		uint32_t first, last;
+	} items[CONFIG_MAX_LAYER_RANGES];
+};
+
+/* Gives the index of the first range that has the layer, or their count. */
+uint32_t layer_ranges_find(const struct layer_ranges *ranges, uint32_t layer);
+
 /* How a checkpoint is loaded. Unused bytes are zero, so that memcmp() compares two. */
 struct load_options {
-	struct layer_ranges {
-		uint32_t count; /* 0 selects every layer */
-		struct layer_range {
-			uint32_t first, last;
-		} items[CONFIG_MAX_LAYER_RANGES];
-	} layers;
+	struct layer_ranges layers; /* none selects every layer */
 	uint32_t activations;
 };
 
 enum {
 	ACTIVATIONS_EXACT,
 	ACTIVATIONS_QUANTIZED
+};
+
+struct device_choice {
+	enum {
+		DEVICE_AUTO,
+		DEVICE_CPU,
+		DEVICE_CUDA
+	} kind;
+	uint32_t ordinal;
+};
+
+struct placement {
+	struct layer_ranges layers; /* that do not overlap */
+	struct device_choice of_range[CONFIG_MAX_LAYER_RANGES];
+	bool has_rest;
+	struct device_choice rest;
+};
+
+/* Of a GPU's memory. At most one is not 0. */
+struct share {
+	uint64_t bytes;
+	double percent;
 };
 
 struct config {
@@ -38,14 +65,9 @@ struct config {
 		char host[256];
 		char port[8];
 	} metrics;
-	struct device_choice {
-		enum {
-			DEVICE_AUTO,
-			DEVICE_CPU,
-			DEVICE_CUDA
-		} kind;
-		uint32_t ordinal;
-	} device;
+	struct device_choice device;
+	struct placement place;
+	struct share gpu_memory;
 	uint32_t threads;
 	char cpu_kernels[32], tactic[32];
 	char cache_dir[PATH_MAX];
@@ -67,6 +89,8 @@ const char *config_next_fixed_change(const struct config *running, const struct 
 
 /* Takes over the other options. */
 void config_adopt(struct config *running, struct config *wanted);
+
+struct device_choice config_device_of(const struct config *config, uint32_t layer);
 
 /* Where clients connect, unless systemd passes the socket in. */
 const char *config_socket(const struct config *config);

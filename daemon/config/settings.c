@@ -114,23 +114,46 @@ static int parse_real(const struct assignment *to, const char *text, struct erro
 	return 0;
 }
 
+static bool scan_word(const char **text, const char *word)
+{
+	const bool found = strncasecmp(*text, word, strlen(word)) == 0;
+
+	*text += found ? strlen(word) : 0;
+	return found;
+}
+
+static bool scan_device(const char **text, struct device_choice *ret)
+{
+	ret->kind = scan_word(text, "auto") ? DEVICE_AUTO : scan_word(text, "cpu") ? DEVICE_CPU : DEVICE_CUDA;
+	if (ret->kind != DEVICE_CUDA)
+		return true;
+	return scan_word(text, "cuda") && (!scan_word(text, ":") || scan_number(text, &ret->ordinal));
+}
+
 static int parse_device(const struct assignment *to, const char *text, struct error *err)
 {
-	static const char *const kinds[] = {
-		[DEVICE_AUTO] = "auto", [DEVICE_CPU] = "cpu", [DEVICE_CUDA] = "cuda", NULL
-	};
-	struct device_choice *device = to->field;
-	int kind = find_word(kinds, text);
+	if (!scan_device(&text, to->field) || *text)
+		return error_set(err, -EINVAL, "expected auto, cpu, cuda or cuda:N");
+	return 0;
+}
 
-	device->kind = kind < 0 ? DEVICE_CUDA : kind;
-	if (kind >= 0)
-		return 0;
-	if (strncasecmp(text, "cuda:", strlen("cuda:")) == 0) {
-		text += strlen("cuda:");
-		if (scan_number(&text, &device->ordinal) && !*text)
-			return 0;
-	}
-	return error_set(err, -EINVAL, "expected auto, cpu, cuda or cuda:N");
+/* A bare number would leave people guessing at the unit. */
+static int parse_share(const struct assignment *to, const char *text, struct error *err)
+{
+	static const char *const units[] = { "M", "MiB", "MB", "G", "GiB", "GB", "%", NULL };
+	static const double bytes[] = { 0x1p20, 0x1p20, 1e6, 0x1p30, 0x1p30, 1e9, 0 };
+	struct share *share = to->field;
+	char *end;
+	const double amount = strtod(text, &end);
+	const int unit = find_word(units, end + strspn(end, " "));
+
+	if (unit >= 0 && bytes[unit] == 0 && amount > 0 && amount <= 100)
+		share->percent = amount;
+	else if (unit >= 0 && amount * bytes[unit] >= 1 && amount * bytes[unit] < 0x1p60)
+		share->bytes = (uint64_t)(amount * bytes[unit]);
+	else
+		return error_set(err, -EINVAL, "expected a size such as 20G or 512M, or a share of up to 100%%");
+	return 0;
 }
 
 static int parse_endpoint(const struct assignment *to, const char *text, struct error *err)
@@ -177,6 +200,43 @@ static int parse_layers(const struct assignment *to, const char *text, struct er
 			return error_set(err, -EINVAL, "expected layer numbers and ascending ranges, such as 0-3,7");
 	} while (*text++);
 	return 0;
+}
+
+static int refuse_overlap(const struct layer_ranges *ranges, struct error *err)
+{
+	for (const struct layer_range *a = ranges->items; a < ranges->items + ranges->count; a++)
+		for (const struct layer_range *b = ranges->items; b < a; b++)
+			if (a->first <= b->last && b->first <= a->last)
+				return error_set(err, -EINVAL, "layer %u is placed twice", MAX(a->first, b->first));
+	return 0;
+}
+
+/* A device is for all the ranges since the one before it. */
+static int parse_place(const struct assignment *to, const char *text, struct error *err)
+{
+	struct placement *place = to->field;
+	struct layer_ranges *ranges = &place->layers;
+	uint32_t placed = 0;
+	bool good;
+
+	do {
+		if (ranges->count == CONFIG_MAX_LAYER_RANGES)
+			return error_set(err, -E2BIG, "more than %d ranges", CONFIG_MAX_LAYER_RANGES);
+		text += strspn(text, " ");
+		if (!place->has_rest && placed == ranges->count && scan_word(&text, "rest=")) {
+			good = place->has_rest = scan_device(&text, &place->rest);
+			continue;
+		}
+		good = scan_range(&text, &ranges->items[ranges->count++]);
+		if (good && scan_word(&text, "=")) {
+			good = scan_device(&text, &place->of_range[placed]);
+			while (++placed < ranges->count)
+				place->of_range[placed] = place->of_range[placed - 1];
+		}
+	} while (good && scan_word(&text, ","));
+	if (!good || *text || placed < ranges->count)
+		return error_set(err, -EINVAL, "expected layers and their devices, such as 0-5,9=cuda:0,rest=cpu");
+	return refuse_overlap(ranges, err);
 }
 
 static int add_source(const struct assignment *to, const char *text, const char *adapter_of, struct error *err)
@@ -234,9 +294,14 @@ const struct setting settings[] = {
 	{ "load-balance-alpha", "X", "0.01", "the factor of the reported load-balance loss", SETTING_LIVE, parse_real,
 	  FIELD(load_balance_alpha) },
 
-	{ "device", "DEVICE", "auto", "auto, cpu, cuda or cuda:N; only auto falls back to the CPU", SETTING_FIXED,
-	  parse_device, FIELD(device) },
-	{ "threads", "N", "0", "CPU threads; 0 is one per core", SETTING_FIXED, parse_number, FIELD(threads), 0, 1024 },
+	{ "device", "DEVICE", "auto", "auto, cpu, cuda or cuda:N; auto fills a GPU and gives the CPU the rest",
+	  SETTING_FIXED, parse_device, FIELD(device) },
+	{ "place", "LIST", NULL, "other devices for some layers, such as 0-5=cuda:0,rest=cpu", SETTING_FIXED,
+	  parse_place, FIELD(place) },
+	{ "gpu-memory", "SIZE", NULL, "the most to take of each GPU: such as 20G, or 50% of what is free at the start",
+	  SETTING_FIXED, parse_share, FIELD(gpu_memory) },
+	{ "threads", "N", "0", "CPU threads; 0 is one per usable core", SETTING_FIXED, parse_number, FIELD(threads), 0,
+	  1024 },
 	{ "cpu-kernels", "NAME", NULL, "avx512, avx2, neon or portable, in place of the best that runs here",
 	  SETTING_FIXED, parse_word_as_text, FIELD(cpu_kernels), WORDS("avx512", "avx2", "neon", "portable") },
 	{ "tactic", "NAME", "auto", "GPU kernels: auto, all, or one of mma-sync, mma-pdl, wgmma and fused",

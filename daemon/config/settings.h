@@ -3,7 +3,7 @@
 
 #include "daemon/config/config.h"
 
-#define N_SETTINGS 28
+#define N_SETTINGS 30
 
 struct assignment;
 

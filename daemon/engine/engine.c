@@ -8,7 +8,6 @@
 #include "common/util.h"
 
 struct engine {
-	struct backend *backend;
 	void (*done)(void *context);
 	void *context;
 
@@ -27,8 +26,9 @@ static const int32_t *find_bad_id(const struct segment *segment, uint32_t n_expe
 	return NULL;
 }
 
-static void run_batch(struct backend *backend, struct batch *batch)
+static void run_batch(struct batch *batch)
 {
+	struct backend *backend = batch->backend;
 	uint64_t start = now_ns();
 
 	batch->error.code =
@@ -63,19 +63,18 @@ static void *work(void *argument)
 			continue; /* a signal handler ran */
 		if (!engine->batch)
 			return NULL;
-		run_batch(engine->backend, engine->batch);
+		run_batch(engine->batch);
 		sem_post(&engine->finished);
 		engine->done(engine->context);
 	}
 }
 
-int engine_create(struct backend *backend, void (*done)(void *context), void *context, struct engine **ret,
-		  struct error *err)
+int engine_create(void (*done)(void *context), void *context, struct engine **ret, struct error *err)
 {
 	struct engine *engine = malloc(sizeof *engine);
 	if (!engine)
 		return error_no_memory(err);
-	*engine = (struct engine){ .backend = backend, .done = done, .context = context };
+	*engine = (struct engine){ .done = done, .context = context };
 	sem_init(&engine->started, 0, 0);
 	sem_init(&engine->finished, 0, 0);
 

@@ -1,10 +1,11 @@
-/* A device's worker thread. It runs one batch at a time through the back end. */
+/* The worker thread. It runs one batch at a time, through its layer's back end. */
 #pragma once
 
 #include "daemon/telemetry/routing.h"
 #include "kernels/backend.h"
 
 struct batch {
+	struct backend *backend;
 	const struct backend_layer *weights;
 	uint32_t n_experts;
 	size_t n_segments;
@@ -20,8 +21,7 @@ struct batch {
 struct engine;
 
 /* `done` is called on the engine's thread after each batch. */
-int engine_create(struct backend *backend, void (*done)(void *context), void *context, struct engine **ret,
-		  struct error *err);
+int engine_create(void (*done)(void *context), void *context, struct engine **ret, struct error *err);
 
 /* The engine is idle. */
 void engine_destroy(struct engine *engine);

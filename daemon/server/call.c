@@ -51,21 +51,6 @@ static enum use use_of(const struct request *request, int which)
 	return op == OP_EXPERTS ? role->in_experts : op == OP_LAYER ? role->in_layer : role->in_route;
 }
 
-static uint32_t columns_of(const struct request *request, int which)
-{
-	switch (which) {
-	case TENSOR_X:
-	case TENSOR_Y:
-		return request->whole.op == OP_EXPERTS ? request->layer->expert_hidden : request->layer->hidden;
-	case TENSOR_TOKEN_IDS:
-		return 1;
-	case TENSOR_LOGITS:
-		return request->layer->experts;
-	default:
-		return request->whole.top_k;
-	}
-}
-
 static int resolve_shape(struct request *request, const Moe__Submit *submit, struct error *err)
 {
 	uint64_t top_k = submit->top_k ? submit->top_k : request->layer->top_k;
@@ -85,13 +70,17 @@ static int resolve_shape(struct request *request, const Moe__Submit *submit, str
 	return 0;
 }
 
-static int locate(const Moe__Tensor *tensor, const struct memory *memory, uint32_t rows, uint32_t cols,
+static int locate(const struct request *request, int which, const Moe__Tensor *tensor, const struct memory *memory,
 		  struct view *ret, struct error *err)
 {
+	const struct layer *layer = request->layer;
+	const struct widths widths = { layer->hidden, layer->expert_hidden, layer->experts };
+	const uint32_t rows = request->whole.rows, cols = segment_columns(&request->whole, which, widths);
+	const bool on_host = layer->backend->is_relay && memory->kind == MEMORY_HOST;
 	enum dtype dtype = (enum dtype)tensor->dtype;
 	uint64_t element = dtype_size(dtype), row_bytes = cols * element;
 	uint64_t stride = rows > 1 && tensor->row_stride ? tensor->row_stride : cols;
-	uint64_t address = memory->address + tensor->offset;
+	uint64_t address = (on_host ? (uintptr_t)memory->host : memory->address) + tensor->offset;
 
 	if (stride < cols)
 		return error_set(err, -EINVAL, "a row stride of %" PRIu64 " is less than its %u columns", stride, cols);
@@ -107,7 +96,7 @@ static int locate(const Moe__Tensor *tensor, const struct memory *memory, uint32
 		return error_set(err, -EINVAL, "offset %" PRIu64 " is not aligned for %s", tensor->offset,
 				 dtype_name(dtype));
 
-	*ret = (struct view){ .dtype = dtype, .address = address, .stride = stride * element, .scale = tensor->scale };
+	*ret = (struct view){ dtype, address, stride * element, tensor->scale, on_host };
 	return 0;
 }
 
@@ -147,7 +136,7 @@ static int resolve_tensor(struct request *request, int which, const Moe__Tensor 
 	const struct resource *buffer = request->buffers[which] = resource_get(request->connection, tensor->buffer);
 	if (!buffer || buffer->event)
 		return error_set(err, -ENOENT, "this connection has no buffer %" PRIu64, tensor->buffer);
-	return whole->rows ? locate(tensor, &buffer->memory, whole->rows, columns_of(request, which), ret, err) : 0;
+	return whole->rows ? locate(request, which, tensor, &buffer->memory, ret, err) : 0;
 }
 
 static int resolve_tensors(struct request *request, const Moe__Submit *submit, struct error *err)

@@ -35,6 +35,7 @@ static void fill_batch(struct dispatcher *dispatcher)
 	const struct backend_adapter **adapters = dispatcher->row_adapters;
 	struct batch *batch = &dispatcher->batch;
 
+	batch->backend = layer_of(plan)->backend;
 	batch->weights = layer_of(plan)->weights;
 	batch->n_experts = layer_of(plan)->experts;
 	batch->n_segments = plan->n_parts;
@@ -197,7 +198,11 @@ void dispatcher_add(struct dispatcher *dispatcher, struct request *request)
 
 void dispatcher_add_model(struct dispatcher *dispatcher, struct model *model)
 {
-	sched_add_model(&dispatcher->sched, &model->lane, model->layers[0].backend->time_sliced);
+	bool time_sliced = true;
+
+	for (size_t i = 0; i < model->n_layers; i++)
+		time_sliced &= model->layers[i].backend->time_sliced;
+	sched_add_model(&dispatcher->sched, &model->lane, time_sliced);
 	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 		double slot_flop = 2.0 * (double)layer->meter.footprint.routed.weights / layer->experts;
 		struct cost_shape shape = { layer->experts, layer->top_k, layer->backend->knee, slot_flop };
@@ -224,7 +229,7 @@ int dispatcher_init(struct dispatcher *dispatcher, struct server *server, struct
 	r = timer_init(&dispatcher->expiry, &server->loop, expire_overdue, err);
 	if (r == 0)
 		r = timer_init(&dispatcher->hold, &server->loop, on_hold_over, err);
-	return r < 0 ? r : engine_create(server->backend, signal_done, &dispatcher->done, &dispatcher->engine, err);
+	return r < 0 ? r : engine_create(signal_done, &dispatcher->done, &dispatcher->engine, err);
 }
 
 void dispatcher_destroy(struct dispatcher *dispatcher)

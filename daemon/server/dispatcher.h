@@ -1,4 +1,5 @@
-/* Feeds one device: asks the scheduler for a batch whenever the engine is idle, and answers its requests afterwards. */
+/* Feeds the devices: asks the scheduler for a batch whenever the engine is idle, and answers its requests afterwards.
+ */
 #pragma once
 
 #include <uv.h>

@@ -6,13 +6,13 @@
 #include "daemon/catalog/tuning.h"
 #include "daemon/server/service.h"
 
-struct order *order_new(enum order_kind kind, struct backend *backend)
+struct order *order_new(enum order_kind kind, const struct devices *devices)
 {
 	struct order *order = calloc(1, sizeof *order);
 
 	if (order) {
 		order->kind = kind;
-		load_init(&order->change.load, backend);
+		load_init(&order->change.load, devices);
 	}
 	return order;
 }
@@ -65,9 +65,10 @@ static int read_command(struct order *order, const Moe__Command *command, struct
 	}
 }
 
-int order_from_command(const Moe__Command *command, struct backend *backend, struct order **ret, struct error *err)
+int order_from_command(const Moe__Command *command, const struct devices *devices, struct order **ret,
+		       struct error *err)
 {
-	struct order *order = order_new(ORDER_RELOAD, backend);
+	struct order *order = order_new(ORDER_RELOAD, devices);
 
 	if (!order)
 		return error_no_memory(err);
@@ -159,11 +160,15 @@ static char *summarize(const struct order *order, const struct config *running, 
 
 static int tune(struct order *order, const struct config *config, const struct catalog *catalog, struct error *err)
 {
-	const struct backend *backend = order->change.load.backend;
+	const struct devices *devices = order->change.load.devices;
+	const struct backend *backend = devices->items->backend;
+	unsigned tactics = 0;
 	struct findings findings = { 0 };
 	struct model *named = NULL, *model;
 
-	if (!backend->tactics)
+	for (size_t i = 0; i < devices->count; i++)
+		tactics |= devices->items[i].backend->tactics;
+	if (!tactics)
 		return error_set(err, -ENOTSUP, "there are no tactics to choose from on %s: %s", backend->device,
 				 backend->description);
 

@@ -29,10 +29,11 @@ struct order {
 
 TAILQ_HEAD(orders, order);
 
-struct order *order_new(enum order_kind kind, struct backend *backend);
+struct order *order_new(enum order_kind kind, const struct devices *devices);
 void order_free(struct order *order);
 
-int order_from_command(const Moe__Command *command, struct backend *backend, struct order **ret, struct error *err);
+int order_from_command(const Moe__Command *command, const struct devices *devices, struct order **ret,
+		       struct error *err);
 
 /* Beside the loop, which must change neither the config nor the catalog's lists meanwhile. Sets order->error. */
 void order_prepare(struct order *order, const struct config *config, const struct catalog *catalog);

@@ -6,22 +6,6 @@
 #include "daemon/server/connection.h"
 #include "daemon/server/resource.h"
 
-enum {
-	TENSOR_X,
-	TENSOR_Y,
-	TENSOR_IDS,
-	TENSOR_WEIGHTS,
-	TENSOR_TOKEN_IDS,
-	TENSOR_LOGITS,
-	N_TENSORS
-};
-
-static inline struct view *segment_view(struct segment *segment, int tensor)
-{
-	return (struct view *[N_TENSORS]){ &segment->x,	      &segment->y,	   &segment->ids,
-					   &segment->weights, &segment->token_ids, &segment->given_logits }[tensor];
-}
-
 struct adapter_range {
 	struct adapter *adapter; /* a reference, like the request's model, buffers and event */
 	const struct backend_adapter *part;

@@ -212,14 +212,17 @@ void server_close(struct server *server)
 	uv_loop_close(&server->loop);
 }
 
-int server_open(struct server *server, struct config *config, struct backend *backend,
+int server_open(struct server *server, struct config *config, struct devices *devices,
 		const struct listeners *listeners, struct error *err)
 {
+	struct backend *backend = devices->items->backend;
+
 	*server = (struct server){
 		.config = config,
 		.listeners = listeners,
+		.devices = devices,
 		.backend = backend,
-		.stats = { &server->catalog, backend, server->gpu_uuid.text, config->load_balance_alpha },
+		.stats = { &server->catalog, devices, server->gpu_uuid.text, config->load_balance_alpha },
 	};
 
 	int r = uv_loop_init(&server->loop);

@@ -26,7 +26,8 @@ struct server {
 	struct config *config; /* a reload changes it */
 	const struct listeners *listeners;
 	struct catalog catalog;
-	struct backend *backend;
+	struct devices *devices;
+	struct backend *backend;   /* of their home */
 	struct uuid_text gpu_uuid; /* empty on the CPU */
 
 	uv_loop_t loop;
@@ -62,7 +63,7 @@ struct server {
 };
 
 /* Keeps the three pointers. */
-int server_open(struct server *server, struct config *config, struct backend *backend,
+int server_open(struct server *server, struct config *config, struct devices *devices,
 		const struct listeners *listeners, struct error *err);
 void server_close(struct server *server);
 

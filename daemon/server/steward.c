@@ -58,8 +58,12 @@ static void on_swept(uv_work_t *work, int status)
 {
 	struct steward *steward = container_of(work, struct steward, work);
 
-	steward->server->stats.weight_bytes -= steward->waste_weight_bytes;
-	steward->server->stats.adapter_bytes -= steward->waste_adapter_bytes;
+	for (size_t i = 0; i < steward->server->devices->count; i++) {
+		struct occupancy *used = &steward->server->devices->items[i].used;
+
+		used->weights -= steward->wasted[i].weights;
+		used->adapters -= steward->wasted[i].adapters;
+	}
 	for (struct order *order = TAILQ_FIRST(&steward->unloads), *next; order; order = next) {
 		next = TAILQ_NEXT(order, link);
 		if (order->handle == 0) {
@@ -71,15 +75,14 @@ static void on_swept(uv_work_t *work, int status)
 	turn_soon(steward);
 }
 
-/* Marks the unload that waits for it, and returns its size. */
-static uint64_t write_off(struct steward *steward, const struct holding *held)
+/* Marks the unload that waits for it. */
+static void write_off(struct steward *steward, const struct holding *held)
 {
 	struct order *order;
 
 	TAILQ_FOREACH (order, &steward->unloads, link)
 		if (order->handle == held->handle)
 			order->handle = 0;
-	return held->bytes;
 }
 
 static void start_sweep(struct steward *steward, struct stock *waste)
@@ -87,11 +90,11 @@ static void start_sweep(struct steward *steward, struct stock *waste)
 	struct adapter *adapter;
 	struct model *model;
 
-	steward->waste_weight_bytes = steward->waste_adapter_bytes = 0;
+	stock_tally(waste, memset(steward->wasted, 0, sizeof steward->wasted));
 	TAILQ_FOREACH (adapter, &waste->adapters, link)
-		steward->waste_adapter_bytes += write_off(steward, &adapter->held);
+		write_off(steward, &adapter->held);
 	TAILQ_FOREACH (model, &waste->models, link) {
-		steward->waste_weight_bytes += write_off(steward, &model->held);
+		write_off(steward, &model->held);
 		sched_remove_model(&steward->server->dispatcher.sched, &model->lane);
 	}
 	TAILQ_CONCAT(&steward->waste.adapters, &waste->adapters, link);
@@ -125,15 +128,16 @@ static void adopt_config(struct server *server, struct config *wanted)
 static void commit(struct server *server, struct order *order)
 {
 	const struct stock *stock = &order->change.load.stock;
-	const struct adapter *adapter;
+	struct occupancy added[MAX_DEVICES] = { 0 };
 	struct model *model;
 
-	TAILQ_FOREACH (model, &stock->models, link) {
-		server->stats.weight_bytes += model->held.bytes;
-		dispatcher_add_model(&server->dispatcher, model);
+	stock_tally(stock, added);
+	for (size_t i = 0; i < server->devices->count; i++) {
+		server->devices->items[i].used.weights += added[i].weights;
+		server->devices->items[i].used.adapters += added[i].adapters;
 	}
-	TAILQ_FOREACH (adapter, &stock->adapters, link)
-		server->stats.adapter_bytes += adapter->held.bytes;
+	TAILQ_FOREACH (model, &stock->models, link)
+		dispatcher_add_model(&server->dispatcher, model);
 	change_commit(&order->change, &server->catalog);
 	if (order->kind == ORDER_RELOAD)
 		adopt_config(server, &order->config);
@@ -152,7 +156,9 @@ static void on_prepared(uv_work_t *work, int status)
 	steward->running = NULL;
 	steward->busy = false;
 	turn_soon(steward);
-	server->stats.scratch_bytes = server->backend->scratch_bytes;
+	for (struct device *device = server->devices->items; device < server->devices->items + server->devices->count;
+	     device++)
+		device->used.scratch = device->backend->scratch_bytes;
 	if (!failure)
 		commit(server, order);
 
@@ -191,7 +197,7 @@ static void take_turn(uv_idle_t *idle)
 
 int steward_start(struct steward *steward, struct error *err)
 {
-	struct order *order = order_new(ORDER_START, steward->server->backend);
+	struct order *order = order_new(ORDER_START, steward->server->devices);
 
 	if (!order)
 		return error_no_memory(err);
@@ -205,7 +211,7 @@ void steward_reload(struct steward *steward)
 
 	if (order && order->kind == ORDER_RELOAD && !order->connection)
 		return; /* that has yet to read the file */
-	order = order_new(ORDER_RELOAD, steward->server->backend);
+	order = order_new(ORDER_RELOAD, steward->server->devices);
 	if (order)
 		enqueue(steward, order);
 	else
@@ -221,7 +227,7 @@ int steward_command(struct connection *connection, const Moe__Command *command, 
 		return error_set(err, -EPERM, "only the admin socket can change what is served");
 	int r = quota_check(connection, QUOTA_ORDERS, 1, err);
 	if (r == 0)
-		r = order_from_command(command, server->backend, &order, err);
+		r = order_from_command(command, server->devices, &order, err);
 	if (r != 0)
 		return r;
 	log_debug("client %" PRIu64 " (%s, uid %u) orders a change", connection->id, connection->name,

@@ -16,7 +16,7 @@ struct steward {
 	bool busy;
 	struct order *running; /* NULL while `waste` is being freed */
 	struct stock waste;
-	uint64_t waste_weight_bytes, waste_adapter_bytes;
+	struct occupancy wasted[MAX_DEVICES];
 };
 
 void steward_init(struct steward *steward, struct server *server);

@@ -167,7 +167,7 @@ char *stats_document(const struct stats *stats, uint64_t now)
 	json_object *root = json_start();
 
 	json_add_text(root, "version", MOED_VERSION);
-	json_add_text(root, "device", stats->backend->device);
+	json_add_text(root, "device", stats_home(stats));
 	json_add_count(root, "clients", stats->clients);
 	json_add_count(root, "buffers", stats->buffers);
 	json_add_count(root, "buffer_bytes", stats->host_buffer_bytes + stats->gpu_buffer_bytes);

@@ -155,7 +155,7 @@ static void put_daemon(struct page *page, const struct stats *stats)
 	struct memory_uses uses = stats_memory(stats);
 
 	begin(page, "gauge", "build_info", "The daemon's version and device.");
-	sample(page, "", LABELS("version", MOED_VERSION, "device", stats->backend->device, "UUID", stats->gpu_uuid), 1);
+	sample(page, "", LABELS("version", MOED_VERSION, "device", stats_home(stats), "UUID", stats->gpu_uuid), 1);
 	single(page, "gauge", "clients", "Open connections.", (double)stats->clients);
 	begin(page, "counter", "changes_total", "Loads, unloads and reloads since the start.");
 	sample(page, "", LABELS("status", "ok"), (double)stats->changes_made);

@@ -2,15 +2,18 @@
 
 struct memory_uses stats_memory(const struct stats *stats)
 {
-	const char *device = stats->backend->device;
-	struct memory_uses uses = {
-		.count = 4,
-		.items = { { device, "weights", stats->weight_bytes },
-			   { device, "adapters", stats->adapter_bytes },
-			   { device, "scratch", stats->scratch_bytes },
-			   { "cpu", "buffers", stats->host_buffer_bytes } },
-	};
+	struct memory_uses uses = { 0 };
+
+	for (size_t i = 0; i < stats->devices->count; i++) {
+		const struct device *device = &stats->devices->items[i];
+		const char *name = device->backend->device;
+
+		uses.items[uses.count++] = (struct memory_use){ name, "weights", device->used.weights };
+		uses.items[uses.count++] = (struct memory_use){ name, "adapters", device->used.adapters };
+		uses.items[uses.count++] = (struct memory_use){ name, "scratch", device->used.scratch };
+	}
+	uses.items[uses.count++] = (struct memory_use){ "cpu", "buffers", stats->host_buffer_bytes };
 	if (*stats->gpu_uuid)
-		uses.items[uses.count++] = (struct memory_use){ device, "buffers", stats->gpu_buffer_bytes };
+		uses.items[uses.count++] = (struct memory_use){ stats_home(stats), "buffers", stats->gpu_buffer_bytes };
 	return uses;
 }

@@ -194,7 +194,7 @@ static int cpu_share_host(struct backend *backend, void *data, uint64_t size, st
 {
 	(void)backend;
 	(void)err;
-	*ret = (struct memory){ .address = (uintptr_t)data, .size = size, .kind = MEMORY_HOST };
+	*ret = (struct memory){ .address = (uintptr_t)data, .size = size, .kind = MEMORY_HOST, .host = data };
 	return 0;
 }
 

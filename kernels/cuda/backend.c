@@ -230,6 +230,7 @@ static const struct backend_ops cuda_ops = {
 	.event_open = gpu_event_open,
 	.event_ready = gpu_event_ready,
 	.event_close = gpu_event_close,
+	.copy_rows = gpu_copy_rows,
 };
 
 /* Of several tactics, those that this GPU cannot run are left out. */
@@ -294,6 +295,7 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 	cuda->max_rows = options->max_rows;
 	pthread_mutex_init(&cuda->grown_lock, NULL);
 	base->ops = &cuda_ops;
+	base->ordinal = options->ordinal;
 	base->knee = KNEE;
 	base->time_sliced = true;
 	base->driver = base->tactics ? identify_driver() : 0;

@@ -29,7 +29,8 @@ int gpu_share_host(struct backend *backend, void *data, uint64_t size, struct me
 
 	int r = gpu_enter(gpu_of(backend), err);
 	if (r == 0)
-		r = CUDA_CALL(err, MemHostRegister, data, size, CU_MEMHOSTREGISTER_DEVICEMAP);
+		r = CUDA_CALL(err, MemHostRegister, data, size,
+			      CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE);
 	if (r < 0)
 		return r;
 	r = CUDA_CALL(err, MemHostGetDevicePointer, &address, data, 0);
@@ -37,7 +38,7 @@ int gpu_share_host(struct backend *backend, void *data, uint64_t size, struct me
 		cu.MemHostUnregister(data);
 		return r;
 	}
-	*ret = (struct memory){ .address = address, .size = size, .kind = MEMORY_HOST, .origin = (uintptr_t)data };
+	*ret = (struct memory){ .address = address, .size = size, .kind = MEMORY_HOST, .host = data };
 	return 0;
 }
 
@@ -139,7 +140,7 @@ void gpu_release(struct backend *backend, const struct memory *memory)
 	gpu_enter(gpu_of(backend), NULL);
 	switch (memory->kind) {
 	case MEMORY_HOST:
-		cu.MemHostUnregister((void *)(uintptr_t)memory->origin);
+		cu.MemHostUnregister(memory->host);
 		break;
 	case MEMORY_CUDA_IPC:
 		cu.IpcCloseMemHandle(memory->origin);
@@ -148,6 +149,36 @@ void gpu_release(struct backend *backend, const struct memory *memory)
 		cuda_unmap_vmm(memory->address, memory->size);
 		break;
 	}
+}
+
+/* Rows with gaps between them go one by one. */
+static int queue_copy(CUstream stream, enum direction direction, const struct row_copy *copy, struct error *err)
+{
+	const bool packed = copy->stride == copy->row_bytes;
+	const uint64_t pieces = packed ? 1 : copy->rows, bytes = copy->row_bytes * (packed ? copy->rows : 1);
+	int r = 0;
+
+	for (uint64_t i = 0; r == 0 && i < pieces; i++) {
+		const CUdeviceptr address = copy->address + i * copy->stride;
+		char *host = copy->host + i * bytes;
+
+		r = direction == FROM_CLIENT ? CUDA_CALL(err, MemcpyDtoHAsync, host, address, bytes, stream)
+					     : CUDA_CALL(err, MemcpyHtoDAsync, address, host, bytes, stream);
+	}
+	return r;
+}
+
+int gpu_copy_rows(struct backend *backend, enum direction direction, const struct row_copy *copies, size_t n,
+		  struct error *err)
+{
+	const struct gpu *gpu = gpu_of(backend);
+
+	int r = gpu_enter(gpu, err);
+	if (r < 0)
+		return r;
+	for (size_t i = 0; r == 0 && i < n; i++)
+		r = queue_copy(gpu->track.stream, direction, &copies[i], err);
+	return gpu_drain(gpu, r, err);
 }
 
 int gpu_event_open(struct backend *backend, const uint8_t handle[IPC_HANDLE_SIZE], struct backend_event **ret,

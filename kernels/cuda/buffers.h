@@ -14,6 +14,8 @@ int gpu_import_ipc(struct backend *backend, const uint8_t handle[IPC_HANDLE_SIZE
 		   struct memory *ret, struct error *err);
 int gpu_create_vmm(struct backend *backend, uint64_t size, struct memory *ret, int *ret_fd, struct error *err);
 void gpu_release(struct backend *backend, const struct memory *memory);
+int gpu_copy_rows(struct backend *backend, enum direction direction, const struct row_copy *copies, size_t n,
+		  struct error *err);
 
 int gpu_event_open(struct backend *backend, const uint8_t handle[IPC_HANDLE_SIZE], struct backend_event **ret,
 		   struct error *err);

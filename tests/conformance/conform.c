@@ -14,7 +14,9 @@
 
 #define CPU_TOLERANCE 1e-4
 #define GPU_TOLERANCE 1.5e-2
-#define USAGE "usage: conform [--device cpu|cuda[:N]] [--tactic NAME] [--buffers host|cuda-ipc|cuda-vmm] CASE_DIR...\n"
+#define USAGE                                                                                                          \
+	"usage: conform [--device cpu|cuda[:N]] [--place LIST] [--tactic NAME] [--buffers host|cuda-ipc|cuda-vmm] "    \
+	"CASE_DIR...\n"
 
 /* Rows that are run again without the others. */
 static const struct rows {
@@ -23,7 +25,7 @@ static const struct rows {
 #define MIN_ROWS 14
 
 struct options {
-	const char *device, *tactic;
+	const char *device, *place, *tactic;
 	enum moe_buffer_kind buffers;
 };
 
@@ -294,10 +296,17 @@ static int check_case(const char *folder, const struct options *options, double 
 	snprintf(path, sizeof path, "%s/model", folder);
 	snprintf(adapter, sizeof adapter, "%s/adapter", folder);
 
-	const char *flags[] = {
-		"--model", path, "--device", options->device, "--tactic", options->tactic, adapted ? "--adapter" : NULL,
-		adapter,   NULL
-	};
+	const char *flags[11] = { "--model", path, "--device", options->device, "--tactic", options->tactic };
+	size_t n = 6;
+
+	if (options->place) {
+		flags[n++] = "--place";
+		flags[n++] = options->place;
+	}
+	if (adapted) {
+		flags[n++] = "--adapter";
+		flags[n++] = adapter;
+	}
 	r = test_daemon_start(&daemon, flags, err);
 	if (r == 0) {
 		r = check_daemon(daemon.socket, adapted, expected, options, worst, err);
@@ -348,6 +357,7 @@ static bool parse_options(int argc, char **argv, struct options *options)
 {
 	static const struct option known[] = {
 		{ "device", required_argument, NULL, 'd' },
+		{ "place", required_argument, NULL, 'p' },
 		{ "tactic", required_argument, NULL, 't' },
 		{ "buffers", required_argument, NULL, 'b' },
 		{ NULL },
@@ -356,6 +366,8 @@ static bool parse_options(int argc, char **argv, struct options *options)
 	for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
 		if (option == 'd')
 			options->device = optarg;
+		else if (option == 'p')
+			options->place = optarg;
 		else if (option == 't')
 			options->tactic = optarg;
 		else if (option == 'b')

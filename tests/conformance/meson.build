@@ -15,6 +15,13 @@ if have_cuda
       timeout: 900,
     )
   endforeach
+  test('conformance-relay', conform,
+    args: ['--device', 'cuda', '--place', 'rest=cpu', '--buffers', 'cuda-vmm'] + case_dirs,
+    env: test_env + gpusim_env,
+    depends: [moed, gpusim_libs],
+    suite: 'cuda',
+    timeout: 300,
+  )
   if have_hopper
     test('conformance-fused', conform,
       args: ['--device', 'cuda', '--tactic', 'fused'] + case_dirs,

@@ -12,7 +12,7 @@
 #define N_LAYERS 2
 #define TEST_TIMEOUT_S 240
 
-const char *device;
+const char *device, *placement;
 struct test_daemon daemon_under_test;
 char model_folder[] = "/tmp/moed-model-XXXXXX";
 struct moe_error err;
@@ -80,6 +80,10 @@ void serve_with(const char *shape, const char *format, size_t n_adapters, const 
 		synthesize(folder, shape, "--lora", "16", basename(folder));
 		all[n++] = "--adapter";
 		all[n++] = folder;
+	}
+	if (placement) {
+		all[n++] = "--place";
+		all[n++] = placement;
 	}
 	while (*arguments)
 		all[n++] = *arguments++;

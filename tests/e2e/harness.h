@@ -24,7 +24,7 @@ struct peer {
 	struct moe_model *model;
 };
 
-extern const char *device;
+extern const char *device, *placement; /* for --place, or NULL */
 extern struct test_daemon daemon_under_test;
 extern char model_folder[];
 extern struct moe_error err;

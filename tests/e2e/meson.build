@@ -14,6 +14,10 @@ test('e2e', e2e, args: 'cpu', env: test_env, depends: [moed, moectl], suite: 'cp
 if have_cuda
   test('e2e', e2e, args: 'cuda', env: test_env + gpusim_env, depends: [moed, moectl, gpusim_libs], suite: 'cuda',
        timeout: 900)
+  foreach name, other : {'the CPU': 'cpu', 'a second GPU': 'cuda:1'}
+    test('relay to ' + name, e2e, args: ['cuda', 'rest=' + other], env: test_env + gpusim_env + {'GPUSIM_DEVICES': '2'},
+         depends: [moed, moectl, gpusim_libs], suite: other == 'cpu' ? 'cuda' : ['cuda', 'slow'], timeout: 900)
+  endforeach
 endif
 
 test('commands', find_program('python3'),

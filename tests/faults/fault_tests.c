@@ -256,6 +256,29 @@ START_TEST(requests)
 }
 END_TEST
 
+/* With the weights on the CPU, and clients' buffers on the GPU. */
+START_TEST(relays)
+{
+	struct moe_client *client;
+	char model[PATH_MAX];
+
+	kind = _i;
+	placement = "rest=cpu";
+	serve_with(SHAPE_OF_MOST, "bf16", 1, (const char *[]){ NULL });
+	assert_ok(connect_to(daemon_under_test.socket, &client));
+	assert_ok(run_request(client, MOE_BUFFER_CUDA_VMM, expected_values));
+	moe_disconnect(client);
+
+	int descriptors = baseline();
+	ck_assert_uint_gt(exhaust(visit, &(enum moe_buffer_kind){ MOE_BUFFER_CUDA_VMM }), 5);
+	snprintf(model, sizeof model, "%s/wider", model_folder); /* than the stage that there is */
+	synthesize(model, "qwen3_moe:512,16,2,1", "--format", "bf16", "0");
+	ck_assert_uint_gt(exhaust(load, SOURCE("wider", NULL, model)), 2);
+	exhaust(unload, "wider");
+	assert_all_is_given_back(descriptors);
+}
+END_TEST
+
 /* ---- Telemetry ---- */
 
 static size_t count_members(json_object *value)
@@ -389,5 +412,7 @@ int main(int argc, char **argv)
 	tcase_add_loop_test(tests, requests, FAULT_MEMORY, end);
 	if (on_cpu)
 		tcase_add_test(tests, telemetry);
+	else
+		tcase_add_loop_test(tests, relays, FAULT_MEMORY, end);
 	return run_suite(suite);
 }

@@ -36,6 +36,8 @@ struct client {
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
 	static char *words[] = { "moed",
+				 "--device=cpu",
+				 "--threads=1",
 				 "--max-batch-tokens=8",
 				 "--max-host-buffer-mib=1",
 				 "--model=lora_per_expert/model",
@@ -43,7 +45,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 				 "--model=v4=deepseek_v4/model" };
 	const char *cases = getenv("FUZZ_CASES"), *scratch = getenv("TMPDIR");
 	int here = open(".", O_RDONLY | O_CLOEXEC);
-	struct backend *backend;
+	static struct devices devices;
 	struct error err;
 
 	log_set_level(LOG_LEVEL_ERROR);
@@ -51,8 +53,8 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 	require(config_read(&config, ARRAY_SIZE(words), words, &err) == 0);
 	snprintf(config.socket, sizeof config.socket, "%s/%d.sock", scratch, (int)getpid());
 	require(listeners_open(&listeners, &config, &err) == 0);
-	require(cpu_backend_open(&(struct backend_options){ config.max_batch_tokens, 1 }, &backend, &err) == 0);
-	require(server_open(&server, &config, backend, &listeners, &err) == 0);
+	require(devices_open(&devices, &config, &err) == 0);
+	require(server_open(&server, &config, &devices, &listeners, &err) == 0);
 	while (server.stage == STAGE_STARTING)
 		uv_run(&server.loop, UV_RUN_ONCE);
 	require(server.stage == STAGE_SERVING && fchdir(here) == 0);

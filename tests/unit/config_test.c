@@ -95,6 +95,38 @@ START_TEST(metrics_are_on_loopback_unless_a_host_is_named)
 }
 END_TEST
 
+START_TEST(layers_go_to_their_device_or_the_rest_or_the_default)
+{
+	assert_ok(parse("--model m --device cuda:2 --place 0-1,4=CPU,6=cuda:1,7=auto"));
+	for (uint32_t layer = 0; layer < 9; layer++) {
+		const struct device_choice got = config_device_of(&config, layer);
+		const char want = "cc22c21a2"[layer];
+
+		ck_assert_int_eq(got.kind, want == 'c' ? DEVICE_CPU : want == 'a' ? DEVICE_AUTO : DEVICE_CUDA);
+		ck_assert(got.kind != DEVICE_CUDA || got.ordinal == (uint32_t)want - '0');
+	}
+	assert_ok(parse("--model m --place rest=cpu,3=cuda"));
+	ck_assert(config_device_of(&config, 2).kind == DEVICE_CPU && config_device_of(&config, 3).kind == DEVICE_CUDA);
+}
+END_TEST
+
+static const struct {
+	const char *flags;
+	struct share share;
+} shares[] = {
+	{ "--model m --gpu-memory 1.5G", { 3 << 29 } },
+	{ "--model m --gpu-memory 512mib", { 512 << 20 } },
+	{ "--model m --gpu-memory 20GB", { 20000000000 } },
+	{ "--model m --gpu-memory 100%", { 0, 100 } },
+};
+
+START_TEST(gpu_memory_is_a_size_or_a_share)
+{
+	assert_ok(parse(shares[_i].flags));
+	ck_assert_mem_eq(&config.gpu_memory, &shares[_i].share, sizeof(struct share));
+}
+END_TEST
+
 static const char *const mistakes[][2] = {
 	{ "", "--model DIR" },
 	{ "folder", "unexpected argument 'folder'" },
@@ -116,6 +148,21 @@ static const char *const mistakes[][2] = {
 	{ "--device gpu", "--device gpu: expected auto" },
 	{ "--device cuda:", "expected auto" },
 	{ "--device cuda:-1", "expected auto" },
+	{ "--place 0-5", "such as 0-5,9=cuda:0,rest=cpu" },
+	{ "--place 0=cpu,1", "such as 0-5,9=cuda:0,rest=cpu" },
+	{ "--place 0=gpu", "such as 0-5,9=cuda:0,rest=cpu" },
+	{ "--place 0=cpu,", "such as 0-5,9=cuda:0,rest=cpu" },
+	{ "--place 0,rest=cpu", "such as 0-5,9=cuda:0,rest=cpu" },
+	{ "--place rest=cpu,rest=cuda", "such as 0-5,9=cuda:0,rest=cpu" },
+	{ "--place 0=cpux", "such as 0-5,9=cuda:0,rest=cpu" },
+	{ "--place 0-5=cpu,9,5-7=cuda", "layer 5 is placed twice" },
+	{ "--gpu-memory 20", "such as 20G" },
+	{ "--gpu-memory 0.9", "such as 20G" },
+	{ "--gpu-memory 101%", "such as 20G" },
+	{ "--gpu-memory -1G", "such as 20G" },
+	{ "--gpu-memory 0M", "such as 20G" },
+	{ "--gpu-memory nanG", "such as 20G" },
+	{ "--gpu-memory G", "such as 20G" },
 	{ "--layers 3-1", "ascending" },
 	{ "--layers 1,", "such as 0-3,7" },
 	{ "--layers 1;2", "such as 0-3,7" },
@@ -248,6 +295,8 @@ int main(void)
 	tcase_add_test(tests, an_adapter_belongs_to_the_model_before_it);
 	tcase_add_loop_test(tests, model_names, 0, ARRAY_SIZE(names));
 	tcase_add_loop_test(tests, metrics_are_on_loopback_unless_a_host_is_named, 0, ARRAY_SIZE(endpoints));
+	tcase_add_test(tests, layers_go_to_their_device_or_the_rest_or_the_default);
+	tcase_add_loop_test(tests, gpu_memory_is_a_size_or_a_share, 0, ARRAY_SIZE(shares));
 	tcase_add_loop_test(tests, mistakes_are_named, 0, ARRAY_SIZE(mistakes));
 	tcase_add_loop_test(tests, a_file_may_be_saved_in_many_ways, 0, ARRAY_SIZE(spellings));
 	tcase_add_loop_test(tests, a_folder_is_read_whole_and_from_the_files_own, 0, ARRAY_SIZE(values_in_files));

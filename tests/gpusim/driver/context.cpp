@@ -1,4 +1,5 @@
-/* The one device and its primary context. */
+/* The devices and their primary contexts. A fault loses them all, as it can on real ones. */
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 
@@ -6,7 +7,6 @@
 
 struct CUctx_st {
 	unsigned references;
-	CUresult sticky_error;
 };
 
 namespace gpusim
@@ -14,7 +14,7 @@ namespace gpusim
 namespace
 {
 
-constexpr unsigned MAX_CONTEXT_DEPTH = 64;
+constexpr unsigned MAX_CONTEXT_DEPTH = 15;
 
 constexpr std::pair<CUdevice_attribute, int> attributes[] = {
 	{ CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 4 },
@@ -39,10 +39,31 @@ constexpr std::pair<CUdevice_attribute, int> attributes[] = {
 
 bool initialised;
 uint64_t identity;
-CUctx_st primary;
-/* There is only one context to stack, so a thread's stack is its height. The default TLS model would put it on the
- * heap, where GCC 12's LeakSanitizer now and then misreads its bounds and crashes. */
-__attribute__((tls_model("initial-exec"))) thread_local unsigned depth;
+int devices;
+CUctx_st primaries[MAX_DEVICES];
+CUresult sticky;
+/* The default TLS model would put a thread's stack of contexts on the heap, where GCC 12's LeakSanitizer now and then
+ * misreads its bounds and crashes. */
+__attribute__((tls_model("initial-exec"))) thread_local uint8_t depth, stack[MAX_CONTEXT_DEPTH];
+
+bool exists(CUdevice device)
+{
+	return device >= 0 && device < devices;
+}
+
+bool is_context(CUcontext context)
+{
+	return context >= primaries && context < primaries + devices;
+}
+
+unsigned count_references()
+{
+	unsigned sum = 0;
+
+	for (const CUctx_st &context : primaries)
+		sum += context.references;
+	return sum;
+}
 
 } // namespace
 
@@ -68,22 +89,27 @@ CUresult check_context()
 		return CUDA_ERROR_NOT_INITIALIZED;
 	if (!depth)
 		return CUDA_ERROR_INVALID_CONTEXT;
-	return primary.references ? primary.sticky_error : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+	return primary_context()->references ? sticky : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
 CUresult sticky_error()
 {
-	return primary.sticky_error;
+	return sticky;
 }
 
 void poison_context(CUresult error)
 {
-	primary.sticky_error = error;
+	sticky = error;
 }
 
 CUcontext primary_context()
 {
-	return &primary;
+	return &primaries[current_device()];
+}
+
+CUdevice current_device()
+{
+	return depth ? stack[depth - 1] : 0;
 }
 
 uint64_t device_identity()
@@ -97,8 +123,10 @@ CUresult api::Init(unsigned flags)
 		return CUDA_ERROR_INVALID_VALUE;
 	if (!knob("GPUSIM_DEVICES", 1))
 		return CUDA_ERROR_NO_DEVICE;
-	if (!std::exchange(initialised, true))
+	if (!std::exchange(initialised, true)) {
 		identity = knob("GPUSIM_UUID", 0);
+		devices = int(std::min<uint64_t>(knob("GPUSIM_DEVICES", 1), MAX_DEVICES));
+	}
 	return CUDA_SUCCESS;
 }
 
@@ -110,21 +138,21 @@ CUresult api::DriverGetVersion(int *ret)
 
 CUresult api::DeviceGetCount(int *ret)
 {
-	*ret = 1;
+	*ret = devices;
 	return CUDA_SUCCESS;
 }
 
 CUresult api::DeviceGet(CUdevice *ret, int ordinal)
 {
-	if (ordinal != 0)
+	if (!exists(ordinal))
 		return CUDA_ERROR_INVALID_DEVICE;
-	*ret = 0;
+	*ret = ordinal;
 	return CUDA_SUCCESS;
 }
 
 CUresult api::DeviceGetName(char *name, int size, CUdevice device)
 {
-	if (device != 0)
+	if (!exists(device))
 		return CUDA_ERROR_INVALID_DEVICE;
 	if (size <= 0)
 		return CUDA_ERROR_INVALID_VALUE;
@@ -134,17 +162,17 @@ CUresult api::DeviceGetName(char *name, int size, CUdevice device)
 
 CUresult api::DeviceGetUuid(CUuuid *ret, CUdevice device)
 {
-	if (device != 0)
+	if (!exists(device))
 		return CUDA_ERROR_INVALID_DEVICE;
 	*ret = { "gpusim" };
 	for (size_t i = 0; i < sizeof identity; i++)
-		ret->bytes[sizeof ret->bytes - 1 - i] = static_cast<char>(identity >> 8 * i);
+		ret->bytes[sizeof ret->bytes - 1 - i] = static_cast<char>((identity + device) >> 8 * i);
 	return CUDA_SUCCESS;
 }
 
 CUresult api::DeviceGetAttribute(int *ret, CUdevice_attribute attribute, CUdevice device)
 {
-	if (device != 0)
+	if (!exists(device))
 		return CUDA_ERROR_INVALID_DEVICE;
 
 	std::map<CUdevice_attribute, int> all(std::begin(attributes), std::end(attributes));
@@ -162,22 +190,23 @@ CUresult api::DeviceGetAttribute(int *ret, CUdevice_attribute attribute, CUdevic
 
 CUresult api::DevicePrimaryCtxRetain(CUcontext *ret, CUdevice device)
 {
-	if (device != 0)
+	if (!exists(device))
 		return CUDA_ERROR_INVALID_DEVICE;
-	primary.references++;
-	*ret = &primary;
+	*ret = &primaries[device];
+	(*ret)->references++;
 	return CUDA_SUCCESS;
 }
 
 CUresult api::DevicePrimaryCtxRelease(CUdevice device)
 {
-	if (device != 0)
+	if (!exists(device))
 		return CUDA_ERROR_INVALID_DEVICE;
-	if (primary.references == 1)
+	if (primaries[device].references == 1)
 		wait_for_all_streams();
-	if (!primary.references)
+	if (!primaries[device].references)
 		return CUDA_ERROR_INVALID_CONTEXT;
-	if (--primary.references == 0) {
+	primaries[device].references--;
+	if (count_references() == 0) {
 		reset_streams();
 		reset_events();
 		reset_modules();
@@ -188,22 +217,23 @@ CUresult api::DevicePrimaryCtxRelease(CUdevice device)
 
 CUresult api::CtxSetCurrent(CUcontext context)
 {
-	if (context && context != &primary)
+	if (context && !is_context(context))
 		return CUDA_ERROR_INVALID_CONTEXT;
 	depth -= depth > 0;
-	depth += context != nullptr;
+	if (context)
+		stack[depth++] = context - primaries;
 	return CUDA_SUCCESS;
 }
 
 CUresult api::CtxPushCurrent(CUcontext context)
 {
-	if (context != &primary)
+	if (!is_context(context))
 		return context ? CUDA_ERROR_INVALID_CONTEXT : CUDA_ERROR_INVALID_VALUE;
 	if (depth == MAX_CONTEXT_DEPTH) {
 		fprintf(stderr, "gpusim: %u contexts pushed and not popped\n", depth);
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	}
-	depth++;
+	stack[depth++] = context - primaries;
 	return CUDA_SUCCESS;
 }
 
@@ -211,9 +241,9 @@ CUresult api::CtxPopCurrent(CUcontext *ret)
 {
 	if (!depth)
 		return CUDA_ERROR_INVALID_CONTEXT;
-	depth--;
 	if (ret)
-		*ret = &primary;
+		*ret = primary_context();
+	depth--;
 	return CUDA_SUCCESS;
 }
 

@@ -114,6 +114,8 @@ Breakage breakage_of(const char *kernel);
 
 /* context.cpp */
 
+/* Only the first shares memory and events with other processes. */
+constexpr int MAX_DEVICES = 4;
 constexpr size_t DEVICE_BYTES = size_t{ 4 } << 30;
 /* More takes an opt-in for each function. */
 constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10;
@@ -125,7 +127,9 @@ CUresult check_initialised();
 CUresult check_context();
 CUresult sticky_error();
 void poison_context(CUresult error);
+/* Both are the calling thread's. */
 CUcontext primary_context();
+CUdevice current_device();
 uint64_t device_identity();
 
 /* stream.cpp. Whatever waits here releases the lock meanwhile. */

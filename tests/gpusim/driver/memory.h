@@ -18,6 +18,7 @@ class Charge
 	~Charge();
 
 	const size_t bytes;
+	const CUdevice device = current_device();
 };
 
 /* Addresses with an inaccessible page on either side. Whatever is mapped into them goes with them. */
@@ -48,10 +49,11 @@ struct Region {
 	Range range;
 	std::shared_ptr<Reservation> reservation = nullptr;
 	std::shared_ptr<Charge> charge = nullptr;
-	bool accessible = true; /* VMM: not before cuMemSetAccess */
-	Fd file{};		/* ALLOCATED: what importers open */
-	Ticket ticket = {};	/* ALLOCATED and IMPORTED */
-	unsigned opens = 1;	/* IMPORTED */
+	bool accessible = true;		    /* VMM: not before cuMemSetAccess */
+	Fd file{};			    /* ALLOCATED: what importers open */
+	Ticket ticket = {};		    /* ALLOCATED and IMPORTED */
+	unsigned opens = 1;		    /* IMPORTED */
+	CUdevice device = current_device(); /* the only one whose kernels reach it */
 };
 
 std::map<uintptr_t, Region> &regions();
@@ -68,7 +70,7 @@ void remove_region(uintptr_t base);
 /* As the driver's calls that free memory do, waits for all queued work first. */
 CUresult free_region(uintptr_t base, Region::Kind kind);
 
-std::vector<Range> accessible_ranges();
+std::vector<Range> accessible_ranges(CUdevice device);
 
 /* For the device thread: the memory of a queued operation may have been unmapped since. */
 CUresult reach(AddressSpace &memory, uintptr_t address, size_t bytes);

@@ -7,26 +7,26 @@
 namespace gpusim
 {
 
-static size_t bytes_in_use;
+static size_t bytes_in_use[MAX_DEVICES];
 
 std::shared_ptr<Charge> Charge::take(size_t bytes)
 {
-	return bytes <= DEVICE_BYTES - bytes_in_use ? std::make_shared<Charge>(bytes) : nullptr;
+	return bytes <= DEVICE_BYTES - bytes_in_use[current_device()] ? std::make_shared<Charge>(bytes) : nullptr;
 }
 
 Charge::Charge(size_t bytes) : bytes(bytes)
 {
-	bytes_in_use += bytes;
+	bytes_in_use[device] += bytes;
 }
 
 Charge::~Charge()
 {
-	bytes_in_use -= bytes;
+	bytes_in_use[device] -= bytes;
 }
 
 CUresult api::MemGetInfo(size_t *free, size_t *total)
 {
-	*free = DEVICE_BYTES - bytes_in_use;
+	*free = DEVICE_BYTES - bytes_in_use[current_device()];
 	*total = DEVICE_BYTES;
 	return CUDA_SUCCESS;
 }
@@ -119,12 +119,12 @@ void reset_memory()
 		at = at->second.kind == Region::VMM ? std::next(at) : regions().erase(at);
 }
 
-std::vector<Range> accessible_ranges()
+std::vector<Range> accessible_ranges(CUdevice device)
 {
 	std::vector<Range> ranges;
 
 	for (const auto &[base, region] : regions())
-		if (region.accessible)
+		if (region.accessible && region.device == device)
 			ranges.push_back(region.range);
 	return ranges;
 }

@@ -27,6 +27,7 @@ struct Queued {
 struct Stream {
 	bool blocking; /* ordered with the legacy default stream */
 	std::deque<Queued> queue;
+	CUdevice owner = current_device();
 
 	bool finished(uint64_t serial) const
 	{
@@ -82,9 +83,9 @@ StreamPtr pick_stream()
 	return nullptr;
 }
 
-CUresult run_unlocked(const Operation &operation)
+CUresult run_unlocked(const Operation &operation, CUdevice owner)
 {
-	std::vector<Range> ranges = accessible_ranges();
+	std::vector<Range> ranges = accessible_ranges(owner);
 	CUresult result;
 
 	driver_lock().unlock();
@@ -101,7 +102,7 @@ void run_head(const StreamPtr &stream)
 	Device &d = device();
 
 	d.running_serial = stream->queue.front().serial;
-	CUresult result = run_unlocked(stream->queue.front().operation);
+	CUresult result = run_unlocked(stream->queue.front().operation, stream->owner);
 	d.running_serial = 0;
 
 	stream->queue.pop_front();
@@ -152,7 +153,7 @@ CUresult enqueue(CUstream handle, Operation operation)
 	Device &d = device();
 	StreamPtr stream = find_stream(handle);
 
-	if (!stream)
+	if (!stream || stream->owner != current_device())
 		return CUDA_ERROR_INVALID_HANDLE;
 	if (!std::exchange(d.started, true))
 		start_device_thread();

@@ -1,0 +1,118 @@
+#include "daemon/catalog/devices.h"
+
+#include "common/log.h"
+
+/* Of a GPU's free memory, unless --gpu-memory is given. The rest is for clients' attention and caches. */
+#define DEFAULT_FILL_PERCENT 75
+
+static bool is_gpu(struct device_choice name)
+{
+	return name.kind == DEVICE_CUDA;
+}
+
+size_t devices_find(const struct devices *devices, struct device_choice name)
+{
+	size_t i = 0;
+
+	while (name.kind != DEVICE_AUTO && i < devices->count &&
+	       memcmp(&devices->items[i].name, &name, sizeof name) != 0)
+		i++;
+	return i;
+}
+
+static int set_budget(struct device *device, struct share share, struct error *err)
+{
+	uint64_t room;
+
+	int r = device->backend->ops->free_memory(device->backend, &room, err);
+	if (r < 0)
+		return r;
+
+	const double percent = share.percent > 0 ? share.percent : DEFAULT_FILL_PERCENT;
+	device->fill_to = share.bytes ? share.bytes : (uint64_t)((double)room * percent / 100);
+	if (share.bytes || share.percent > 0)
+		device->budget = device->fill_to;
+	return 0;
+}
+
+static int add_device(struct devices *devices, const struct config *config, struct device_choice name,
+		      struct error *err)
+{
+	const struct backend_options options = {
+		.max_rows = config->max_batch_tokens,
+		.threads = config->threads,
+		.isa = *config->cpu_kernels ? config->cpu_kernels : NULL,
+		.ordinal = name.ordinal,
+		.tactic = config->tactic,
+	};
+	struct backend *backend;
+
+	if (devices_find(devices, name) < devices->count)
+		return 0;
+	if (devices->count == MAX_DEVICES)
+		return error_set(err, -E2BIG, "--place: more than %d devices", MAX_DEVICES);
+
+	int r = (is_gpu(name) ? cuda_backend_open : cpu_backend_open)(&options, &backend, err);
+	if (r == 0 && devices->count)
+		r = relay_open(devices->items->backend, backend, options.max_rows, &backend, err);
+	if (r < 0)
+		return r;
+	log_info("using %s: %s", backend->device, backend->description);
+
+	struct device *device = &devices->items[devices->count++];
+	*device = (struct device){ backend, name, UINT64_MAX, UINT64_MAX };
+	return is_gpu(name) ? set_budget(device, config->gpu_memory, err) : 0;
+}
+
+/* In the order in which they may become home. */
+static size_t list_names(const struct config *config, struct device_choice *out)
+{
+	const struct placement *place = &config->place;
+	size_t n = 1 + place->layers.count;
+
+	out[0] = config->device;
+	memcpy(out + 1, place->of_range, place->layers.count * sizeof *out);
+	out[n] = place->rest;
+	return n + place->has_rest;
+}
+
+static int open_all(struct devices *devices, const struct config *config, struct error *err)
+{
+	struct device_choice names[CONFIG_MAX_LAYER_RANGES + 2];
+	const size_t n = list_names(config, names);
+	bool any_auto = false, any_cpu = false;
+	int r = 0;
+
+	for (size_t i = 0; i < n && r == 0; i++) {
+		any_auto |= names[i].kind == DEVICE_AUTO;
+		any_cpu |= !is_gpu(names[i]) && (i > 0 || !config->place.has_rest);
+		r = is_gpu(names[i]) ? add_device(devices, config, names[i], err) : 0;
+	}
+	if (r == 0 && any_auto && devices->count == 0) {
+		r = add_device(devices, config, (struct device_choice){ DEVICE_CUDA }, err);
+		if (r == -ENODEV) {
+			log_info("not using a GPU: %s", err->message);
+			r = 0;
+		}
+	}
+	return r == 0 && any_cpu ? add_device(devices, config, (struct device_choice){ DEVICE_CPU }, err) : r;
+}
+
+int devices_open(struct devices *devices, const struct config *config, struct error *err)
+{
+	devices->count = 0;
+
+	int r = open_all(devices, config, err);
+	if (r < 0)
+		devices_close(devices);
+	return r;
+}
+
+void devices_close(struct devices *devices)
+{
+	while (devices->count) {
+		struct backend *backend = devices->items[--devices->count].backend;
+
+		backend->ops->close(backend);
+	}
+}
