@@ -36,7 +36,7 @@ enum dtype dtype_from_name(const char *name)
 #define F16_SHIFT 13
 #define F16_REBIAS (112u << 23)
 
-float f16_to_f32(uint16_t value)
+inline float f16_to_f32(uint16_t value)
 {
 	uint32_t sign = (uint32_t)(value & 0x8000) << 16, magnitude = value & 0x7fff;
 
@@ -47,7 +47,7 @@ float f16_to_f32(uint16_t value)
 	return f32_from_bits(sign | ((magnitude << F16_SHIFT) + F16_REBIAS));
 }
 
-uint16_t f32_to_f16(float value)
+inline uint16_t f32_to_f16(float value)
 {
 	uint32_t sign = f32_bits(value) >> 16 & 0x8000, magnitude = f32_bits(value) & 0x7fffffff;
 
@@ -64,7 +64,7 @@ uint16_t f32_to_f16(float value)
 #define E4M3_SHIFT 20
 #define E4M3_REBIAS (120u << 23)
 
-float e4m3_to_f32(uint8_t code)
+inline float e4m3_to_f32(uint8_t code)
 {
 	uint32_t sign = (uint32_t)(code & 0x80) << 24, magnitude = code & 0x7f;
 
@@ -75,7 +75,7 @@ float e4m3_to_f32(uint8_t code)
 	return f32_from_bits(sign | ((magnitude << E4M3_SHIFT) + E4M3_REBIAS));
 }
 
-uint8_t f32_to_e4m3(float value)
+inline uint8_t f32_to_e4m3(float value)
 {
 	uint32_t sign = f32_bits(value) >> 24 & 0x80, magnitude = f32_bits(value) & 0x7fffffff;
 

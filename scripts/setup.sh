@@ -3,6 +3,8 @@
 
 VENV=$PWD/.venv
 TORCH_VENV=$PWD/.venv-torch
+LIBRARIES=(libinih-dev libjson-c-dev libmicrohttpd-dev libncurses-dev libpcre2-dev libprotobuf-c-dev libpthreadpool-dev
+	libsystemd-dev libuv1-dev)
 
 say() {
 	printf '== %s\n' "$*" >&2
@@ -37,8 +39,7 @@ need_packages() {
 }
 
 need_build_packages() {
-	need_packages build-essential help2man meson ninja-build pkg-config protobuf-c-compiler libprotobuf-c-dev libuv1-dev \
-		libinih-dev libjson-c-dev libmicrohttpd-dev libncurses-dev libpcre2-dev libpthreadpool-dev libsystemd-dev
+	need_packages build-essential help2man meson ninja-build pkg-config protobuf-c-compiler "${LIBRARIES[@]}"
 }
 
 # need_python REQUIREMENTS [PIP_OPTION...] installs into .venv, and puts that on PATH.

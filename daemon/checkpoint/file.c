@@ -105,6 +105,15 @@ int file_read_runs(const struct file *file, uint64_t offset, size_t size, uint64
 	return check_unchanged(file, err);
 }
 
+void file_will_read(const struct file *file, uint64_t offset, uint64_t size)
+{
+	const uint64_t step = 128 << 10; /* the kernel may ignore what one call asks beyond this */
+
+	for (uint64_t done = 0; done < size; done += step)
+		posix_fadvise(file->fd, (off_t)(offset + done), (off_t)(size - done < step ? size - done : step),
+			      POSIX_FADV_WILLNEED);
+}
+
 char *path_join(const char *folder, const char *name)
 {
 	size_t length = strlen(folder);

@@ -29,6 +29,9 @@ static inline int file_read(const struct file *file, uint64_t offset, size_t siz
 	return file_read_runs(file, offset, size, 0, 1, out, err);
 }
 
+/* Has the kernel start to read these bytes. */
+void file_will_read(const struct file *file, uint64_t offset, uint64_t size);
+
 /* Release the result with free(). NULL means that memory ran out. */
 char *path_join(const char *folder, const char *name);
 

@@ -4,6 +4,14 @@
 
 #include "common/util.h"
 
+#define READ_AHEAD 2 /* matrices */
+
+/* The source of a stack. */
+struct members {
+	const struct matrix *items;
+	uint32_t count;
+};
+
 /* ---- Floats ---- */
 
 static int read_floats(const struct matrices *stack, const struct matrix *matrix, uint32_t first_row, uint32_t n_rows,
@@ -59,41 +67,36 @@ static int band_read(struct band *band, const struct grid *grid, uint32_t height
 	return band->data ? grid_read(grid, first, rows, cols, band->data, err) : error_no_memory(err);
 }
 
-static void unpack_nibbles(uint8_t *out, const uint8_t *in, size_t n)
+/* These three are left to the vectoriser. */
+static void unpack_nibbles(uint8_t *restrict out, const uint8_t *in, size_t n)
 {
-	size_t i = 0;
-
-	for (; i + 8 <= n; i += 8) {
-		uint64_t word = 0;
-
-		memcpy(&word, in + i / 2, 4);
-		word = (word | word << 16) & UINT64_C(0x0000ffff0000ffff);
-		word = (word | word << 8) & UINT64_C(0x00ff00ff00ff00ff);
-		word = (word | word << 4) & UINT64_C(0x0f0f0f0f0f0f0f0f);
-		memcpy(out + i, &word, 8);
+	for (size_t i = 0; i < n / 2; i++) {
+		out[2 * i] = in[i] & 15;
+		out[2 * i + 1] = in[i] >> 4;
 	}
-	for (; i < n; i++)
-		out[i] = in[i / 2] >> i % 2 * 4 & 15;
+	if (n % 2)
+		out[n - 1] = in[n / 2] & 15;
 }
 
 static void flip_codes(uint8_t *codes, size_t n, uint8_t flip)
 {
-	size_t i = 0;
-
-	for (uint64_t word; i + sizeof word <= n; i += sizeof word) {
-		memcpy(&word, codes + i, sizeof word);
-		word ^= flip * UINT64_C(0x0101010101010101);
-		memcpy(codes + i, &word, sizeof word);
-	}
-	for (; i < n; i++)
+	for (size_t i = 0; i < n; i++)
 		codes[i] ^= flip;
 }
 
 /* Takes the same field from each of n elements. */
-static void unpack_across(uint8_t *out, const uint8_t *in, size_t n, size_t element_size, uint32_t bit, uint32_t bits)
+static void unpack_across(uint8_t *restrict out, const uint8_t *in, size_t n, size_t element_size, uint32_t bit,
+			  uint32_t bits)
 {
-	for (size_t i = 0; i < n; i++)
-		out[i] = in[i * element_size + bit / 8] >> bit % 8 & ((1 << bits) - 1);
+	const uint32_t mask = (1U << bits) - 1;
+	uint32_t word;
+
+	for (size_t i = 0; element_size == sizeof word && i < n; i++) {
+		memcpy(&word, in + i * sizeof word, sizeof word);
+		out[i] = word >> bit & mask;
+	}
+	for (size_t i = 0; element_size != sizeof word && i < n; i++)
+		out[i] = in[i * element_size + bit / 8] >> bit % 8 & mask;
 }
 
 /* Gives each of the [n_rows][cols] packed fields of a grid a byte. */
@@ -137,13 +140,37 @@ static int reorder_columns(uint8_t *codes, uint32_t rows, uint32_t cols, const u
 	return 0;
 }
 
+/* A tensor that another matrix has too holds all of them, one after another. */
+static void will_read(const struct tensor *tensor, const struct tensor *other, uint32_t index, uint32_t count)
+{
+	if (!tensor)
+		return;
+
+	const uint64_t size = tensor == other ? tensor->size / count : tensor->size;
+	file_will_read(tensor->file, tensor->offset + (tensor == other ? index * size : 0), size);
+}
+
+/* So the disk works while this matrix is packed, and sees long reads even where the matrices are transposed. */
+static void read_ahead(const struct members *members, uint32_t index)
+{
+	for (uint32_t i = index ? index + READ_AHEAD : 0; i <= index + READ_AHEAD && i < members->count; i++) {
+		const struct matrix *matrix = &members->items[i], *other = &members->items[(i + 1) % members->count];
+
+		will_read(matrix->values.tensor, other->values.tensor, i, members->count);
+		will_read(matrix->scales.tensor, other->scales.tensor, i, members->count);
+		will_read(matrix->zeros.tensor, other->zeros.tensor, i, members->count);
+	}
+}
+
 static int read_rows(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
 		     struct error *err)
 {
-	const struct matrix *matrix = (const struct matrix *)stack->source + index;
+	const struct matrix *matrix = ((const struct members *)stack->source)->items + index;
 
 	if (n_rows == 0)
 		return 0;
+	if (first_row == 0 && n_rows > 1)
+		read_ahead(stack->source, index);
 	if (!matrix->scheme)
 		return read_floats(stack, matrix, first_row, n_rows, out, err);
 
@@ -174,7 +201,7 @@ int matrix_read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t 
 static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
 		       uint8_t *zeros, struct error *err)
 {
-	const struct matrix *matrix = (const struct matrix *)stack->source + index;
+	const struct matrix *matrix = ((const struct members *)stack->source)->items + index;
 	uint32_t groups = DIV_ROUND_UP(stack->cols, matrix->quantization.group);
 	uint32_t height = matrix->scheme->block_rows ? matrix->scheme->block_rows : UINT32_MAX;
 	struct band band;
@@ -216,9 +243,13 @@ enum dtype matrix_common_dtype(const struct matrix *matrices, size_t count)
 int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype, uint32_t rows, uint32_t cols,
 		 struct pool *pool, struct matrices *ret, struct error *err)
 {
+	struct members *members = pool_alloc(pool, 1, sizeof *members);
 	bool quantized = false;
 
-	*ret = (struct matrices){ .dtype = dtype, .rows = rows, .cols = cols, .read = read_rows, .source = matrices };
+	if (!members)
+		return error_no_memory(err);
+	*members = (struct members){ matrices, count };
+	*ret = (struct matrices){ .dtype = dtype, .rows = rows, .cols = cols, .read = read_rows, .source = members };
 	for (uint32_t i = 0; i < count; i++)
 		quantized |= matrices[i].scheme != NULL;
 	if (!quantized)

@@ -30,6 +30,6 @@ checkpoint_sources = files(
 
 checkpoint_needs = [common_dep, json_dep, dependency('libpcre2-8')]
 checkpoint_dep = declare_dependency(
-  link_with: static_library('checkpoint', checkpoint_sources, dependencies: checkpoint_needs),
+  link_with: static_library('checkpoint', checkpoint_sources, c_args: '-ftree-vectorize', dependencies: checkpoint_needs),
   dependencies: checkpoint_needs,
 )

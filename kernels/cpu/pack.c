@@ -147,13 +147,16 @@ static struct piece place_piece(const struct recipe *recipe, uint32_t index, uin
 	return piece;
 }
 
-static inline void join_word(uint8_t *word, const uint8_t *codes, size_t n)
+static void join_words(uint8_t *restrict words, const uint8_t *codes, size_t n)
 {
-	uint32_t halves[2] = { 0 };
+	for (size_t i = 0; i < n; i++) {
+		uint32_t low, high;
 
-	memcpy(halves, codes, n);
-	halves[0] = (halves[0] & 0x0f0f0f0f) | (halves[1] & 0x0f0f0f0f) << 4;
-	memcpy(word, halves, sizeof halves[0]);
+		memcpy(&low, codes + STEP_INPUTS * i, sizeof low);
+		memcpy(&high, codes + STEP_INPUTS * i + sizeof low, sizeof high);
+		low = (low & 0x0f0f0f0f) | (high & 0x0f0f0f0f) << 4;
+		memcpy(words + i * sizeof low, &low, sizeof low);
+	}
 }
 
 static void join_nibbles(const struct piece *piece)
@@ -162,12 +165,11 @@ static void join_nibbles(const struct piece *piece)
 
 	for (size_t row = 0; row < piece->n_rows; row++) {
 		const uint8_t *codes = piece->weights + row * cols;
-		uint8_t *words = piece->words + row * piece->row_size;
+		uint8_t *words = piece->words + row * piece->row_size, last[STEP_INPUTS] = { 0 };
 
-		for (size_t col = 0; col < whole; col += STEP_INPUTS)
-			join_word(words + col / 2, codes + col, STEP_INPUTS);
+		join_words(words, codes, whole / STEP_INPUTS);
 		if (whole < cols)
-			join_word(words + whole / 2, codes + whole, cols - whole);
+			join_words(words + whole / 2, memcpy(last, codes + whole, cols - whole), 1);
 	}
 }
 

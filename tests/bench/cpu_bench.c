@@ -22,7 +22,7 @@ static const struct workload {
 	uint32_t tokens;
 	uint32_t repeats; /* in each round */
 	double target;	  /* share of the floor */
-} workloads[] = { { 1, MAX_REPEATS, 0.7 }, { 8, 3, 0.7 }, { 64, 2, 0.5 }, { MAX_TOKENS, 1, 0.5 } };
+} workloads[] = { { 1, MAX_REPEATS, 0.85 }, { 8, 3, 0.85 }, { 64, 2, 0.7 }, { MAX_TOKENS, 1, 0.7 } };
 
 struct rates {
 	double bytes[ROUNDS], flop[ROUNDS];

@@ -6,33 +6,17 @@ import resource
 import socket
 import statistics
 import struct
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-MOED, MOECTL = os.environ["MOED"], os.environ["MOECTL"]
+from daemons import moectl, serving
+
 HELLO = bytes.fromhex("0801 1204 0801 1001")  # id 1, versions 1 to 1
 CONNECTIONS = 1000
 IDLE_SECONDS = 10
 EXPERTS = 256
 ROUNDS = 5
-
-
-def moectl(*words: object) -> None:
-    subprocess.run([MOECTL, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
-
-
-@contextlib.contextmanager
-def serving(*flags: object) -> Iterator[Path]:
-    """Yields the daemon's folder in /proc."""
-    with subprocess.Popen([MOED, "--device", "cpu", "--log-level", "warning", *map(str, flags)]) as daemon:
-        try:
-            moectl("wait")
-            yield Path("/proc", str(daemon.pid))
-        finally:
-            daemon.terminate()
 
 
 def resident_mb(process: Path) -> float:
