@@ -162,12 +162,13 @@ void print_summary(FILE *out, const json_object *stats)
 		count(stats, "requests_failed"));
 	fputs("memory    ", out);
 	for (size_t i = 0; (use = item(stats, "memory", i)); i++) {
-		bool elsewhere = strcmp(text(use, "device"), text(stats, "device")) != 0;
+		const char *device = text(use, "device");
+		const bool at_home = strcmp(device, text(stats, "device")) == 0;
 
 		if (count(use, "bytes") == 0)
 			continue;
-		fprintf(out, "%s%.1f MB %s%s", separator, real(use, "bytes") / 1e6, elsewhere ? "host " : "",
-			text(use, "kind"));
+		fprintf(out, "%s%.1f MB %s%s%s", separator, real(use, "bytes") / 1e6, text(use, "kind"),
+			at_home ? "" : " on ", at_home ? "" : device);
 		separator = ", ";
 	}
 	fputc('\n', out);

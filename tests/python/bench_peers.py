@@ -30,6 +30,12 @@ from support import Daemon, synth
 # For each format of ggml's, moed's that are held against it. A star stands for --activations quantized.
 MATCHES = {"BF16": ["bf16"], "Q8_0": ["fp8", "int8", "int8*"], "Q4_0": ["int4", "int4*"], "MXFP4": ["mxfp4", "mxfp4*"]}
 
+# Tensors that hold every expert, as gpt-oss's do, come in no integer format.
+STACKED_FORMATS = {"gpt-oss-20b": {"bf16", "fp8", "mxfp4"}}
+
+# transformers is left out of a case in which one call would take longer.
+SLOWEST_S = 10
+
 # How far ggml's output may be from moed's in BF16: what its weights' rounding explains, and no more.
 TOLERANCES = {"BF16": 0.015, "Q8_0": 0.03, "Q4_0": 0.25, "MXFP4": 0.3}
 
@@ -109,6 +115,28 @@ def require_agreement(name: str, engine: Engine, problem: Any, expected: torch.T
     assert error < tolerance, f"{name} is off by {error:.2g}, so it does not compute the same layer"
 
 
+def measure_cases(
+    engines: dict[str, Engine],
+    layer: moed.LayerInfo,
+    cases: list[tuple[int, bool]],
+    ceilings: Ceilings,
+    budget_s: float,
+    labels: dict[str, Any],
+) -> None:
+    token_s = 0.0  # of transformers, in its latest case
+    for tokens, skewed in cases:
+        running = {
+            name: engine for name, engine in engines.items() if name != "transformers" or tokens * token_s < SLOWEST_S
+        }
+        result = measure(running, layer, tokens, skewed, ceilings, budget_s)
+        if "transformers" in running:
+            token_s = statistics.median(result["seconds"]["transformers"]) / tokens
+        print(
+            json.dumps(labels | {"tokens": tokens, "skewed": skewed, "threads": ceilings.threads} | result), flush=True
+        )
+        print(f"{labels['shape']}, {labels['format']}, {tokens} tokens", file=sys.stderr)
+
+
 def measure_shape(shape: str, options: argparse.Namespace, ceilings: Ceilings, scratch: Path) -> None:
     with serving(shape, "bf16", ceilings.threads, scratch) as model:
         layer = model.layers[0]
@@ -117,6 +145,9 @@ def measure_shape(shape: str, options: argparse.Namespace, ceilings: Ceilings, s
     experts = load_experts(scratch / "bf16")
 
     for form in options.formats:
+        matches = [own for own in MATCHES[form] if own.rstrip("*") in STACKED_FORMATS.get(shape, [own.rstrip("*")])]
+        if not matches:
+            continue
         with contextlib.ExitStack() as stack:
             ggml = Ggml(GgmlLibrary(options.ggml), experts, form, ceilings.threads)
             stack.callback(ggml.close)
@@ -125,19 +156,18 @@ def measure_shape(shape: str, options: argparse.Namespace, ceilings: Ceilings, s
                 engines["transformers"] = transformers_engine(experts, "grouped_mm")
             for name, engine in engines.items():
                 require_agreement(name, engine, problem, expected, TOLERANCES[form])
-            for own in MATCHES[form]:
+            for own in matches:
                 engines[own] = moed_engine(stack.enter_context(serving(shape, own, ceilings.threads, scratch)))
 
             cases = [(tokens, False) for tokens in options.tokens] + [(tokens, True) for tokens in options.skewed]
-            for tokens, skewed in cases:
-                if tokens > options.transformers_up_to:
-                    running = {name: engine for name, engine in engines.items() if name != "transformers"}
-                else:
-                    running = engines
-                row = {"shape": shape, "format": form, "repacked": bool(ggml.repacked), "tokens": tokens}
-                row |= {"skewed": skewed, "threads": ceilings.threads}
-                print(json.dumps(row | measure(running, layer, tokens, skewed, ceilings, options.seconds)), flush=True)
-                print(f"{shape}, {form}, {tokens} tokens", file=sys.stderr)
+            measure_cases(
+                engines,
+                layer,
+                cases,
+                ceilings,
+                options.seconds,
+                {"shape": shape, "format": form, "repacked": bool(ggml.repacked)},
+            )
         for folder in scratch.iterdir():
             shutil.rmtree(folder)
 
@@ -149,7 +179,6 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=list(MATCHES), choices=list(MATCHES), help="ggml's")
     parser.add_argument("--tokens", nargs="*", type=int, default=[1, 8, 64, 512, 2048])
     parser.add_argument("--skewed", nargs="*", type=int, default=[64], help="token counts with skewed routing")
-    parser.add_argument("--transformers-up-to", type=int, default=512, metavar="TOKENS")
     parser.add_argument("--seconds", type=float, default=4, help="after which a case starts no further round")
     options = parser.parse_args()
 
