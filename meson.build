@@ -50,3 +50,4 @@ if check_dep.found() or get_option('fuzz')
 endif
 
 summary('Back ends', have_cuda ? 'CPU and CUDA' : 'CPU only')
+summary('MPI', mpi_dep.found())

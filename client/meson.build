@@ -42,6 +42,7 @@ moectl_sources = files(
   'moectl/inspect.c',
   'moectl/inspect_plan.c',
   'moectl/main.c',
+  'moectl/placement.c',
   'moectl/run.c',
   'moectl/session.c',
   'moectl/status.c',

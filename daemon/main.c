@@ -6,16 +6,18 @@
 #include "daemon/catalog/change.h"
 #include "daemon/catalog/fit.h"
 #include "daemon/profiler/profiler.h"
+#include "daemon/ranks/ranks.h"
 #include "daemon/server/server.h"
 
 #define EXIT_USAGE 2 /* for which the service is not restarted */
 
-static int serve_on(struct config *config, const struct listeners *listeners, struct error *err)
+static int serve_on(struct config *config, const struct rank_setup *ranks, const struct listeners *listeners,
+		    struct error *err)
 {
 	struct devices devices;
 	struct server server;
 
-	int r = devices_open(&devices, config, err);
+	int r = devices_open(&devices, config, ranks, err);
 	if (r < 0)
 		return r;
 	r = server_open(&server, config, &devices, listeners, err);
@@ -28,17 +30,29 @@ static int serve_on(struct config *config, const struct listeners *listeners, st
 }
 
 /* Listening comes first, so that a socket in use is found before minutes of loading. Early clients wait. */
-static int serve(struct config *config, struct error *err)
+static int serve(struct config *config, const struct rank_setup *ranks, struct error *err)
 {
 	struct listeners listeners;
 
 	int r = listeners_open(&listeners, config, err);
 	if (r == 0) {
-		r = serve_on(config, &listeners, err);
+		r = serve_on(config, ranks, &listeners, err);
 		listeners_close(&listeners);
 	}
 	if (r < 0)
 		service_failed(err);
+	return r;
+}
+
+static int serve_as_rank(struct config *config, struct error *err)
+{
+	struct rank_setup setup;
+
+	int r = ranks_join(config, &setup, err);
+	if (r < 0)
+		return r;
+	r = link_transport(setup.link)->rank ? ranks_serve(&setup, err) : serve(config, &setup, err);
+	link_close(setup.link);
 	return r;
 }
 
@@ -101,7 +115,7 @@ static int run(struct config *config, struct error *err)
 		return check(config, err);
 	signal(SIGPIPE, SIG_IGN);
 	signal(SIGHUP, SIG_IGN); /* until the loop takes it */
-	return serve(config, err);
+	return config->parallel ? serve_as_rank(config, err) : serve(config, NULL, err);
 }
 
 int main(int argc, char **argv)

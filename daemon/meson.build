@@ -24,8 +24,23 @@ daemon_core_dep = declare_dependency(
   dependencies: [inih_dep, proto_dep],
 )
 
+module_folder = get_option('libdir') / 'moed'
+module_from_bindir = run_command('realpath', '--canonicalize-missing', '--no-symlinks',
+  '--relative-to', get_option('prefix') / get_option('bindir'), get_option('prefix') / module_folder, check: true,
+).stdout().strip()
+
+# Debian's name for whichever MPI is chosen comes first.
+mpi_dep = dependency('mpi-c', 'ompi-c', 'mpich', required: get_option('mpi'), include_type: 'system')
+mpi_module = []
+if mpi_dep.found()
+  mpi_module = shared_module('moed-mpi', 'ranks/module.c',
+    name_prefix: '', gnu_symbol_visibility: 'hidden', dependencies: [common_dep, mpi_dep],
+    install: true, install_dir: module_folder, install_tag: 'mpi',
+  )
+endif
+
 daemon_needs = [
-  checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, json_dep, proto_dep, relay_dep,
+  checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, dl_dep, json_dep, proto_dep, wrappers_dep,
   dependency('libmicrohttpd'), dependency('libsystemd'), dependency('libuv'),
 ]
 daemon_dep = declare_dependency(
@@ -40,6 +55,9 @@ daemon_dep = declare_dependency(
     'profiler/cache.c',
     'profiler/child.c',
     'profiler/profiler.c',
+    'ranks/origin.c',
+    'ranks/placement.c',
+    'ranks/ranks.c',
     'server/accounts.c',
     'server/call.c',
     'server/closer.c',
@@ -63,6 +81,7 @@ daemon_dep = declare_dependency(
     'telemetry/documents.c',
     'telemetry/metrics.c',
     'telemetry/stats.c',
+    c_args: '-DMODULE_FOLDER="@0@"'.format(module_from_bindir),
     dependencies: daemon_needs,
   ),
   dependencies: daemon_needs,

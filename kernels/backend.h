@@ -68,6 +68,13 @@ struct segment {
 	struct router_health health; /* of the router's logits or the given ones */
 };
 
+static inline void segment_take_results(struct segment *segment, const struct segment *copy)
+{
+	segment->used_ids = copy->used_ids;
+	segment->logits = copy->logits;
+	segment->health = copy->health;
+}
+
 enum {
 	TENSOR_X,
 	TENSOR_Y,
@@ -112,6 +119,7 @@ struct memory {
 		MEMORY_HOST,
 		MEMORY_CUDA_IPC,
 		MEMORY_CUDA_VMM,
+		MEMORY_CUDA_OWN,
 	} kind;
 	void *host;	 /* of MEMORY_HOST: where this process has it */
 	uint64_t origin; /* the back end's own: what release() needs */
@@ -130,6 +138,29 @@ enum direction {
 	TO_CLIENT,
 };
 
+/* Between some of a batch's rows and a dense list of them. */
+struct row_move {
+	struct view spread; /* F32 */
+	struct view packed; /* F32 too, if it is added */
+	uint64_t numbers;   /* the address of uint32_t[rows]: which row of `spread` each is */
+	uint32_t rows, columns;
+	bool add; /* `packed` to `spread`, in which case no number repeats. Otherwise `packed` is written */
+};
+
+/* A trunk's batch once it is routed. Its rows and slots are those of the segments, end to end. */
+struct routed_batch {
+	const struct segment *const *segments; /* with their used_ids */
+	size_t n_segments;
+	const float *weights; /* in host memory; one slot's is weight_step after that of the one before */
+	size_t weight_step;
+	struct view inputs, sums; /* F32, for the routed experts and of them. The sums are zero */
+};
+
+/* Does the routed experts' work for trunks, within run(). */
+struct exchange {
+	int (*run)(struct exchange *exchange, const struct routed_batch *batch, struct error *err);
+};
+
 struct backend_options {
 	uint32_t max_rows;  /* in one batch */
 	uint32_t threads;   /* CPU: 0 selects one per usable core */
@@ -137,6 +168,7 @@ struct backend_options {
 	uint32_t nodes;	    /* CPU: over how many NUMA nodes to spread weights; 0 selects those that it may run on */
 	uint32_t ordinal;   /* CUDA: which GPU */
 	const char *tactic; /* CUDA: as for tactics_named(); NULL stands for mma-sync */
+	struct exchange *exchange; /* for a back end that is to load trunks */
 };
 
 /* Back ends extend these. */
@@ -152,6 +184,10 @@ struct backend {
 	unsigned tactics; /* a bit for each that use_tactics() takes; 0 if there is no choice */
 	uint64_t driver;  /* where there is one, a hash that tells drivers apart */
 	uint64_t scratch_bytes; /* reserved on the device. It grows in load(), so do not read it meanwhile */
+
+	/* Of a sharded one. */
+	const struct rank_stats *ranks;
+	uint32_t n_ranks, n_groups;
 };
 
 /* In bytes of the device's memory. All layers share one scratch, as large as the largest of them needs. */
@@ -198,6 +234,9 @@ struct backend_ops {
 	int (*run)(struct backend *backend, const struct backend_layer *layer, struct segment *segments,
 		   size_t n_segments, struct error *err);
 
+	/* In order, for an exchange. Returns when they are done. */
+	int (*move_rows)(struct backend *backend, const struct row_move *moves, size_t n, struct error *err);
+
 	/* The rest may be called from any thread at any time, during run() too. All but event_ready() may block. */
 	int (*share_host)(struct backend *backend, void *data, uint64_t size, struct memory *ret, struct error *err);
 	void (*release)(struct backend *backend, const struct memory *memory);
@@ -206,6 +245,8 @@ struct backend_ops {
 	/* Opens `size` bytes at `offset` in the allocation that the handle names. */
 	int (*import_ipc)(struct backend *backend, const uint8_t handle[IPC_HANDLE_SIZE], uint64_t offset,
 			  uint64_t size, struct memory *ret, struct error *err);
+	/* For the daemon's own use. */
+	int (*allocate)(struct backend *backend, uint64_t size, struct memory *ret, struct error *err);
 	/* Makes at least `size` zeroed bytes. The caller owns *ret_fd, by which another process can map them. */
 	int (*create_vmm)(struct backend *backend, uint64_t size, struct memory *ret, int *ret_fd, struct error *err);
 	int (*event_open)(struct backend *backend, const uint8_t handle[IPC_HANDLE_SIZE], struct backend_event **ret,
@@ -231,6 +272,9 @@ int cpu_backend_open(const struct backend_options *options, struct backend **ret
 
 /* Returns -ENODEV if there is no driver or no such GPU, or if moed was built without CUDA. */
 int cuda_backend_open(const struct backend_options *options, struct backend **ret, struct error *err);
+
+/* 0 if there is no driver. */
+uint32_t cuda_count_gpus(void);
 
 /* Lets `inner` serve clients whose buffers were opened by `home`, a GPU that outlives it. A relay opens no buffers
  * itself. It takes over `inner`, even if this fails. */

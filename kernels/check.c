@@ -247,7 +247,9 @@ int layer_check(const struct layer_desc *desc, struct error *err)
 
 	int r = desc->latent ? check_projections(desc, err) : 0;
 	if (r == 0)
-		r = check_experts(&desc->routed, LAYER_MAX_EXPERTS, layer_expert_hidden(desc), gated, err);
+		r = desc->is_trunk
+			    ? check_range("the number of experts", desc->routed.count, LAYER_MAX_EXPERTS, err)
+			    : check_experts(&desc->routed, LAYER_MAX_EXPERTS, layer_expert_hidden(desc), gated, err);
 	if (r == 0)
 		r = check_router(&desc->router, desc->routed.count, desc->hidden, err);
 	if (r == 0)

@@ -87,6 +87,11 @@ struct router {
 	const int32_t *token_experts; /* [vocabulary][top_k], each within the layer */
 };
 
+struct blob {
+	const void *data;
+	size_t size;
+};
+
 /* The experts operation runs `routed` bare, as frameworks split a block: without its norms and the projections. */
 struct layer_desc {
 	uint32_t hidden;
@@ -110,7 +115,20 @@ struct layer_desc {
 	/* Unless this is 0, the routed experts work in a space of this size. Such a layer has no norms. */
 	uint32_t latent;
 	struct matrices to_latent, from_latent; /* one matrix each: [latent][hidden] and [hidden][latent] */
+
+	/* For a sharded back end. */
+	struct blob origin;	/* what its other ranks' finders need */
+	const uint16_t *owners; /* [experts]: the group of ranks that is to hold each; NULL for equal runs */
+
+	/* From one, to those within it. */
+	bool is_trunk;		/* `routed` has only its count and norms, and the back end's exchange runs it */
+	uint32_t slots_per_row; /* unless it is 0, batches are sized for this in place of the router's top_k */
 };
+
+static inline uint32_t layer_slots_per_row(const struct layer_desc *desc)
+{
+	return desc->slots_per_row ? desc->slots_per_row : desc->router.top_k;
+}
 
 /* The size of the rows that the routed experts read and write. */
 static inline uint32_t layer_expert_hidden(const struct layer_desc *desc)
@@ -127,9 +145,19 @@ struct update {
 	const float *factor; /* one for each matrix; 0 for one that has no update */
 };
 
+struct expert_updates {
+	struct update gate, up, down;
+};
+
 /* A LoRA adapter's part in one layer. */
 struct adapter_desc {
-	struct expert_updates {
-		struct update gate, up, down;
-	} routed, shared;
+	struct expert_updates routed, shared;
+	struct blob origin; /* as in struct layer_desc */
 };
+
+static inline bool updates_any(const struct expert_updates *updates)
+{
+	return updates->gate.rank || updates->up.rank || updates->down.rank;
+}
+
+typedef int adapter_user(void *context, const struct adapter_desc *desc, struct error *err);

@@ -95,7 +95,18 @@ struct matrices {
 	int (*read_scales)(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
 			   float *scales, uint8_t *zeros, struct error *err);
 	const void *source;
+	/* Or NULL. Lets the source start on a matrix that will soon be read. */
+	void (*will_read)(const struct matrices *stack, uint32_t index);
 };
+
+/* Call it on starting to read each of `count` matrices, so that a disk works while they are packed. */
+static inline void matrices_read_ahead(const struct matrices *stack, uint32_t index, uint32_t count)
+{
+	const uint32_t lead = 2;
+
+	for (uint32_t i = index ? index + lead : 0; stack->will_read && i <= index + lead && i < count; i++)
+		stack->will_read(stack, i);
+}
 
 /* Never NULL. */
 static inline const struct quantization *matrix_quantization(const struct matrices *stack, uint32_t index)

@@ -3,7 +3,15 @@ layer_check_dep = declare_dependency(
   dependencies: common_dep,
 )
 
-relay_dep = declare_dependency(link_with: static_library('relay', 'relay.c', dependencies: common_dep))
+# The back ends that wrap others.
+wrappers_dep = declare_dependency(
+  link_with: static_library('wrappers',
+    'relay.c', 'stage.c',
+    'shard/backend.c', 'shard/cut.c', 'shard/exchange.c', 'shard/link.c', 'shard/share.c', 'shard/worker.c',
+    dependencies: layer_check_dep,
+  ),
+  dependencies: layer_check_dep,
+)
 
 subdir('cpu')
 subdir('cuda')

@@ -1,18 +1,11 @@
 /* A back end around another, which cannot reach clients' buffers because they are those of some other GPU. Rows pass
  * through a stage in pinned host memory; but the CPU works on host buffers where they are. */
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "common/util.h"
-#include "kernels/backend.h"
+#include "kernels/stage.h"
 
 #define TENSOR_ALIGNMENT 64
-
-/* Shared by the layers that it is large enough for, and freed with the last of them. */
-struct stage {
-	struct memory memory; /* as pinner_of() addresses it */
-	unsigned layers;
-};
 
 struct relay_layer {
 	struct backend_layer base;
@@ -30,7 +23,7 @@ struct relay {
 	struct backend base;
 	struct backend *home, *inner;
 	uint32_t max_rows;
-	struct stage *largest; /* or NULL */
+	struct stages stages;
 
 	/* Of the batch that is running. */
 	struct segment staged[BATCH_MAX_SEGMENTS];
@@ -47,14 +40,6 @@ static bool inner_is_gpu(const struct relay *relay)
 	return relay->inner->ops->copy_rows != NULL;
 }
 
-/* ---- Stages ---- */
-
-/* Memory that one GPU has pinned is pinned for all. */
-static struct backend *pinner_of(const struct relay *relay)
-{
-	return inner_is_gpu(relay) ? relay->inner : relay->home;
-}
-
 static uint64_t stage_size(const struct relay *relay, const struct layer_desc *desc)
 {
 	const uint64_t floats = 2 * (uint64_t)MAX(desc->hidden, desc->latent) + desc->routed.count;
@@ -62,52 +47,6 @@ static uint64_t stage_size(const struct relay *relay, const struct layer_desc *d
 	return relay->max_rows * (floats * sizeof(float) + sizeof(int64_t)) +
 	       batch_max_slots(relay->max_rows, desc->router.top_k) * (sizeof(int64_t) + sizeof(float)) +
 	       BATCH_MAX_SEGMENTS * N_TENSORS * TENSOR_ALIGNMENT;
-}
-
-static int pin(struct relay *relay, uint64_t size, struct memory *ret, struct error *err)
-{
-	struct backend *pinner = pinner_of(relay);
-	void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	if (data == MAP_FAILED)
-		return error_errno(err, "cannot map memory");
-
-	int r = pinner->ops->share_host(pinner, data, size, ret, err);
-	if (r < 0)
-		munmap(data, size);
-	return r;
-}
-
-static int take_stage(struct relay *relay, uint64_t size, struct stage **ret, struct error *err)
-{
-	if (!relay->largest || relay->largest->memory.size < size) {
-		struct stage *stage = calloc(1, sizeof *stage);
-
-		int r = stage ? pin(relay, size, &stage->memory, err) : error_no_memory(err);
-		if (r != 0) {
-			free(stage);
-			error_prefix(err, "cannot pin %.1f MB for rows on their way from %s to %s", (double)size / 1e6,
-				     relay->home->device, relay->inner->device);
-			return r;
-		}
-		relay->largest = stage;
-	}
-	relay->largest->layers++;
-	*ret = relay->largest;
-	return 0;
-}
-
-static void put_stage(struct relay *relay, struct stage *stage)
-{
-	struct backend *pinner = pinner_of(relay);
-
-	if (!stage || --stage->layers)
-		return;
-	if (relay->largest == stage)
-		relay->largest = NULL;
-	pinner->ops->release(pinner, &stage->memory);
-	munmap(stage->memory.host, stage->memory.size);
-	free(stage);
 }
 
 /* ---- Batches ---- */
@@ -182,11 +121,8 @@ static int relay_run(struct backend *backend, const struct backend_layer *base, 
 		r = relay->inner->ops->run(relay->inner, layer->inner, relay->staged, n_segments, err);
 	if (r < 0)
 		return r;
-	for (size_t i = 0; i < n_segments; i++) {
-		segments[i].used_ids = relay->staged[i].used_ids;
-		segments[i].logits = relay->staged[i].logits;
-		segments[i].health = relay->staged[i].health;
-	}
+	for (size_t i = 0; i < n_segments; i++)
+		segment_take_results(&segments[i], &relay->staged[i]);
 	return move_rows(relay, TO_CLIENT, err);
 }
 
@@ -214,7 +150,7 @@ static void relay_unload(struct backend *backend, struct backend_layer *base)
 
 	if (layer->inner)
 		relay->inner->ops->unload(relay->inner, layer->inner);
-	put_stage(relay, layer->stage);
+	stage_put(&relay->stages, layer->stage);
 	free(layer);
 }
 
@@ -226,7 +162,7 @@ static int relay_load(struct backend *backend, const struct layer_desc *desc, st
 	if (!layer)
 		return error_no_memory(err);
 
-	int r = take_stage(relay, stage_size(relay, desc), &layer->stage, err);
+	int r = stage_take(&relay->stages, stage_size(relay, desc), &layer->stage, err);
 	if (r == 0)
 		r = relay->inner->ops->load(relay->inner, desc, &layer->inner, err);
 	backend->scratch_bytes = relay->inner->scratch_bytes;
@@ -298,6 +234,7 @@ int relay_open(struct backend *home, struct backend *inner, uint32_t max_rows, s
 	relay->home = home;
 	relay->inner = inner;
 	relay->max_rows = max_rows;
+	relay->stages.backend = inner_is_gpu(relay) ? inner : home; /* what one GPU pins is pinned for all */
 	*ret = &relay->base;
 	return 0;
 }

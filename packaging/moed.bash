@@ -6,6 +6,7 @@ _moed() {
 
 	case $previous in
 	--device) choices='auto cpu cuda' ;;
+	--parallel) choices='expert tensor' ;;
 	--activations) choices='exact quantized' ;;
 	--log-level) choices='error warning info debug' ;;
 	--cpu-kernels) choices='avx512 avx2 neon portable' ;;

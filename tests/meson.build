@@ -6,6 +6,7 @@ subdir('kernels')
 if have_cuda
   subdir('cuda')
 endif
+subdir('ranks')
 subdir('checkpoint')
 subdir('unit')
 subdir('sim')

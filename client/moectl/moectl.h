@@ -36,5 +36,5 @@ struct command {
 };
 
 extern const struct command bench_command, clients_command, doctor_command, inspect_command, load_command,
-	models_command, reload_command, run_command, stats_command, synth_command, top_command, tune_command,
-	unload_command, wait_command;
+	models_command, placement_command, reload_command, run_command, stats_command, synth_command, top_command,
+	tune_command, unload_command, wait_command;

@@ -82,12 +82,33 @@ static void print_load(const json_object *layer)
 	putchar('\n');
 }
 
+static void print_ranks(const json_object *root)
+{
+	const size_t n = length(root, "ranks");
+	const json_object *rank;
+	double slots = 0;
+
+	if (n == 0)
+		return;
+	for (size_t i = 0; i < n; i++)
+		slots += real(item(root, "ranks", i), "slots");
+	puts("rank  device          MB      tokens  load / mean   busy  MB moved  host");
+	for (size_t i = 0; (rank = item(root, "ranks", i)); i++)
+		printf("%4zu  %-8s %9.1f %11" PRIu64 " %12.2f %5.0f%% %9.1f  %s\n", i, text(rank, "device"),
+		       real(rank, "weight_bytes") / 1e6, count(rank, "tokens"),
+		       slots > 0 ? real(rank, "slots") * (double)n / slots : 1,
+		       100 * real(rank, "busy_seconds") / real(root, "seconds"), real(rank, "transferred_bytes") / 1e6,
+		       text(rank, "host"));
+	putchar('\n');
+}
+
 static void show_stats(json_object *root)
 {
 	print_summary(stdout, root);
 	putchar('\n');
 	print_usage(stdout, root, FULL_WIDTH);
 	putchar('\n');
+	print_ranks(root);
 	print_models(root, print_load);
 }
 

@@ -63,7 +63,7 @@ def sources(folder: Path) -> list[Path]:
 def build(scratch: Path) -> Path:
     folder, prefix = scratch / "build", scratch / "prefix"
     options = [f"--prefix={prefix}", "--libdir=lib", "--buildtype=release", "--strip", "-Dtests=disabled"]
-    options += ["-Dman=disabled"]
+    options += ["-Dman=disabled", "-Dmpi=disabled"]
     options += shlex.split(os.environ.get("MOED_MESON_OPTIONS", ""))
     subprocess.run(["meson", "setup", folder, SOURCE, *options], check=True)
     subprocess.run(["meson", "install", "-C", folder, "--destdir", "/", "--tags", "runtime"], check=True)

@@ -1,6 +1,7 @@
 #include "daemon/catalog/devices.h"
 
 #include "common/log.h"
+#include "daemon/ranks/ranks.h"
 
 /* Of a GPU's free memory, unless --gpu-memory is given. The rest is for clients' attention and caches. */
 #define DEFAULT_FILL_PERCENT 75
@@ -14,7 +15,7 @@ size_t devices_find(const struct devices *devices, struct device_choice name)
 {
 	size_t i = 0;
 
-	while (name.kind != DEVICE_AUTO && i < devices->count &&
+	while (name.kind != DEVICE_AUTO && !devices->link && i < devices->count &&
 	       memcmp(&devices->items[i].name, &name, sizeof name) != 0)
 		i++;
 	return i;
@@ -38,13 +39,7 @@ static int set_budget(struct device *device, struct share share, struct error *e
 static int add_device(struct devices *devices, const struct config *config, struct device_choice name,
 		      struct error *err)
 {
-	const struct backend_options options = {
-		.max_rows = config->max_batch_tokens,
-		.threads = config->threads,
-		.isa = *config->cpu_kernels ? config->cpu_kernels : NULL,
-		.ordinal = name.ordinal,
-		.tactic = config->tactic,
-	};
+	const struct backend_options options = config_backend_options(config, name.ordinal);
 	struct backend *backend;
 
 	if (devices_find(devices, name) < devices->count)
@@ -98,13 +93,33 @@ static int open_all(struct devices *devices, const struct config *config, struct
 	return r == 0 && any_cpu ? add_device(devices, config, (struct device_choice){ DEVICE_CPU }, err) : r;
 }
 
-int devices_open(struct devices *devices, const struct config *config, struct error *err)
+static int open_sharded(struct devices *devices, const struct config *config, const struct rank_setup *ranks,
+			struct error *err)
 {
-	devices->count = 0;
+	struct backend *backend;
+
+	int r = ranks_open_backend(ranks, config, &backend, err);
+	if (r < 0)
+		return r;
+	log_info("using %s", backend->description);
+	devices->items[devices->count++] = (struct device){ backend, config->device, UINT64_MAX, UINT64_MAX };
+	devices->buffers = sharded_trunk(backend);
+	devices->link = ranks->link;
+	return 0;
+}
+
+int devices_open(struct devices *devices, const struct config *config, const struct rank_setup *ranks,
+		 struct error *err)
+{
+	*devices = (struct devices){ 0 };
+	if (ranks)
+		return open_sharded(devices, config, ranks, err);
 
 	int r = open_all(devices, config, err);
 	if (r < 0)
 		devices_close(devices);
+	else
+		devices->buffers = devices->items->backend;
 	return r;
 }
 

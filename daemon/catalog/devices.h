@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/config/config.h"
-#include "kernels/backend.h"
+#include "kernels/shard/shard.h"
 
 #define MAX_DEVICES 17 /* sixteen GPUs and the CPU */
 
@@ -22,11 +22,15 @@ struct device {
 
 /* The first is home: it opens clients' buffers, and the others are behind relays. It is a GPU if any is. */
 struct devices {
+	struct backend *buffers; /* home's, or the trunk of a sharded one */
+	struct link *link;	 /* to the other ranks, or NULL */
 	size_t count;
 	struct device items[MAX_DEVICES];
 };
 
-int devices_open(struct devices *devices, const struct config *config, struct error *err);
+/* `ranks` is NULL without --parallel. With it, the one device is all of them together. */
+int devices_open(struct devices *devices, const struct config *config, const struct rank_setup *ranks,
+		 struct error *err);
 void devices_close(struct devices *devices);
 
 /* Gives an index. For `auto` that is home, where such a layer goes first. */

@@ -97,8 +97,8 @@ static int explain_shortage(const struct stock *stock, const struct device *devi
 		"%.200s will not fit on %s: it needs %.1f MiB for weights and %.1f MiB for scratch memory, and "
 		"%.1f MiB are %s; unload a model first, move layers with --place, or lower --layers or "
 		"--max-batch-tokens",
-		names.text, device->backend->device, (double)balance->weights / MIB,
-		(double)(over_budget ? balance->growth : balance->scratch) / MIB,
+		names.text, device->backend->n_ranks ? "every rank" : device->backend->device,
+		(double)balance->weights / MIB, (double)(over_budget ? balance->growth : balance->scratch) / MIB,
 		(double)(over_budget ? balance->allowed : balance->free) / MIB,
 		over_budget ? "left of --gpu-memory" : "free");
 }

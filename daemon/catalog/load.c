@@ -9,6 +9,8 @@
 #include "daemon/catalog/tuning.h"
 #include "daemon/checkpoint/adapter.h"
 #include "daemon/checkpoint/stamp.h"
+#include "daemon/ranks/origin.h"
+#include "daemon/ranks/placement.h"
 
 #define LOG_INTERVAL_NS NS_PER_S
 
@@ -19,6 +21,7 @@ struct opened {
 	struct checkpoint *checkpoint;
 	struct adapter *adapter; /* NULL for the model itself */
 	struct checkpoint_adapter *updates;
+	uint64_t serial; /* as in struct origin */
 };
 
 void load_init(struct load *load, const struct devices *devices)
@@ -30,11 +33,25 @@ void load_init(struct load *load, const struct devices *devices)
 
 static struct opened *new_opened(struct load *load)
 {
+	static uint64_t last_serial; /* loads take turns */
 	struct opened *opened = calloc(1, sizeof *opened);
 
-	if (opened)
+	if (opened) {
+		opened->serial = ++last_serial;
 		TAILQ_INSERT_TAIL(&load->opened, opened, link);
+	}
 	return opened;
+}
+
+/* Points at *origin. */
+static struct blob describe_origin(const struct opened *opened, const struct layer *layer, uint64_t fingerprint,
+				   struct origin *origin)
+{
+	const struct holding *held = opened->adapter ? &opened->adapter->held : &opened->model->held;
+
+	*origin = (struct origin){ opened->serial, fingerprint, layer->number, layer_mode_of(&opened->model->options) };
+	snprintf(origin->folder, sizeof origin->folder, "%s", held->source.folder);
+	return (struct blob){ origin, sizeof *origin };
 }
 
 void load_close(struct load *load)
@@ -47,6 +64,8 @@ void load_close(struct load *load)
 		free(opened);
 	}
 	TAILQ_INIT(&load->opened);
+	json_object_put(load->placement);
+	load->placement = NULL;
 }
 
 int load_report(struct load *load, struct error *err, const char *format, ...)
@@ -142,12 +161,20 @@ typedef int layer_user(struct load *load, struct layer *layer, const struct chec
 static int with_layer(struct load *load, const struct opened *opened, struct layer *layer, layer_user *use,
 		      struct error *err)
 {
+	uint16_t owners[LAYER_MAX_EXPERTS];
 	struct checkpoint_layer *source;
+	struct origin origin;
 
 	int r = checkpoint_layer_open_as(opened->checkpoint, layer->number, layer_mode_of(&load->options), &source,
 					 err);
 	if (r == 0) {
-		r = use(load, layer, source, err);
+		if (load->placement)
+			r = placement_find(load->placement, opened->model->held.source.name, layer->number,
+					   source->desc.routed.count, owners, err);
+		source->desc.owners = r > 0 ? owners : NULL;
+		source->desc.origin = describe_origin(opened, layer, origin_fingerprint(source), &origin);
+		if (r >= 0)
+			r = use(load, layer, source, err);
 		checkpoint_layer_close(source);
 	}
 	if (r < 0)
@@ -160,6 +187,22 @@ static int measure_layer(struct load *load, struct layer *layer, const struct ch
 {
 	layer->need = (struct backend_need){ source->resident_bytes };
 	return layer->backend ? layer->backend->ops->measure(layer->backend, &source->desc, &layer->need, err) : 0;
+}
+
+static int read_placement(struct load *load, const struct model *model, struct error *err)
+{
+	const char *path = load->config->placement, *name = model->held.source.name;
+	const uint32_t groups = load->devices ? load->devices->items->backend->n_groups : 0;
+	uint16_t owners[LAYER_MAX_EXPERTS];
+	size_t unnamed = 0;
+
+	int r = *path && !load->placement ? placement_read(path, groups, &load->placement, err) : 0;
+	for (size_t i = 0; load->placement && i < model->n_layers; i++)
+		unnamed += placement_find(load->placement, name, model->layers[i].number, 0, owners, NULL) == 0;
+	if (unnamed)
+		log_warning("%s: %s leaves out %zu of its %zu layers, whose experts go to the ranks in order", name,
+			    path, unnamed, model->n_layers);
+	return r;
 }
 
 static int open_model(struct load *load, const struct source *source, const struct model *old, struct error *err)
@@ -179,6 +222,8 @@ static int open_model(struct load *load, const struct source *source, const stru
 		return r;
 	model->config = *checkpoint_config(opened->checkpoint);
 	r = select_layers(load, model, old, err);
+	if (r == 0)
+		r = read_placement(load, model, err);
 	for (size_t i = 0; r == 0 && i < model->n_layers; i++) {
 		r = load_report(load, err, "Checking %s: layer %zu of %zu", source->name, i + 1, model->n_layers);
 		if (r == 0)
@@ -281,6 +326,7 @@ int load_add_adapter(struct load *load, struct model *model, const struct source
 }
 
 struct part_of_adapter {
+	const struct opened *opened;
 	struct layer *layer;
 	struct backend_adapter **part;
 };
@@ -289,8 +335,11 @@ static int fill_part(void *context, const struct adapter_desc *desc, struct erro
 {
 	const struct part_of_adapter *target = context;
 	struct backend *backend = target->layer->backend;
+	struct adapter_desc told = *desc;
+	struct origin origin;
 
-	return backend->ops->load_adapter(backend, target->layer->weights, desc, target->part, err);
+	told.origin = describe_origin(target->opened, target->layer, target->opened->updates->fingerprint, &origin);
+	return backend->ops->load_adapter(backend, target->layer->weights, &told, target->part, err);
 }
 
 static int fill_adapter(struct load *load, const struct opened *opened, struct error *err)
@@ -303,8 +352,9 @@ static int fill_adapter(struct load *load, const struct opened *opened, struct e
 		int r = load_report(load, err, "Loading the adapter %s: layer %zu of %zu", name, i + 1,
 				    model->n_layers);
 		if (r == 0)
-			r = adapter_read_layer(opened->updates, model->layers[i].number, fill_part,
-					       &(struct part_of_adapter){ &model->layers[i], &adapter->parts[i] }, err);
+			r = adapter_read_layer(
+				opened->updates, model->layers[i].number, fill_part,
+				&(struct part_of_adapter){ opened, &model->layers[i], &adapter->parts[i] }, err);
 		if (r < 0)
 			return r;
 		adapter->held.bytes += adapter->parts[i] ? adapter->parts[i]->bytes : 0;

@@ -17,6 +17,7 @@ struct load {
 
 	struct stock stock; /* what has been added, with its weights after load_fill() */
 	TAILQ_HEAD(, opened) opened;
+	struct json_object *placement; /* NULL without one */
 };
 
 /* Set the fields before `cancelled` next. */

@@ -22,6 +22,5 @@ int adapter_open(const struct model_config *model, const char *name, struct chec
 void adapter_close(struct checkpoint_adapter *adapter);
 
 /* Reads a MoE layer's updates and gives them to `use`, unless it has none. */
-typedef int adapter_user(void *context, const struct adapter_desc *desc, struct error *err);
 int adapter_read_layer(const struct checkpoint_adapter *adapter, uint32_t number, adapter_user *use, void *context,
 		       struct error *err);

@@ -4,8 +4,6 @@
 
 #include "common/util.h"
 
-#define READ_AHEAD 2 /* matrices */
-
 /* The source of a stack. */
 struct members {
 	const struct matrix *items;
@@ -141,7 +139,7 @@ static int reorder_columns(uint8_t *codes, uint32_t rows, uint32_t cols, const u
 }
 
 /* A tensor that another matrix has too holds all of them, one after another. */
-static void will_read(const struct tensor *tensor, const struct tensor *other, uint32_t index, uint32_t count)
+static void will_read_tensor(const struct tensor *tensor, const struct tensor *other, uint32_t index, uint32_t count)
 {
 	if (!tensor)
 		return;
@@ -150,16 +148,14 @@ static void will_read(const struct tensor *tensor, const struct tensor *other, u
 	file_will_read(tensor->file, tensor->offset + (tensor == other ? index * size : 0), size);
 }
 
-/* So the disk works while this matrix is packed, and sees long reads even where the matrices are transposed. */
-static void read_ahead(const struct members *members, uint32_t index)
+static void will_read(const struct matrices *stack, uint32_t index)
 {
-	for (uint32_t i = index ? index + READ_AHEAD : 0; i <= index + READ_AHEAD && i < members->count; i++) {
-		const struct matrix *matrix = &members->items[i], *other = &members->items[(i + 1) % members->count];
+	const struct members *members = stack->source;
+	const struct matrix *matrix = &members->items[index], *other = &members->items[(index + 1) % members->count];
 
-		will_read(matrix->values.tensor, other->values.tensor, i, members->count);
-		will_read(matrix->scales.tensor, other->scales.tensor, i, members->count);
-		will_read(matrix->zeros.tensor, other->zeros.tensor, i, members->count);
-	}
+	will_read_tensor(matrix->values.tensor, other->values.tensor, index, members->count);
+	will_read_tensor(matrix->scales.tensor, other->scales.tensor, index, members->count);
+	will_read_tensor(matrix->zeros.tensor, other->zeros.tensor, index, members->count);
 }
 
 static int read_rows(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
@@ -169,8 +165,6 @@ static int read_rows(const struct matrices *stack, uint32_t index, uint32_t firs
 
 	if (n_rows == 0)
 		return 0;
-	if (first_row == 0 && n_rows > 1)
-		read_ahead(stack->source, index);
 	if (!matrix->scheme)
 		return read_floats(stack, matrix, first_row, n_rows, out, err);
 
@@ -249,7 +243,9 @@ int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype
 	if (!members)
 		return error_no_memory(err);
 	*members = (struct members){ matrices, count };
-	*ret = (struct matrices){ .dtype = dtype, .rows = rows, .cols = cols, .read = read_rows, .source = members };
+	*ret = (struct matrices){
+		.dtype = dtype, .rows = rows, .cols = cols, .read = read_rows, .source = members, .will_read = will_read
+	};
 	for (uint32_t i = 0; i < count; i++)
 		quantized |= matrices[i].scheme != NULL;
 	if (!quantized)

@@ -58,6 +58,20 @@ static int apply_all(struct config *config, const char *file, int argc, char **a
 	return r < 0 ? r : apply_arguments(config, err);
 }
 
+static int check_parallel(const struct config *config, struct error *err)
+{
+	const bool placed = config->place.layers.count || config->place.has_rest;
+
+	if (!config->parallel && (config->tensor_ranks || *config->placement))
+		return error_set(err, -EINVAL, "--%s needs --parallel",
+				 config->tensor_ranks ? "tensor-ranks" : "placement");
+	if (config->parallel && (placed || config->gpu_memory.bytes || config->gpu_memory.percent > 0))
+		return error_set(err, -EINVAL,
+				 "--%s does not go with --parallel, which spreads every layer over the ranks",
+				 placed ? "place" : "gpu-memory");
+	return 0;
+}
+
 /* The flags win over the file, but it is one of them that names it. So they are read twice. */
 int config_read(struct config *config, int argc, char **argv, struct error *err)
 {
@@ -80,7 +94,7 @@ int config_read(struct config *config, int argc, char **argv, struct error *err)
 	roster_foreach (entry, &config->roster)
 		if (r == 0 && !*entry->model)
 			r = error_set(err, -EINVAL, "the adapter %s has no model", entry->source.name);
-	return r;
+	return r < 0 ? r : check_parallel(config, err);
 }
 
 void config_free(struct config *config)
@@ -95,6 +109,17 @@ uint32_t layer_ranges_find(const struct layer_ranges *ranges, uint32_t layer)
 	while (i < ranges->count && (layer < ranges->items[i].first || layer > ranges->items[i].last))
 		i++;
 	return i;
+}
+
+struct backend_options config_backend_options(const struct config *config, uint32_t ordinal)
+{
+	return (struct backend_options){
+		.max_rows = config->max_batch_tokens,
+		.threads = config->threads,
+		.isa = *config->cpu_kernels ? config->cpu_kernels : NULL,
+		.ordinal = ordinal,
+		.tactic = config->tactic,
+	};
 }
 
 struct device_choice config_device_of(const struct config *config, uint32_t layer)

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "daemon/config/roster.h"
+#include "kernels/backend.h"
 
 #define CONFIG_DEFAULT_FILE "/etc/moed/moed.conf"
 #define CONFIG_MAX_LAYER_RANGES 256
@@ -28,6 +29,12 @@ struct load_options {
 enum {
 	ACTIVATIONS_EXACT,
 	ACTIVATIONS_QUANTIZED
+};
+
+enum {
+	PARALLEL_NONE,
+	PARALLEL_EXPERT,
+	PARALLEL_TENSOR
 };
 
 struct device_choice {
@@ -68,6 +75,8 @@ struct config {
 	struct device_choice device;
 	struct placement place;
 	struct share gpu_memory;
+	uint32_t parallel, tensor_ranks, rank_timeout_ms;
+	char placement[PATH_MAX];
 	uint32_t threads;
 	char cpu_kernels[32], tactic[32];
 	char cache_dir[PATH_MAX];
@@ -89,6 +98,8 @@ const char *config_next_fixed_change(const struct config *running, const struct 
 
 /* Takes over the other options. */
 void config_adopt(struct config *running, struct config *wanted);
+
+struct backend_options config_backend_options(const struct config *config, uint32_t ordinal);
 
 struct device_choice config_device_of(const struct config *config, uint32_t layer);
 

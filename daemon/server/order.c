@@ -168,6 +168,8 @@ static int tune(struct order *order, const struct config *config, const struct c
 
 	for (size_t i = 0; i < devices->count; i++)
 		tactics |= devices->items[i].backend->tactics;
+	if (backend->n_ranks)
+		return error_set(err, -ENOTSUP, "tactics are not tried under --parallel; name one with --tactic");
 	if (!tactics)
 		return error_set(err, -ENOTSUP, "there are no tactics to choose from on %s: %s", backend->device,
 				 backend->description);

@@ -117,6 +117,26 @@ void server_check_device(struct server *server, const struct error *failure)
 		fail(server, failure);
 }
 
+static void on_alarm(uv_poll_t *poll, int status, int events)
+{
+	struct server *server = poll->loop->data;
+	struct error failure = { 0 };
+
+	uv_poll_stop(poll);
+	link_check(server->devices->link, &failure);
+	server_check_device(server, &failure);
+}
+
+/* So that a rank that is lost ends the job even while it is idle. */
+static int watch_ranks(struct server *server)
+{
+	int r = uv_poll_init(&server->loop, &server->alarm, link_alarm(server->devices->link));
+	if (r < 0)
+		return r;
+	uv_unref((uv_handle_t *)&server->alarm);
+	return uv_poll_start(&server->alarm, UV_READABLE, on_alarm);
+}
+
 void server_started(struct server *server, const struct error *failure)
 {
 	if (server->stage != STAGE_STARTING)
@@ -176,6 +196,8 @@ static int set_up(struct server *server, struct error *err)
 		r = watch_signal(server, &server->sigint, SIGINT);
 	if (r == 0)
 		r = watch_signal(server, &server->sighup, SIGHUP);
+	if (r == 0 && server->devices->link)
+		r = watch_ranks(server);
 	if (r == 0)
 		r = make_door(server, &server->clients, &listeners->clients);
 	if (r == 0)
@@ -215,7 +237,7 @@ void server_close(struct server *server)
 int server_open(struct server *server, struct config *config, struct devices *devices,
 		const struct listeners *listeners, struct error *err)
 {
-	struct backend *backend = devices->items->backend;
+	struct backend *backend = devices->buffers;
 
 	*server = (struct server){
 		.config = config,

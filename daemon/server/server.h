@@ -27,13 +27,14 @@ struct server {
 	const struct listeners *listeners;
 	struct catalog catalog;
 	struct devices *devices;
-	struct backend *backend;   /* of their home */
+	struct backend *backend;   /* that opens clients' buffers */
 	struct uuid_text gpu_uuid; /* empty on the CPU */
 
 	uv_loop_t loop;
 	uv_prepare_t before_sleep;
 	struct spin engine_spin, client_spin;
 	struct door clients, admin;
+	uv_poll_t alarm;
 	uv_signal_t sigterm, sigint, sighup;
 
 	TAILQ_HEAD(, connection) connections;

@@ -162,6 +162,26 @@ static void add_memory(json_object *root, const struct stats *stats)
 	}
 }
 
+static void add_ranks(json_object *root, const struct backend *backend)
+{
+	json_object *list = json_add(root, "ranks", json_object_new_array());
+
+	for (uint32_t i = 0; i < backend->n_ranks; i++) {
+		const struct rank_stats *rank = &backend->ranks[i];
+		json_object *out = json_add(list, NULL, json_object_new_object());
+
+		json_add_count(out, "rank", i);
+		json_add_count(out, "group", i * backend->n_groups / backend->n_ranks);
+		json_add_text(out, "host", rank->host);
+		json_add_text(out, "device", rank->device);
+		json_add_count(out, "weight_bytes", rank->weight_bytes);
+		json_add_count(out, "tokens", rank->rows);
+		json_add_count(out, "slots", rank->slots);
+		json_add_real(out, "busy_seconds", (double)rank->busy_ns / NS_PER_S);
+		json_add_count(out, "transferred_bytes", rank->transferred_bytes);
+	}
+}
+
 char *stats_document(const struct stats *stats, uint64_t now)
 {
 	json_object *root = json_start();
@@ -172,6 +192,7 @@ char *stats_document(const struct stats *stats, uint64_t now)
 	json_add_count(root, "buffers", stats->buffers);
 	json_add_count(root, "buffer_bytes", stats->host_buffer_bytes + stats->gpu_buffer_bytes);
 	add_memory(root, stats);
+	add_ranks(root, stats->devices->items->backend);
 	document_add_meter(root, &stats->meter, now);
 	add_models(root, &(struct viewpoint){ stats, now }, add_load);
 	return json_finish(root);

@@ -150,6 +150,39 @@ static void put_routing(struct page *page, const struct layer_report *reports, s
 	}
 }
 
+static void put_ranks(struct page *page, const struct backend *backend)
+{
+	static const struct {
+		const char *type, *metric, *help;
+		size_t field;
+		double unit;
+	} figures[] = {
+		{ "gauge", "rank_weight_bytes", "Weights and adapters that a rank holds.",
+		  offsetof(struct rank_stats, weight_bytes), 1 },
+		{ "counter", "rank_tokens_total", "Tokens that went to a rank, counted at each layer.",
+		  offsetof(struct rank_stats, rows), 1 },
+		{ "counter", "rank_slots_total", "Their visits to its experts.", offsetof(struct rank_stats, slots),
+		  1 },
+		{ "counter", "rank_busy_seconds_total", "Time that it spent on those.",
+		  offsetof(struct rank_stats, busy_ns), NS_PER_S },
+		{ "counter", "rank_transferred_bytes_total", "To it and back.",
+		  offsetof(struct rank_stats, transferred_bytes), 1 },
+	};
+
+	for (size_t i = 0; backend->n_ranks && i < ARRAY_SIZE(figures); i++) {
+		begin(page, figures[i].type, figures[i].metric, figures[i].help);
+		for (uint32_t n = 0; n < backend->n_ranks; n++) {
+			const struct rank_stats *rank = &backend->ranks[n];
+			const uint64_t value = *(const _Atomic(uint64_t) *)((const char *)rank + figures[i].field);
+			char number[16];
+
+			snprintf(number, sizeof number, "%u", n);
+			sample(page, "", LABELS("rank", number, "host", rank->host, "device", rank->device),
+			       (double)value / figures[i].unit);
+		}
+	}
+}
+
 static void put_daemon(struct page *page, const struct stats *stats)
 {
 	struct memory_uses uses = stats_memory(stats);
@@ -176,6 +209,7 @@ char *metrics_text(const struct stats *stats, uint64_t now)
 	put_daemon(&page, stats);
 	put_outcomes(&page, stats);
 	put_usage(&page, &stats->meter, now);
+	put_ranks(&page, stats->devices->items->backend);
 
 	struct layer_report *reports = report_layers(stats, now, &n_reports);
 	if (reports)

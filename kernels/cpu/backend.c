@@ -8,6 +8,7 @@
 
 #include "common/machine.h"
 #include "kernels/cpu/batch.h"
+#include "kernels/cpu/moves.h"
 
 /* Multiply-adds over 16-bit weights read, in a second. The machines in docs/performance.md give 8 and 11. */
 #define KNEE 8
@@ -17,6 +18,7 @@ struct cpu_backend {
 	const struct family *family;
 	struct team *team, *loaders; /* two, so that a load holds up no batch */
 	uint32_t max_rows, nodes;
+	struct exchange *exchange;
 
 	/* Shared by all layers. The last batch's results are still in it, so a load that needs more leaves that in
 	 * `grown` for the next batch to take. */
@@ -49,7 +51,7 @@ static int plan(const struct cpu_backend *cpu, struct cpu_layer *layer, const st
 		return r;
 
 	struct batch_size most = { MIN(cpu->max_rows, BATCH_MAX_SEGMENTS), cpu->max_rows,
-				   batch_max_slots(cpu->max_rows, layer->rule.top_k), cpu->max_rows };
+				   batch_max_slots(cpu->max_rows, layer_slots_per_row(desc)), cpu->max_rows };
 	*ret = (struct backend_need){ layer->base.bytes, batch_scratch_size(layer, most, team_size(cpu->team)) };
 	if (most.rows + most.slots > BATCH_MAX_ENTRIES)
 		return error_set(err, -ENOMEM,
@@ -186,7 +188,13 @@ static int cpu_run(struct backend *backend, const struct backend_layer *base, st
 				 "a batch has 1 to %u rows and at most %u slots, not %" PRIu64 " and %" PRIu64,
 				 cpu->max_rows, base->max_slots, size.rows, size.slots);
 
-	batch_run(layer, segments, n_segments, cpu->team, current_scratch(cpu));
+	return batch_run(layer, segments, n_segments, cpu->team, current_scratch(cpu), cpu->exchange, err);
+}
+
+static int cpu_move_rows(struct backend *backend, const struct row_move *moves, size_t n, struct error *err)
+{
+	for (size_t i = 0; i < n; i++)
+		move_run(&moves[i], container_of(backend, struct cpu_backend, base)->team);
 	return 0;
 }
 
@@ -213,6 +221,7 @@ static const struct backend_ops cpu_ops = {
 	.load_adapter = cpu_load_adapter,
 	.unload_adapter = cpu_unload_adapter,
 	.run = cpu_run,
+	.move_rows = cpu_move_rows,
 	.share_host = cpu_share_host,
 	.release = cpu_release,
 };
@@ -255,6 +264,7 @@ int cpu_backend_open(const struct backend_options *options, struct backend **ret
 		return error_no_memory(err);
 	*cpu = (struct cpu_backend){ .base = { .ops = &cpu_ops, .device = "cpu", .knee = KNEE },
 				     .max_rows = options->max_rows,
+				     .exchange = options->exchange,
 				     .grown_lock = PTHREAD_MUTEX_INITIALIZER };
 
 	int r = family_select(options->isa, &cpu->family, err);

@@ -63,7 +63,8 @@ static struct row_arrays place_rows(struct batch *batch, struct batch_size size,
 static void place_entries(struct batch *batch, struct batch_size size, struct arena *arena)
 {
 	const struct cpu_layer *layer = batch->layer;
-	uint64_t shared_rows = size.rows * layer->shared.count, entries = size.slots + shared_rows;
+	uint64_t shared_rows = size.rows * layer->shared.count, visits = layer->is_trunk ? 0 : size.slots;
+	uint64_t entries = visits + shared_rows;
 	uint64_t jobs = MIN(layer->routed.count, size.slots) + layer->shared.count + entries / GEMM_MAX_ROWS;
 
 	batch->cursors = arena_take(arena, layer->routed.count, sizeof *batch->cursors);
@@ -74,8 +75,8 @@ static void place_entries(struct batch *batch, struct batch_size size, struct ar
 	batch->middles = arena_take(arena, entries, sizeof(float *));
 	batch->outputs = arena_take(arena, entries, sizeof(float *));
 	batch->updates = arena_take(arena, entries, sizeof(struct packed_updates *));
-	batch->slot_rows = take_rows(arena, size.slots, layer->routed.hidden);
-	batch->routed_middles = take_rows(arena, size.slots, layer->routed.width);
+	batch->slot_rows = take_rows(arena, layer->is_trunk ? size.rows : visits, layer->routed.hidden);
+	batch->routed_middles = take_rows(arena, visits, layer->routed.width);
 	batch->shared_middles = take_rows(arena, shared_rows, layer->shared.width);
 	batch->low_ranks = arena_take(arena, entries, sizeof(float) * N_ROLES * ADAPTER_MAX_RANK);
 }
@@ -137,11 +138,11 @@ static void add_row(struct batch *batch, const struct row_arrays *arrays, struct
 	if (segment->logits)
 		row->logits = (float *)segment->logits + (size_t)index * layer->routed.count;
 	batch->n_slots += segment->top_k;
+	if (arrays->routed_in)
+		row->routed_in = arrays->routed_in + n * pitch(layer->routed.hidden);
 	if (segment->op != OP_LAYER)
 		return;
 
-	if (arrays->routed_in)
-		row->routed_in = arrays->routed_in + n * pitch(layer->routed.hidden);
 	if (arrays->shared_in)
 		row->shared_in = arrays->shared_in + n * pitch(layer->shared.hidden);
 	if (arrays->shared_out)
@@ -187,14 +188,38 @@ static void run_stages(struct member *member)
 		   &(struct arena){ .base = batch->desks + member->index * batch->desk_size });
 	member->context = &desk;
 
-	team_stage(member, blocks, prepare_block);
-	sort_entries(member);
-	project_latent(member, false);
-	team_stage(member, batch->layer->weigh_inputs ? blocks : 0, weigh_block);
-	run_experts(member);
-	team_stage(member, batch->n_projected ? blocks : 0, sum_latent_block);
-	project_latent(member, true);
-	team_stage(member, blocks, finish_block);
+	if (!batch->exchanged) {
+		team_stage(member, blocks, prepare_block);
+		sort_entries(member);
+		project_latent(member, false);
+		team_stage(member, batch->layer->weigh_inputs ? blocks : 0, weigh_block);
+		run_experts(member);
+	}
+	if (batch->exchanged || !batch->layer->is_trunk) {
+		team_stage(member, batch->n_projected ? blocks : 0, sum_latent_block);
+		project_latent(member, true);
+		team_stage(member, blocks, finish_block);
+	}
+	member->context = batch;
+}
+
+static int run_exchange(struct batch *batch, size_t n_segments, struct exchange *exchange, struct error *err)
+{
+	const size_t stride = pitch(batch->layer->routed.hidden) * sizeof(float);
+	const struct segment *segments[BATCH_MAX_SEGMENTS];
+	const struct routed_batch routed = {
+		segments,
+		n_segments,
+		batch->weights,
+		1,
+		{ DTYPE_F32, (uintptr_t)batch->rows->routed_in, stride },
+		{ DTYPE_F32, (uintptr_t)memset(batch->slot_rows, 0, batch->n_rows * stride), stride },
+	};
+
+	for (size_t i = 0; i < n_segments; i++)
+		segments[i] = &batch->segments[i];
+	batch->exchanged = true;
+	return exchange->run(exchange, &routed, err);
 }
 
 static bool is_tiny(const struct cpu_layer *layer, struct batch_size size)
@@ -208,8 +233,8 @@ static bool is_tiny(const struct cpu_layer *layer, struct batch_size size)
 	return work < TEAM_MIN_WORK;
 }
 
-void batch_run(const struct cpu_layer *layer, struct segment *segments, size_t n_segments, struct team *team,
-	       void *scratch)
+int batch_run(const struct cpu_layer *layer, struct segment *segments, size_t n_segments, struct team *team,
+	      void *scratch, struct exchange *exchange, struct error *err)
 {
 	struct batch_size size = batch_measure(segments, n_segments);
 	bool alone = is_tiny(layer, size);
@@ -224,4 +249,11 @@ void batch_run(const struct cpu_layer *layer, struct segment *segments, size_t n
 
 	list_rows(&batch, &arrays, segments, n_segments);
 	team_run(team, alone, run_stages, &batch);
+	if (!layer->is_trunk)
+		return 0;
+
+	int r = run_exchange(&batch, n_segments, exchange, err);
+	if (r == 0)
+		team_run(team, alone, run_stages, &batch);
+	return r;
 }

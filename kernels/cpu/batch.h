@@ -16,5 +16,6 @@ struct batch_size batch_measure(const struct segment *segments, size_t n_segment
 /* In bytes; enough for any smaller batch too. */
 uint64_t batch_scratch_size(const struct cpu_layer *layer, struct batch_size size, uint32_t threads);
 
-void batch_run(const struct cpu_layer *layer, struct segment *segments, size_t n_segments, struct team *team,
-	       void *scratch);
+/* Only a trunk needs the exchange, and only that can fail. */
+int batch_run(const struct cpu_layer *layer, struct segment *segments, size_t n_segments, struct team *team,
+	      void *scratch, struct exchange *exchange, struct error *err);

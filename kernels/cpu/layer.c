@@ -33,7 +33,8 @@ static struct recipes layer_recipes(struct cpu_layer *layer, const struct layer_
 	struct recipes recipes = { 0 };
 
 	add(&recipes, (struct recipe){ &layer->router, &desc->router.weight, 1, desc->router.logit_bias });
-	add_experts(&recipes, &layer->routed, &desc->routed, layer->sizes.gated);
+	if (!desc->is_trunk)
+		add_experts(&recipes, &layer->routed, &desc->routed, layer->sizes.gated);
 	add_experts(&recipes, &layer->shared, &desc->shared, layer->sizes.gated);
 	if (desc->latent) {
 		add(&recipes, (struct recipe){ &layer->to_latent, &desc->to_latent, 1 });
@@ -98,6 +99,7 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const str
 		.sizes = layer_sizes(desc),
 		.activation = desc->activation,
 		.weigh_inputs = desc->weigh_inputs,
+		.is_trunk = desc->is_trunk,
 		.norm_epsilon = desc->norm_epsilon,
 		.latent = desc->latent,
 	};
@@ -125,7 +127,7 @@ int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct te
 	place_layer(layer, desc);
 
 	const struct packed *up = layer->routed.matrices[ROLE_UP];
-	layer->base.integer_inputs = up->dot_group && up->input.rounding.kind == ROUNDING_NONE;
+	layer->base.integer_inputs = up && up->dot_group && up->input.rounding.kind == ROUNDING_NONE;
 	return pack_fill(recipes.list, recipes.n, layer->base.bytes, team, err);
 }
 

@@ -21,7 +21,7 @@ struct cpu_layer {
 	struct packed *router;
 	struct packed_experts routed, shared;
 	const float *shared_gate;
-	bool weigh_inputs;
+	bool weigh_inputs, is_trunk;
 	float norm_epsilon;
 	uint32_t latent;
 	struct packed *to_latent, *from_latent;

@@ -274,6 +274,8 @@ static void fill_task(const struct member *member, uint32_t task)
 
 	assert(piece.weights && piece.words);
 	piece.first_row = first_row;
+	if (first_row == 0)
+		matrices_read_ahead(recipe->source, index, recipe->count);
 
 	int none = 0, r = fill_piece(&piece, recipe->source, index, &err);
 

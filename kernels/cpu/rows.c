@@ -198,7 +198,8 @@ void prepare_block(const struct member *member, uint32_t block)
 	uint32_t n_unrouted = 0;
 
 	for (struct row *row = rows.first; row < rows.end; row++) {
-		read_floats(&row->segment->x, row, row->x, row_length(layer, row));
+		read_floats(&row->segment->x, row, row->segment->op == OP_EXPERTS ? row->routed_in : row->x,
+			    row_length(layer, row));
 		if (row->segment->op == OP_LAYER)
 			prepare_inputs(layer, row);
 		if (row->segment->op == OP_EXPERTS)
@@ -236,6 +237,10 @@ static void sum_slots(const struct batch *batch, const struct row *row, float *s
 			terms[n] = slot_row(batch, slot);
 			weights[n++] = layer->weigh_inputs ? 1 : batch->weights[slot];
 		}
+	}
+	if (layer->is_trunk) {
+		terms[n] = slot_row(batch, row - batch->rows);
+		weights[n++] = 1;
 	}
 	layer->family->combine(sum, terms, weights, n, layer->routed.hidden);
 }

@@ -36,6 +36,7 @@ struct batch {
 	uint32_t block_rows;
 	uint32_t job_pieces; /* tasks per job, each a run of panels */
 	bool has_adapters;
+	bool exchanged; /* so a trunk is in its second half */
 
 	struct row *rows;
 
@@ -47,6 +48,7 @@ struct batch {
 	int32_t *ids;
 	float *weights;
 	float *slot_rows; /* an expert's output, and before that its input if that is weighted */
+			  /* A trunk has one of those for each row instead: the sum that its exchange makes. */
 
 	/* By entry, sorted by expert: the rows that go into, between and out of an expert's GEMMs. */
 	float **inputs, **middles, **outputs;
@@ -105,7 +107,8 @@ static inline float *slot_row(const struct batch *batch, uint32_t slot)
 
 static inline bool slot_is_live(const struct batch *batch, const struct row *row, uint32_t slot)
 {
-	return row->segment->op != OP_ROUTE && (uint32_t)batch->ids[slot] < batch->layer->routed.count;
+	return !batch->layer->is_trunk && row->segment->op != OP_ROUTE &&
+	       (uint32_t)batch->ids[slot] < batch->layer->routed.count;
 }
 
 /* A task of these is a block of rows. */

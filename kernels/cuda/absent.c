@@ -11,6 +11,11 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 	return refuse(err);
 }
 
+uint32_t cuda_count_gpus(void)
+{
+	return 0;
+}
+
 int cuda_trials_run(const struct trial_order *order, const struct layer_desc *desc, trial_report *report, void *context,
 		    struct error *err)
 {

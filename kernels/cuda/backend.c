@@ -19,6 +19,7 @@ struct cuda_backend {
 	struct gpu_backend common;
 	struct gpu loader; /* the same GPU, on its load stream */
 	uint32_t max_rows;
+	struct exchange *exchange;
 
 	/* A batch may be running in the scratch, so a load that needs more leaves that in `grown` for the next to take.
 	 */
@@ -52,7 +53,8 @@ static void tell_of_rounding(struct cuda_backend *cuda, const struct experts *ex
 {
 	const struct matrices *stack = experts->up.dtype != compute ? &experts->up : &experts->down;
 
-	if (experts->count == 0 || stack->dtype == compute || stack->quantization || cuda->told_of_rounding)
+	if (experts->count == 0 || !stack->read || stack->dtype == compute || stack->quantization ||
+	    cuda->told_of_rounding)
 		return;
 	log_info("%s: %s expert weights are rounded to %s", cuda->common.base.device, dtype_name(stack->dtype),
 		 dtype_name(compute));
@@ -145,6 +147,7 @@ static int cuda_load(struct backend *backend, const struct layer_desc *desc, str
 		free(layer);
 		return r;
 	}
+	layer->exchange = cuda->exchange;
 	cuda_layer_use(layer, tactic_everywhere(cuda->first_tactic));
 	tell_of_rounding(cuda, &desc->routed, layer->weights.shape.compute);
 	tell_of_rounding(cuda, &desc->shared, layer->weights.shape.compute);
@@ -223,9 +226,11 @@ static const struct backend_ops cuda_ops = {
 	.load_adapter = cuda_load_adapter,
 	.unload_adapter = cuda_unload_adapter,
 	.run = cuda_run,
+	.move_rows = gpu_move_rows,
 	.share_host = gpu_share_host,
 	.release = gpu_release,
 	.import_ipc = gpu_import_ipc,
+	.allocate = gpu_allocate,
 	.create_vmm = gpu_create_vmm,
 	.event_open = gpu_event_open,
 	.event_ready = gpu_event_ready,
@@ -271,6 +276,13 @@ static uint64_t identify_driver(void)
 	return hash_add(version, path, strlen(path));
 }
 
+uint32_t cuda_count_gpus(void)
+{
+	int count = 0;
+
+	return cuda_driver_load(NULL) == 0 && cu.DeviceGetCount(&count) == CUDA_SUCCESS ? count : 0;
+}
+
 int cuda_backend_open(const struct backend_options *options, struct backend **ret, struct error *err)
 {
 	if (options->max_rows == 0)
@@ -286,6 +298,8 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 	int r = gpu_open(gpu, options->ordinal, err);
 	if (r == 0)
 		r = load_tactics(cuda, options->tactic ? options->tactic : tactic_names[TACTIC_MMA_SYNC], err);
+	if (r == 0 && options->exchange)
+		r = cuda_check_moves(&cuda->common, err);
 	if (r < 0) {
 		cuda_close(base);
 		return r;
@@ -293,6 +307,7 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 	cuda->loader = *gpu;
 	cuda->loader.track = gpu->load_track;
 	cuda->max_rows = options->max_rows;
+	cuda->exchange = options->exchange;
 	pthread_mutex_init(&cuda->grown_lock, NULL);
 	base->ops = &cuda_ops;
 	base->ordinal = options->ordinal;

@@ -26,7 +26,7 @@ void cuda_scratch_free(const struct scratch *scratch)
 
 int cuda_layer_plan(struct cuda_layer *layer, const struct layer_desc *desc, uint32_t max_rows, struct error *err)
 {
-	const uint64_t max_slots = batch_max_slots(max_rows, desc->router.top_k);
+	const uint64_t max_slots = batch_max_slots(max_rows, layer_slots_per_row(desc));
 
 	int r = shape_of(desc, &layer->weights.shape, err);
 	if (r < 0)
@@ -230,9 +230,13 @@ int cuda_batch_run(const struct gpu *gpu, const struct scratch *scratch, const s
 {
 	const struct shape *shape = &layer->weights.shape;
 	struct segment *ordered[BATCH_MAX_SEGMENTS];
-	struct batch b = {
-		.gpu = gpu, .scratch = scratch, .at = &layer->layout, .weights = &layer->weights, .err = err
-	};
+	struct batch b = { .gpu = gpu,
+			   .scratch = scratch,
+			   .at = &layer->layout,
+			   .weights = &layer->weights,
+			   .exchange = layer->exchange,
+			   .segments = (const struct segment *const *)ordered,
+			   .err = err };
 
 	int r = check_segments(layer, segments, n_segments, err);
 	if (r < 0)

@@ -16,6 +16,7 @@ struct cuda_layer {
 	struct weights weights;
 	struct scratch_layout layout;
 	uint32_t max_rows;
+	struct exchange *exchange; /* of a trunk */
 	_Atomic(enum tactic) tactics[TACTIC_RANGES];
 };
 

@@ -135,6 +135,18 @@ int gpu_create_vmm(struct backend *backend, uint64_t size, struct memory *ret, i
 	return r;
 }
 
+int gpu_allocate(struct backend *backend, uint64_t size, struct memory *ret, struct error *err)
+{
+	CUdeviceptr address;
+
+	int r = gpu_enter(gpu_of(backend), err);
+	if (r == 0)
+		r = gpu_alloc(size, &address, err);
+	if (r == 0)
+		*ret = (struct memory){ .address = address, .size = size, .kind = MEMORY_CUDA_OWN };
+	return r;
+}
+
 void gpu_release(struct backend *backend, const struct memory *memory)
 {
 	gpu_enter(gpu_of(backend), NULL);
@@ -147,6 +159,9 @@ void gpu_release(struct backend *backend, const struct memory *memory)
 		break;
 	case MEMORY_CUDA_VMM:
 		cuda_unmap_vmm(memory->address, memory->size);
+		break;
+	case MEMORY_CUDA_OWN:
+		gpu_free(memory->address);
 		break;
 	}
 }
@@ -178,6 +193,22 @@ int gpu_copy_rows(struct backend *backend, enum direction direction, const struc
 		return r;
 	for (size_t i = 0; r == 0 && i < n; i++)
 		r = queue_copy(gpu->track.stream, direction, &copies[i], err);
+	return gpu_drain(gpu, r, err);
+}
+
+int gpu_move_rows(struct backend *backend, const struct row_move *moves, size_t n, struct error *err)
+{
+	const struct gpu *gpu = gpu_of(backend);
+
+	int r = gpu_enter(gpu, err);
+	if (r < 0)
+		return r;
+	for (size_t i = 0; r == 0 && i < n; i++) {
+		struct move_params params = { moves[i], DIV_ROUND_UP(moves[i].columns, ROW_BLOCK_COLUMNS) };
+		const uint64_t blocks = (uint64_t)moves[i].rows * params.blocks_per_row;
+
+		r = gpu_launch(gpu, &(struct launch){ KERNEL_MOVE, blocks, .stream = gpu->track.stream }, &params, err);
+	}
 	return gpu_drain(gpu, r, err);
 }
 

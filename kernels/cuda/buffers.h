@@ -1,4 +1,5 @@
-/* Memory and events that are shared with clients. Each function is the backend_ops entry of the same name. */
+/* Memory and events that are shared with clients or other ranks. Each function is the backend_ops entry of the same
+ * name. */
 #pragma once
 
 #include "kernels/cuda/gpu.h"
@@ -14,6 +15,8 @@ int gpu_import_ipc(struct backend *backend, const uint8_t handle[IPC_HANDLE_SIZE
 		   struct memory *ret, struct error *err);
 int gpu_create_vmm(struct backend *backend, uint64_t size, struct memory *ret, int *ret_fd, struct error *err);
 void gpu_release(struct backend *backend, const struct memory *memory);
+int gpu_allocate(struct backend *backend, uint64_t size, struct memory *ret, struct error *err);
+int gpu_move_rows(struct backend *backend, const struct row_move *moves, size_t n, struct error *err);
 int gpu_copy_rows(struct backend *backend, enum direction direction, const struct row_copy *copies, size_t n,
 		  struct error *err);
 

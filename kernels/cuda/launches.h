@@ -8,6 +8,8 @@ struct batch {
 	const struct scratch *scratch;
 	const struct scratch_layout *at;
 	const struct weights *weights;
+	struct exchange *exchange;
+	const struct segment *const *segments; /* in the order of their rows */
 	struct batch_size size;
 	struct plan plan;
 	struct device_batch device;

@@ -361,6 +361,7 @@ struct hopper_params {
 struct slot_results {
 	struct row_buffer rows;
 	bool weighted; /* already, at their input */
+	bool summed;   /* already, by an exchange; then they are by row */
 };
 
 struct combine_params {
@@ -378,5 +379,10 @@ struct finish_params {
 	const float *shared;	    /* [rows][pitch], or NULL */
 	const float *shared_logits; /* the shared gate's column of the logits, or NULL */
 	uint32_t hidden, pitch, logit_pitch;
+	uint32_t blocks_per_row;
+};
+
+struct move_params {
+	struct row_move move;
 	uint32_t blocks_per_row;
 };

@@ -69,6 +69,7 @@ const struct kernel_info kernel_table[KERNEL_COUNT] = {
 	[KERNEL_SHRINK] = { "moe_shrink", sizeof(struct shrink_params), SHRINK_THREADS, SHRINK_SHARED_BYTES },
 	[KERNEL_COMBINE] = { "moe_combine", sizeof(struct combine_params), ROW_THREADS },
 	[KERNEL_FINISH] = { "moe_finish", sizeof(struct finish_params), ROW_THREADS },
+	[KERNEL_MOVE] = { "moe_move", sizeof(struct move_params), ROW_THREADS },
 	ROUTER_TILES(ROUTER_INFO) GEMM_KERNELS(GEMM_INFO) HOPPER_KERNELS(HOPPER_INFO)
 };
 
@@ -94,7 +95,8 @@ static void note_matrix(struct shape *shape, uint32_t *layouts, const struct mat
 
 static void note_stacks(struct shape *shape, const struct layer_desc *desc)
 {
-	const struct experts *routed = &desc->routed, *shared = &desc->shared;
+	static const struct experts none;
+	const struct experts *routed = desc->is_trunk ? &none : &desc->routed, *shared = &desc->shared;
 	const bool gated = shape->gated;
 	const struct stack_use uses[] = {
 		{ &routed->gate, gated * routed->count }, { &routed->up, routed->count },
@@ -137,6 +139,7 @@ int shape_of(const struct layer_desc *desc, struct shape *ret, struct error *err
 		.norms = desc->router.pre_norm || routed->pre_norm || routed->post_norm || shared->pre_norm,
 		.routed_norm = routed->pre_norm != NULL,
 		.weighs_inputs = desc->weigh_inputs,
+		.is_trunk = desc->is_trunk,
 		.transforms = desc->weigh_inputs,
 		.kind = HASH_START,
 	};

@@ -32,6 +32,7 @@ enum kernel {
 	KERNEL_SHRINK,
 	KERNEL_COMBINE,
 	KERNEL_FINISH,
+	KERNEL_MOVE,
 	KERNEL_ROUTER, /* followed by its larger tiles */
 	KERNEL_LAST_ROUTER = KERNEL_ROUTER + ROUTER_TILE_COUNT - 1,
 	GEMM_KERNELS(X) HOPPER_KERNELS(Y) KERNEL_COUNT,
@@ -59,7 +60,7 @@ struct shape {
 	uint32_t experts, width;
 	uint32_t shared_width; /* 0 without a shared expert */
 	uint32_t latent;       /* 0 without a latent space */
-	bool gated, shared_gate, weighs_inputs;
+	bool gated, shared_gate, weighs_inputs, is_trunk;
 	bool norms, routed_norm; /* any that needs room of its own; the one before the routed experts */
 	bool transforms;	 /* some input is made anew for each place, or some gate is computed apart */
 	uint32_t routed_layouts, dense_layouts; /* a bit for each; the dense matrices are all the others */

@@ -95,6 +95,8 @@ static void upload_matrices(struct uploader *up, struct projection *projection, 
 	struct device_matrix *matrices = upload_calloc(up, count, sizeof *matrices);
 
 	for (; matrices && source.expert < count; source.expert++) {
+		for (uint32_t part = 0; upload_is_live(up) && part < source.n_parts; part++)
+			matrices_read_ahead(source.parts[part].stack, source.expert, count);
 		matrices[source.expert] = upload_matrix(up, &source);
 		projection->layouts |= 1U << matrices[source.expert].layout;
 	}

@@ -85,6 +85,8 @@ DEVICE Span sum_slots(const device_batch &batch, const slot_results &results, co
 	const uint32_t top_k = segment.top_k;
 	Span sum = {};
 
+	if (results.summed)
+		return load_exact(results.rows.exact, results.rows.pitch, row, column);
 	for (uint32_t first = 0; first < top_k; first += IN_FLIGHT) {
 		Span terms[IN_FLIGHT] = {};
 		float weights[IN_FLIGHT] = {};
@@ -140,4 +142,27 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_finish(const finis
 		accumulate(sum, gate, load_exact(p.shared, p.pitch, row, column));
 	}
 	store_y(segment.y, row - segment.first_row, column, cols, sum);
+}
+
+/* Gathers the rows that go to other ranks, or adds up what has come back. */
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_move(const move_params p)
+{
+	await_turn();
+
+	const auto [row, column] = thread_position(p.blocks_per_row);
+	const row_move &move = p.move;
+
+	if (column >= move.columns)
+		return;
+
+	uint8_t *spread = view_row(move.spread, ((const uint32_t *)move.numbers)[row]),
+		*packed = view_row(move.packed, row);
+	Span span = load_span(spread, DTYPE_F32, column, move.columns);
+
+	if (move.add) {
+		accumulate(span, 1, load_span(packed, DTYPE_F32, column, move.columns));
+		store_span(spread, DTYPE_F32, column, move.columns, span);
+	} else {
+		store_span(packed, move.packed.dtype, column, move.columns, span);
+	}
 }

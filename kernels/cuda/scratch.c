@@ -74,8 +74,9 @@ struct scratch_layout plan_scratch(const struct shape *shape, uint32_t max_rows,
 	at.queue_head = reserve(&at.device_bytes, 1, sizeof(struct queue_head));
 	at.finished = reserve(&at.device_bytes, tiles, sizeof(uint32_t));
 	at.logits = reserve(&at.device_bytes, rows * shape_logit_columns(shape), sizeof(float));
-	plan_rows(&at, shape, rows, slots);
+	plan_rows(&at, shape, rows, shape->is_trunk ? rows : slots);
 
+	at.host_slots = reserve(&at.pinned_bytes, shape->is_trunk ? slots : 0, sizeof(struct slot));
 	at.used_ids = reserve(&at.pinned_bytes, slots, sizeof(int32_t));
 	at.scored = reserve(&at.pinned_bytes, chunks, sizeof(uint32_t));
 	at.squared_logsumexp = reserve(&at.pinned_bytes, chunks, sizeof(double));

@@ -28,6 +28,7 @@ struct scratch_layout {
 	struct token_pool routed_pool, shared_pool;		/* apart, since the two run side by side */
 	struct row_offsets results;				/* by place */
 	uint64_t device_bytes;
+	uint64_t host_slots; /* of a trunk */
 	uint64_t used_ids, scored, squared_logsumexp, probability, host_logits, pinned_bytes;
 };
 

@@ -229,3 +229,39 @@ int cuda_self_check(struct checked *checked, const struct gpu *gpu, const struct
 	}
 	return 0;
 }
+
+/* Gathers two rows in reverse, and adds them back as they then stand. So each becomes the sum of both. */
+int cuda_check_moves(struct gpu_backend *backend, struct error *err)
+{
+	struct rows {
+		float spread[2][PROBE_HIDDEN], packed[2][PROBE_HIDDEN];
+		uint32_t numbers[3];
+	};
+	struct pinned pinned;
+
+	int r = gpu_alloc_pinned(sizeof(struct rows), &pinned, err);
+	if (r < 0)
+		return r;
+
+	struct rows *rows = (struct rows *)pinned.host;
+	struct row_move moves[2] = { {
+		{ DTYPE_F32, pinned.device, sizeof *rows->spread },
+		{ DTYPE_F32, pinned.device + offsetof(struct rows, packed), sizeof *rows->packed },
+		pinned.device + offsetof(struct rows, numbers),
+		2,
+		PROBE_HIDDEN,
+	} };
+
+	moves[1] = moves[0];
+	moves[1].numbers += sizeof *rows->numbers;
+	moves[1].add = true;
+	*rows = (struct rows){ .numbers = { 1, 0, 1 } };
+	for (uint32_t i = 0; i < 2 * PROBE_HIDDEN; i++)
+		rows->spread[i % 2][i / 2] = probe_noise(i % 2, i / 2);
+	r = gpu_move_rows(&backend->base, moves, ARRAY_SIZE(moves), err);
+	for (uint32_t i = 0; r == 0 && i < 2 * PROBE_HIDDEN; i++)
+		if (rows->spread[i % 2][i / 2] != probe_noise(0, i / 2) + probe_noise(1, i / 2))
+			r = error_set(err, -EIO, "%s failed the self-check of moe_move", backend->gpu.card.name);
+	gpu_free_pinned(&pinned);
+	return r;
+}

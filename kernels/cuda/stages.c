@@ -70,7 +70,7 @@ static void prepare(struct batch *b)
 		blocks_per_row(b), b->weights->shape.compute,
 	};
 
-	if (!b->weights->shape.transforms)
+	if (!b->weights->shape.transforms && !b->weights->shape.is_trunk)
 		params.expert_x.exact = NULL;
 	launch(b, KERNEL_PREPARE, (uint64_t)b->size.rows * params.blocks_per_row, &params);
 }
@@ -147,18 +147,49 @@ static struct places sort(struct batch *b)
 	};
 }
 
+static struct view exact_view(struct row_buffer rows)
+{
+	return (struct view){ DTYPE_F32, (uintptr_t)rows.exact, sizeof(float) * rows.pitch };
+}
+
+/* The one wait in the middle of a layer: the host must know the routing to address the other ranks. */
+static void exchange(struct batch *b, struct row_buffer input, struct row_buffer sums)
+{
+	struct slot *slots = (struct slot *)(b->scratch->pinned.host + b->at->host_slots);
+	const struct routed_batch routed = {
+		b->segments,	   b->device.n_segments, &slots->weight, sizeof *slots / sizeof slots->weight,
+		exact_view(input), exact_view(sums),
+	};
+
+	if (b->result == 0)
+		b->result = CUDA_CALL(b->err, MemsetD8Async, routed.sums.address, 0, b->size.rows * routed.sums.stride,
+				      b->stream);
+	if (b->result == 0)
+		b->result = CUDA_CALL(b->err, MemcpyDtoHAsync, slots, (uintptr_t)b->device.slots,
+				      b->size.slots * sizeof *slots, b->stream);
+	if (b->result == 0)
+		b->result = CUDA_CALL(b->err, StreamSynchronize, b->stream);
+	if (b->result == 0)
+		b->result = b->exchange->run(b->exchange, &routed, b->err);
+	b->after_kernel = false;
+}
+
 static struct slot_results run_routed(struct batch *b)
 {
 	const struct weights *weights = b->weights;
+	const bool is_trunk = weights->shape.is_trunk;
 	const struct row_buffer x = hidden_rows(b, b->at->x), input = expert_rows(b, b->at->expert_x);
-	const struct slot_results results = { expert_rows(b, b->at->results), weights->shape.weighs_inputs };
-	const struct places places = sort(b);
+	const struct slot_results results = { expert_rows(b, b->at->results), weights->shape.weighs_inputs, is_trunk };
+	const struct places places = is_trunk ? (struct places){ 0 } : sort(b);
 
 	if (b->size.layer_rows && weights->routed.pre_norm)
 		normalize(b, input, x, weights->routed.pre_norm, NULL, b->size.layer_rows);
 	if (b->size.layer_rows && weights->shape.latent)
 		project_rows(b, &weights->to_latent, x, input);
-	launch_mlp(b, &places, &weights->routed, input, results.rows);
+	if (is_trunk)
+		exchange(b, input, results.rows);
+	else
+		launch_mlp(b, &places, &weights->routed, input, results.rows);
 	return results;
 }
 

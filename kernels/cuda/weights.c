@@ -70,8 +70,12 @@ static void upload_mlp(struct uploader *up, struct mlp *mlp, const struct expert
 		mlp->gate = upload_projection(up, gate_up, 1, experts->count, compute);
 	mlp->up = upload_projection(up, gate_up + !interleaved, 1 + interleaved, experts->count, compute);
 	mlp->down = upload_projection(up, &down, 1, experts->count, compute);
-	mlp->pre_norm = upload_floats(up, experts->pre_norm, weights->shape.hidden);
-	mlp->post_norm = upload_floats(up, experts->post_norm, weights->shape.hidden);
+}
+
+static void upload_norms(struct uploader *up, struct mlp *mlp, const struct experts *experts, uint32_t hidden)
+{
+	mlp->pre_norm = upload_floats(up, experts->pre_norm, hidden);
+	mlp->post_norm = upload_floats(up, experts->post_norm, hidden);
 }
 
 static void upload_layer(struct uploader *up, void *context)
@@ -81,7 +85,10 @@ static void upload_layer(struct uploader *up, void *context)
 	const enum dtype compute = weights->shape.compute;
 
 	upload_router(up, weights, desc);
-	upload_mlp(up, &weights->routed, &desc->routed, weights);
+	if (!desc->is_trunk)
+		upload_mlp(up, &weights->routed, &desc->routed, weights);
+	upload_norms(up, &weights->routed, &desc->routed, desc->hidden);
+	upload_norms(up, &weights->shared, &desc->shared, desc->hidden);
 	if (desc->shared.count)
 		upload_mlp(up, &weights->shared, &desc->shared, weights);
 	if (desc->latent) {

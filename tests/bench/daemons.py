@@ -22,3 +22,13 @@ def serving(*flags: object) -> Iterator[Path]:
             yield Path("/proc", str(daemon.pid))
         finally:
             daemon.terminate()
+
+
+def resident_mb(process: Path) -> float:
+    return int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+
+def activity(process: Path) -> tuple[int, int]:
+    """Nanoseconds on a CPU, and times scheduled."""
+    threads = [path.read_text().split() for path in process.glob("task/*/schedstat")]
+    return sum(int(thread[0]) for thread in threads), sum(int(thread[2]) for thread in threads)

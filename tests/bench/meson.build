@@ -17,7 +17,7 @@ telemetry_bench = executable('telemetry_bench', 'subject.c', 'telemetry_bench.c'
 )
 benchmark('telemetry', telemetry_bench, env: test_env, depends: [moed, moectl], timeout: 600)
 
-foreach name : ['scale', 'sched', 'service']
+foreach name : ['ranks', 'scale', 'sched', 'service']
   benchmark(name, find_program('python3'), args: ['-B', files(name + '_bench.py')], env: test_env,
-            depends: [moed, moectl], timeout: 1200)
+            depends: [moed, moectl, mpi_module], timeout: 1200)
 endforeach

@@ -10,23 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from daemons import moectl, serving
+from daemons import activity, moectl, resident_mb, serving
 
 HELLO = bytes.fromhex("0801 1204 0801 1001")  # id 1, versions 1 to 1
 CONNECTIONS = 1000
 IDLE_SECONDS = 10
 EXPERTS = 256
 ROUNDS = 5
-
-
-def resident_mb(process: Path) -> float:
-    return int((process / "statm").read_text().split()[1]) * resource.getpagesize() / 1e6
-
-
-def activity(process: Path) -> tuple[int, int]:
-    """Nanoseconds on a CPU, and times scheduled."""
-    threads = [path.read_text().split() for path in process.glob("task/*/schedstat")]
-    return sum(int(thread[0]) for thread in threads), sum(int(thread[2]) for thread in threads)
 
 
 def idle(folder: Path) -> None:

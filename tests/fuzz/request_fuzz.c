@@ -53,7 +53,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 	require(config_read(&config, ARRAY_SIZE(words), words, &err) == 0);
 	snprintf(config.socket, sizeof config.socket, "%s/%d.sock", scratch, (int)getpid());
 	require(listeners_open(&listeners, &config, &err) == 0);
-	require(devices_open(&devices, &config, &err) == 0);
+	require(devices_open(&devices, &config, NULL, &err) == 0);
 	require(server_open(&server, &config, &devices, &listeners, &err) == 0);
 	while (server.stage == STAGE_STARTING)
 		uv_run(&server.loop, UV_RUN_ONCE);

@@ -13,13 +13,6 @@
 #define EXIT_SKIPPED 77
 #define TIMEOUT_S 600
 
-#define CPU_TOLERANCE 1e-4
-#define CUDA_TOLERANCE 1.5e-2
-
-/* Several times the usual error of a sum of products: of F32 values, and of BF16 values. */
-#define CPU_DOUBT 2e-6
-#define CUDA_DOUBT 0x1p-7
-
 static bool processor_runs(const char *isa)
 {
 	struct backend *backend;

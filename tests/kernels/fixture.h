@@ -14,6 +14,13 @@
 			ck_abort_msg(__VA_ARGS__);                                                                     \
 	} while (0)
 
+#define CPU_TOLERANCE 1e-4
+#define CUDA_TOLERANCE 1.5e-2
+
+/* Several times the usual error of a sum of products: of F32 values, and of BF16 values. */
+#define CPU_DOUBT 2e-6
+#define CUDA_DOUBT 0x1p-7
+
 struct target {
 	int (*open)(const struct backend_options *options, struct backend **ret, struct error *err);
 	const char *isa;  /* on a GPU, the tactic */

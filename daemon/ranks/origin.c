@@ -1,0 +1,101 @@
+#include "daemon/ranks/origin.h"
+
+#include <stdlib.h>
+
+#include "common/hash.h"
+#include "common/util.h"
+#include "daemon/checkpoint/adapter.h"
+#include "daemon/checkpoint/model_config.h"
+
+/* It keeps one folder open, since a load goes through one layer by layer. */
+struct origin_finder {
+	struct finder base;
+	uint64_t serial; /* 0 if none is */
+	struct checkpoint *checkpoint;
+	struct checkpoint_layer *layer;
+	struct checkpoint_adapter *adapter;
+	struct model_config config; /* of the adapter's model */
+};
+
+uint64_t origin_fingerprint(const struct checkpoint_layer *layer)
+{
+	return hash_add(layer->fingerprint, &layer->desc.activation, sizeof layer->desc.activation);
+}
+
+static void close_layer(struct origin_finder *finder)
+{
+	if (finder->layer)
+		checkpoint_layer_close(finder->layer);
+	finder->layer = NULL;
+}
+
+static void rest(struct finder *base)
+{
+	struct origin_finder *finder = container_of(base, struct origin_finder, base);
+
+	close_layer(finder);
+	checkpoint_close(finder->checkpoint);
+	if (finder->adapter)
+		adapter_close(finder->adapter);
+	finder->checkpoint = NULL;
+	finder->adapter = NULL;
+	finder->serial = 0;
+}
+
+static int require_same(const struct origin *origin, uint64_t fingerprint, struct error *err)
+{
+	if (fingerprint != origin->fingerprint)
+		return error_set(err, -ESTALE, "%.300s does not hold the same weights as it does for rank 0",
+				 origin->folder);
+	return 0;
+}
+
+static int find_layer(struct finder *base, const void *data, const struct layer_desc **ret_desc, struct blob *ret_notes,
+		      struct error *err)
+{
+	struct origin_finder *finder = container_of(base, struct origin_finder, base);
+	const struct origin *origin = data;
+	int r = 0;
+
+	close_layer(finder);
+	if (finder->serial != origin->serial) {
+		rest(base);
+		r = checkpoint_open(origin->folder, &finder->checkpoint, err);
+		finder->serial = r == 0 ? origin->serial : 0;
+	}
+	if (r == 0)
+		r = checkpoint_layer_open_as(finder->checkpoint, origin->layer, origin->mode, &finder->layer, err);
+	if (r != 0)
+		return r;
+	*ret_desc = &finder->layer->desc;
+	*ret_notes = (struct blob){ checkpoint_config(finder->checkpoint), sizeof(struct model_config) };
+	return require_same(origin, origin_fingerprint(finder->layer), err);
+}
+
+static int with_adapter(struct finder *base, const void *data, const void *notes, adapter_user *use, void *context,
+			struct error *err)
+{
+	struct origin_finder *finder = container_of(base, struct origin_finder, base);
+	const struct origin *origin = data;
+	int r = 0;
+
+	if (finder->serial != origin->serial) {
+		rest(base);
+		finder->config = *(const struct model_config *)notes;
+		r = adapter_open(&finder->config, origin->folder, &finder->adapter, err);
+		finder->serial = r == 0 ? origin->serial : 0;
+	}
+	if (r == 0)
+		r = require_same(origin, finder->adapter->fingerprint, err);
+	return r != 0 ? r : adapter_read_layer(finder->adapter, origin->layer, use, context, err);
+}
+
+struct finder *origin_finder_new(void)
+{
+	struct origin_finder *finder = calloc(1, sizeof *finder);
+
+	if (!finder)
+		return NULL;
+	finder->base = (struct finder){ find_layer, with_adapter, rest };
+	return &finder->base;
+}

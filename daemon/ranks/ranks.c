@@ -1,0 +1,108 @@
+#include "daemon/ranks/ranks.h"
+
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/hash.h"
+#include "common/log.h"
+#include "common/machine.h"
+#include "common/util.h"
+#include "daemon/ranks/module.h"
+#include "daemon/ranks/origin.h"
+
+#define PROGRAM "/proc/self/exe"
+#define MODULE "moed-mpi.so"
+
+/* It is beside the program in a build folder. MPI's own plugins need its symbols to be global. */
+static int open_transport(struct transport **ret, struct error *err)
+{
+	char folder[PATH_MAX], path[2 * PATH_MAX];
+
+	if (!realpath(PROGRAM, folder))
+		return error_errno(err, "cannot find this program");
+	*strrchr(folder, '/') = '\0';
+	snprintf(path, sizeof path, "%s/" MODULE, folder);
+	if (access(path, F_OK) < 0)
+		snprintf(path, sizeof path, "%s/" MODULE_FOLDER "/" MODULE, folder);
+	if (access(path, F_OK) < 0)
+		return error_set(err, -ENOTSUP, "--parallel: moed was built without MPI, for there is no %.300s", path);
+
+	void *module = dlopen(path, RTLD_NOW | RTLD_GLOBAL);
+	mpi_opener *open_mpi = module ? (mpi_opener *)dlsym(module, "moed_mpi_open") : NULL;
+	if (!open_mpi)
+		return error_set(err, -ENOTSUP, "--parallel needs the MPI library that moed was built with: %s",
+				 dlerror());
+	return open_mpi(ret, err);
+}
+
+static int identify_build(uint64_t *ret, struct error *err)
+{
+	FILE *file = fopen(PROGRAM, "re");
+	char piece[1 << 16];
+
+	if (!file)
+		return error_errno(err, "cannot read this program");
+	*ret = HASH_START;
+	for (size_t n; (n = fread(piece, 1, sizeof piece, file));)
+		*ret = hash_add(*ret, piece, n);
+	fclose(file);
+	return 0;
+}
+
+static void choose_device(const struct config *config, const struct transport *transport, struct rank_setup *setup)
+{
+	const uint32_t gpus = config->device.kind == DEVICE_CPU ? 0 : cuda_count_gpus();
+	cpu_set_t allowed;
+
+	setup->open = gpus || config->device.kind == DEVICE_CUDA ? cuda_backend_open : cpu_backend_open;
+	setup->options = config_backend_options(config, config->device.ordinal);
+	setup->sharers = DIV_ROUND_UP(transport->local_size, MAX(gpus, 1));
+	if (config->device.ordinal < gpus)
+		setup->options.ordinal = (config->device.ordinal + transport->local_rank) % gpus;
+	if (config->threads == 0 && sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+		setup->options.threads = MAX(machine_usable_cores("", &allowed) / transport->on_these_cores, 1);
+}
+
+int ranks_join(const struct config *config, struct rank_setup *ret, struct error *err)
+{
+	struct transport *transport;
+
+	*ret = (struct rank_setup){ 0 };
+
+	int r = identify_build(&ret->build, err);
+	if (r == 0)
+		r = open_transport(&transport, err);
+	if (r == 0)
+		r = link_open(transport, config->rank_timeout_ms, &ret->link, err);
+	if (r == 0)
+		choose_device(config, transport, ret);
+	return r;
+}
+
+int ranks_open_backend(const struct rank_setup *setup, const struct config *config, struct backend **ret,
+		       struct error *err)
+{
+	const uint32_t usual = config->parallel == PARALLEL_TENSOR ? link_transport(setup->link)->size : 1;
+
+	int r = sharded_open(setup, config->tensor_ranks ? config->tensor_ranks : usual, ret, err);
+	for (uint32_t rank = 0; r == 0 && rank < (*ret)->n_ranks; rank++)
+		log_info("rank %u has %s on %s", rank, (*ret)->ranks[rank].device, (*ret)->ranks[rank].host);
+	return r;
+}
+
+/* A launcher signals every rank at once, but rank 0 needs the others until it has finished its requests. */
+int ranks_serve(const struct rank_setup *setup, struct error *err)
+{
+	struct finder *finder = origin_finder_new();
+
+	signal(SIGTERM, SIG_IGN);
+	signal(SIGINT, SIG_IGN);
+
+	int r = finder ? shard_serve(setup, finder, err) : error_no_memory(err);
+	if (r < 0)
+		error_prefix(err, "rank %u", link_transport(setup->link)->rank);
+	free(finder);
+	return r;
+}

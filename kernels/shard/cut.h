@@ -1,0 +1,32 @@
+/* Presents one rank's part of the routed experts as a layer of its own, for the experts operation alone. */
+#pragma once
+
+#include "kernels/layer.h"
+
+/* Experts are dealt out to groups of ranks, and a group's ranks each take a slice of their width. A rank's number is
+ * group * slices + slice. */
+struct rank_grid {
+	uint32_t groups, slices;
+};
+
+struct cut {
+	uint32_t count, *experts; /* which of the layer's, ascending; perhaps none */
+	uint32_t first, width;	  /* of the down matrices' columns */
+	uint32_t whole_width;
+	uint32_t *neurons; /* [count][width]: the rows of gate and up that feed those; NULL if from `first` on */
+};
+
+/* owners[expert] is a group. The description has been checked. Call cut_free() whatever the result. */
+int cut_plan(struct cut *cut, const struct layer_desc *desc, const uint16_t *owners, struct rank_grid grid,
+	     uint32_t rank, struct error *err);
+void cut_free(struct cut *cut);
+
+/* The memory behind the descriptions below. Starts as NULL. */
+struct cuttings;
+void cuttings_free(struct cuttings *cuttings);
+
+/* For a cut with experts. The results refer to their originals. */
+int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct cuttings **cuttings, struct layer_desc *ret,
+	      struct error *err);
+int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct cuttings **cuttings,
+		struct adapter_desc *ret, struct error *err);

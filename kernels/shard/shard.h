@@ -1,0 +1,42 @@
+/* A back end whose routed experts are spread over ranks. Rank 0 keeps the rest of each layer, its trunk, and like every
+ * other rank has a local back end for its share. docs/scaling.md describes the whole. */
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/shard/link.h"
+
+#define SHARD_MAX_RANKS 1024
+
+/* One rank of a sharded back end. Any thread may read the counts. */
+struct rank_stats {
+	char host[64], device[16];
+	_Atomic(uint64_t) weight_bytes, rows, slots, busy_ns, transferred_bytes;
+};
+
+/* How a rank other than 0 comes by a description, from the origin that rank 0 was given with it. */
+struct finder {
+	/* The description lasts until the next call. So do the notes, of which the rank keeps a copy with the layer. */
+	int (*find_layer)(struct finder *finder, const void *origin, const struct layer_desc **ret_desc,
+			  struct blob *ret_notes, struct error *err);
+	int (*with_adapter)(struct finder *finder, const void *origin, const void *notes, adapter_user *use,
+			    void *context, struct error *err);
+	/* No more is wanted for now. */
+	void (*rest)(struct finder *finder);
+};
+
+struct rank_setup {
+	struct link *link;
+	int (*open)(const struct backend_options *options, struct backend **ret, struct error *err);
+	struct backend_options options;
+	uint32_t sharers; /* how many ranks draw on the memory of this one's device */
+	uint64_t build;	  /* the same on all */
+};
+
+/* On rank 0. `slices` divides the number of ranks. */
+int sharded_open(const struct rank_setup *setup, uint32_t slices, struct backend **ret, struct error *err);
+
+/* What opens clients' buffers for it. */
+struct backend *sharded_trunk(struct backend *backend);
+
+/* On every other rank. Returns when rank 0 has stopped, or a rank is lost. */
+int shard_serve(const struct rank_setup *setup, struct finder *finder, struct error *err);

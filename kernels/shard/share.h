@@ -1,0 +1,43 @@
+/* One rank's share of the layers, in a local back end. Rank 0 has one like any other. */
+#pragma once
+
+#include "kernels/shard/messages.h"
+#include "kernels/shard/shard.h"
+#include "kernels/stage.h"
+
+struct share_layer {
+	struct backend_layer *weights;
+	struct cut cut;
+	uint32_t hidden;
+	void *notes;	     /* the finder's */
+	struct stage *stage; /* for the inputs and sums of two waves; NULL on rank 0 */
+};
+
+struct share {
+	struct backend *backend;
+	uint32_t rank, sharers;
+	struct stages stages;
+};
+
+/* Fills in the greeting, with the failure if there is one. */
+int share_open(struct share *share, const struct rank_setup *setup, struct greeting *ret_greeting);
+void share_close(struct share *share);
+
+/* What an order refers to; all zero for one that needs nothing. */
+struct subject {
+	const struct layer_desc *layer;
+	struct blob notes;
+	const struct adapter_desc *adapter;
+};
+
+void share_obey(struct share *share, const struct order *order, const struct subject *subject, struct answer *answer);
+
+/* The three addresses are the back end's own, and the first is that of the wave itself. */
+void share_run(struct share *share, const struct wave *wave, uint64_t wave_address, uint64_t inputs, uint64_t sums,
+	       struct outcome *outcome);
+
+/* Of a wave's inputs or sums. */
+static inline uint64_t share_wave_bytes(const struct share_layer *layer)
+{
+	return sizeof(float[WAVE_ROWS]) * layer->hidden;
+}
