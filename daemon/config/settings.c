@@ -122,6 +122,15 @@ static bool scan_word(const char **text, const char *word)
 	return found;
 }
 
+static bool scan_mark(const char **text, const char *mark)
+{
+	*text += strspn(*text, " ");
+
+	const bool found = scan_word(text, mark);
+	*text += strspn(*text, " ");
+	return found;
+}
+
 static bool scan_device(const char **text, struct device_choice *ret)
 {
 	ret->kind = scan_word(text, "auto") ? DEVICE_AUTO : scan_word(text, "cpu") ? DEVICE_CPU : DEVICE_CUDA;
@@ -222,18 +231,17 @@ static int parse_place(const struct assignment *to, const char *text, struct err
 	do {
 		if (ranges->count == CONFIG_MAX_LAYER_RANGES)
 			return error_set(err, -E2BIG, "more than %d ranges", CONFIG_MAX_LAYER_RANGES);
-		text += strspn(text, " ");
-		if (!place->has_rest && placed == ranges->count && scan_word(&text, "rest=")) {
-			good = place->has_rest = scan_device(&text, &place->rest);
+		if (!place->has_rest && placed == ranges->count && scan_word(&text, "rest")) {
+			good = place->has_rest = scan_mark(&text, "=") && scan_device(&text, &place->rest);
 			continue;
 		}
 		good = scan_range(&text, &ranges->items[ranges->count++]);
-		if (good && scan_word(&text, "=")) {
+		if (good && scan_mark(&text, "=")) {
 			good = scan_device(&text, &place->of_range[placed]);
 			while (++placed < ranges->count)
 				place->of_range[placed] = place->of_range[placed - 1];
 		}
-	} while (good && scan_word(&text, ","));
+	} while (good && scan_mark(&text, ","));
 	if (!good || *text || placed < ranges->count)
 		return error_set(err, -EINVAL, "expected layers and their devices, such as 0-5,9=cuda:0,rest=cpu");
 	return refuse_overlap(ranges, err);

@@ -261,7 +261,9 @@ int cuda_check_moves(struct gpu_backend *backend, struct error *err)
 	r = gpu_move_rows(&backend->base, moves, ARRAY_SIZE(moves), err);
 	for (uint32_t i = 0; r == 0 && i < 2 * PROBE_HIDDEN; i++)
 		if (rows->spread[i % 2][i / 2] != probe_noise(0, i / 2) + probe_noise(1, i / 2))
-			r = error_set(err, -EIO, "%s failed the self-check of moe_move", backend->gpu.card.name);
+			r = error_set(err, -EIO,
+				      "%s failed the self-check of its kernels: moe_move's sums differ from the CPU's",
+				      backend->gpu.card.name);
 	gpu_free_pinned(&pinned);
 	return r;
 }

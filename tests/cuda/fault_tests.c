@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "common/util.h"
-#include "kernels/cuda/buffers.h"
+#include "kernels/cuda/self_check.h"
 #include "tests/cuda/cuda_tests.h"
 
 #define HIDDEN 24
@@ -131,7 +131,11 @@ START_TEST(a_kernel_that_does_not_work_fails_the_load)
 		use_f16(&desc->shared);
 	}
 	spy.skipped = container_of(backend, struct gpu_backend, base)->gpu.kernels[_i];
-	assert_fails(load(), -EIO, "failed the self-check");
+	if (_i == KERNEL_MOVE) /* which is checked when a back end for trunks is opened */
+		assert_fails(cuda_check_moves(container_of(backend, struct gpu_backend, base), &error), -EIO,
+			     "failed the self-check");
+	else
+		assert_fails(load(), -EIO, "failed the self-check");
 	ck_assert_ptr_nonnull(strstr(error.message, "CPU"));
 	ck_assert_uint_eq(free_device_bytes(), free_bytes);
 }

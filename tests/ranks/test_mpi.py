@@ -167,7 +167,15 @@ def test_jobs_that_cannot_start_say_why(model, tmp_path):
     flags = "--model", model
     assert "another build" in run(*HERE, *ranks(1, *flags), ":", *ranks(1, *flags, program=other), status=1)
     assert re.search(
-        "rank 1 on .*(driver|CUDA)", run(*HERE, *ranks(1, *flags), ":", *ranks(1, *flags, "--device", "cuda"), status=1)
+        "rank 1 on .*(driver|CUDA|GPU)",
+        run(
+            *HERE,
+            *ranks(1, *flags),
+            ":",
+            *ranks(1, *flags, "--device", "cuda"),
+            status=1,
+            env=os.environ | {"GPUSIM_DEVICES": "0", "CUDA_VISIBLE_DEVICES": ""},
+        ),
     )
     assert "3 ranks do not form groups of 2" in run(*HERE, *ranks(3, *flags, "--tensor-ranks", 2), status=1)
 

@@ -247,12 +247,14 @@ END_TEST
 
 START_TEST(flags_win_over_the_file_and_add_to_its_models)
 {
-	static const char text[] = "model = /a\nlayers = 1-2,5\nthreads = 3\nno-batching = no\nsocket = s\n";
+	static const char text[] = "model = /a\nlayers = 1-2,5\nthreads = 3\nno-batching = no\nsocket = s\nplace = 1 , "
+				   "3 = cpu, rest = cuda:1\n";
 
 	assert_ok(parse_file(text, strlen(text), "--layers 7 --model /b --no-batching "));
 	ck_assert(config.loading.layers.count == 1 && config.loading.layers.items[0].first == 7);
 	ck_assert(config.threads == 3 && config.no_batching && config.roster.count == 2);
 	ck_assert_str_eq(config.socket, "/tmp/s");
+	ck_assert(config_device_of(&config, 1).kind == DEVICE_CPU && config_device_of(&config, 2).ordinal == 1);
 }
 END_TEST
 
