@@ -79,13 +79,13 @@ static int with_adapter(struct finder *base, const void *data, const void *notes
 	const struct origin *origin = data;
 	int r = 0;
 
-	if (finder->serial != origin->serial) {
+	if (finder->serial != origin->serial || !finder->adapter) {
 		rest(base);
 		finder->config = *(const struct model_config *)notes;
 		r = adapter_open(&finder->config, origin->folder, &finder->adapter, err);
 		finder->serial = r == 0 ? origin->serial : 0;
 	}
-	if (r == 0)
+	if (finder->adapter)
 		r = require_same(origin, finder->adapter->fingerprint, err);
 	return r != 0 ? r : adapter_read_layer(finder->adapter, origin->layer, use, context, err);
 }

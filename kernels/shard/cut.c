@@ -156,7 +156,7 @@ static struct planes planes_of(const struct matrices *stack, uint32_t index, boo
 
 	if (scales)
 		return (struct planes){ true, .element = { sizeof(float), q->asymmetric },
-					DIV_ROUND_UP(stack->cols, q->group) };
+					DIV_ROUND_UP(stack->cols, stack->quantization[index].group) };
 	return (struct planes){ .element = { q->coding == CODING_FLOAT ? dtype_size(stack->dtype) : 1 }, stack->cols };
 }
 
@@ -198,7 +198,7 @@ static int pick_columns(const struct part *part, uint32_t index, uint32_t first_
 			const struct planes *out, const struct planes *band, struct error *err)
 {
 	const struct cut *cut = part->cut;
-	const uint32_t group = out->scales ? matrix_quantization(part->whole, cut->experts[index])->group : 1;
+	const uint32_t group = out->scales ? part->whole->quantization[cut->experts[index]].group : 1;
 
 	int r = read_whole(part, index, first_row, n_rows, band, err);
 	for (size_t row = 0; r == 0 && row < n_rows; row++) {

@@ -56,9 +56,12 @@ def test_the_example_config_has_every_option_with_a_valid_value(stage, model, tm
         assert lines[key] == default
 
     del lines["adapter"], lines["socket-group"]
-    lines |= {"model": model, "layers": 0}
-    (tmp_path / "all.conf").write_text("".join(f"{key} = {value}\n" for key, value in lines.items()))
-    run(MOED, "--check-config", "--config", tmp_path / "all.conf")
+    (tmp_path / "placement").write_text('{"version": 1, "groups": 1, "layers": []}')
+    lines |= {"model": model, "layers": 0, "placement": tmp_path / "placement"}
+    for parallel, unfit in [("none", ("tensor-ranks", "placement")), ("expert", ("place", "gpu-memory"))]:
+        chosen = {key: value for key, value in (lines | {"parallel": parallel}).items() if key not in unfit}
+        (tmp_path / "all.conf").write_text("".join(f"{key} = {value}\n" for key, value in chosen.items()))
+        run(MOED, "--check-config", "--config", tmp_path / "all.conf")
 
 
 @pytest.mark.parametrize(("page", "words"), [("moed.8", [MOED, "--help"]), ("moectl.1", [MOECTL, "--help-all"])])

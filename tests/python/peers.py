@@ -32,7 +32,7 @@ def load_experts(folder: Path) -> Any:
         "gpt_oss": (GptOssExperts, "mlp", ()),
     }[config.model_type]
     with torch.device("meta"):
-        experts = module(config)
+        experts: Any = module(config)
     experts = experts.bfloat16().to_empty(device="cpu").requires_grad_(False)
     with safe_open(folder / "model.safetensors", "pt") as file:
         stem = f"model.layers.0.{prefix}.experts"
