@@ -46,7 +46,7 @@ struct courier {
 	const struct routed_batch *batch;
 	uint32_t n_rows, n_waves;
 	enum dtype dtype;
-	bool adapted, hurried;
+	bool adapted;
 	struct error failure;
 };
 
@@ -105,8 +105,6 @@ static void plan_batch(struct root *root, const struct routed_batch *batch)
 	/* A caller's larger K makes for shorter waves, as it does for shorter batches. */
 	const uint32_t most = MAX(root_wave_rows(root) * root->layer->top_k / top_k, 1);
 	courier->n_waves = DIV_ROUND_UP(courier->n_rows, most);
-	courier->hurried = courier->n_waves > 1 ||
-			   sizeof(float) * courier->n_rows * root->layer->sizes.expert_hidden > HURRY_BYTES;
 }
 
 /* Gives the parcel that a slot goes into, or NULL if it adds nothing. */
@@ -309,7 +307,7 @@ static void finish_wave(struct root *root, uint32_t wave)
 	const uint64_t stage = root->layer->stage->memory.address;
 	size_t n = 0;
 
-	if (!courier->hurried)
+	if (courier->n_waves == 1)
 		finish_sending(root, lane);
 	if (lane->deliveries->takes_part)
 		share_run(&root->share, wave_for(courier, lane, 0), courier->pinned.address + lane->waves,
@@ -339,7 +337,7 @@ int courier_run(struct exchange *exchange, const struct routed_batch *batch, str
 	struct courier *courier = root->courier;
 
 	plan_batch(root, batch);
-	link_hurry(root->link, courier->hurried);
+	link_hurry(root->link, courier->n_waves > 1);
 	for (uint32_t wave = 0; wave <= courier->n_waves; wave++) {
 		if (wave < courier->n_waves)
 			start_wave(root, wave);

@@ -9,7 +9,7 @@
 #include "common/util.h"
 
 #define BEAT_NS (100 * NS_PER_MS)
-#define HURRIED_POLL_NS (100 * NS_PER_US)
+#define HURRIED_POLL_NS (500 * NS_PER_US)
 
 /* MPI's own waits spin. These sleep, for so small a part of the wait so far that it grows by little. */
 #define SPIN_NS NS_PER_MS

@@ -76,6 +76,3 @@ struct outcome {
 	uint64_t busy_ns;
 	struct error failure;
 };
-
-/* Beyond this a transfer takes long enough to be worth a thread that moves it on. */
-#define HURRY_BYTES (256 << 10)

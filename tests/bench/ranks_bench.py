@@ -14,30 +14,17 @@ import numpy as np
 from daemons import MOED, activity, moectl, resident_mb
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-JOBS = [(1, "expert"), (2, "expert"), (2, "tensor")]
-TOKENS = [1, 64, 2048]
-ROUNDS = 7
+JOBS = [(1, 1, "expert"), (2, 1, "expert"), (2, 1, "tensor"), (1, 2, "expert")]  # ranks, threads and mode
+ROUNDS = {1: 9, 64: 21, 2048: 5}  # by tokens
 IDLE_SECONDS = 5
 
 
 @contextlib.contextmanager
-def job(model: Path, ranks: int, mode: str) -> Iterator[tuple[Path, list[Path]]]:
+def job(model: Path, ranks: int, threads: int, mode: str) -> Iterator[tuple[Path, list[Path]]]:
     """Yields its socket, and its ranks' folders in /proc."""
-    socket = model.with_name(f"{ranks}-{mode}")
-    flags = [
-        "--model",
-        model,
-        "--socket",
-        socket,
-        "--device",
-        "cpu",
-        "--threads",
-        1,
-        "--parallel",
-        mode,
-        "--log-level",
-        "error",
-    ]
+    socket = model.with_name(f"{ranks}-{threads}-{mode}")
+    flags = ["--model", model, "--socket", socket, "--device", "cpu", "--log-level", "error"]
+    flags += ["--threads", threads, "--parallel", mode]
     with subprocess.Popen(list(map(str, [*MPIRUN, "-n", ranks, MOED, *flags])), stdin=subprocess.DEVNULL) as process:
         try:
             moectl("--socket", socket, "wait")
@@ -48,7 +35,7 @@ def job(model: Path, ranks: int, mode: str) -> Iterator[tuple[Path, list[Path]]]
 
 
 def latency_ms(socket: Path, tokens: int) -> float:
-    result = moectl("--socket", socket, "bench", "--clients", 1, "--tokens", tokens, "--seconds", 1.5, "--json")
+    result = moectl("--socket", socket, "bench", "--clients", 1, "--tokens", tokens, "--seconds", 0.7, "--json")
     return float(json.loads(result)["latency_us"]["p50"]) / 1e3
 
 
@@ -56,13 +43,13 @@ def speed(folder: Path) -> None:
     moectl("synth", "--shape", "qwen3-30b", "--layers", 1, folder / "m")
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(job(folder / "m", *kind)) for kind in JOBS]
-        for tokens in TOKENS:
-            rounds = [[latency_ms(socket, tokens) for socket, _ in jobs] for _ in range(ROUNDS)]
+        for tokens, n_rounds in ROUNDS.items():
+            rounds = [[latency_ms(socket, tokens) for socket, _ in jobs] for _ in range(n_rounds)]
             memory = [max(map(resident_mb, ranks)) for _, ranks in jobs]
-            for i, (ranks, mode) in enumerate(JOBS):
+            for i, (ranks, threads, mode) in enumerate(JOBS):
                 gains = [times[0] / times[i] for times in rounds]
                 print(
-                    f"{tokens:4} tokens, {ranks} {mode}: {statistics.median(times[i] for times in rounds):7.1f} ms, "
+                    f"{tokens:4} tokens, {ranks} x {threads} {mode}: {statistics.median(times[i] for times in rounds):7.1f} ms, "
                     f"{statistics.median(gains):.2f} times one rank ({min(gains):.2f} to {max(gains):.2f}); "
                     f"the larger holds {memory[i]:.0f} MB, {memory[i] / memory[0]:.0%}",
                     flush=True,

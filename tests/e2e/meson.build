@@ -23,7 +23,7 @@ endif
 test('commands', find_program('python3'),
   args: ['-B', '-m', 'pytest', '-q', '-p', 'no:cacheprovider', meson.current_source_dir()],
   env: test_env + {'BUILD': meson.project_build_root(), 'SANITIZE': get_option('b_sanitize')},
-  depends: [moed, moectl, man_pages, have_cuda ? gpusim_libs : []],
+  depends: [moed, moectl, man_pages, mpi_module, have_cuda ? gpusim_libs : []],
   suite: 'cpu',
   timeout: 600,
 )

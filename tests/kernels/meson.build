@@ -26,6 +26,6 @@ backend_suite = executable('backend_suite', 'backend_suite.c', dependencies: bac
 
 # A family that this processor cannot run is reported as skipped.
 foreach name, flags : cpu_family_flags
-  test('backend ' + name, backend_suite, args: name, suite: 'cpu', timeout: 600)
+  test('backend ' + name, backend_suite, args: name, suite: name == 'portable' ? ['cpu', 'slow'] : 'cpu', timeout: 600)
 endforeach
 test('backend large', backend_suite, args: ['best', '--large'], suite: ['cpu', 'slow'], timeout: 600)
