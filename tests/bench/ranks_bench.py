@@ -49,7 +49,8 @@ def speed(folder: Path) -> None:
             for i, (ranks, threads, mode) in enumerate(JOBS):
                 gains = [times[0] / times[i] for times in rounds]
                 print(
-                    f"{tokens:4} tokens, {ranks} x {threads} {mode}: {statistics.median(times[i] for times in rounds):7.1f} ms, "
+                    f"{tokens:4} tokens, {ranks} x {threads} {mode}: "
+                    f"{statistics.median(times[i] for times in rounds):7.1f} ms, "
                     f"{statistics.median(gains):.2f} times one rank ({min(gains):.2f} to {max(gains):.2f}); "
                     f"the larger holds {memory[i]:.0f} MB, {memory[i] / memory[0]:.0%}",
                     flush=True,
