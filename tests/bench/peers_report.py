@@ -80,8 +80,8 @@ def plot(shapes: dict[str, list[Case]], path: Path) -> None:
 
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
+    colours: dict[str, str] = {}
     for axes, (shape, cases) in zip(panels, shapes.items(), strict=True):
-        colours: dict[str, str] = {}
         for (own, theirs), line in series([case for case in cases if not case["skewed"]]).items():
             tokens, rounded = [case["tokens"] for case in line], own.endswith("*")
             axes.plot(
