@@ -25,21 +25,6 @@ static uint64_t subject_of(const struct cache_key *key)
 	return hash_add(hash_add(HASH_START, key->backend->uuid, sizeof key->backend->uuid), facts, sizeof facts);
 }
 
-/* The program holds its kernels, so its bytes name the build. */
-static int setting_of(const struct cache_key *key, uint64_t *ret, struct error *err)
-{
-	FILE *program = fopen("/proc/self/exe", "re");
-	char piece[1 << 14];
-
-	if (!program)
-		return error_errno(err, "cannot read the daemon's own program");
-	*ret = key->backend->driver;
-	for (size_t n; (n = fread(piece, 1, sizeof piece, program));)
-		*ret = hash_add(*ret, piece, n);
-	fclose(program);
-	return 0;
-}
-
 static uint64_t checksum_of(const struct record *record)
 {
 	return hash_add(HASH_START, record, offsetof(struct record, checksum));
@@ -85,7 +70,7 @@ int cache_read(const struct cache_key *key, struct trial ret[TACTIC_COUNT], stru
 	close(fd);
 	if (!whole || record.subject != subject_of(key))
 		return error_set(err, -EBADMSG, "%.400s is damaged", path);
-	r = setting_of(key, &setting, err);
+	r = hash_add_program(key->backend->driver, &setting, err);
 	if (r != 0)
 		return r;
 	if (record.setting != setting)
@@ -112,7 +97,7 @@ int cache_write(const struct cache_key *key, const struct trial trials[TACTIC_CO
 
 	int r = find_path(key, path, err);
 	if (r == 0)
-		r = setting_of(key, &record.setting, err);
+		r = hash_add_program(key->backend->driver, &record.setting, err);
 	if (r != 0)
 		return r;
 	memcpy(record.trials, trials, sizeof record.trials);

@@ -37,20 +37,6 @@ static int open_transport(struct transport **ret, struct error *err)
 	return open_mpi(ret, err);
 }
 
-static int identify_build(uint64_t *ret, struct error *err)
-{
-	FILE *file = fopen(PROGRAM, "re");
-	char piece[1 << 16];
-
-	if (!file)
-		return error_errno(err, "cannot read this program");
-	*ret = HASH_START;
-	for (size_t n; (n = fread(piece, 1, sizeof piece, file));)
-		*ret = hash_add(*ret, piece, n);
-	fclose(file);
-	return 0;
-}
-
 static void choose_device(const struct config *config, const struct transport *transport, struct rank_setup *setup)
 {
 	const uint32_t gpus = config->device.kind == DEVICE_CPU ? 0 : cuda_count_gpus();
@@ -71,7 +57,7 @@ int ranks_join(const struct config *config, struct rank_setup *ret, struct error
 
 	*ret = (struct rank_setup){ 0 };
 
-	int r = identify_build(&ret->build, err);
+	int r = hash_add_program(HASH_START, &ret->build, err);
 	if (r == 0)
 		r = open_transport(&transport, err);
 	if (r == 0)
