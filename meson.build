@@ -1,5 +1,5 @@
 project('moed', 'c',
-  version: '0.1.0',
+  version: '0.2.0',
   meson_version: '>= 0.61',
   default_options: ['c_std=gnu11', 'cpp_std=gnu++17', 'buildtype=debugoptimized', 'warning_level=2'],
 )

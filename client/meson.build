@@ -38,6 +38,7 @@ moectl_sources = files(
   'moectl/doctor_gpu.c',
   'moectl/doctor_socket.c',
   'moectl/document.c',
+  'moectl/features.c',
   'moectl/heat_map.c',
   'moectl/inspect.c',
   'moectl/inspect_plan.c',

@@ -10,6 +10,7 @@ void error_format(struct error *err, int code, const char *format, ...)
 	if (!err)
 		return;
 	err->code = code;
+	err->reason = REASON_NONE;
 	va_start(args, format);
 	vsnprintf(err->message, sizeof err->message, format, args);
 	va_end(args);
@@ -28,6 +29,13 @@ void error_prefix(struct error *err, const char *format, ...)
 
 	struct error cause = *err;
 	error_format(err, cause.code, "%s: %s", context, cause.message);
+	err->reason = cause.reason;
+}
+
+void error_set_reason(struct error *err, enum reason reason)
+{
+	if (err)
+		err->reason = (uint8_t)reason;
 }
 
 void error_append(struct error *err, const char *text)

@@ -3,20 +3,45 @@
 #pragma once
 
 #include <errno.h>
+#include <stdint.h>
 #include <string.h>
 
-/* libmoe hands its callers' struct moe_error, of the same layout, to code that takes this. */
-struct __attribute__((may_alias)) error {
-	int code;	   /* negative errno */
-	char message[508]; /* names the cause; lower case, no final stop */
+/* Tells apart the uses of one errno, where a client would act on the difference. The values are those of Reason in
+ * moe.proto and of enum moe_reason, which describes each. */
+enum reason {
+	REASON_NONE,
+	REASON_NO_DAEMON,
+	REASON_NO_MODEL,
+	REASON_NO_LAYER,
+	REASON_NO_ADAPTER,
+	REASON_NO_RESOURCE,
+	REASON_STALE_MODEL,
+	REASON_STALE_ADAPTER,
+	REASON_DEADLINE,
+	REASON_LATE_INPUT,
+	REASON_BAD_ID,
+	REASON_CONNECTION_LIMIT,
+	REASON_DAEMON_LIMIT,
 };
 
+/* libmoe hands its callers' struct moe_error, of the same size, to code that takes this. That struct cannot grow, so
+ * the reason lies in the last byte of its message. */
+struct __attribute__((may_alias)) error {
+	int code;	   /* negative errno */
+	char message[507]; /* names the cause; lower case, no final stop */
+	uint8_t reason;	   /* enum reason */
+};
+
+/* Clears the reason. */
 void error_format(struct error *err, int code, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
 /* Puts "context: " before the message. */
 void error_prefix(struct error *err, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 void error_append(struct error *err, const char *text);
+
+/* Gives an error that has just been set its reason, and does nothing with NULL. */
+void error_set_reason(struct error *err, enum reason reason);
 
 /* "a, b, c", for a message that says what could have been asked for. Starts zeroed; a long list is cut short. */
 struct name_list {
@@ -31,6 +56,12 @@ void name_list_add(struct name_list *list, const char *name);
 		int code_ = (code);                                                                                    \
 		error_format(err, code_, __VA_ARGS__);                                                                 \
 		code_ < 0 ? code_ : -1;                                                                                \
+	})
+#define error_because(err, code, reason, ...)                                                                          \
+	({                                                                                                             \
+		int result_code_ = error_set(err, code, __VA_ARGS__);                                                  \
+		error_set_reason(err, reason);                                                                         \
+		result_code_;                                                                                          \
 	})
 #define error_no_memory(err) error_set(err, -ENOMEM, "out of memory")
 

@@ -4,7 +4,8 @@
  * messages cross the socket.
  *
  * Errors.   A function that can fail returns 0 or a negative errno. It then explains itself in *err, which may be NULL,
- *           and leaves *ret alone. Once the daemon is gone, every call fails with -ECONNRESET.
+ *           and leaves *ret alone. moe_error_reason() tells apart the uses of one errno. Once the daemon is gone,
+ *           every call fails with -ECONNRESET.
  * Threads.  Several threads may use one client at once. Each request is used by one thread at a time, and nothing is in
  *           use while it is being released. The library starts no thread, raises no signal and prints nothing.
  * Fork.     A client does not survive fork(): in the child, calls fail with -ECHILD and releases only free.
@@ -22,6 +23,15 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* The version of this header. The header of 0.1.0 has none of these, so test with #ifdef first. */
+#define MOE_VERSION_MAJOR 0
+#define MOE_VERSION_MINOR 2
+#define MOE_VERSION_PATCH 0
+#define MOE_VERSION "0.2.0"
+#define MOE_VERSION_AT_LEAST(major, minor, patch)                                                                      \
+	(MOE_VERSION_MAJOR * 1000000 + MOE_VERSION_MINOR * 1000 + MOE_VERSION_PATCH >=                                 \
+	 (major)*1000000 + (minor)*1000 + (patch))
 
 #define MOE_DEFAULT_SOCKET "/run/moed/moed.sock"
 #define MOE_DEFAULT_ADMIN_SOCKET "/run/moed-admin/moed.sock"
@@ -46,7 +56,27 @@ struct moe_error {
 	char message[508];
 };
 
-/* This library's version, such as "0.1.0". */
+/* Tells apart the uses of one errno. Later releases may add more. */
+enum moe_reason {
+	MOE_REASON_NONE = 0,		  /* the code says it all, or the daemon lacks MOE_FEATURE_REASONS */
+	MOE_REASON_NO_DAEMON = 1,	  /* -ENOENT, -ECONNREFUSED: nothing listens on the socket */
+	MOE_REASON_NO_MODEL = 2,	  /* -ENOENT: the name selects no model */
+	MOE_REASON_NO_LAYER = 3,	  /* -ENOENT: the model has no such layer in this daemon */
+	MOE_REASON_NO_ADAPTER = 4,	  /* -ENOENT: the model has no adapter of that name */
+	MOE_REASON_NO_RESOURCE = 5,	  /* -ENOENT: the buffer or event has been released */
+	MOE_REASON_STALE_MODEL = 6,	  /* -ESTALE: open the model again, and its adapters */
+	MOE_REASON_STALE_ADAPTER = 7,	  /* -ESTALE: open the adapter again; the model's handle is good */
+	MOE_REASON_DEADLINE = 8,	  /* -ETIME: the call's deadline passed */
+	MOE_REASON_LATE_INPUT = 9,	  /* -ETIME: the `ready` event did not fire in time */
+	MOE_REASON_BAD_ID = 10,		  /* -ERANGE: an expert or token id is outside the layer */
+	MOE_REASON_CONNECTION_LIMIT = 11, /* -EAGAIN, -ENOSPC: this connection holds too much */
+	MOE_REASON_DAEMON_LIMIT = 12,	  /* -EAGAIN, -ENOSPC: all clients together do */
+};
+
+/* Gives the reason of an error that this library filled in, or of a copy of that whole struct. Since 0.2. */
+enum moe_reason moe_error_reason(const struct moe_error *err);
+
+/* The version of the library that is loaded, in the form of MOE_VERSION. */
 const char *moe_version(void);
 
 /* ---- Connections ---- */
@@ -66,6 +96,18 @@ int moe_connect(const char *path, const struct moe_connect_options *options, str
 /* Frees the client and every handle made from it. It waits only to release CUDA IPC buffers and events. Requests in
  * flight may still write to a memfd that you wrapped. */
 void moe_disconnect(struct moe_client *client);
+
+enum moe_feature {
+	MOE_FEATURE_CUDA_IPC = 1 << 0, /* MOE_BUFFER_CUDA_IPC, moe_buffer_wrap_cuda() and events */
+	MOE_FEATURE_CUDA_VMM = 1 << 1, /* MOE_BUFFER_CUDA_VMM */
+	MOE_FEATURE_REASONS = 1 << 2,  /* its errors have a reason */
+	MOE_FEATURE_IDENTITY = 1 << 3, /* it gives identities, and handles outlive a load of the same weights */
+};
+
+/* These give the daemon's version, valid until the client is freed, and the mask of the features that both it and this
+ * library know and that it offers. Ask for a feature rather than compare versions. Neither blocks. Since 0.2. */
+const char *moe_daemon_version(const struct moe_client *client);
+uint64_t moe_daemon_features(const struct moe_client *client);
 
 /* For event loops: returns a descriptor that is readable when a reply has come since the last moe_dispatch(), even if
  * another call took it in. Then call moe_dispatch(), and look at your requests with moe_request_done(). Never read or
@@ -131,14 +173,20 @@ struct moe_model_info {
 	const uint32_t *layer_numbers; /* ascending */
 };
 
-/* The handle names this very set of weights: if the daemon replaces them, calls on it fail with -ESTALE. A NULL name
- * selects the daemon's only model. Returns -ENOENT, listing the models, if the name selects none. */
+/* The handle names one set of weights: if the daemon replaces them with others, calls on it fail with -ESTALE. It stays
+ * good if they are replaced by layers of the same identities, on the same devices and with the same --activations. A
+ * NULL name selects the daemon's only model. Returns -ENOENT, listing the models, if the name selects none. */
 int moe_model_open(struct moe_client *client, const char *name, struct moe_model **ret, struct moe_error *err);
 void moe_model_close(struct moe_model *model);
 
 /* Both are valid until the model is closed. A number that is not a served layer gives NULL. */
 const struct moe_model_info *moe_model_describe(const struct moe_model *model);
 const struct moe_layer_info *moe_model_layer(const struct moe_model *model, uint32_t number);
+
+/* Unlike the fingerprint, a layer's identity covers every tensor of every expert, and the rules of its arithmetic; see
+ * docs/models.md. Compare it with what `moectl inspect` gives for your checkpoint, and again after reconnecting.
+ * Returns 0 for a number that is not a served layer, or if the daemon lacks MOE_FEATURE_IDENTITY. Since 0.2. */
+uint64_t moe_model_layer_identity(const struct moe_model *model, uint32_t number);
 
 /* ---- Adapters ---- */
 
@@ -149,7 +197,7 @@ struct moe_adapter_info {
 	uint64_t fingerprint;
 };
 
-/* Opens one of the LoRA adapters that the daemon holds for a model. As with a model, the handle names this very set of
+/* Opens one of the LoRA adapters that the daemon holds for a model. As with a model, the handle names one set of
  * weights. Returns -ENOENT, listing the adapters, if there is none of that name. */
 int moe_adapter_open(struct moe_model *model, const char *name, struct moe_adapter **ret, struct moe_error *err);
 void moe_adapter_close(struct moe_adapter *adapter);
@@ -157,9 +205,13 @@ void moe_adapter_close(struct moe_adapter *adapter);
 /* Valid until the adapter is closed. */
 const struct moe_adapter_info *moe_adapter_describe(const struct moe_adapter *adapter);
 
+/* As moe_model_layer_identity(), for all of an adapter's updates to MoE layers. Since 0.2. */
+uint64_t moe_adapter_identity(const struct moe_adapter *adapter);
+
 /* ---- Changing what is served ----
  * Only a client of the admin socket may; others get -EPERM. A change happens whole or not at all, and the daemon serves
- * on meanwhile. Requests in flight finish on the old weights, and old handles fail with -ESTALE.
+ * on meanwhile. Requests in flight finish on the old weights, and handles to weights that are gone fail with
+ * -ESTALE.
  *
  * These wait as long as it takes, through any signal. Unless ret is NULL, *ret gets a JSON document of what changed, as
  * `moectl load --json` prints it; release it with free(). */

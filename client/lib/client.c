@@ -1,6 +1,7 @@
 /* Opening and closing a connection. */
 #include "client/lib/client.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/time.h>
@@ -9,10 +10,41 @@
 #include "proto/paths.h"
 
 #define DEFAULT_TIMEOUT_MS 30000
+#define KNOWN_FEATURES (MOE_FEATURE_CUDA_IPC | MOE_FEATURE_CUDA_VMM | MOE_FEATURE_REASONS | MOE_FEATURE_IDENTITY)
+
+/* Features and reasons pass between the daemon, the wire and the caller without translation. */
+#define SAME_FEATURE(name) _Static_assert((int)MOE_FEATURE_##name == MOE__FEATURE__FEATURE_##name, #name)
+#define SAME_REASON(name)                                                                                              \
+	_Static_assert((int)MOE_REASON_##name == MOE__REASON__REASON_##name &&                                         \
+			       (int)MOE_REASON_##name == REASON_##name,                                                \
+		       #name)
+
+SAME_FEATURE(CUDA_IPC);
+SAME_FEATURE(CUDA_VMM);
+SAME_FEATURE(REASONS);
+SAME_FEATURE(IDENTITY);
+SAME_REASON(NONE);
+SAME_REASON(NO_DAEMON);
+SAME_REASON(NO_MODEL);
+SAME_REASON(NO_LAYER);
+SAME_REASON(NO_ADAPTER);
+SAME_REASON(NO_RESOURCE);
+SAME_REASON(STALE_MODEL);
+SAME_REASON(STALE_ADAPTER);
+SAME_REASON(DEADLINE);
+SAME_REASON(LATE_INPUT);
+SAME_REASON(BAD_ID);
+SAME_REASON(CONNECTION_LIMIT);
+SAME_REASON(DAEMON_LIMIT);
 
 const char *moe_version(void)
 {
 	return MOED_VERSION;
+}
+
+enum moe_reason moe_error_reason(const struct moe_error *err)
+{
+	return (enum moe_reason)((const struct error *)err)->reason;
 }
 
 int copy_sized(void *out, size_t size, size_t first_release_size, const void *in, const char *type, struct error *err)
@@ -95,10 +127,11 @@ static int connect_socket(const char *path, int32_t timeout_ms, struct error *er
 
 	r = errno == EAGAIN ? -ETIMEDOUT : -errno;
 	close(fd);
+	if (r == -ENOENT || r == -ECONNREFUSED)
+		return error_because(err, r, REASON_NO_DAEMON, "cannot connect to %s: %s (is moed running?)", path,
+				     strerror(-r));
 	return error_set(err, r, "cannot connect to %s: %s%s", path, strerror(-r),
-			 r == -ENOENT || r == -ECONNREFUSED ? " (is moed running?)"
-			 : r == -EACCES			    ? " (`moectl doctor` says who may)"
-							    : "");
+			 r == -EACCES ? " (`moectl doctor` says who may)" : "");
 }
 
 static int greet(struct moe_client *client, const char *name, struct error *err)
@@ -107,17 +140,18 @@ static int greet(struct moe_client *client, const char *name, struct error *err)
 	struct exchange exchange;
 
 	hello.min_version = hello.max_version = PROTOCOL_VERSION;
-	hello.features = MOE__FEATURE__FEATURE_CUDA_IPC | MOE__FEATURE__FEATURE_CUDA_VMM;
+	hello.features = KNOWN_FEATURES;
 	hello.name = name ? (char *)name : program_invocation_short_name;
 	int r = exchange_call(client, COMMAND(HELLO, hello, &hello), -1, MOE__REPLY__BODY_WELCOME, &exchange, err);
 	if (r == -ETIMEDOUT)
 		return error_set(err, r, "the daemon has not answered in time; `moectl wait` waits for it to load");
+	if (r < 0 && client->cause.code == -EAGAIN)
+		return error_because(err, -EAGAIN, client->cause.reason, "%s", client->cause.message);
 	if (r < 0)
-		return client->cause == -EAGAIN
-			       ? error_set(err, -EAGAIN, "%s", client->failure.message + strlen(LOST_THE_DAEMON))
-			       : r;
+		return r;
 
 	const Moe__Welcome *welcome = exchange.reply->welcome;
+	snprintf(client->daemon_version, sizeof client->daemon_version, "%s", welcome->daemon_version);
 	client->features = welcome->features;
 	client->daemon_has_gpu = welcome->n_gpu_uuids && welcome->gpu_uuids[0].len == GPU_UUID_SIZE;
 	if (client->daemon_has_gpu)
@@ -193,4 +227,14 @@ void moe_disconnect(struct moe_client *client)
 		gpu_close(client->gpu);
 	pump_close(client);
 	free(client);
+}
+
+const char *moe_daemon_version(const struct moe_client *client)
+{
+	return client->daemon_version;
+}
+
+uint64_t moe_daemon_features(const struct moe_client *client)
+{
+	return client->features;
 }

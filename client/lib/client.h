@@ -12,8 +12,6 @@
 #include "proto/messages.h"
 #include "proto/uuid.h"
 
-#define LOST_THE_DAEMON "lost the daemon: " /* starts the message of a connection's failure */
-
 /* The start of everything that moe_disconnect() has to free. */
 struct handle {
 	struct moe_client *client;
@@ -35,6 +33,7 @@ struct exchange {
 struct moe_client {
 	pid_t owner;
 	int32_t timeout_ms;
+	char daemon_version[32];
 	uint64_t features;
 	bool daemon_has_gpu;
 	uint8_t gpu_uuid[GPU_UUID_SIZE];
@@ -49,7 +48,7 @@ struct moe_client {
 	uint64_t last_id;
 	LIST_HEAD(, handle) handles;
 	struct error failure; /* of the connection, for good; its code is 0 until then */
-	int cause;	      /* the code of what led to that */
+	struct error cause;   /* what led to that */
 
 	/* One waiting thread polls the socket for all, and the others wait for it to have done so. */
 	bool polling;
@@ -72,7 +71,7 @@ struct moe_model {
 
 struct moe_adapter {
 	struct handle handle;
-	uint64_t id;
+	uint64_t id, identity;
 	struct moe_adapter_info info;
 	char name[];
 };

@@ -8,8 +8,10 @@
 
 static int refusal(const Moe__Error *error, struct error *err)
 {
-	return error_set(err, error->code && error->code <= MAX_ERRNO ? -(int)error->code : -EPROTO, "%s",
-			 error->message);
+	int code = error->code && error->code <= MAX_ERRNO ? -(int)error->code : -EPROTO;
+	bool known = protobuf_c_enum_descriptor_get_value(&moe__reason__descriptor, error->reason);
+
+	return error_because(err, code, known ? (enum reason)error->reason : REASON_NONE, "%s", error->message);
 }
 
 static void free_reply(Moe__Reply *reply, int fd)

@@ -95,6 +95,13 @@ const struct moe_layer_info *moe_model_layer(const struct moe_model *model, uint
 	return NULL;
 }
 
+uint64_t moe_model_layer_identity(const struct moe_model *model, uint32_t number)
+{
+	const struct moe_layer_info *layer = moe_model_layer(model, number);
+
+	return layer ? model->reply->model->layers[layer - model->layers]->identity : 0;
+}
+
 static void destroy_adapter(struct handle *handle)
 {
 	moe_adapter_close(container_of(handle, struct moe_adapter, handle));
@@ -108,6 +115,7 @@ static struct moe_adapter *adapter_from_reply(const Moe__Adapter *source)
 	if (!adapter)
 		return NULL;
 	adapter->id = source->handle;
+	adapter->identity = source->identity;
 	adapter->info =
 		(struct moe_adapter_info){ adapter->name, source->rank, source->weight_bytes, source->fingerprint };
 	memcpy(adapter->name, source->name, name_size);
@@ -148,4 +156,9 @@ void moe_adapter_close(struct moe_adapter *adapter)
 const struct moe_adapter_info *moe_adapter_describe(const struct moe_adapter *adapter)
 {
 	return &adapter->info;
+}
+
+uint64_t moe_adapter_identity(const struct moe_adapter *adapter)
+{
+	return adapter->identity;
 }

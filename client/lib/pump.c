@@ -19,8 +19,8 @@ static void fail_connection(struct moe_client *client, const struct error *cause
 {
 	if (client->failure.code)
 		return;
-	client->cause = cause->code;
-	error_format(&client->failure, -ECONNRESET, LOST_THE_DAEMON "%s", cause->message);
+	client->cause = *cause;
+	error_format(&client->failure, -ECONNRESET, "lost the daemon: %s", cause->message);
 	shutdown(client->channel.socket, SHUT_WR);
 }
 

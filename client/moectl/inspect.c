@@ -1,4 +1,4 @@
-/* moectl inspect: what a daemon would make of a checkpoint, from its config and its tensor headers. */
+/* moectl inspect: what a daemon would make of a checkpoint, from its config, its tensor headers and samples. */
 #include <stdio.h>
 
 #include "client/moectl/inspect_plan.h"
@@ -20,10 +20,14 @@ static const struct flag flags[] = {
 };
 
 /* The keys are those of `moectl models`, wherever it has them. */
-static void add_layer(json_object *out, const struct checkpoint_layer *layer)
+static int add_layer(json_object *out, const struct checkpoint_layer *layer, struct error *err)
 {
 	const struct layer_desc *desc = &layer->desc;
+	uint64_t identity;
 
+	int r = checkpoint_layer_identity(layer, &identity, err);
+	if (r < 0)
+		return r;
 	json_add_count(out, "hidden", desc->hidden);
 	json_add_count(out, "width", desc->routed.width);
 	json_add_count(out, "experts", desc->routed.count);
@@ -35,6 +39,8 @@ static void add_layer(json_object *out, const struct checkpoint_layer *layer)
 	json_add_count(out, "disk_bytes", layer->bytes);
 	json_add_count(out, "weight_bytes", layer->resident_bytes);
 	json_add_hex(out, "fingerprint", layer->fingerprint);
+	json_add_hex(out, "identity", identity);
+	return 0;
 }
 
 static int add_model(json_object *root, struct checkpoint *checkpoint, struct error *err)
@@ -56,10 +62,12 @@ static int add_model(json_object *root, struct checkpoint *checkpoint, struct er
 		if (r < 0)
 			return r;
 		json_add_count(out, "layer", numbers[i]);
-		add_layer(out, layer);
+		r = add_layer(out, layer, err);
 		disk_bytes += layer->bytes;
 		weight_bytes += layer->resident_bytes;
 		checkpoint_layer_close(layer);
+		if (r < 0)
+			return r;
 	}
 	json_add_count(root, "disk_bytes", disk_bytes);
 	json_add_count(root, "weight_bytes", weight_bytes);
@@ -77,6 +85,7 @@ static int add_adapter(json_object *root, const struct checkpoint *checkpoint, s
 	json_add_count(out, "rank", adapter->rank);
 	json_add_count(out, "disk_bytes", adapter->bytes);
 	json_add_hex(out, "fingerprint", adapter->fingerprint);
+	json_add_hex(out, "identity", adapter->identity);
 	adapter_close(adapter);
 	return 0;
 }
@@ -99,22 +108,23 @@ static void print_model(const json_object *root)
 	size_t count = json_object_array_length(layers);
 
 	printf("%s (%s)\n", cell(root, "folder"), cell(root, "family"));
-	puts("layer  hidden  width  experts  top_k  format  shared  format         MB  fingerprint");
+	puts("layer  hidden  width  experts  top_k  format  shared  format         MB  fingerprint       identity");
 	for (size_t i = 0; i < count; i++) {
 		const json_object *layer = json_object_array_get_idx(layers, i);
 
-		printf("%5s %7s %6s %8s %6s  %-6s %7s  %-7s %9.1f  %s\n", cell(layer, "layer"), cell(layer, "hidden"),
-		       cell(layer, "width"), cell(layer, "experts"), cell(layer, "top_k"), cell(layer, "format"),
-		       cell(layer, "shared_width"), cell(layer, "shared_format"), megabytes(layer, "weight_bytes"),
-		       cell(layer, "fingerprint"));
+		printf("%5s %7s %6s %8s %6s  %-6s %7s  %-7s %9.1f  %s  %s\n", cell(layer, "layer"),
+		       cell(layer, "hidden"), cell(layer, "width"), cell(layer, "experts"), cell(layer, "top_k"),
+		       cell(layer, "format"), cell(layer, "shared_width"), cell(layer, "shared_format"),
+		       megabytes(layer, "weight_bytes"), cell(layer, "fingerprint"), cell(layer, "identity"));
 	}
 	printf("\n%zu MoE layer%s: %.1f MB on disk, and about %.1f MB in memory\n", count, count == 1 ? "" : "s",
 	       megabytes(root, "disk_bytes"), megabytes(root, "weight_bytes"));
 
 	const json_object *adapter = json_object_object_get(root, "adapter");
 	if (adapter)
-		printf("The adapter: rank %s, %.1f MB for experts, fingerprint %s\n", cell(adapter, "rank"),
-		       megabytes(adapter, "disk_bytes"), cell(adapter, "fingerprint"));
+		printf("The adapter: rank %s, %.1f MB for experts, fingerprint %s, identity %s\n",
+		       cell(adapter, "rank"), megabytes(adapter, "disk_bytes"), cell(adapter, "fingerprint"),
+		       cell(adapter, "identity"));
 	if (with_plan)
 		print_plan(json_object_object_get(root, "plan"));
 }

@@ -13,9 +13,9 @@
 #define FIRST_FLAG_VALUE 256 /* what getopt returns for the first flag: above every character */
 
 static const struct command *const commands[] = {
-	&wait_command,	    &doctor_command,  &stats_command,  &top_command,	&models_command,
-	&clients_command,   &load_command,    &unload_command, &reload_command, &tune_command,
-	&placement_command, &inspect_command, &run_command,    &bench_command,	&synth_command,
+	&wait_command,	   &doctor_command, &stats_command,  &top_command,    &models_command, &clients_command,
+	&features_command, &load_command,   &unload_command, &reload_command, &tune_command,   &placement_command,
+	&inspect_command,  &run_command,    &bench_command,  &synth_command,
 };
 
 static struct globals globals;

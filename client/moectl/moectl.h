@@ -35,6 +35,6 @@ struct command {
 	int (*run)(const struct globals *globals, char **operands, struct error *err);
 };
 
-extern const struct command bench_command, clients_command, doctor_command, inspect_command, load_command,
-	models_command, placement_command, reload_command, run_command, stats_command, synth_command, top_command,
-	tune_command, unload_command, wait_command;
+extern const struct command bench_command, clients_command, doctor_command, features_command, inspect_command,
+	load_command, models_command, placement_command, reload_command, run_command, stats_command, synth_command,
+	top_command, tune_command, unload_command, wait_command;

@@ -52,22 +52,24 @@ static void print_models(const json_object *root, void (*print_layer)(const json
 		for (size_t i = 0; (layer = item(model, "layers", i)); i++)
 			print_layer(layer);
 		for (size_t i = 0; (adapter = item(model, "adapters", i)); i++)
-			printf("adapter %s: rank %" PRIu64 ", %.1f MB, fingerprint %s\n", text(adapter, "name"),
-			       count(adapter, "rank"), real(adapter, "weight_bytes") / 1e6,
-			       text(adapter, "fingerprint"));
+			printf("adapter %s: rank %" PRIu64 ", %.1f MB, fingerprint %s, identity %s\n",
+			       text(adapter, "name"), count(adapter, "rank"), real(adapter, "weight_bytes") / 1e6,
+			       text(adapter, "fingerprint"), text(adapter, "identity"));
 	}
 }
 
 static void print_shape(const json_object *layer)
 {
 	if (!layer) {
-		puts("layer  hidden  width  experts  top_k  shared  format  device        MB  fingerprint");
+		puts("layer  hidden  width  experts  top_k  shared  format  device        MB  fingerprint       "
+		     "identity");
 		return;
 	}
-	printf("%5" PRIu64 " %7" PRIu64 " %6" PRIu64 " %8" PRIu64 " %6" PRIu64 " %7" PRIu64 "  %-7s %-7s %8.1f  %s\n",
+	printf("%5" PRIu64 " %7" PRIu64 " %6" PRIu64 " %8" PRIu64 " %6" PRIu64 " %7" PRIu64
+	       "  %-7s %-7s %8.1f  %s  %s\n",
 	       count(layer, "layer"), count(layer, "hidden"), count(layer, "width"), count(layer, "experts"),
 	       count(layer, "top_k"), count(layer, "shared_width"), text(layer, "format"), text(layer, "device"),
-	       real(layer, "weight_bytes") / 1e6, text(layer, "fingerprint"));
+	       real(layer, "weight_bytes") / 1e6, text(layer, "fingerprint"), text(layer, "identity"));
 }
 
 static void show_models(json_object *root)

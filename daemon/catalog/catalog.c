@@ -72,9 +72,47 @@ void catalog_init(struct catalog *catalog, void (*on_waste)(struct catalog *cata
 	stock_init(&catalog->waste);
 }
 
+/* The identities cover the rest of what a client was told when it opened the model. */
+static bool serves_the_same(const struct model *a, const struct model *b)
+{
+	if (a->n_layers != b->n_layers || a->options.activations != b->options.activations)
+		return false;
+	for (size_t i = 0; i < a->n_layers; i++) {
+		const struct layer *x = &a->layers[i], *y = &b->layers[i];
+
+		if (x->number != y->number || x->device != y->device || x->identity != y->identity ||
+		    x->fingerprint != y->fingerprint)
+			return false;
+	}
+	return true;
+}
+
+void catalog_pass_on_handles(const struct catalog *catalog, struct stock *stock)
+{
+	struct adapter *adapter;
+	struct model *model;
+
+	TAILQ_FOREACH (model, &stock->models, link) {
+		const struct model *old = models_find(&catalog->models, model->held.source.name);
+
+		if (old && serves_the_same(old, model))
+			model->held.handle = old->held.handle;
+	}
+	TAILQ_FOREACH (adapter, &stock->adapters, link) {
+		if (catalog_find_handle(catalog, adapter->model->held.handle, &model, NULL) < 0)
+			continue;
+
+		const struct adapter *old = adapters_find(&model->adapters, adapter->held.source.name);
+		if (old && old->identity == adapter->identity && old->fingerprint == adapter->fingerprint)
+			adapter->held.handle = old->held.handle;
+	}
+}
+
 static void enlist(struct catalog *catalog, struct holding *held)
 {
-	held->handle = ++catalog->last_handle;
+	held->serial = ++catalog->last_serial;
+	if (!held->handle)
+		held->handle = held->serial;
 	held->references++;
 }
 
@@ -162,16 +200,17 @@ int catalog_find_name(const struct catalog *catalog, const char *name, struct mo
 	struct name_list names = { "" };
 
 	if (!model)
-		return error_set(err, -ENOENT, "the daemon serves no model; `moectl load DIR` adds one");
+		return error_because(err, -ENOENT, REASON_NO_MODEL,
+				     "the daemon serves no model; `moectl load DIR` adds one");
 	*ret = *name || TAILQ_NEXT(model, link) ? models_find(&catalog->models, name) : model;
 	if (*ret)
 		return 0;
 	TAILQ_FOREACH (model, &catalog->models, link)
 		name_list_add(&names, model->held.source.name);
 	if (!*name)
-		return error_set(err, -ENOENT, "name a model; the daemon serves %s", names.text);
-	return error_set(err, -ENOENT, "there is no model '%.*s'; the daemon serves %s", SOURCE_NAME_SIZE, name,
-			 names.text);
+		return error_because(err, -ENOENT, REASON_NO_MODEL, "name a model; the daemon serves %s", names.text);
+	return error_because(err, -ENOENT, REASON_NO_MODEL, "there is no model '%.*s'; the daemon serves %s",
+			     SOURCE_NAME_SIZE, name, names.text);
 }
 
 int catalog_find_handle(const struct catalog *catalog, uint64_t handle, struct model **ret, struct error *err)
@@ -179,7 +218,8 @@ int catalog_find_handle(const struct catalog *catalog, uint64_t handle, struct m
 	TAILQ_FOREACH (*ret, &catalog->models, link)
 		if ((*ret)->held.handle == handle)
 			return 0;
-	return error_set(err, -ESTALE, "model handle %" PRIu64 " is stale: open the model again", handle);
+	return error_because(err, -ESTALE, REASON_STALE_MODEL,
+			     "model handle %" PRIu64 " is stale: open the model again", handle);
 }
 
 static int compare_number(const void *key, const void *layer)
@@ -194,10 +234,10 @@ int model_find_layer(struct model *model, uint64_t number, struct layer **ret, s
 	*ret = bsearch(&number, model->layers, model->n_layers, sizeof *model->layers, compare_number);
 	if (*ret)
 		return 0;
-	return error_set(err, -ENOENT,
-			 "layer %" PRIu64 " of %s is not served; its %zu MoE layers here run from %u to %u", number,
-			 model->held.source.name, model->n_layers, model->layers[0].number,
-			 model->layers[model->n_layers - 1].number);
+	return error_because(err, -ENOENT, REASON_NO_LAYER,
+			     "layer %" PRIu64 " of %s is not served; its %zu MoE layers here run from %u to %u", number,
+			     model->held.source.name, model->n_layers, model->layers[0].number,
+			     model->layers[model->n_layers - 1].number);
 }
 
 int model_find_adapter_name(struct model *model, const char *name, struct adapter **ret, struct error *err)
@@ -210,8 +250,9 @@ int model_find_adapter_name(struct model *model, const char *name, struct adapte
 		return 0;
 	TAILQ_FOREACH (adapter, &model->adapters, link)
 		name_list_add(&names, adapter->held.source.name);
-	return error_set(err, -ENOENT, "%s has no adapter '%.*s'; it has %s", model->held.source.name, SOURCE_NAME_SIZE,
-			 name, *names.text ? names.text : "none, and `moectl load --adapter NAME=DIR` adds one");
+	return error_because(err, -ENOENT, REASON_NO_ADAPTER, "%s has no adapter '%.*s'; it has %s",
+			     model->held.source.name, SOURCE_NAME_SIZE, name,
+			     *names.text ? names.text : "none, and `moectl load --adapter NAME=DIR` adds one");
 }
 
 int model_find_adapter_handle(struct model *model, uint64_t handle, struct adapter **ret, struct error *err)
@@ -219,6 +260,7 @@ int model_find_adapter_handle(struct model *model, uint64_t handle, struct adapt
 	TAILQ_FOREACH (*ret, &model->adapters, link)
 		if ((*ret)->held.handle == handle)
 			return 0;
-	return error_set(err, -ESTALE, "adapter handle %" PRIu64 " is stale, or not of %s: open the adapter again",
-			 handle, model->held.source.name);
+	return error_because(err, -ESTALE, REASON_STALE_ADAPTER,
+			     "adapter handle %" PRIu64 " is stale, or not of %s: open the adapter again", handle,
+			     model->held.source.name);
 }

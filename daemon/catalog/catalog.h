@@ -17,7 +17,7 @@ struct layer {
 	uint32_t hidden, expert_hidden, width, experts, top_k, shared_width, vocabulary;
 	char format[32];
 	bool rounds_activations;
-	uint64_t fingerprint;
+	uint64_t fingerprint, identity;
 
 	size_t device; /* an index into struct devices */
 	bool may_move; /* from home to the CPU, before it is loaded */
@@ -39,7 +39,8 @@ struct holding {
 	struct source source;
 	uint64_t stamp; /* of its files, when they were opened */
 	uint64_t bytes;
-	uint64_t handle;     /* names this very set of weights, and is never reused */
+	uint64_t serial;     /* names this very copy of the weights, and is never reused */
+	uint64_t handle;     /* is what clients call it: the serial of the first of a run of equal copies */
 	unsigned references; /* the list's, and each request's. A model also has its adapters' */
 };
 
@@ -49,7 +50,7 @@ struct adapter {
 	struct model *model;
 	uint32_t rank;		 /* the largest */
 	uint64_t layer_estimate; /* of the bytes in each part */
-	uint64_t fingerprint;
+	uint64_t fingerprint, identity;
 
 	/* A module of the MoE block that it updates and back ends do not, such as the router; empty if there is none.
 	 * A client that holds such modules can still run the experts. */
@@ -90,7 +91,7 @@ void stock_tally(const struct stock *stock, struct occupancy sums[MAX_DEVICES]);
 
 struct catalog {
 	struct models models;
-	uint64_t last_handle;
+	uint64_t last_serial;
 
 	/* What has lost its last reference. */
 	struct stock waste;
@@ -99,11 +100,15 @@ struct catalog {
 
 void catalog_init(struct catalog *catalog, void (*on_waste)(struct catalog *catalog));
 
+/* Gives each model and adapter of a stock the handle of the one that it is about to replace, if no client could tell
+ * the two apart. Calls on that handle then go on to the new copy. */
+void catalog_pass_on_handles(const struct catalog *catalog, struct stock *stock);
+
 /* Each takes the place of any with the same name. */
 void catalog_add_model(struct catalog *catalog, struct model *model);
 void catalog_add_adapter(struct catalog *catalog, struct adapter *adapter);
 
-/* Their handles are stale from now on. A model takes its adapters with it. */
+/* Their handles are stale from now on, unless they were passed on. A model takes its adapters with it. */
 void catalog_remove_model(struct catalog *catalog, struct model *model);
 void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter);
 

@@ -131,6 +131,7 @@ void change_commit(struct change *change, struct catalog *catalog)
 	roster_foreach (entry, change->former)
 		if (change_removes(change, catalog, entry))
 			remove_entry(catalog, entry);
+	catalog_pass_on_handles(catalog, stock);
 	for (struct model *model; (model = TAILQ_FIRST(&stock->models));) {
 		TAILQ_REMOVE(&stock->models, model, link);
 		catalog_add_model(catalog, model);

@@ -44,12 +44,12 @@ static struct opened *new_opened(struct load *load)
 }
 
 /* Points at *origin. */
-static struct blob describe_origin(const struct opened *opened, const struct layer *layer, uint64_t fingerprint,
+static struct blob describe_origin(const struct opened *opened, const struct layer *layer, uint64_t identity,
 				   struct origin *origin)
 {
 	const struct holding *held = opened->adapter ? &opened->adapter->held : &opened->model->held;
 
-	*origin = (struct origin){ opened->serial, fingerprint, layer->number, layer_mode_of(&opened->model->options) };
+	*origin = (struct origin){ opened->serial, identity, layer->number, layer_mode_of(&opened->model->options) };
 	snprintf(origin->folder, sizeof origin->folder, "%s", held->source.folder);
 	return (struct blob){ origin, sizeof *origin };
 }
@@ -168,11 +168,13 @@ static int with_layer(struct load *load, const struct opened *opened, struct lay
 	int r = checkpoint_layer_open_as(opened->checkpoint, layer->number, layer_mode_of(&load->options), &source,
 					 err);
 	if (r == 0) {
-		if (load->placement)
+		if (!layer->identity) /* a load opens each layer at least twice, and the samples are read only once */
+			r = checkpoint_layer_identity(source, &layer->identity, err);
+		if (r == 0 && load->placement)
 			r = placement_find(load->placement, opened->model->held.source.name, layer->number,
 					   source->desc.routed.count, owners, err);
 		source->desc.owners = r > 0 ? owners : NULL;
-		source->desc.origin = describe_origin(opened, layer, origin_fingerprint(source), &origin);
+		source->desc.origin = describe_origin(opened, layer, layer->identity, &origin);
 		if (r >= 0)
 			r = use(load, layer, source, err);
 		checkpoint_layer_close(source);
@@ -315,6 +317,7 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 		return r;
 	adapter->rank = opened->updates->rank;
 	adapter->fingerprint = opened->updates->fingerprint;
+	adapter->identity = opened->updates->identity;
 	snprintf(adapter->unapplied, sizeof adapter->unapplied, "%s", opened->updates->unapplied);
 	adapter->layer_estimate = opened->updates->bytes / model->config.layers.n_moe;
 	return 0;
@@ -338,7 +341,7 @@ static int fill_part(void *context, const struct adapter_desc *desc, struct erro
 	struct adapter_desc told = *desc;
 	struct origin origin;
 
-	told.origin = describe_origin(target->opened, target->layer, target->opened->updates->fingerprint, &origin);
+	told.origin = describe_origin(target->opened, target->layer, target->opened->updates->identity, &origin);
 	return backend->ops->load_adapter(backend, target->layer->weights, &told, target->part, err);
 }
 

@@ -7,6 +7,7 @@
 #include "common/util.h"
 #include "daemon/checkpoint/fingerprint.h"
 #include "daemon/checkpoint/hub.h"
+#include "daemon/checkpoint/identity.h"
 #include "daemon/checkpoint/updates.h"
 
 #define N_UPDATES 6
@@ -106,7 +107,10 @@ static int check_layers(struct open_adapter *open, bool *taken, struct error *er
 		if (r < 0)
 			return r;
 		summarize(open, &layer, taken);
+		r = adapter_identity_add(&open->adapter.identity, &layer.block, &layer.desc, layers->moe[i], err);
 		close_updates(&layer);
+		if (r < 0)
+			return r;
 	}
 	for (size_t i = 0; i < all.count; i++)
 		if (!taken[i] && is_for_experts(all.items[i]->name))

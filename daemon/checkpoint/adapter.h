@@ -10,6 +10,7 @@ struct checkpoint_adapter {
 	uint32_t rank;	      /* the largest of the experts'; 0 if it changes none */
 	uint64_t bytes;	      /* of the experts' tensors on disk */
 	uint64_t fingerprint; /* of every tensor, and of the experts' factors */
+	uint64_t identity; /* of samples of every expert's updates in every MoE layer, and of their factors; never 0 */
 
 	/* A tensor for another module of a MoE block, such as its router; or empty. */
 	char unapplied[ADAPTER_NAME_SIZE];

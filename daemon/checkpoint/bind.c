@@ -318,6 +318,7 @@ static int bind_quantized(struct block *block, const struct match *match, struct
 		if (match->zeros)
 			matrices[i].zeros = make_grid(match->zeros, weight_zeros(weight, scheme), i);
 	}
+	block->uses_scheme[scheme - block->config->schemes.items] = true;
 	block_take(block, match->codes);
 	block_take(block, match->scales);
 	block_take(block, match->zeros);

@@ -1,5 +1,6 @@
 #include "daemon/checkpoint/block.h"
 
+#include <fnmatch.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -72,6 +73,8 @@ void block_close(struct block *block)
 {
 	free(block->tensors.items);
 	free(block->taken);
+	block->tensors = (struct tensor_list){ 0 };
+	block->taken = NULL;
 }
 
 struct tensor_list block_under(const struct block *block, const char *start)
@@ -104,6 +107,11 @@ const char *block_choose(const struct block *block, const choices names)
 		if (block_find_part(block, names[i]))
 			return names[i];
 	return names[0];
+}
+
+bool belongs_to_one_expert(const char *name)
+{
+	return fnmatch("experts.[0-9]*", name, 0) == 0 || fnmatch("experts.expert_[0-9]*", name, 0) == 0;
 }
 
 int block_missing(const struct block *block, const char *name, struct error *err)

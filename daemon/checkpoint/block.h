@@ -17,12 +17,18 @@ struct block {
 	/* For whoever reads values to set. */
 	enum layer_mode mode;
 	struct pool *pool;
+
+	/* Readers note here how they took the tensors, since that is a part of the identity. */
+	bool uses_scheme[MAX_SCHEMES]; /* for each of the config's */
+	bool flips_updates;	       /* in a fused adapter, B A is the transpose of the update */
 };
 
 /* `root` comes before the model's own names. */
 struct tensor_name block_prefix(const char *root, const char *stack, uint32_t number, const char *block);
 int block_open(struct block *block, const struct model_config *config, const struct shards *shards, const char *root,
 	       uint32_t number, struct error *err);
+
+/* Does nothing to a block that is closed already, or that failed to open. */
 void block_close(struct block *block);
 
 struct tensor_list block_under(const struct block *block, const char *start);
@@ -35,6 +41,9 @@ const char *block_choose(const struct block *block, const choices names);
 
 /* Any tensor that is a part of the weight, quantized or not; or NULL. */
 const struct tensor *block_find_part(const struct block *block, const char *weight);
+
+/* Whether a name within a block is that of a tensor of one numbered expert. Fingerprints depend on the answer. */
+bool belongs_to_one_expert(const char *name);
 
 /* These two always fail. */
 int block_missing(const struct block *block, const char *name, struct error *err);

@@ -7,6 +7,7 @@
 #include "daemon/checkpoint/fingerprint.h"
 #include "daemon/checkpoint/footprint.h"
 #include "daemon/checkpoint/hub.h"
+#include "daemon/checkpoint/identity.h"
 
 struct checkpoint {
 	char *folder;
@@ -16,6 +17,7 @@ struct checkpoint {
 
 struct open_layer {
 	struct checkpoint_layer layer;
+	struct block block;
 	struct pool pool;
 };
 
@@ -101,20 +103,19 @@ static void summarize(struct checkpoint_layer *layer, struct tensor_list tensors
 static int fill_layer(struct open_layer *open, const struct checkpoint *checkpoint, uint32_t number,
 		      enum layer_mode mode, struct error *err)
 {
-	struct block block;
-	int r = block_open(&block, &checkpoint->config, &checkpoint->shards, "", number, err);
+	struct block *block = &open->block;
+	int r = block_open(block, &checkpoint->config, &checkpoint->shards, "", number, err);
 
 	if (r < 0)
 		return r;
-	block.mode = mode;
-	block.pool = &open->pool;
-	r = describe_layer(&open->layer.desc, &block, checkpoint->config.layers.kinds[number], err);
+	block->mode = mode;
+	block->pool = &open->pool;
+	r = describe_layer(&open->layer.desc, block, checkpoint->config.layers.kinds[number], err);
 	open->layer.desc.allow_integer_inputs = mode == LAYER_QUANTIZED_ACTIVATIONS;
 	if (r == 0)
-		r = fingerprint(block.tensors, strlen(block.prefix.text), &open->layer.fingerprint, err);
+		r = fingerprint(block->tensors, strlen(block->prefix.text), &open->layer.fingerprint, err);
 	if (r == 0)
-		summarize(&open->layer, block.tensors);
-	block_close(&block);
+		summarize(&open->layer, block->tensors);
 	return r;
 }
 
@@ -145,6 +146,12 @@ void checkpoint_layer_close(struct checkpoint_layer *layer)
 		return;
 
 	struct open_layer *open = container_of(layer, struct open_layer, layer);
+	block_close(&open->block);
 	pool_free(&open->pool);
 	free(open);
+}
+
+int checkpoint_layer_identity(const struct checkpoint_layer *layer, uint64_t *ret, struct error *err)
+{
+	return layer_identity(&container_of(layer, struct open_layer, layer)->block, &layer->desc, ret, err);
 }

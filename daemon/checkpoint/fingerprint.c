@@ -1,10 +1,10 @@
 #include "daemon/checkpoint/fingerprint.h"
 
-#include <fnmatch.h>
 #include <stdlib.h>
 
 #include "common/hash.h"
 #include "common/util.h"
+#include "daemon/checkpoint/block.h"
 
 #define SAMPLES 64 /* for each of the two kinds of tensor */
 #define SAMPLE_BYTES 32
@@ -30,11 +30,6 @@ static int mix_samples(uint64_t *hash, const struct tensor **tensors, size_t cou
 		*hash = hash_add(*hash, sample, size);
 	}
 	return 0;
-}
-
-static bool belongs_to_one_expert(const char *name)
-{
-	return fnmatch("experts.[0-9]*", name, 0) == 0 || fnmatch("experts.expert_[0-9]*", name, 0) == 0;
 }
 
 int fingerprint(struct tensor_list tensors, size_t prefix_length, uint64_t *ret, struct error *err)

@@ -12,6 +12,7 @@ checkpoint_sources = files(
   'format.c',
   'grid.c',
   'hub.c',
+  'identity.c',
   'json_file.c',
   'layer_list.c',
   'matrix.c',

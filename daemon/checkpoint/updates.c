@@ -228,6 +228,8 @@ static int take_pair(struct findings *found, const struct mlp_weight *piece, con
 	if (side == SIDE_UNKNOWN)
 		return tensor_refuse(pair->a, -ENOTSUP, err,
 				     "is for square matrices, so it may or may not be transposed");
+	found->block->flips_updates |= flipped;
+
 	int r = adapter_factor(found->config, pair->target.text, rank, &factor, err);
 	if (r == 0)
 		r = load_factor(found->block, pair->a, count * rank, flipped ? weight->rows : weight->cols, &all_a,

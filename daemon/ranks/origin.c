@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "common/hash.h"
 #include "common/util.h"
 #include "daemon/checkpoint/adapter.h"
 #include "daemon/checkpoint/model_config.h"
@@ -16,11 +15,6 @@ struct origin_finder {
 	struct checkpoint_adapter *adapter;
 	struct model_config config; /* of the adapter's model */
 };
-
-uint64_t origin_fingerprint(const struct checkpoint_layer *layer)
-{
-	return hash_add(layer->fingerprint, &layer->desc.activation, sizeof layer->desc.activation);
-}
 
 static void close_layer(struct origin_finder *finder)
 {
@@ -42,9 +36,9 @@ static void rest(struct finder *base)
 	finder->serial = 0;
 }
 
-static int require_same(const struct origin *origin, uint64_t fingerprint, struct error *err)
+static int require_same(const struct origin *origin, uint64_t identity, struct error *err)
 {
-	if (fingerprint != origin->fingerprint)
+	if (identity != origin->identity)
 		return error_set(err, -ESTALE, "%.300s does not hold the same weights as it does for rank 0",
 				 origin->folder);
 	return 0;
@@ -55,6 +49,7 @@ static int find_layer(struct finder *base, const void *data, const struct layer_
 {
 	struct origin_finder *finder = container_of(base, struct origin_finder, base);
 	const struct origin *origin = data;
+	uint64_t identity;
 	int r = 0;
 
 	close_layer(finder);
@@ -65,11 +60,13 @@ static int find_layer(struct finder *base, const void *data, const struct layer_
 	}
 	if (r == 0)
 		r = checkpoint_layer_open_as(finder->checkpoint, origin->layer, origin->mode, &finder->layer, err);
+	if (r == 0)
+		r = checkpoint_layer_identity(finder->layer, &identity, err);
 	if (r != 0)
 		return r;
 	*ret_desc = &finder->layer->desc;
 	*ret_notes = (struct blob){ checkpoint_config(finder->checkpoint), sizeof(struct model_config) };
-	return require_same(origin, origin_fingerprint(finder->layer), err);
+	return require_same(origin, identity, err);
 }
 
 static int with_adapter(struct finder *base, const void *data, const void *notes, adapter_user *use, void *context,
@@ -86,7 +83,7 @@ static int with_adapter(struct finder *base, const void *data, const void *notes
 		finder->serial = r == 0 ? origin->serial : 0;
 	}
 	if (finder->adapter)
-		r = require_same(origin, finder->adapter->fingerprint, err);
+		r = require_same(origin, finder->adapter->identity, err);
 	return r != 0 ? r : adapter_read_layer(finder->adapter, origin->layer, use, context, err);
 }
 

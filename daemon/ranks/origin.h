@@ -8,14 +8,11 @@
 
 struct origin {
 	uint64_t serial; /* of rank 0's opening of the folder. The others open it as often */
-	uint64_t fingerprint;
+	uint64_t identity;
 	uint32_t layer;
 	enum layer_mode mode;
 	char folder[PATH_MAX];
 };
-
-/* With what config.json says of the experts' arithmetic. */
-uint64_t origin_fingerprint(const struct checkpoint_layer *layer);
 
 /* Returns NULL if memory is short. Release it with rest(), and then free(). */
 struct finder *origin_finder_new(void);

@@ -135,7 +135,8 @@ static int resolve_tensor(struct request *request, int which, const Moe__Tensor 
 
 	const struct resource *buffer = request->buffers[which] = resource_get(request->connection, tensor->buffer);
 	if (!buffer || buffer->event)
-		return error_set(err, -ENOENT, "this connection has no buffer %" PRIu64, tensor->buffer);
+		return error_because(err, -ENOENT, REASON_NO_RESOURCE, "this connection has no buffer %" PRIu64,
+				     tensor->buffer);
 	return whole->rows ? locate(request, which, tensor, &buffer->memory, ret, err) : 0;
 }
 
@@ -235,7 +236,8 @@ static int resolve_options(struct request *request, const Moe__Submit *submit, s
 
 	request->event = resource_get(request->connection, submit->ready_event);
 	if (!request->event || !request->event->event)
-		return error_set(err, -ENOENT, "this connection has no event %" PRIu64, submit->ready_event);
+		return error_because(err, -ENOENT, REASON_NO_RESOURCE, "this connection has no event %" PRIu64,
+				     submit->ready_event);
 	return 0;
 }
 

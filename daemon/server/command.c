@@ -87,8 +87,9 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 				 "the client speaks protocol versions %u to %u, and moed " MOED_VERSION " speaks %d",
 				 hello->min_version, hello->max_version, PROTOCOL_VERSION);
 
+	welcome.features = MOE__FEATURE__FEATURE_REASONS | MOE__FEATURE__FEATURE_IDENTITY;
 	if (server->backend->ops->create_vmm) {
-		welcome.features = MOE__FEATURE__FEATURE_CUDA_VMM;
+		welcome.features |= MOE__FEATURE__FEATURE_CUDA_VMM;
 		if (!server->config->no_cuda_ipc)
 			welcome.features |= MOE__FEATURE__FEATURE_CUDA_IPC;
 		welcome.n_gpu_uuids = 1;
@@ -118,6 +119,7 @@ static void describe_layer(Moe__Layer *out, struct layer *layer, struct server *
 	out->chunk_rows = server->config->max_batch_tokens;
 	out->weight_bytes = layer->weights->bytes;
 	out->fingerprint = layer->fingerprint;
+	out->identity = layer->identity;
 	out->device = layer->backend->device;
 	out->format = layer->format;
 	out->expert_hidden = layer->expert_hidden;
@@ -168,6 +170,7 @@ static int open_adapter(struct connection *connection, uint64_t id, const Moe__O
 	out.rank = adapter->rank;
 	out.weight_bytes = adapter->held.bytes;
 	out.fingerprint = adapter->fingerprint;
+	out.identity = adapter->identity;
 	connection_reply(connection, REPLY(id, ADAPTER, adapter, &out), -1);
 	return 0;
 }

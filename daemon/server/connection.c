@@ -215,6 +215,7 @@ void connection_refuse(struct connection *connection, uint64_t id, const struct 
 	log_debug("client %" PRIu64 " (%s) is refused: %s", connection->id, connection->name, failure->message);
 	error.code = (uint32_t)-failure->code;
 	error.message = (char *)failure->message;
+	error.reason = (Moe__Reason)failure->reason;
 	connection_reply(connection, REPLY(id, ERROR, error, &error), -1);
 }
 
@@ -270,6 +271,7 @@ void connection_open(struct server *server, int fd, bool admin)
 
 	if (++server->stats.clients > MAX_CONNECTIONS && !admin) {
 		error_format(&err, -EAGAIN, "the daemon has its limit of %d clients", MAX_CONNECTIONS);
+		err.reason = REASON_DAEMON_LIMIT;
 		drop(connection, &err);
 	}
 	watch(connection);

@@ -68,6 +68,7 @@ static void refuse_id(struct request *request, const struct sched_part *part, si
 			     "ids[%zu][%zu] names expert %d%s, but the layer has 0 to %u, and -1 for none",
 			     part->first_row + slot / top_k, slot % top_k, id, saturated ? " or beyond" : "",
 			     request->layer->experts - 1);
+	err.reason = REASON_BAD_ID;
 	request_fail(request, &err);
 }
 

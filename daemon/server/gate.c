@@ -19,7 +19,8 @@ static int check(struct gate *gate, struct request *request, uint64_t now, struc
 
 	int r = server->backend->ops->event_ready(server->backend, request->event->event, err);
 	if (r == 0 && waited >= timeout_ms * NS_PER_MS)
-		r = error_set(err, -ETIME, "the input was not ready: its event had not fired after %u ms", timeout_ms);
+		r = error_because(err, -ETIME, REASON_LATE_INPUT,
+				  "the input was not ready: its event had not fired after %u ms", timeout_ms);
 
 	if (r < 0) {
 		request_fail(request, err);

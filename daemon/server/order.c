@@ -114,7 +114,7 @@ static int plan_subject(struct order *order, const struct catalog *catalog, stru
 
 	if (order->kind == ORDER_UNLOAD) {
 		order->change.former = &order->roster;
-		order->handle = adapter ? adapter->held.handle : model->held.handle;
+		order->serial = adapter ? adapter->held.serial : model->held.serial;
 	} else {
 		order->change.wanted = &order->roster;
 		order->change.afresh = true;

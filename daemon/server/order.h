@@ -23,7 +23,7 @@ struct order {
 	struct roster roster; /* of the subject alone */
 	struct config config; /* of a reload */
 	char *summary;	      /* JSON */
-	uint64_t handle;      /* of what an unload removes */
+	uint64_t serial;      /* of what an unload removes */
 	struct error error;
 };
 

@@ -35,12 +35,12 @@ int quota_check(const struct connection *connection, enum quota quota, uint64_t 
 
 	if (!over_own && (own + amount <= allowance->assured || allowance->held + amount <= allowance->in_all))
 		return 0;
-	return error_set(err, allowance->refusal,
-			 "%s may have %" PRIu64 " %s; %" PRIu64 " are in use, and %" PRIu64 " more asked for%s%s",
-			 over_own ? "a connection" : "all clients together",
-			 over_own ? allowance->each : allowance->in_all, allowance->what,
-			 over_own ? own : allowance->held, amount, allowance->flag ? "; see moed " : "",
-			 allowance->flag ? allowance->flag : "");
+	return error_because(err, allowance->refusal, over_own ? REASON_CONNECTION_LIMIT : REASON_DAEMON_LIMIT,
+			     "%s may have %" PRIu64 " %s; %" PRIu64 " are in use, and %" PRIu64 " more asked for%s%s",
+			     over_own ? "a connection" : "all clients together",
+			     over_own ? allowance->each : allowance->in_all, allowance->what,
+			     over_own ? own : allowance->held, amount, allowance->flag ? "; see moed " : "",
+			     allowance->flag ? allowance->flag : "");
 }
 
 void quota_take(struct connection *connection, enum quota quota, uint64_t amount)

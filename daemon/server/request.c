@@ -160,7 +160,8 @@ void requests_abort(struct connection *connection, const struct error *reason)
 
 uint64_t requests_expire(struct connection *connection, uint64_t now)
 {
-	static const struct error late = { -ETIME, "the deadline passed before all of the rows had started" };
+	static const struct error late = { -ETIME, "the deadline passed before all of the rows had started",
+					   REASON_DEADLINE };
 	uint64_t earliest = NEVER;
 
 	for (struct request *request = TAILQ_FIRST(&connection->requests), *next; request; request = next) {

@@ -133,7 +133,8 @@ int resource_release(struct connection *connection, uint64_t command, uint64_t i
 	struct resource *resource = find(connection, id);
 
 	if (!resource)
-		return error_set(err, -ENOENT, "this connection has no buffer or event %" PRIu64, id);
+		return error_because(err, -ENOENT, REASON_NO_RESOURCE,
+				     "this connection has no buffer or event %" PRIu64, id);
 	resource->release_command = command;
 	connection_owe(connection);
 	unlist(resource);

@@ -66,7 +66,7 @@ static void on_swept(uv_work_t *work, int status)
 	}
 	for (struct order *order = TAILQ_FIRST(&steward->unloads), *next; order; order = next) {
 		next = TAILQ_NEXT(order, link);
-		if (order->handle == 0) {
+		if (order->serial == 0) {
 			TAILQ_REMOVE(&steward->unloads, order, link);
 			answer(order, NULL);
 		}
@@ -81,8 +81,8 @@ static void write_off(struct steward *steward, const struct holding *held)
 	struct order *order;
 
 	TAILQ_FOREACH (order, &steward->unloads, link)
-		if (order->handle == held->handle)
-			order->handle = 0;
+		if (order->serial == held->serial)
+			order->serial = 0;
 }
 
 static void start_sweep(struct steward *steward, struct stock *waste)

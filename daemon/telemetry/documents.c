@@ -105,6 +105,7 @@ static void add_shape(json_object *out, const struct layer *layer, const struct 
 	json_add_text(out, "device", layer->backend->device);
 	json_add_count(out, "weight_bytes", layer->weights->bytes);
 	json_add_hex(out, "fingerprint", layer->fingerprint);
+	json_add_hex(out, "identity", layer->identity);
 }
 
 static void add_adapters(json_object *entry, const struct model *model)
@@ -119,6 +120,7 @@ static void add_adapters(json_object *entry, const struct model *model)
 		json_add_count(out, "rank", adapter->rank);
 		json_add_count(out, "weight_bytes", adapter->held.bytes);
 		json_add_hex(out, "fingerprint", adapter->fingerprint);
+		json_add_hex(out, "identity", adapter->identity);
 	}
 }
 

@@ -7,4 +7,5 @@ TCase *weights_tests(void);
 TCase *config_tests(void);
 TCase *damage_tests(void);
 TCase *fingerprint_tests(void);
+TCase *identity_tests(void);
 TCase *synth_tests(void);

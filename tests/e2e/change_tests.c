@@ -107,6 +107,31 @@ START_TEST(a_request_in_flight_finishes_on_the_weights_that_are_replaced)
 }
 END_TEST
 
+START_TEST(handles_outlive_a_load_of_the_same_weights)
+{
+	serve_with(SHAPE_OF_MOST, "bf16", 1, (const char *[]){ NULL });
+	struct peer *peer = new_operator();
+	struct moe_call call = endless_call(peer, 0);
+	const char *adapter = synthesize_beside("adapter", SHAPE_OF_MOST, "--lora", "16");
+
+	assert_ok(moe_load(peer->client, SOURCE(NULL, "a", adapter), NULL, &err));
+	assert_ok(moe_adapter_open(peer->model, "a", &call.adapter, &err));
+	const void *before = output_of(peer, call);
+	assert_ok(moe_load(peer->client, SOURCE(NAME, NULL, model_folder), NULL, &err));
+	ck_assert_mem_eq(output_of(peer, call), before, ROW_BYTES);
+	assert_ok(moe_load(peer->client, SOURCE(NULL, "a", adapter), NULL, &err));
+	ck_assert_mem_eq(output_of(peer, call), before, ROW_BYTES);
+
+	assert_ok(moe_unload(peer->client, SOURCE(NULL, "a"), NULL, &err));
+	assert_fails(moe_run(peer->client, &call, &err), -ESTALE, "open the adapter again");
+	ck_assert_int_eq(moe_error_reason(&err), MOE_REASON_STALE_ADAPTER);
+	assert_ok(moe_unload(peer->client, SOURCE(NAME), NULL, &err));
+	assert_ok(moe_load(peer->client, SOURCE(NAME, NULL, model_folder), NULL, &err));
+	assert_fails(moe_run(peer->client, &call, &err), -ESTALE, "open the model again");
+	ck_assert_int_eq(moe_error_reason(&err), MOE_REASON_STALE_MODEL);
+}
+END_TEST
+
 START_TEST(an_unload_is_answered_once_the_memory_is_free)
 {
 	Moe__Source source = MOE__SOURCE__INIT;
@@ -235,6 +260,7 @@ void add_change_tests(Suite *suite)
 	TCase *tests = add_tests(suite, "changes");
 
 	tcase_add_loop_test(tests, a_request_in_flight_finishes_on_the_weights_that_are_replaced, 0, 2);
+	tcase_add_test(tests, handles_outlive_a_load_of_the_same_weights);
 	tcase_add_test(tests, an_unload_is_answered_once_the_memory_is_free);
 	tcase_add_test(tests, loads_that_grow_the_scratch_memory_change_no_result);
 	if (strcmp(device, "cpu") != 0)

@@ -221,7 +221,7 @@ START_TEST(cuda_ipc_can_be_turned_off)
 	struct peer *peer = new_peer();
 	assert_fails(moe_buffer_create(peer->client, MOE_BUFFER_CUDA_IPC, 64, &buffer, &err), -ENOTSUP, "turned off");
 	assert_fails(moe_event_create(peer->client, &event, &err), -ENOTSUP, "turned off");
-	ck_assert_uint_eq(wire_open()->features, MOE__FEATURE__FEATURE_CUDA_VMM);
+	ck_assert_uint_eq(wire_open()->features & (MOE_FEATURE_CUDA_IPC | MOE_FEATURE_CUDA_VMM), MOE_FEATURE_CUDA_VMM);
 	problem_solve(new_problem(peer, .rows = 2, .kind = MOE_BUFFER_CUDA_VMM));
 }
 END_TEST

@@ -85,7 +85,8 @@ START_TEST(the_hello_comes_first_and_agrees_on_a_version)
 	assert_fails(wire_call(COMMAND(HELLO, hello, &hello)), -EPROTO, "versions 7 to 9");
 
 	const Moe__Welcome *welcome = wire_open();
-	ck_assert(welcome->version == PROTOCOL_VERSION && welcome->features == 0);
+	ck_assert(welcome->version == PROTOCOL_VERSION &&
+		  welcome->features == (MOE_FEATURE_REASONS | MOE_FEATURE_IDENTITY));
 	assert_fails(wire_call(COMMAND(HELLO, hello, &hello)), -EALREADY, "only one hello");
 }
 END_TEST
