@@ -2,10 +2,8 @@
  * through a stage in pinned host memory; but the CPU works on host buffers where they are. */
 #include <stdlib.h>
 
-#include "common/util.h"
+#include "kernels/arena.h"
 #include "kernels/stage.h"
-
-#define TENSOR_ALIGNMENT 64
 
 struct relay_layer {
 	struct backend_layer base;
@@ -40,24 +38,40 @@ static bool inner_is_gpu(const struct relay *relay)
 	return relay->inner->ops->copy_rows != NULL;
 }
 
-static uint64_t stage_size(const struct relay *relay, const struct layer_desc *desc)
-{
-	const uint64_t floats = 2 * (uint64_t)MAX(desc->hidden, desc->latent) + desc->routed.count;
+/* ---- Batches ---- */
 
-	return relay->max_rows * (floats * sizeof(float) + sizeof(int64_t)) +
-	       batch_max_slots(relay->max_rows, desc->router.top_k) * (sizeof(int64_t) + sizeof(float)) +
-	       BATCH_MAX_SEGMENTS * N_TENSORS * TENSOR_ALIGNMENT;
+static uint64_t row_bytes_of(struct segment *segment, int tensor, struct widths widths)
+{
+	return segment_columns(segment, tensor, widths) * dtype_size(segment_view(segment, tensor)->dtype);
 }
 
-/* ---- Batches ---- */
+/* Measures a batch that no real one exceeds: every tensor is present, in its widest dtype, and every segment leaves the
+ * most room unused. The second segment stands for the slots that a caller's larger K can add. */
+static uint64_t stage_size(uint32_t max_rows, uint32_t top_k, struct widths widths)
+{
+	const struct view floats = { DTYPE_F32 }, integers = { DTYPE_I64 };
+	const enum op widest = widths.expert_hidden > widths.hidden ? OP_EXPERTS : OP_LAYER;
+	struct segment segments[] = {
+		{ widest, .rows = max_rows, top_k, floats, floats, integers, floats, integers, floats },
+		{ OP_EXPERTS, .rows = 1, LAYER_MAX_TOP_K, .ids = integers, .weights = floats },
+	};
+	struct arena measure = { 0 };
+
+	for (size_t i = 0; i < ARRAY_SIZE(segments); i++)
+		for (int tensor = 0; tensor < N_TENSORS; tensor++)
+			arena_take(&measure, segments[i].rows, row_bytes_of(&segments[i], tensor, widths));
+	arena_take(&measure, (uint64_t)BATCH_MAX_SEGMENTS * N_TENSORS, CACHE_LINE + ARENA_RED_ZONE_BYTES);
+	return measure.used;
+}
 
 static bool is_output(enum op op, int tensor)
 {
 	return tensor == TENSOR_Y || (op != OP_EXPERTS && (tensor == TENSOR_IDS || tensor == TENSOR_WEIGHTS));
 }
 
-/* Points the segment's views at the stage from *used on, and lists the copies that this takes. */
-static void stage_segment(struct relay *relay, const struct relay_layer *layer, struct segment *segment, uint64_t *used)
+/* Points the segment's views at the stage, and lists the copies that this takes. */
+static void stage_segment(struct relay *relay, const struct relay_layer *layer, struct segment *segment,
+			  struct arena *arena)
 {
 	const struct memory *stage = &layer->stage->memory;
 
@@ -67,16 +81,15 @@ static void stage_segment(struct relay *relay, const struct relay_layer *layer, 
 		if (!view->dtype || (view->on_host && !inner_is_gpu(relay)))
 			continue;
 
-		const uint64_t row_bytes = segment_columns(segment, tensor, layer->widths) * dtype_size(view->dtype);
+		const uint64_t row_bytes = row_bytes_of(segment, tensor, layer->widths);
+		char *rows = arena_take(arena, segment->rows, row_bytes);
 		struct copies *copies = view->on_host ? relay->by_cpu : relay->by_gpu;
 
 		copies += is_output(segment->op, tensor) ? TO_CLIENT : FROM_CLIENT;
 		copies->items[copies->count++] =
-			(struct row_copy){ view->address, view->stride, (char *)stage->host + *used, row_bytes,
-					   segment->rows };
-		view->address = (inner_is_gpu(relay) ? stage->address : (uintptr_t)stage->host) + *used;
+			(struct row_copy){ view->address, view->stride, rows, row_bytes, segment->rows };
+		view->address = (uintptr_t)rows + (inner_is_gpu(relay) ? stage->address - (uintptr_t)stage->host : 0);
 		view->stride = row_bytes;
-		*used += ROUND_UP(segment->rows * row_bytes, TENSOR_ALIGNMENT);
 	}
 }
 
@@ -102,7 +115,7 @@ static int relay_run(struct backend *backend, const struct backend_layer *base, 
 {
 	const struct relay_layer *layer = container_of(base, struct relay_layer, base);
 	struct relay *relay = relay_of(backend);
-	uint64_t used = 0;
+	struct arena arena = { layer->stage->memory.host, layer->stage->memory.size };
 
 	if (n_segments > BATCH_MAX_SEGMENTS)
 		return error_set(err, -EINVAL, "a batch has at most %d segments", BATCH_MAX_SEGMENTS);
@@ -110,13 +123,12 @@ static int relay_run(struct backend *backend, const struct backend_layer *base, 
 		relay->by_cpu[direction].count = relay->by_gpu[direction].count = 0;
 	for (size_t i = 0; i < n_segments; i++) {
 		relay->staged[i] = segments[i];
-		stage_segment(relay, layer, &relay->staged[i], &used);
+		stage_segment(relay, layer, &relay->staged[i], &arena);
 	}
-	if (used > layer->stage->memory.size)
-		return error_set(err, -EINVAL, "a batch has more than %u rows or %u slots", relay->max_rows,
-				 base->max_slots);
 
-	int r = move_rows(relay, FROM_CLIENT, err);
+	int r = arena_check(&arena, "the rows on their way to another device", err);
+	if (r == 0)
+		r = move_rows(relay, FROM_CLIENT, err);
 	if (r == 0)
 		r = relay->inner->ops->run(relay->inner, layer->inner, relay->staged, n_segments, err);
 	if (r < 0)
@@ -162,7 +174,10 @@ static int relay_load(struct backend *backend, const struct layer_desc *desc, st
 	if (!layer)
 		return error_no_memory(err);
 
-	int r = stage_take(&relay->stages, stage_size(relay, desc), &layer->stage, err);
+	layer->widths = (struct widths){ desc->hidden, layer_expert_hidden(desc), desc->routed.count };
+
+	int r = stage_take(&relay->stages, stage_size(relay->max_rows, layer_slots_per_row(desc), layer->widths),
+			   &layer->stage, err);
 	if (r == 0)
 		r = relay->inner->ops->load(relay->inner, desc, &layer->inner, err);
 	backend->scratch_bytes = relay->inner->scratch_bytes;
@@ -171,7 +186,6 @@ static int relay_load(struct backend *backend, const struct layer_desc *desc, st
 		return r;
 	}
 	layer->base = *layer->inner;
-	layer->widths = (struct widths){ desc->hidden, layer_expert_hidden(desc), desc->routed.count };
 	*ret = &layer->base;
 	return 0;
 }

@@ -1,18 +1,19 @@
 #include "kernels/stage.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
+
+#include "kernels/pages.h"
 
 int pin_new(struct backend *backend, uint64_t size, struct memory *ret, struct error *err)
 {
-	void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct pages pages;
 
-	if (data == MAP_FAILED)
-		return error_errno(err, "cannot map memory");
-
-	int r = backend->ops->share_host(backend, data, size, ret, err);
+	int r = pages_map(&pages, size, "pinned memory", err);
 	if (r < 0)
-		munmap(data, size);
+		return r;
+	r = backend->ops->share_host(backend, pages.data, pages.size, ret, err);
+	if (r < 0)
+		pages_unmap(&pages);
 	return r;
 }
 
@@ -20,8 +21,7 @@ void pin_free(struct backend *backend, const struct memory *memory)
 {
 	if (memory->size)
 		backend->ops->release(backend, memory);
-	if (memory->host)
-		munmap(memory->host, memory->size);
+	pages_unmap(&(struct pages){ memory->host, memory->size });
 }
 
 int stage_take(struct stages *stages, uint64_t size, struct stage **ret, struct error *err)

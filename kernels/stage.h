@@ -3,7 +3,7 @@
 
 #include "kernels/backend.h"
 
-/* Host memory that the back end can address. pin_free() accepts a zeroed one. */
+/* Host memory that the back end can address, between guard pages. pin_free() accepts a zeroed one. */
 int pin_new(struct backend *backend, uint64_t size, struct memory *ret, struct error *err);
 void pin_free(struct backend *backend, const struct memory *memory);
 

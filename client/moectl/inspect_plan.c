@@ -55,13 +55,16 @@ static void add_batch(json_object *out, const struct shape *shape, uint32_t rows
 	}
 }
 
-static void add_kind(json_object *out, const struct shape *shape, uint32_t top_k, uint32_t max_rows,
-		     const struct target_gpu *gpu)
+static int add_kind(json_object *out, const struct shape *shape, uint32_t top_k, uint32_t max_rows,
+		    const struct target_gpu *gpu, struct error *err)
 {
-	const uint32_t slots = batch_max_slots(max_rows, top_k);
+	struct scratch_layout layout;
 
-	json_add_count(out, "pool_tokens", slots);
-	json_add_count(out, "scratch_bytes", plan_scratch(shape, max_rows, slots).device_bytes);
+	int r = plan_scratch(shape, max_rows, top_k, &layout, err);
+	if (r < 0)
+		return r;
+	json_add_count(out, "pool_tokens", layout.max_slots);
+	json_add_count(out, "scratch_bytes", layout.device.bytes);
 
 	json_object *batches = json_add(out, "batches", json_object_new_array());
 	for (int hopper = 0; hopper <= gpu->hopper; hopper++)
@@ -69,6 +72,7 @@ static void add_kind(json_object *out, const struct shape *shape, uint32_t top_k
 			add_batch(json_add(batches, NULL, json_object_new_object()), shape,
 				  tactic_range_tokens(range, max_rows), top_k, hopper ? TACTIC_WGMMA : TACTIC_MMA_SYNC,
 				  &gpu->limits);
+	return 0;
 }
 
 static int read_shape(struct checkpoint *checkpoint, uint32_t number, struct shape *ret, uint32_t *ret_top_k,
@@ -115,7 +119,7 @@ int add_plan(json_object *out, struct checkpoint *checkpoint, uint32_t max_rows,
 
 		json_object *kind = json_add(layers, NULL, json_object_new_object());
 		json_add_count(kind, "layer", numbers[i]);
-		add_kind(kind, &shape, top_k, max_rows, &gpu);
+		r = add_kind(kind, &shape, top_k, max_rows, &gpu, err);
 	}
 	free(kinds);
 	return r;

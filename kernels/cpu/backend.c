@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/log.h"
 #include "common/machine.h"
 #include "kernels/cpu/batch.h"
 #include "kernels/cpu/moves.h"
@@ -19,6 +20,7 @@ struct cpu_backend {
 	struct team *team, *loaders; /* two, so that a load holds up no batch */
 	uint32_t max_rows, nodes;
 	struct exchange *exchange;
+	bool warned_of_placement;
 
 	/* Shared by all layers. The last batch's results are still in it, so a load that needs more leaves that in
 	 * `grown` for the next batch to take. */
@@ -52,7 +54,8 @@ static int plan(const struct cpu_backend *cpu, struct cpu_layer *layer, const st
 
 	struct batch_size most = { MIN(cpu->max_rows, BATCH_MAX_SEGMENTS), cpu->max_rows,
 				   batch_max_slots(cpu->max_rows, layer_slots_per_row(desc)), cpu->max_rows };
-	*ret = (struct backend_need){ layer->base.bytes, batch_scratch_size(layer, most, team_size(cpu->team)) };
+	*ret = (struct backend_need){ layer->base.bytes,
+				      scratch_size(&layer->scratch_shape, most, team_size(cpu->team)) };
 	if (most.rows + most.slots > BATCH_MAX_ENTRIES)
 		return error_set(err, -ENOMEM,
 				 "scratch memory for %u rows of %u experts each would take %" PRIu64
@@ -94,7 +97,7 @@ static int grow_scratch(struct cpu_backend *cpu, uint64_t size, struct error *er
 	return 0;
 }
 
-static void *current_scratch(struct cpu_backend *cpu)
+static struct arena current_scratch(struct cpu_backend *cpu)
 {
 	struct pages grown = swap_grown(cpu, (struct pages){ 0 });
 
@@ -102,7 +105,7 @@ static void *current_scratch(struct cpu_backend *cpu)
 		pages_unmap(&cpu->scratch);
 		cpu->scratch = grown;
 	}
-	return cpu->scratch.data;
+	return pages_arena(&cpu->scratch);
 }
 
 static void cpu_unload(struct backend *backend, struct backend_layer *base)
@@ -112,6 +115,16 @@ static void cpu_unload(struct backend *backend, struct backend_layer *base)
 	(void)backend;
 	pages_unmap(&layer->pages);
 	free(layer);
+}
+
+static void warn_of_placement(struct cpu_backend *cpu, const struct cpu_layer *layer)
+{
+	if (layer->placement_error == 0 || cpu->warned_of_placement)
+		return;
+	log_warning("cannot spread the weights over %u NUMA nodes, so layers may run slower: mbind: %s%s", cpu->nodes,
+		    strerror(-layer->placement_error),
+		    layer->placement_error == -EPERM ? "; a Docker container needs --cap-add SYS_NICE" : "");
+	cpu->warned_of_placement = true;
 }
 
 static int cpu_load(struct backend *backend, const struct layer_desc *desc, struct backend_layer **ret,
@@ -132,6 +145,7 @@ static int cpu_load(struct backend *backend, const struct layer_desc *desc, stru
 		cpu_unload(backend, &layer->base);
 		return r;
 	}
+	warn_of_placement(cpu, layer);
 	*ret = &layer->base;
 	return 0;
 }

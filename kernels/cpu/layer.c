@@ -72,18 +72,24 @@ static void place_experts(struct packed_experts *packed, const struct experts *e
 	packed->post_norm = place_floats(arena, experts->post_norm, hidden);
 }
 
-/* Lays the layer out in its pages, if it has them yet, and returns the size of one node's region. */
-static uint64_t place_layer(struct cpu_layer *layer, const struct layer_desc *desc)
+/* The arena is the region of the first NUMA node. */
+static void place_layer(struct cpu_layer *layer, const struct layer_desc *desc, struct arena *arena)
 {
-	struct arena arena = { .base = layer->pages.data };
 	struct recipes recipes = layer_recipes(layer, desc);
 
-	place_rule(&layer->rule, desc, &arena);
-	place_experts(&layer->routed, &desc->routed, layer->sizes.expert_hidden, &arena);
-	place_experts(&layer->shared, &desc->shared, desc->hidden, &arena);
-	layer->shared_gate = place_floats(&arena, desc->shared_gate, desc->hidden);
-	pack_place(recipes.list, recipes.n, &layer->target, &arena);
-	return arena.used;
+	place_rule(&layer->rule, desc, arena);
+	place_experts(&layer->routed, &desc->routed, layer->sizes.expert_hidden, arena);
+	place_experts(&layer->shared, &desc->shared, desc->hidden, arena);
+	layer->shared_gate = place_floats(arena, desc->shared_gate, desc->hidden);
+	pack_place(recipes.list, recipes.n, &layer->target, arena);
+}
+
+static uint64_t measure_region(struct cpu_layer *layer, const struct layer_desc *desc)
+{
+	struct arena measure = { 0 };
+
+	place_layer(layer, desc, &measure);
+	return measure.used;
 }
 
 int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const struct family *family, uint32_t nodes,
@@ -97,21 +103,32 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const str
 		.family = family,
 		.target = { family, desc->allow_integer_inputs, nodes },
 		.sizes = layer_sizes(desc),
+		.scratch_shape = scratch_shape_of(desc),
 		.activation = desc->activation,
 		.weigh_inputs = desc->weigh_inputs,
 		.is_trunk = desc->is_trunk,
 		.norm_epsilon = desc->norm_epsilon,
 		.latent = desc->latent,
 	};
-	layer->base.bytes = place_layer(layer, desc);
+	layer->base.bytes = measure_region(layer, desc);
 	if (nodes > 1 && layer->base.bytes < MIN_REGION_SIZE) {
 		layer->target.nodes = 1;
-		layer->base.bytes = place_layer(layer, desc);
+		layer->base.bytes = measure_region(layer, desc);
 	} else if (nodes > 1) {
 		layer->target.region_size = ROUND_UP(layer->base.bytes, HUGE_PAGE_SIZE);
 		layer->base.bytes = nodes * layer->target.region_size;
 	}
 	return 0;
+}
+
+static int spread_over_nodes(const struct cpu_layer *layer, const struct numa_nodes *nodes)
+{
+	const size_t size = layer->target.region_size;
+	int r = 0;
+
+	for (uint32_t node = 0; r == 0 && node < layer->target.nodes; node++)
+		r = pages_prefer_node((char *)layer->pages.data + node * size, size, nodes->ids[node]);
+	return r;
 }
 
 int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct team *team, struct error *err)
@@ -121,10 +138,15 @@ int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct te
 	int r = pages_map(&layer->pages, layer->base.bytes, "the layer's weights", err);
 	if (r < 0)
 		return r;
-	for (uint32_t node = 0; layer->target.nodes > 1 && node < layer->target.nodes; node++)
-		pages_prefer_node((char *)layer->pages.data + node * layer->target.region_size,
-				  layer->target.region_size, team_nodes(team)->ids[node]);
-	place_layer(layer, desc);
+	if (layer->target.nodes > 1)
+		layer->placement_error = spread_over_nodes(layer, team_nodes(team));
+
+	struct arena region = { layer->pages.data, layer->base.bytes / layer->target.nodes };
+
+	place_layer(layer, desc, &region);
+	r = arena_check(&region, "the layer's weights", err);
+	if (r < 0)
+		return r;
 
 	const struct packed *up = layer->routed.matrices[ROLE_UP];
 	layer->base.integer_inputs = up && up->dot_group && up->input.rounding.kind == ROUNDING_NONE;
@@ -170,6 +192,10 @@ int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, con
 	r = pages_map(&adapter->pages, adapter->base.bytes, "the adapter's weights", err);
 	if (r < 0)
 		return r;
-	pack_place(recipes.list, recipes.n, &target, &(struct arena){ .base = adapter->pages.data });
-	return pack_fill(recipes.list, recipes.n, adapter->base.bytes, team, err);
+
+	struct arena arena = pages_arena(&adapter->pages);
+
+	pack_place(recipes.list, recipes.n, &target, &arena);
+	r = arena_check(&arena, "the adapter's weights", err);
+	return r < 0 ? r : pack_fill(recipes.list, recipes.n, adapter->base.bytes, team, err);
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "kernels/check.h"
 #include "kernels/cpu/pack.h"
+#include "kernels/cpu/scratch.h"
 
 struct packed_experts {
 	uint32_t count, width, hidden;	  /* all 0 if there are none */
@@ -16,6 +16,7 @@ struct cpu_layer {
 	const struct family *family;
 	struct pack_target target;
 	struct layer_sizes sizes;
+	struct scratch_shape scratch_shape;
 	struct activation activation;
 	struct router rule; /* its weights and logit bias are in `router` instead */
 	struct packed *router;
@@ -26,6 +27,7 @@ struct cpu_layer {
 	uint32_t latent;
 	struct packed *to_latent, *from_latent;
 	struct pages pages;
+	int placement_error; /* A negative errno if the system refused to put the pages on their NUMA nodes. */
 };
 
 /* Each is [experts], or NULL if none has an update. The factor is B's. */

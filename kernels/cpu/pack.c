@@ -1,6 +1,5 @@
 #include "kernels/cpu/pack.h"
 
-#include <assert.h>
 #include <math.h>
 #include <stdatomic.h>
 
@@ -267,18 +266,20 @@ static void fill_task(const struct member *member, uint32_t task)
 	if (filling->result < 0 || is_left_out(recipe, index))
 		return;
 
-	struct arena staging = { filling->staging.data, member->index * filling->staging_size };
+	struct arena staging = { (char *)filling->staging.data + member->index * filling->staging_size,
+				 filling->staging_size };
 	struct piece piece =
 		place_piece(recipe, index, MIN(filling->piece_rows, recipe->source->rows - first_row), &staging);
 	struct error err = { 0 };
 
-	assert(piece.weights && piece.words);
 	piece.first_row = first_row;
 	if (first_row == 0)
 		matrices_read_ahead(recipe->source, index, recipe->count);
 
-	int none = 0, r = fill_piece(&piece, recipe->source, index, &err);
+	int none = 0, r = arena_check(&staging, "staging the weights", &err);
 
+	if (r == 0)
+		r = fill_piece(&piece, recipe->source, index, &err);
 	if (r < 0 && atomic_compare_exchange_strong(&filling->result, &none, r) && filling->err)
 		*filling->err = err;
 }

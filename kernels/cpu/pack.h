@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/cpu/family.h"
-#include "kernels/cpu/pages.h"
 #include "kernels/cpu/team.h"
+#include "kernels/pages.h"
 
 /* One stack. */
 struct recipe {

@@ -1,5 +1,5 @@
-/* What the stages of a batch share. batch.c lays it out and runs them; rows.c has those that work row by row, and
- * experts.c those that multiply. A stage's member->context is its thread's desk. */
+/* What the stages of a batch share. scratch.c lays it out, and batch.c runs them; rows.c has those that work row by
+ * row, and experts.c those that multiply. A stage's member->context is its thread's desk. */
 #pragma once
 
 #include <pthread.h>
@@ -29,6 +29,11 @@ struct job {
 	uint32_t first, count;
 };
 
+/* The memory that each struct row points into. An array that the layer does not need is NULL. */
+struct row_arrays {
+	float *x, *routed_in, *shared_in, *shared_out, *logits;
+};
+
 struct batch {
 	const struct cpu_layer *layer;
 	const struct segment *segments;
@@ -39,6 +44,7 @@ struct batch {
 	bool exchanged; /* so a trunk is in its second half */
 
 	struct row *rows;
+	struct row_arrays arrays;
 
 	/* The rows of OP_LAYER, in a layer with latent projections: their x and their routed_in. */
 	uint32_t n_projected;
@@ -65,15 +71,14 @@ struct batch {
 	float *probabilities;
 	uint32_t *scored; /* the segments' bits, each from the start of a word */
 
-	char *desks;
-	uint64_t desk_size;
+	struct desk *desks; /* [threads] */
 };
 
 /* A job's input after a matrix's input rule, kept because a thread's next task is often a piece of the same job. */
 struct ruled_input {
 	const struct packed *weights;
 	float *const *source;
-	float *data, *rows[GEMM_MAX_ROWS];
+	float *data, **rows;
 };
 
 /* What each thread has to itself. */

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "common/util.h"
-#include "kernels/cpu/pages.h"
+#include "kernels/arena.h"
 
 /* About what it costs to sleep and be woken. Clients share the cores, so a longer wait gives the core up. */
 #define SPIN_NS (50 * NS_PER_US)

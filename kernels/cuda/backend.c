@@ -8,8 +8,8 @@
 #include "common/hash.h"
 #include "common/log.h"
 #include "common/util.h"
-#include "kernels/cuda/batch.h"
 #include "kernels/cuda/buffers.h"
+#include "kernels/cuda/guards.h"
 #include "kernels/cuda/self_check.h"
 
 /* Multiply-adds over 16-bit weights read, in a second. By their data sheets, 150 on an A100 and 295 on an H100. */
@@ -80,7 +80,7 @@ static int cuda_measure(struct backend *backend, const struct layer_desc *desc, 
 	int r = cuda_layer_plan(&layer, desc, cuda_of(backend)->max_rows, err);
 	if (r < 0)
 		return r;
-	ret->scratch = layer.layout.device_bytes;
+	ret->scratch = layer.layout.device.bytes;
 	ret->kind = layer.weights.shape.kind;
 	return cuda_weights_measure(desc, &layer.weights.shape, &ret->weights, err);
 }
@@ -97,8 +97,8 @@ static struct scratch swap_grown(struct cuda_backend *cuda, struct scratch given
 static int grow_scratch(struct cuda_backend *cuda, const struct scratch_layout *layout, struct error *err)
 {
 	const uint64_t device_bytes = cuda->common.base.scratch_bytes;
-	struct scratch scratch = { .device_bytes = MAX(layout->device_bytes, device_bytes),
-				   .pinned_bytes = MAX(layout->pinned_bytes, cuda->pinned_bytes) };
+	struct scratch scratch = { .device_bytes = MAX(layout->device.bytes, device_bytes),
+				   .pinned_bytes = MAX(layout->pinned.bytes, cuda->pinned_bytes) };
 
 	if (scratch.device_bytes == device_bytes && scratch.pinned_bytes == cuda->pinned_bytes)
 		return 0;
@@ -204,16 +204,45 @@ static void cuda_unload_adapter(struct backend *backend, struct backend_adapter 
 	free(adapter);
 }
 
-static int cuda_run(struct backend *backend, const struct backend_layer *layer, struct segment *segments,
+static uint64_t count_rows_and_slots(const struct segment *segments, size_t n_segments)
+{
+	uint64_t sum = 0;
+
+	for (size_t i = 0; i < n_segments; i++)
+		sum += (uint64_t)segments[i].rows * (1 + segments[i].top_k);
+	return sum;
+}
+
+static int run_between_guards(const struct gpu *gpu, const struct scratch *scratch, const struct cuda_layer *layer,
+			      struct segment *segments, size_t n_segments, struct error *err)
+{
+	int r = cuda_scratch_check(scratch, &layer->layout, err);
+	if (r == 0)
+		r = guards_fill(gpu, scratch, &layer->layout, err);
+	if (r == 0)
+		r = cuda_batch_run(gpu, scratch, layer, segments, n_segments, NULL, err);
+	return r < 0 ? r : guards_check(gpu, scratch, &layer->layout, err);
+}
+
+/* The guards are checked around each batch that is the layer's largest so far, which soon becomes rare. */
+static int cuda_run(struct backend *backend, const struct backend_layer *base, struct segment *segments,
 		    size_t n_segments, struct error *err)
 {
+	struct cuda_layer *layer = container_of(base, struct cuda_layer, base);
 	struct cuda_backend *cuda = cuda_of(backend);
+	const struct gpu *gpu = &cuda->common.gpu;
+	const uint64_t size = count_rows_and_slots(segments, n_segments);
 
-	int r = gpu_enter(&cuda->common.gpu, err);
+	int r = gpu_enter(gpu, err);
 	if (r < 0)
 		return r;
-	return cuda_batch_run(&cuda->common.gpu, current_scratch(cuda), container_of(layer, struct cuda_layer, base),
-			      segments, n_segments, NULL, err);
+	if (size <= layer->largest_checked)
+		return cuda_batch_run(gpu, current_scratch(cuda), layer, segments, n_segments, NULL, err);
+
+	r = run_between_guards(gpu, current_scratch(cuda), layer, segments, n_segments, err);
+	if (r == 0)
+		layer->largest_checked = size;
+	return r;
 }
 
 static const struct backend_ops cuda_ops = {

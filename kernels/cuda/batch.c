@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "common/util.h"
+#include "kernels/arena.h"
 #include "kernels/cuda/stages.h"
 
 int cuda_scratch_alloc(struct scratch *scratch, struct error *err)
@@ -24,28 +24,23 @@ void cuda_scratch_free(const struct scratch *scratch)
 	gpu_free_pinned(&scratch->pinned);
 }
 
+int cuda_scratch_check(const struct scratch *scratch, const struct scratch_layout *layout, struct error *err)
+{
+	const struct arena device = { .size = scratch->device_bytes, .used = layout->device.bytes };
+	const struct arena pinned = { .size = scratch->pinned_bytes, .used = layout->pinned.bytes };
+
+	int r = arena_check(&device, "the layer's scratch memory on the GPU", err);
+	return r < 0 ? r : arena_check(&pinned, "the layer's pinned scratch memory", err);
+}
+
 int cuda_layer_plan(struct cuda_layer *layer, const struct layer_desc *desc, uint32_t max_rows, struct error *err)
 {
-	const uint64_t max_slots = batch_max_slots(max_rows, layer_slots_per_row(desc));
-
 	int r = shape_of(desc, &layer->weights.shape, err);
-	if (r < 0)
-		return r;
-	if (max_slots > SCRATCH_MAX_SLOTS)
-		return error_set(err, -ENOMEM,
-				 "batches of %u rows with %u experts each have %" PRIu64
-				 " slots; the limit is %" PRIu64,
-				 max_rows, desc->router.top_k, max_slots, SCRATCH_MAX_SLOTS);
-
-	layer->max_rows = max_rows;
-	layer->base.max_slots = max_slots;
-	layer->layout = plan_scratch(&layer->weights.shape, max_rows, max_slots);
-	if (layer->layout.device_bytes > SCRATCH_MAX_BYTES)
-		return error_set(err, -ENOMEM,
-				 "batches of %u rows need %" PRIu64 " MiB of GPU memory, but the limit is %" PRIu64
-				 " MiB",
-				 max_rows, layer->layout.device_bytes >> 20, SCRATCH_MAX_BYTES >> 20);
-	return 0;
+	if (r == 0)
+		r = plan_scratch(&layer->weights.shape, max_rows, layer_slots_per_row(desc), &layer->layout, err);
+	if (r == 0)
+		layer->base.max_slots = layer->layout.max_slots;
+	return r;
 }
 
 int cuda_layer_fill(struct cuda_layer *layer, const struct gpu *gpu, const struct layer_desc *desc, struct error *err)
@@ -63,8 +58,8 @@ int cuda_layer_load(struct cuda_layer *layer, const struct gpu *gpu, struct scra
 	int r = cuda_layer_plan(layer, desc, max_rows, err);
 	if (r < 0)
 		return r;
-	*scratch = (struct scratch){ .device_bytes = layer->layout.device_bytes,
-				     .pinned_bytes = layer->layout.pinned_bytes };
+	*scratch = (struct scratch){ .device_bytes = layer->layout.device.bytes,
+				     .pinned_bytes = layer->layout.pinned.bytes };
 	r = cuda_scratch_alloc(scratch, err);
 	return r < 0 ? r : cuda_layer_fill(layer, gpu, desc, err);
 }
@@ -87,10 +82,10 @@ static int check_segments(const struct cuda_layer *layer, const struct segment *
 		rows += s->rows;
 		slots += (uint64_t)s->rows * s->top_k;
 	}
-	if (rows > layer->max_rows || slots > layer->base.max_slots)
+	if (rows > layer->layout.max_rows || slots > layer->base.max_slots)
 		return error_set(err, -EINVAL,
 				 "a batch has %" PRIu64 " rows and %" PRIu64 " slots; the limits are %u and %u", rows,
-				 slots, layer->max_rows, layer->base.max_slots);
+				 slots, layer->layout.max_rows, layer->base.max_slots);
 	return 0;
 }
 
@@ -105,7 +100,8 @@ static struct view logits_of(const struct batch *b, const struct segment *segmen
 
 	if (segment->op == OP_EXPERTS)
 		return segment->given_logits;
-	return (struct view){ DTYPE_F32, (uintptr_t)on_device(b, b->at->logits) + b->size.rows * stride, stride };
+	return (struct view){ DTYPE_F32, (uintptr_t)on_device(b, b->at->logits.offset) + b->size.rows * stride,
+			      stride };
 }
 
 static uint32_t chunks_of(const struct segment *segment)
@@ -118,7 +114,7 @@ static void add_segment(struct batch *b, struct segment *segment)
 {
 	struct device_segment *table = on_host(b, b->at->segments);
 	const bool want_logits = segment->want_logits && segment->op != OP_EXPERTS;
-	const float *logits = (float *)on_host(b, b->at->host_logits) + (size_t)b->size.rows * b->device.experts;
+	const float *logits = (float *)on_host(b, b->at->host_logits.offset) + (size_t)b->size.rows * b->device.experts;
 	const uint32_t slots = segment->rows * segment->top_k;
 
 	table[b->device.n_segments++] = (struct device_segment){
@@ -136,7 +132,7 @@ static void add_segment(struct batch *b, struct segment *segment)
 		.op = segment->op,
 		.want_logits = want_logits,
 	};
-	segment->used_ids = (int32_t *)on_host(b, b->at->used_ids) + b->size.slots;
+	segment->used_ids = (int32_t *)on_host(b, b->at->used_ids.offset) + b->size.slots;
 	segment->logits = want_logits ? logits : NULL;
 
 	b->size.layer_rows += segment->op == OP_LAYER ? segment->rows : 0;
@@ -196,9 +192,9 @@ static int upload_segments(struct batch *b, struct segment *const *segments, siz
 /* Adds each segment's chunks up into its first. */
 static void collect_health(const struct batch *b, struct segment *const *segments, size_t n)
 {
-	const uint32_t *scored = on_host(b, b->at->scored);
-	const double *squared_logsumexp = on_host(b, b->at->squared_logsumexp);
-	float *probability = on_host(b, b->at->probability);
+	const uint32_t *scored = on_host(b, b->at->scored.offset);
+	const double *squared_logsumexp = on_host(b, b->at->squared_logsumexp.offset);
+	float *probability = on_host(b, b->at->probability.offset);
 
 	for (size_t i = 0; i < n; i++) {
 		struct router_health *health = &segments[i]->health;
@@ -239,19 +235,21 @@ int cuda_batch_run(const struct gpu *gpu, const struct scratch *scratch, const s
 			   .err = err };
 
 	int r = check_segments(layer, segments, n_segments, err);
+	if (r == 0)
+		r = cuda_scratch_check(scratch, b.at, err);
 	if (r < 0)
 		return r;
 	b.device = (struct device_batch){
 		.segments = on_device(&b, b.at->segments),
-		.slots = on_device(&b, b.at->slots),
 		.counts = on_device(&b, 0),
-		.used_ids = in_pinned(&b, b.at->used_ids),
 		.experts = shape->experts,
 	};
 	n_segments = order_segments(ordered, segments, n_segments);
 	r = upload_segments(&b, ordered, n_segments);
 	if (r < 0)
 		return r;
+	b.device.slots = device_array(&b, b.at->slots, b.size.slots, sizeof(struct slot));
+	b.device.used_ids = pinned_array(&b, b.at->used_ids, b.size.slots, sizeof(int32_t));
 	b.plan =
 		plan ? *plan : plan_batch(shape, &b.size, tactic_for(layer, &b.size), gpu->card.limits.multiprocessors);
 	launch_stages(&b);

@@ -15,7 +15,7 @@ struct cuda_layer {
 	struct backend_layer base;
 	struct weights weights;
 	struct scratch_layout layout;
-	uint32_t max_rows;
+	uint64_t largest_checked;  /* The most rows plus slots of any batch that has left the guards intact. */
 	struct exchange *exchange; /* of a trunk */
 	_Atomic(enum tactic) tactics[TACTIC_RANGES];
 };
@@ -36,6 +36,9 @@ int cuda_layer_load(struct cuda_layer *layer, const struct gpu *gpu, struct scra
 
 /* Even while a batch runs. */
 void cuda_layer_use(struct cuda_layer *layer, struct tactic_choice choice);
+
+/* Fails unless the scratch memory is large enough for the layer. */
+int cuda_scratch_check(const struct scratch *scratch, const struct scratch_layout *layout, struct error *err);
 
 /* As backend_ops.run(). `plan` is NULL for the planner's choice; all plans of a tactic give the same bits. */
 int cuda_batch_run(const struct gpu *gpu, const struct scratch *scratch, const struct cuda_layer *layer,

@@ -1,6 +1,7 @@
 /* A batch while its kernels are being launched. */
 #pragma once
 
+#include "kernels/arena.h"
 #include "kernels/cuda/batch.h"
 
 struct batch {
@@ -30,15 +31,33 @@ static inline void *on_device(const struct batch *b, uint64_t offset)
 	return (void *)(b->scratch->device + offset);
 }
 
-static inline void *in_pinned(const struct batch *b, uint64_t offset)
+/* A launch says how much of an array it will use. If the layout has less, the batch fails before that launch. */
+static inline uint64_t checked_offset(struct batch *b, struct scratch_array array, uint64_t count, size_t item_size)
 {
-	return (void *)(b->scratch->pinned.device + offset);
+	if (b->result == 0)
+		b->result = arena_check(&(struct arena){ .size = array.bytes, .used = count * item_size },
+					"an array in scratch memory", b->err);
+	return array.offset;
 }
 
-static inline struct row_buffer rows_at(const struct batch *b, struct row_offsets at, uint32_t cols)
+static inline void *device_array(struct batch *b, struct scratch_array array, uint64_t count, size_t item_size)
 {
-	return (struct row_buffer){ at.exact ? on_device(b, at.exact) : NULL,
-				    at.narrow ? on_device(b, at.narrow) : NULL, cols, row_pitch(cols) };
+	return on_device(b, checked_offset(b, array, count, item_size));
+}
+
+static inline void *pinned_array(struct batch *b, struct scratch_array array, uint64_t count, size_t item_size)
+{
+	return (void *)(b->scratch->pinned.device + checked_offset(b, array, count, item_size));
+}
+
+/* A precision that the layer does not keep is NULL. */
+static inline struct row_buffer rows_at(struct batch *b, struct row_arrays at, uint64_t rows, uint32_t cols)
+{
+	const uint64_t values = rows * row_pitch(cols);
+
+	return (struct row_buffer){ at.exact.bytes ? device_array(b, at.exact, values, sizeof(float)) : NULL,
+				    at.narrow.bytes ? device_array(b, at.narrow, values, sizeof(uint16_t)) : NULL, cols,
+				    row_pitch(cols) };
 }
 
 static inline struct row_buffer only_exact(struct row_buffer rows)

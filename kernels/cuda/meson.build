@@ -37,8 +37,8 @@ if have_cuda
   )
 
   cuda_backend_sources = [
-    'backend.c', 'batch.c', 'buffers.c', 'gpu.c', 'mlp.c', 'probe.c', 'projection.c', 'self_check.c', 'stages.c',
-    'trials.c', 'upload.c', 'weights.c', cuda_module_image,
+    'backend.c', 'batch.c', 'buffers.c', 'gpu.c', 'guards.c', 'mlp.c', 'probe.c', 'projection.c', 'self_check.c',
+    'stages.c', 'trials.c', 'upload.c', 'weights.c', cuda_module_image,
   ]
 
   have_hopper = '90' in gpu_archs

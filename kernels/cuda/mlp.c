@@ -15,12 +15,12 @@ struct pass {
 static struct token_input transform(struct batch *b, const struct places *places, const struct pass *pass,
 				    const struct device_transform *transforms, bool rounds)
 {
+	const uint64_t values = (uint64_t)places->count * pass->from.pitch;
 	struct transform_params params = {
 		.slots = places->slots,
 		.transforms = transforms,
 		.from = pass->from,
-		.values = on_device(b, places->pool->transformed),
-		.scales = rounds ? on_device(b, places->pool->input_scales) : NULL,
+		.values = device_array(b, places->pool->transformed, values, sizeof(uint16_t)),
 		.pitch = pass->from.pitch,
 		.by_row = pass->by_row,
 		.weighted = pass->weighted,
@@ -28,6 +28,8 @@ static struct token_input transform(struct batch *b, const struct places *places
 		.compute = b->weights->shape.compute,
 	};
 
+	if (rounds)
+		params.scales = device_array(b, places->pool->input_scales, values >> INPUT_SPAN_SHIFT, sizeof(float));
 	launch(b, KERNEL_TRANSFORM, places->count, &params);
 	return (struct token_input){ params.values, params.scales, params.pitch };
 }
@@ -67,8 +69,10 @@ static struct gemm_params prepare_gemm(struct batch *b, const struct places *pla
 	if (pass->weighted && (rank || !projection->transforms))
 		params.input = transform(b, places, pass, NULL, false);
 	if (rank) {
-		params.updates =
-			(struct token_updates){ b->adapters, on_device(b, places->pool->shrunk), pass->target };
+		uint16_t *shrunk =
+			device_array(b, places->pool->shrunk, places->count, sizeof(uint16_t[2][ADAPTER_MAX_RANK]));
+
+		params.updates = (struct token_updates){ b->adapters, shrunk, pass->target };
 		shrink(b, &params, projection->parts, rank);
 	}
 	if (projection->transforms)
@@ -125,7 +129,7 @@ void launch_mlp(struct batch *b, const struct places *places, const struct mlp *
 	const bool routed = places->slots != NULL;
 	const enum target gate = routed ? TARGET_GATE : TARGET_SHARED_GATE, up = gate + 1, down = gate + 2;
 	struct row_buffer activations =
-		rows_at(b, places->pool->activations, routed ? shape->width : shape->shared_width);
+		rows_at(b, places->pool->activations, places->count, routed ? shape->width : shape->shared_width);
 	struct pass pass = { from, only_exact(activations), true, routed && shape->weighs_inputs, gate, identity };
 
 	if (mlp->gate.parts)

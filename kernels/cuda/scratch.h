@@ -3,34 +3,52 @@
 
 #include "kernels/cuda/plan.h"
 
-#define SCRATCH_MAX_SLOTS ((uint64_t)INT32_MAX)
+/* Each array is followed by a guard of this many bytes, which nothing may write. */
+#define SCRATCH_GUARD_BYTES 256
+#define SCRATCH_MAX_ARRAYS 32
 
-/* The GEMM numbers the 128-byte lines of its input with 32 bits. */
-#define SCRATCH_MAX_BYTES ((uint64_t)PACK_ROW_BYTES << 32)
+/* An array that the layer does not need has 0 bytes. */
+struct scratch_array {
+	uint64_t offset, bytes;
+};
 
-/* As struct row_buffer. 0 stands for a precision that is not kept. */
-struct row_offsets {
-	uint64_t exact, narrow;
+/* These become a struct row_buffer. */
+struct row_arrays {
+	struct scratch_array exact, narrow;
 };
 
 /* What an MLP keeps for each place. Tiles are not padded, so a place for each slot is enough under any routing. */
 struct token_pool {
-	uint64_t transformed, input_scales, shrunk;
-	struct row_offsets activations;
+	struct scratch_array transformed, input_scales, shrunk;
+	struct row_arrays activations;
 };
 
-/* Offsets into the device and the pinned scratch memory. Both begin with what a batch uploads: the counts, which are
- * zero, then the segments, and right after those the rows' adapters. */
+/* One of the two allocations, and the offsets of the guards in it. */
+struct scratch_region {
+	uint64_t bytes;
+	uint32_t n_guards;
+	uint64_t guards[SCRATCH_MAX_ARRAYS];
+};
+
 struct scratch_layout {
+	uint32_t max_rows, max_slots;
+	struct scratch_region device, pinned;
+
+	/* Both regions begin with what a batch uploads: the counts, which are zero, then the segments at this offset,
+	 * and right after those the rows' adapters. */
 	uint64_t segments;
-	uint64_t slots, place_rows, tiles, queue_head, finished, logits;
-	struct row_offsets x, normed, expert_x, routed, shared; /* by row */
-	struct token_pool routed_pool, shared_pool;		/* apart, since the two run side by side */
-	struct row_offsets results;				/* by place */
-	uint64_t device_bytes;
-	uint64_t host_slots; /* of a trunk */
-	uint64_t used_ids, scored, squared_logsumexp, probability, host_logits, pinned_bytes;
+
+	/* These are on the device. */
+	struct scratch_array slots, place_rows, tiles, queue_head, finished, logits;
+	struct row_arrays x, normed, expert_x, routed, shared; /* by row */
+	struct token_pool routed_pool, shared_pool;	       /* apart, since the two run side by side */
+	struct row_arrays results;			       /* by place */
+
+	/* These are pinned. Only a trunk has the first, and the last receives a copy of the device's guards. */
+	struct scratch_array host_slots, used_ids, scored, squared_logsumexp, probability, host_logits, device_guards;
 };
 
-/* max_slots is at least max_rows, and at most SCRATCH_MAX_SLOTS. */
-struct scratch_layout plan_scratch(const struct shape *shape, uint32_t max_rows, uint32_t max_slots);
+/* The layout gives both the sizes to allocate and the places to use. Returns -ENOMEM for batches that the kernels
+ * cannot address. */
+int plan_scratch(const struct shape *shape, uint32_t max_rows, uint32_t slots_per_row, struct scratch_layout *ret,
+		 struct error *err);

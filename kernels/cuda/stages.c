@@ -5,14 +5,14 @@
 
 /* ---- Rows ---- */
 
-static struct row_buffer hidden_rows(const struct batch *b, struct row_offsets at)
+static struct row_buffer hidden_rows(struct batch *b, struct row_arrays at)
 {
-	return rows_at(b, at, b->weights->shape.hidden);
+	return rows_at(b, at, b->size.rows, b->weights->shape.hidden);
 }
 
-static struct row_buffer expert_rows(const struct batch *b, struct row_offsets at)
+static struct row_buffer expert_rows(struct batch *b, struct row_arrays at)
 {
-	return rows_at(b, at, shape_expert_hidden(&b->weights->shape));
+	return rows_at(b, at, b->size.rows, shape_expert_hidden(&b->weights->shape));
 }
 
 static uint32_t blocks_per_row(const struct batch *b)
@@ -20,11 +20,17 @@ static uint32_t blocks_per_row(const struct batch *b)
 	return DIV_ROUND_UP(MAX(b->weights->shape.hidden, b->weights->shape.latent), ROW_BLOCK_COLUMNS);
 }
 
-static const float *shared_logits(const struct batch *b)
+static float *all_logits(struct batch *b)
+{
+	return device_array(b, b->at->logits, b->size.router_rows,
+			    sizeof(float) * shape_logit_columns(&b->weights->shape));
+}
+
+static const float *shared_logits(struct batch *b)
 {
 	const struct shape *shape = &b->weights->shape;
 
-	return shape->shared_gate ? on_device(b, b->at->logits + sizeof(float) * shape->experts) : NULL;
+	return shape->shared_gate ? all_logits(b) + shape->experts : NULL;
 }
 
 /* Returns `to`. */
@@ -83,7 +89,7 @@ static void compute_logits(struct batch *b, struct row_buffer x, uint32_t first_
 		.x = x.exact,
 		.weight = b->weights->router + (size_t)first_column * x.pitch,
 		.bias = b->weights->logit_bias + first_column,
-		.logits = (float *)on_device(b, b->at->logits) + first_column,
+		.logits = all_logits(b) + first_column,
 		.rows = b->size.router_rows,
 		.columns = end - first_column,
 		.pitch = x.pitch,
@@ -103,35 +109,42 @@ static void route(struct batch *b)
 	const uint32_t columns = shape_logit_columns(&weights->shape), rows = b->size.router_rows;
 	const uint32_t normed_columns = weights->router_norm ? weights->shape.experts : 0; /* never the shared gate */
 	const struct row_buffer x = hidden_rows(b, b->at->x), normed = only_exact(hidden_rows(b, b->at->normed));
+	float *host_logits = pinned_array(b, b->at->host_logits, rows, sizeof(float) * b->device.experts);
 
 	if (weights->router_norm)
 		compute_logits(b, normalize(b, normed, x, weights->router_norm, NULL, rows), 0, normed_columns);
 	compute_logits(b, x, normed_columns, columns);
 	launch_with(b, KERNEL_TOP_K, rows, plan_top_k_shared_bytes(b->device.experts, weights->rule.n_groups),
-		    &(struct top_k_params){ b->device, weights->rule, on_device(b, b->at->logits),
-					    in_pinned(b, b->at->host_logits), columns });
+		    &(struct top_k_params){ b->device, weights->rule, all_logits(b), host_logits, columns });
 }
 
 static void measure_health(struct batch *b)
 {
+	struct health_params params = {
+		b->device,
+		pinned_array(b, b->at->scored, b->chunks, sizeof(uint32_t)),
+		pinned_array(b, b->at->squared_logsumexp, b->chunks, sizeof(double)),
+		pinned_array(b, b->at->probability, b->chunks, sizeof(float) * b->device.experts),
+		b->weights->rule.score,
+	};
+
 	if (b->chunks)
-		launch(b, KERNEL_HEALTH, b->chunks,
-		       &(struct health_params){ b->device, in_pinned(b, b->at->scored),
-						in_pinned(b, b->at->squared_logsumexp),
-						in_pinned(b, b->at->probability), b->weights->rule.score });
+		launch(b, KERNEL_HEALTH, b->chunks, &params);
 }
 
 /* Only the device knows the routing, so the grids cover the worst case, and spare blocks return at once. */
 static struct places sort(struct batch *b)
 {
 	const uint32_t tokens = plan_tile_tokens(b->plan.routed);
+	const uint32_t tiles = plan_max_tiles(b->size.expert_slots, b->device.experts, tokens);
 	struct sort_params params = {
 		.batch = b->device,
-		.rows = on_device(b, b->at->place_rows),
-		.tiles = on_device(b, b->at->tiles),
-		.queue = { on_device(b, b->at->queue_head), on_device(b, b->at->finished) },
+		.rows = device_array(b, b->at->place_rows, b->size.slots, sizeof(uint32_t)),
+		.tiles = device_array(b, b->at->tiles, tiles, sizeof(struct token_tile)),
+		.queue = { device_array(b, b->at->queue_head, 1, sizeof(struct queue_head)),
+			   device_array(b, b->at->finished, tiles, sizeof(uint32_t)) },
 		.n_slots = b->size.slots,
-		.n_tiles = plan_max_tiles(b->size.expert_slots, b->device.experts, tokens),
+		.n_tiles = tiles,
 		.tile_tokens = tokens,
 	};
 
@@ -155,7 +168,8 @@ static struct view exact_view(struct row_buffer rows)
 /* The one wait in the middle of a layer: the host must know the routing to address the other ranks. */
 static void exchange(struct batch *b, struct row_buffer input, struct row_buffer sums)
 {
-	struct slot *slots = (struct slot *)(b->scratch->pinned.host + b->at->host_slots);
+	const uint64_t offset = checked_offset(b, b->at->host_slots, b->size.slots, sizeof(struct slot));
+	struct slot *slots = (struct slot *)(b->scratch->pinned.host + offset);
 	const struct routed_batch routed = {
 		b->segments,	   b->device.n_segments, &slots->weight, sizeof *slots / sizeof slots->weight,
 		exact_view(input), exact_view(sums),
@@ -179,7 +193,9 @@ static struct slot_results run_routed(struct batch *b)
 	const struct weights *weights = b->weights;
 	const bool is_trunk = weights->shape.is_trunk;
 	const struct row_buffer x = hidden_rows(b, b->at->x), input = expert_rows(b, b->at->expert_x);
-	const struct slot_results results = { expert_rows(b, b->at->results), weights->shape.weighs_inputs, is_trunk };
+	const struct row_buffer outputs =
+		rows_at(b, b->at->results, is_trunk ? b->size.rows : b->size.slots, input.cols);
+	const struct slot_results results = { outputs, weights->shape.weighs_inputs, is_trunk };
 	const struct places places = is_trunk ? (struct places){ 0 } : sort(b);
 
 	if (b->size.layer_rows && weights->routed.pre_norm)
@@ -248,7 +264,7 @@ static void run_experts(struct batch *b, bool shared)
 	measure_health(b);
 	if (shared) {
 		hand_over(b, b->gpu->track.beside, b->stream);
-		finish.shared = on_device(b, b->at->shared.exact);
+		finish.shared = hidden_rows(b, b->at->shared).exact;
 	}
 	launch(b, KERNEL_FINISH, (uint64_t)b->size.rows * finish.blocks_per_row, &finish);
 }

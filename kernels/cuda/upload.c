@@ -2,14 +2,15 @@
 
 #include <stdlib.h>
 
-#include "common/util.h"
+#include "kernels/arena.h"
 
 #define ALIGNMENT 128	/* a cache line */
 #define CONVERT_RUN 256 /* values */
 
 struct uploader {
 	const struct gpu *gpu;
-	struct allocation allocation; /* its address is 0 during the first run */
+	CUdeviceptr address; /* This is 0 during the first run, in which the arena only measures. */
+	struct arena arena;
 	int result;
 	struct error *err;
 
@@ -21,15 +22,16 @@ struct uploader {
 
 bool upload_is_live(const struct uploader *up)
 {
-	return up->allocation.address && up->result == 0;
+	return up->address && up->result == 0;
 }
 
 void *upload_reserve(struct uploader *up, uint64_t bytes)
 {
-	const uint64_t offset = ROUND_UP(up->allocation.bytes, ALIGNMENT);
+	const uint64_t offset = arena_reserve(&up->arena, 1, bytes, ALIGNMENT);
 
-	up->allocation.bytes = offset + bytes;
-	return (void *)(up->allocation.address + offset);
+	if (upload_is_live(up))
+		up->result = arena_check(&up->arena, "the weights", up->err);
+	return (void *)(up->address + offset);
 }
 
 void *upload_calloc(struct uploader *up, size_t count, size_t size)
@@ -135,19 +137,18 @@ int upload_measure(upload_filler *fill, void *context, uint64_t *ret_bytes, stru
 	struct uploader up = { .err = err };
 
 	fill(&up, context);
-	*ret_bytes = up.allocation.bytes;
+	*ret_bytes = up.arena.used;
 	return up.result;
 }
 
 int upload_all(const struct gpu *gpu, upload_filler *fill, void *context, struct allocation *ret, struct error *err)
 {
 	struct uploader up = { .gpu = gpu, .err = err };
-	uint64_t bytes;
 
-	int r = upload_measure(fill, context, &bytes, err);
+	int r = upload_measure(fill, context, &up.arena.size, err);
 	if (r < 0)
 		return r;
-	r = gpu_alloc(bytes, &up.allocation.address, err);
+	r = gpu_alloc(up.arena.size, &up.address, err);
 	if (r < 0) {
 		error_prefix(err, "no room for the weights");
 		return r;
@@ -158,8 +159,8 @@ int upload_all(const struct gpu *gpu, upload_filler *fill, void *context, struct
 	free(up.rows);
 	gpu_free_pinned(&up.staging);
 	if (r < 0)
-		gpu_free(up.allocation.address);
+		gpu_free(up.address);
 	else
-		*ret = up.allocation;
+		*ret = (struct allocation){ up.address, up.arena.size };
 	return r;
 }

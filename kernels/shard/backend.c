@@ -141,7 +141,7 @@ static struct layer_desc trunk_of(const struct layer_desc *desc)
 
 static uint64_t stage_size(const struct root *root, const struct layer_desc *desc)
 {
-	return 4 * wave_capacity(root, desc->router.top_k) * layer_expert_hidden(desc) * sizeof(float);
+	return root_stage_layout(root, desc->router.top_k, layer_expert_hidden(desc)).size;
 }
 
 static int sharded_measure(struct backend *backend, const struct layer_desc *desc, struct backend_need *ret,

@@ -2,6 +2,7 @@
  * added up in the order of the ranks. After a failure the waves go on all the same, so that no rank is left waiting. */
 #include <stdlib.h>
 
+#include "kernels/arena.h"
 #include "kernels/shard/root.h"
 
 struct routed_row {
@@ -243,15 +244,28 @@ static void move_rows(struct root *root, size_t n)
 	}
 }
 
+/* A wave that would overrun the stage fails the batch, and goes out empty. Returns the rows that are left. */
+static uint32_t fit_parcels(struct root *root, const struct lane *lane, uint32_t total, uint64_t room)
+{
+	const struct arena sums = { .size = room, .used = sum_bytes(root, total) * root->grid.slices };
+	struct error failure;
+
+	if (arena_check(&sums, "the rows for other ranks", &failure) == 0)
+		return total;
+	root_note_failure(root, 0, &failure, &root->courier->failure);
+	memset(lane->parcels, 0, root->grid.groups * sizeof *lane->parcels);
+	return 0;
+}
+
 /* In a batch of several waves every rank gets each, if only to hear whether more are to come. */
 static void start_wave(struct root *root, uint32_t wave)
 {
 	struct courier *courier = root->courier;
 	struct lane *lane = &courier->lanes[wave % 2];
-	const uint64_t room = sum_bytes(root, wave_capacity(root, root->layer->top_k));
-	const uint32_t total = fill_parcels(root, lane, wave);
+	const struct stage_layout at = root_stage_layout(root, root->layer->top_k, root->layer->sizes.expert_hidden);
+	const uint32_t total = fit_parcels(root, lane, fill_parcels(root, lane, wave), at.room);
 
-	lane->inputs = wave % 2 * 2 * room;
+	lane->inputs = at.inputs[wave % 2];
 	*courier->moves = (struct row_move){
 		courier->batch->inputs,
 		{ courier->dtype, root->layer->stage->memory.address + lane->inputs, input_bytes(root, 1) },
@@ -261,7 +275,7 @@ static void start_wave(struct root *root, uint32_t wave)
 	};
 	move_rows(root, total > 0);
 
-	uint64_t sums = lane->inputs + room;
+	uint64_t sums = at.sums[wave % 2];
 	for (uint32_t rank = 0; rank < root->n_ranks; rank++) {
 		const uint32_t rows = parcel_for(root, lane, rank)->rows;
 		struct delivery *d = &lane->deliveries[rank];

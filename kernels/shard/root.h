@@ -59,6 +59,11 @@ static inline uint64_t wave_capacity(const struct root *root, uint32_t top_k)
 	return MAX((uint64_t)root_wave_rows(root) * MIN(root->n_ranks, top_k * root->grid.slices), root->n_ranks);
 }
 
+static inline struct stage_layout root_stage_layout(const struct root *root, uint32_t top_k, uint32_t expert_hidden)
+{
+	return stage_layout(wave_capacity(root, top_k), expert_hidden);
+}
+
 /* Needs the trunk. */
 int courier_open(struct root *root, struct error *err);
 void courier_close(struct root *root);

@@ -4,7 +4,21 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "kernels/arena.h"
 #include "kernels/check.h"
+
+struct stage_layout stage_layout(uint64_t rows, uint32_t columns)
+{
+	struct stage_layout at = { .room = rows * columns * sizeof(float) };
+	struct arena arena = { 0 };
+
+	for (size_t lane = 0; lane < ARRAY_SIZE(at.inputs); lane++) {
+		at.inputs[lane] = arena_reserve(&arena, 1, at.room, CACHE_LINE);
+		at.sums[lane] = arena_reserve(&arena, 1, at.room, CACHE_LINE);
+	}
+	at.size = arena.used;
+	return at;
+}
 
 int share_open(struct share *share, const struct rank_setup *setup, struct greeting *ret_greeting)
 {
@@ -45,13 +59,19 @@ static void unload(struct share *share, struct share_layer *layer)
 	free(layer);
 }
 
+/* Rank 0 works in the stage of the whole layer, and needs none for its share. */
+static uint64_t stage_size(const struct share *share, const struct layer_desc *part)
+{
+	return share->rank ? stage_layout(WAVE_ROWS, part->hidden).size : 0;
+}
+
 static int measure(struct share *share, const struct layer_desc *part, struct answer *answer)
 {
 	struct backend_need need = { 0 };
 
 	int r = share->backend->ops->measure(share->backend, part, &need, &answer->failure);
 	answer->bytes = need.weights;
-	answer->scratch_bytes = need.scratch;
+	answer->scratch_bytes = need.scratch + stage_size(share, part);
 	return r;
 }
 
@@ -66,14 +86,14 @@ static int load(struct share *share, struct share_layer *layer, const struct lay
 	if (notes.size)
 		memcpy(layer->notes, notes.data, notes.size);
 
-	int r = share->rank ? stage_take(&share->stages, 4 * share_wave_bytes(layer), &layer->stage, err) : 0;
+	int r = share->rank ? stage_take(&share->stages, stage_size(share, part), &layer->stage, err) : 0;
 	if (r == 0)
 		r = share->backend->ops->load(share->backend, part, &layer->weights, err);
 	if (r != 0)
 		return r;
 	answer->handle = layer;
 	answer->bytes = layer->weights->bytes;
-	answer->scratch_bytes = share->backend->scratch_bytes;
+	answer->scratch_bytes = share->backend->scratch_bytes + stage_size(share, part);
 	answer->integer_inputs = layer->weights->integer_inputs;
 	return 0;
 }

@@ -36,8 +36,16 @@ void share_obey(struct share *share, const struct order *order, const struct sub
 void share_run(struct share *share, const struct wave *wave, uint64_t wave_address, uint64_t inputs, uint64_t sums,
 	       struct outcome *outcome);
 
-/* Of a wave's inputs or sums. */
-static inline uint64_t share_wave_bytes(const struct share_layer *layer)
+/* A stage holds the inputs and the sums of the two waves that may be under way. These are offsets into it. */
+struct stage_layout {
+	uint64_t inputs[2], sums[2];
+	uint64_t room; /* The bytes of each of those four. */
+	uint64_t size;
+};
+
+struct stage_layout stage_layout(uint64_t rows, uint32_t columns);
+
+static inline struct stage_layout share_stage_layout(const struct share_layer *layer)
 {
-	return sizeof(float[WAVE_ROWS]) * layer->hidden;
+	return stage_layout(WAVE_ROWS, layer->hidden);
 }

@@ -38,10 +38,10 @@ static void expect_wave(struct worker *worker, int lane)
 
 static void expect_inputs(struct worker *worker, const struct share_layer *layer, int lane)
 {
-	const uint64_t size = share_wave_bytes(layer);
+	const struct stage_layout at = share_stage_layout(layer);
 
 	link_receive(worker->link, &worker->lanes[lane].inputs,
-		     (struct message){ 0, TAG_INPUTS, stage_pointer(layer->stage, lane * size), size });
+		     (struct message){ 0, TAG_INPUTS, stage_pointer(layer->stage, at.inputs[lane]), at.room });
 }
 
 static int finish_replying(struct worker *worker, int lane)
@@ -55,7 +55,8 @@ static int run_wave(struct worker *worker, int index)
 {
 	const struct wave *wave = wave_of(worker, index);
 	const struct share_layer *layer = wave->layer;
-	const uint64_t inputs = index * share_wave_bytes(layer), sums = inputs + 2 * share_wave_bytes(layer);
+	const struct stage_layout at = share_stage_layout(layer);
+	const uint64_t inputs = at.inputs[index], sums = at.sums[index];
 	const uint64_t stage = layer->stage->memory.address;
 	struct lane *lane = &worker->lanes[index];
 

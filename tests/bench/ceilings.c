@@ -4,8 +4,8 @@
 
 #include "common/util.h"
 #include "kernels/cpu/family.h"
-#include "kernels/cpu/pages.h"
 #include "kernels/cpu/team.h"
+#include "kernels/pages.h"
 
 /* Samples go round a buffer that is far larger than any cache. */
 #define BUFFER_SIZE ((size_t)2 << 30)

@@ -162,9 +162,13 @@ START_TEST(only_a_passed_check_is_remembered)
 }
 END_TEST
 
+/* The first batch of its size waits once more, for the guards in scratch memory. */
 START_TEST(a_batch_copies_once_waits_once_and_allocates_nothing)
 {
 	assert_ok(load());
+	assert_ok(run(ROWS, TOP_K));
+	ck_assert_uint_eq(spy.waits, 2);
+	spy.launches = spy.copies = spy.waits = 0;
 	assert_ok(run(ROWS, TOP_K));
 	ck_assert_uint_eq(spy.launches, LAUNCHES_PER_LAYER);
 	ck_assert_uint_eq(spy.copies, 1);

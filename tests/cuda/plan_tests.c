@@ -153,19 +153,19 @@ START_TEST(a_wave_fills_the_gpu_twice_unless_l2_is_too_small)
 }
 END_TEST
 
-/* Whichever tile a batch takes and however it is routed. The shared expert's pool comes after. */
+/* Whichever tile a batch takes and however it is routed. */
 START_TEST(the_token_pool_holds_every_slot_and_tile)
 {
 	const uint32_t rows = 1000, slots = rows * 8;
-	const struct scratch_layout at = plan_scratch(&deepseek_v3, rows, slots);
+	struct scratch_layout at;
 
-	ck_assert_uint_ge(at.shared_pool.shrunk - at.routed_pool.activations.narrow,
-			  sizeof(uint16_t) * slots * deepseek_v3.width);
+	assert_ok(plan_scratch(&deepseek_v3, rows, 8, &at, &error));
+	ck_assert_uint_ge(at.routed_pool.activations.narrow.bytes, sizeof(uint16_t) * slots * deepseek_v3.width);
 	for (enum gemm_tile tile = 0; tile < GEMM_TILE_COUNT; tile++) {
 		const uint64_t tiles = plan_max_tiles(slots, deepseek_v3.experts, plan_tile_tokens(tile));
 
-		ck_assert_uint_ge(at.queue_head - at.tiles, tiles * sizeof(struct token_tile));
-		ck_assert_uint_ge(at.logits - at.finished, tiles * sizeof(uint32_t));
+		ck_assert_uint_ge(at.tiles.bytes, tiles * sizeof(struct token_tile));
+		ck_assert_uint_ge(at.finished.bytes, tiles * sizeof(uint32_t));
 	}
 }
 END_TEST
@@ -219,13 +219,14 @@ END_TEST
 START_TEST(scratch_grows_with_slots_and_passes_32_bits)
 {
 	const uint64_t rows = 65536, slots = rows * 8;
-	const struct scratch_layout at = plan_scratch(&deepseek_v3, rows, slots);
+	struct scratch_layout at;
 	const uint64_t results = slots * deepseek_v3.hidden * sizeof(float);
 
+	assert_ok(plan_scratch(&deepseek_v3, rows, 8, &at, &error));
 	ck_assert_uint_gt(results, UINT32_MAX);
-	ck_assert_uint_eq(at.device_bytes - at.results.exact, results);
-	ck_assert_uint_lt(at.device_bytes, results * 3 / 2);
-	ck_assert_uint_eq(at.pinned_bytes - at.host_logits, rows * deepseek_v3.experts * sizeof(float));
+	ck_assert_uint_eq(at.results.exact.bytes, results);
+	ck_assert_uint_lt(at.device.bytes, results * 3 / 2);
+	ck_assert_uint_eq(at.host_logits.bytes, rows * deepseek_v3.experts * sizeof(float));
 }
 END_TEST
 

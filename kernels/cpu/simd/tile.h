@@ -2,7 +2,7 @@
  * in input order, whatever the tile's shape. */
 #pragma once
 
-#include "kernels/cpu/pages.h"
+#include "kernels/arena.h"
 #include "kernels/cpu/simd/expand.h"
 
 #define TILE_ROWS 6

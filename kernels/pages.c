@@ -1,4 +1,4 @@
-#include "kernels/cpu/pages.h"
+#include "kernels/pages.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -10,6 +10,11 @@
 #define MIB ((uint64_t)1 << 20)
 #define MAX_NODE_IDS 1024
 
+static int explain_failure(uint64_t size, const char *what, struct error *err)
+{
+	return error_errno(err, "cannot allocate %" PRIu64 " MiB for %s", DIV_ROUND_UP(size, MIB), what);
+}
+
 int pages_map(struct pages *pages, uint64_t size, const char *what, struct error *err)
 {
 	uint64_t page = sysconf(_SC_PAGESIZE), machine = page * sysconf(_SC_PHYS_PAGES);
@@ -20,35 +25,47 @@ int pages_map(struct pages *pages, uint64_t size, const char *what, struct error
 
 	/* Only the start is aligned. Rounding the end up too would double the footprint of a small layer. */
 	size = ROUND_UP(size, page);
-	char *mapping = mmap(NULL, size + HUGE_PAGE_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	if (mapping == MAP_FAILED)
-		return error_errno(err, "cannot allocate %" PRIu64 " MiB for %s", DIV_ROUND_UP(size, MIB), what);
 
-	size_t head = -(uintptr_t)mapping % HUGE_PAGE_SIZE;
+	const size_t guarded = size + 2 * page;
+	char *mapping = mmap(NULL, guarded + HUGE_PAGE_SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (mapping == MAP_FAILED)
+		return explain_failure(size, what, err);
+
+	const size_t head = -(uintptr_t)(mapping + page) % HUGE_PAGE_SIZE;
 	if (head)
 		munmap(mapping, head);
-	munmap(mapping + head + size, HUGE_PAGE_SIZE - head);
+	munmap(mapping + head + guarded, HUGE_PAGE_SIZE - head);
 
-	*pages = (struct pages){ mapping + head, size };
+	*pages = (struct pages){ mapping + head + page, size };
+	if (mprotect(pages->data, size, PROT_READ | PROT_WRITE) < 0) {
+		int r = explain_failure(size, what, err);
+
+		pages_unmap(pages);
+		return r;
+	}
 	madvise(pages->data, size, MADV_HUGEPAGE); /* a refusal costs only speed */
 	return 0;
 }
 
 void pages_unmap(struct pages *pages)
 {
-	if (pages->data)
-		munmap(pages->data, pages->size);
+	const size_t page = sysconf(_SC_PAGESIZE);
+
+	if (pages->data) {
+		arena_unpoison(pages->data, pages->size);
+		munmap((char *)pages->data - page, pages->size + 2 * page);
+	}
 	*pages = (struct pages){ 0 };
 }
 
-void pages_prefer_node(void *data, size_t size, unsigned node)
+int pages_prefer_node(void *data, size_t size, unsigned node)
 {
 	unsigned long mask[MAX_NODE_IDS / LONG_BIT] = { 0 };
 
 	if (node >= MAX_NODE_IDS)
-		return;
+		return -EINVAL;
 	mask[node / LONG_BIT] = 1UL << node % LONG_BIT;
-	syscall(SYS_mbind, data, size, MPOL_PREFERRED, mask, MAX_NODE_IDS + 1, 0);
+	return syscall(SYS_mbind, data, size, MPOL_PREFERRED, mask, MAX_NODE_IDS + 1, 0) < 0 ? -errno : 0;
 }
 
 bool pages_have_policy(void)

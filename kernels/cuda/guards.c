@@ -1,0 +1,47 @@
+#include "kernels/cuda/guards.h"
+
+#include <inttypes.h>
+
+/* A run of these is neither zero nor NaN in any dtype, which are what kernels pad with. */
+#define PATTERN 0xa5
+
+int guards_fill(const struct gpu *gpu, const struct scratch *scratch, const struct scratch_layout *at,
+		struct error *err)
+{
+	int r = 0;
+
+	for (uint32_t i = 0; i < at->pinned.n_guards; i++)
+		memset(scratch->pinned.host + at->pinned.guards[i], PATTERN, SCRATCH_GUARD_BYTES);
+	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
+		r = CUDA_CALL(err, MemsetD8Async, scratch->device + at->device.guards[i], PATTERN, SCRATCH_GUARD_BYTES,
+			      gpu->track.stream);
+	return r < 0 ? gpu_drain(gpu, r, err) : 0;
+}
+
+static int check_guard(const uint8_t *guard, const char *memory, uint64_t offset, struct error *err)
+{
+	for (size_t i = 0; i < SCRATCH_GUARD_BYTES; i++)
+		if (guard[i] != PATTERN)
+			return error_set(err, -EOVERFLOW,
+					 "the batch wrote past the array that ends at byte %" PRIu64
+					 " of %s scratch memory; this is a bug in moed",
+					 offset, memory);
+	return 0;
+}
+
+int guards_check(const struct gpu *gpu, const struct scratch *scratch, const struct scratch_layout *at,
+		 struct error *err)
+{
+	uint8_t(*copies)[SCRATCH_GUARD_BYTES] = (void *)(scratch->pinned.host + at->device_guards.offset);
+	int r = 0;
+
+	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
+		r = CUDA_CALL(err, MemcpyDtoHAsync, copies[i], scratch->device + at->device.guards[i],
+			      SCRATCH_GUARD_BYTES, gpu->track.stream);
+	r = gpu_drain(gpu, r, err);
+	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
+		r = check_guard(copies[i], "the GPU's", at->device.guards[i], err);
+	for (uint32_t i = 0; r == 0 && i < at->pinned.n_guards; i++)
+		r = check_guard(scratch->pinned.host + at->pinned.guards[i], "the pinned", at->pinned.guards[i], err);
+	return r;
+}

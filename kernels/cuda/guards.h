@@ -1,0 +1,13 @@
+/* Finds out whether a batch's kernels wrote past an array in scratch memory. Layers share that memory and lay it out
+ * differently, so the guards are filled before each batch that is to be checked. That takes two calls to the driver for
+ * each array, which is why not every batch is. */
+#pragma once
+
+#include "kernels/cuda/batch.h"
+
+int guards_fill(const struct gpu *gpu, const struct scratch *scratch, const struct scratch_layout *at,
+		struct error *err);
+
+/* Waits for the GPU's track, and returns -EOVERFLOW if a guard has changed. */
+int guards_check(const struct gpu *gpu, const struct scratch *scratch, const struct scratch_layout *at,
+		 struct error *err);

@@ -1,0 +1,32 @@
+/* Large zeroed allocations, on huge pages where the system grants them: streaming weights through 4 KiB pages costs a
+ * TLB miss every 64 cache lines. Memory becomes resident only when it is touched. An inaccessible guard page lies on
+ * either side, so that an overrun faults and cannot reach a neighbouring mapping, such as a client's buffer. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "kernels/arena.h"
+
+#define HUGE_PAGE_SIZE ((size_t)2 << 20)
+
+struct pages {
+	void *data;
+	size_t size;
+};
+
+/* `what` names the purpose in an error. Refuses more than the machine's memory, whatever the kernel would promise. */
+int pages_map(struct pages *pages, uint64_t size, const char *what, struct error *err);
+
+/* Accepts a zeroed struct. */
+void pages_unmap(struct pages *pages);
+
+static inline struct arena pages_arena(const struct pages *pages)
+{
+	return (struct arena){ pages->data, pages->size };
+}
+
+/* Asks for untouched memory to be placed on a NUMA node. Returns a negative errno if the system refuses. */
+int pages_prefer_node(void *data, size_t size, unsigned node);
+
+/* Whether this process was told where to put its memory, as by numactl. */
+bool pages_have_policy(void);

@@ -1,0 +1,80 @@
+/* A layout that is too small for its batch is found out. These tests spoil the layouts of a loaded layer. */
+#include <stdlib.h>
+
+#include "common/util.h"
+#include "tests/cuda/cuda_tests.h"
+
+#define ROWS 8
+#define HIDDEN 128
+
+struct loaded {
+	struct backend *backend;
+	struct layer_desc *desc;
+	struct cuda_layer *layer;
+	struct pinned rows;
+};
+
+static struct loaded load(void)
+{
+	struct loaded loaded = { open_backend(ROWS),
+				 random_layer_create(&(struct random_layer_options){ HIDDEN, 8, 2, 1 }) };
+	struct backend_layer *layer;
+
+	assert_ok(loaded.backend->ops->load(loaded.backend, loaded.desc, &layer, &error));
+	assert_ok(gpu_alloc_pinned(sizeof(float[ROWS][HIDDEN]), &loaded.rows, &error));
+	memset(loaded.rows.host, 0, sizeof(float[ROWS][HIDDEN]));
+	loaded.layer = container_of(layer, struct cuda_layer, base);
+	return loaded;
+}
+
+static int run(const struct loaded *loaded, uint32_t rows)
+{
+	const struct view view = { DTYPE_F32, loaded->rows.device, sizeof(float[HIDDEN]) };
+	struct segment segment = { OP_LAYER, .rows = rows, .top_k = 1, .x = view, .y = view };
+
+	return loaded->backend->ops->run(loaded->backend, &loaded->layer->base, &segment, 1, &error);
+}
+
+static void unload(struct loaded *loaded)
+{
+	gpu_free_pinned(&loaded->rows);
+	loaded->backend->ops->unload(loaded->backend, &loaded->layer->base);
+	loaded->backend->ops->close(loaded->backend);
+	random_layer_free(loaded->desc);
+}
+
+START_TEST(a_spoilt_layout_fails_the_batch)
+{
+	struct loaded loaded = load();
+	struct scratch_layout *at = &loaded.layer->layout;
+	const struct scratch_layout good = *at;
+
+	/* The host sees these before it launches anything that would overrun. */
+	at->x.exact.bytes--;
+	assert_ok(run(&loaded, ROWS - 1));
+	assert_fails(run(&loaded, ROWS), -EOVERFLOW, "an array in scratch memory would take");
+	*at = good;
+	at->device.bytes++;
+	assert_fails(run(&loaded, 1), -EOVERFLOW, "scratch memory on the GPU would take");
+
+	/* Only the guards show these: the array is as long as it claims to be, but lies too far on. */
+	*at = good;
+	at->x.exact.offset += 16;
+	assert_fails(run(&loaded, ROWS), -EOVERFLOW, "of the GPU's scratch memory");
+	*at = good;
+	at->used_ids.offset += at->used_ids.bytes;
+	assert_fails(run(&loaded, ROWS), -EOVERFLOW, "of the pinned scratch memory");
+
+	*at = good;
+	assert_ok(run(&loaded, ROWS));
+	unload(&loaded);
+}
+END_TEST
+
+TCase *scratch_tests(void)
+{
+	TCase *tests = tcase_create("scratch");
+
+	tcase_add_test(tests, a_spoilt_layout_fails_the_batch);
+	return tests;
+}
