@@ -8,7 +8,7 @@ python_env = {
 python_needs = [libmoe, moectl, moed]
 pytest = [python, '-m', 'pytest', '-q', '-p', 'no:cacheprovider']
 
-foreach name : ['abi', 'client', 'lifetime', 'package', 'torch', 'transformers']
+foreach name : ['abi', 'client', 'derivatives', 'identity', 'lifetime', 'package', 'torch', 'transformers']
   test('python ' + name, runner, args: pytest + files('test_@0@.py'.format(name)),
     env: python_env, depends: python_needs, suite: 'python', timeout: 900)
 endforeach

@@ -13,6 +13,8 @@ from support import ROOT
 
 def test_layouts_and_constants_are_the_compilers():
     facts = [f"MOE_PRIORITY_{priority.name} == {priority.value}" for priority in moed.Priority]
+    facts += [f"MOE_REASON_{reason.name} == {reason.value}" for reason in moed.Reason]
+    facts += [f"MOE_FEATURE_{feature.name} == {feature.value}" for feature in moed.Feature]
     for name, value in vars(_lib).items():
         if isinstance(value, int) and name != "SLICE_MS":
             facts.append(f"MOE_{name} == {value}")
@@ -35,7 +37,8 @@ def test_layouts_and_constants_are_the_compilers():
 def test_functions_take_as_many_arguments_as_the_header_says():
     header = re.sub(r"/\*.*?\*/", "", (ROOT / "client/include/moe.h").read_text(), flags=re.DOTALL)
     declared = {
-        name: parameters.count(",") + 1 for name, parameters in re.findall(r"moe_(\w+)\((.*?)\);", header, re.S)
+        name: parameters.count(",") + (parameters != "void")
+        for name, parameters in re.findall(r"moe_(\w+)\((.*?)\);", header, re.S)
     }
     bound = {name: len(value.argtypes) for name, value in vars(_lib).items() if isinstance(value, ctypes._CFuncPtr)}
     del bound["free"]

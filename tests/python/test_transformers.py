@@ -163,6 +163,29 @@ def test_other_weights_of_the_same_shape_are_an_error(qwen, tmp_path):
         assert served(both, tmp_path).moed.name == "new"
 
 
+def test_one_other_expert_or_other_arithmetic_is_an_error(tmp_path):
+    config = transformers.AutoConfig.from_pretrained(folder_of("qwen3_moe_norm"), num_experts=128, num_hidden_layers=1)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "original")
+    copy = shutil.copytree(tmp_path / "original", tmp_path / "copy")
+    tensors = safetensors.torch.load_file(tmp_path / "original/model.safetensors")
+    with Daemon("--model", tmp_path / "original") as daemon:
+        differences = set()
+        for expert in range(0, 128, 16):
+            noise = {name: torch.randn_like(a) for name, a in tensors.items() if f".experts.{expert}." in name}
+            safetensors.torch.save_file(tensors | noise, copy / "model.safetensors")
+            with pytest.raises(moed.WrongWeightsError) as caught:
+                served(daemon, copy)
+            differences.add(re.findall("has the (\\w+)", str(caught.value))[0])
+        assert "identity" in differences  # which means that the fingerprint missed it
+
+        safetensors.torch.save_file(tensors, copy / "model.safetensors")
+        assert served(daemon, copy).moed.name == "original"
+        config.norm_topk_prob = not config.norm_topk_prob
+        config.save_pretrained(copy)
+        with pytest.raises(moed.WrongWeightsError, match="has the identity"):
+            served(daemon, copy)
+
+
 def test_a_hub_id_comes_from_the_cache(qwen, tmp_path):
     with pytest.raises(moed.NotFoundError, match="hf download org/name"):
         served(qwen, "org/name", cache_dir=tmp_path)

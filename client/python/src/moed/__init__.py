@@ -7,6 +7,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from . import _lib
 from ._client import Client, connect
 from ._errors import (
     CancelledError,
@@ -17,20 +18,23 @@ from ._errors import (
     NoAnswerError,
     NotFoundError,
     OverloadedError,
+    Reason,
     UnsupportedError,
     WrongWeightsError,
 )
 from ._future import Future
 from ._model import Adapter, Model
-from ._values import LayerInfo, Options, Outcome, Priority, RoutingReport, SubmitOptions
+from ._values import DaemonInfo, Feature, LayerInfo, Options, Outcome, Priority, RoutingReport, SubmitOptions
 
 __all__ = [
     "Adapter",
     "CancelledError",
     "Client",
+    "DaemonInfo",
     "DeadlineError",
     "DisconnectedError",
     "Error",
+    "Feature",
     "Future",
     "InvalidError",
     "LayerInfo",
@@ -41,12 +45,15 @@ __all__ = [
     "Outcome",
     "OverloadedError",
     "Priority",
+    "Reason",
     "RoutingReport",
     "SubmitOptions",
     "UnsupportedError",
     "WrongWeightsError",
     "connect",
 ]
+
+__version__: str = _lib.version().decode()
 
 if TYPE_CHECKING:
     from . import torch as torch

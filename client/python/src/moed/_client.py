@@ -16,6 +16,7 @@ from . import _lib
 from ._connection import Connection
 from ._errors import DisconnectedError, NoAnswerError, error, invalid
 from ._model import Model
+from ._values import DaemonInfo, Feature
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -74,6 +75,16 @@ class Client:
     def model(self, name: str | None = None) -> Model:
         """Opens a model. The name may be left out if the daemon has only one."""
         return self._persist(lambda connection: Model(self, connection, name))
+
+    def daemon(self) -> DaemonInfo:
+        """The daemon's version and what it supports. Both may change when it restarts."""
+
+        def describe(connection: Connection) -> DaemonInfo:
+            client = connection.client
+            _lib.check(_lib.dispatch, client)  # raises if this daemon has gone
+            return DaemonInfo(_lib.daemon_version(client).decode(), Feature(_lib.daemon_features(client)))
+
+        return self._persist(describe)
 
     def stats(self) -> dict[str, Any]:
         """Counters and expert load, as `moectl stats --json` prints them."""

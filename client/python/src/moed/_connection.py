@@ -31,7 +31,9 @@ class Connection:
         try:
             self.client = _lib.Handle(_lib.fetch(_lib.connect, path, ctypes.byref(options)), _lib.disconnect)
         except NotFoundError as failure:
-            raise DisconnectedError(errno.ENOENT, str(failure)) from None
+            absent = DisconnectedError(errno.ENOENT, str(failure))
+            absent.reason = failure.reason
+            raise absent from None
         self.lost_at: float | None = None
         self._pid = os.getpid()
         self.handles: weakref.WeakKeyDictionary[Any, _lib.Handle] = weakref.WeakKeyDictionary()  # of models, adapters

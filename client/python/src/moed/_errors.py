@@ -1,10 +1,31 @@
 """libmoe's errno values as exceptions."""
 
+import enum
 import errno
+
+
+class Reason(enum.IntEnum):
+    """Tells apart the uses of one errno, as `enum moe_reason` does."""
+
+    NONE = 0
+    NO_DAEMON = 1
+    NO_MODEL = 2
+    NO_LAYER = 3
+    NO_ADAPTER = 4
+    NO_RESOURCE = 5
+    STALE_MODEL = 6
+    STALE_ADAPTER = 7
+    DEADLINE = 8
+    LATE_INPUT = 9
+    BAD_ID = 10
+    CONNECTION_LIMIT = 11
+    DAEMON_LIMIT = 12
 
 
 class Error(OSError):
     """A failure of the daemon or of libmoe. `errno` is libmoe's code, and the text is the daemon's own message."""
+
+    reason: Reason = Reason.NONE
 
     def __str__(self) -> str:
         return self.strerror or super().__str__()
@@ -27,7 +48,7 @@ class UnsupportedError(Error):
 
 
 class WrongWeightsError(Error):
-    """The daemon holds other weights than the caller expects."""
+    """The daemon holds other weights, or computes with them otherwise, than the caller expects."""
 
 
 class OverloadedError(Error):
@@ -63,8 +84,10 @@ _CLASSES: dict[int, type[Error]] = {
 }
 
 
-def error(code: int, message: str) -> Error:
-    return _CLASSES.get(code, Error)(code, message)
+def error(code: int, message: str, reason: Reason = Reason.NONE) -> Error:
+    failure = _CLASSES.get(code, Error)(code, message)
+    failure.reason = reason
+    return failure
 
 
 def invalid(message: str) -> Error:
@@ -75,5 +98,5 @@ def unsupported(message: str) -> Error:
     return error(errno.ENOTSUP, message)
 
 
-def wrong_weights(message: str) -> Error:
-    return error(errno.ESTALE, message)
+def wrong_weights(message: str, reason: Reason = Reason.NONE) -> Error:
+    return error(errno.ESTALE, message, reason)

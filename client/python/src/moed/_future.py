@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import _lib, _options, _places
 from ._connection import Connection
-from ._errors import DisconnectedError, Error, NoAnswerError, error, invalid
+from ._errors import DisconnectedError, Error, NoAnswerError, Reason, error, invalid
 from ._layout import lay_out
 from ._slot import Binding, Slot
 from ._values import Outcome, outcome_of
@@ -28,7 +28,8 @@ class _Request:
     """Holds a slot while it is in flight. Used by one thread at a time.
 
     Every operation is a pure function, and the slot keeps a copy of the inputs. So a request that was in flight when
-    the daemon died is sent once more, to its successor; but not twice, in case the request is what kills it.
+    the daemon died is sent once more, to its successor; but not twice, in case the request is what kills it. A request
+    that meets a stale handle has not started, and is sent again if the daemon has loaded the same weights anew.
     """
 
     binding: Binding
@@ -65,6 +66,7 @@ class _Request:
                     specs.append((name, array.shape, array.dtype))
                 except AttributeError:
                     raise TypeError(f"{name} must be an array like x, not {type(array).__name__}") from None
+        self.tracks_gradients = self.place.check_derivatives(self.arrays)
         routing = routing or op == _lib.OP_ROUTE
         self.layout = lay_out(self.place, op, model._sizes[layer], tuple(specs), y_dtype, routing)
         self.model, self.layer, self.options, self.blocking = model, layer, options, blocking
@@ -76,12 +78,20 @@ class _Request:
         model = self.model._handle(connection)
         slot = connection.take(self.place, self.layout.size, self.lease)
         binding = slot.bindings.get(self.layout) or slot.bind(self.layout)
-        call = binding.call
-        call.model = model.pointer
-        call.layer = self.layer
-        call.ready = slot.write(binding.inputs, arrays or self.arrays, self.blocking or self.resent)
-        slot.submit(_options.with_options(call, self.options, self.model, connection) if self.options else call)
+        binding.call.layer = self.layer
+        binding.call.ready = slot.write(binding.inputs, arrays or self.arrays, self.blocking or self.resent)
+        self._submit(connection, slot, binding.call, model)
         self.connection, self.slot, self.binding = connection, slot, binding
+
+    def _submit(self, connection: Connection, slot: Slot, call: _lib.Call, model: _lib.Handle) -> None:
+        call.model = model.pointer
+        slot.submit(_options.with_options(call, self.options, self.model, connection) if self.options else call)
+
+    def _submit_with_new_handles(self) -> None:
+        model = self.model._replace_handle(self.connection)
+        for adapter in _options.adapters_in(self.options):
+            adapter._replace_handle(self.connection)
+        self._submit(self.connection, self.slot, self.binding.call, model)
 
     def _resend(self, until: float) -> None:
         if self.cancelled:
@@ -102,8 +112,14 @@ class _Request:
             return True
         if code in _lib.STILL_WAITING:
             return False
-        if not isinstance(slot.err.exception(), DisconnectedError) or self.resent:
-            raise slot.err.exception()
+        try:
+            if slot.err.exception().reason not in (Reason.STALE_MODEL, Reason.STALE_ADAPTER):
+                raise slot.err.exception()
+            self._submit_with_new_handles()
+            return False
+        except DisconnectedError:
+            if self.resent:
+                raise
         self.connection.mark_lost()
         self._resend(until)
         return False
@@ -113,9 +129,9 @@ class _Request:
 
     def finish(self) -> list[Any]:
         """Copies the outputs out of the slot, and gives that back."""
-        outputs = []
-        for view in self.binding.outputs:
-            outputs.append(self.place.track_gradients(self.slot.read(view), self.arrays))
+        outputs = [*map(self.slot.read, self.binding.outputs)]
+        if self.tracks_gradients:
+            outputs = [self.place.track_gradients(output, self.arrays) for output in outputs]
         self.connection.give_back(self.lease)
         return outputs
 

@@ -29,7 +29,8 @@ class Error(ctypes.Structure):
     _fields_ = [("code", c_int), ("message", c_char * 508)]
 
     def exception(self) -> _errors.Error:
-        return _errors.error(-self.code, self.message.decode(errors="replace"))
+        reason = _errors.Reason(error_reason(ctypes.addressof(self)))
+        return _errors.error(-self.code, self.message.decode(errors="replace"), reason)
 
 
 class ConnectOptions(ctypes.Structure):
@@ -109,8 +110,12 @@ def _function(name: str, result: Any, *arguments: Any, quick: bool = False) -> A
 
 
 _p = c_void_p
+version = _function("version", c_char_p, quick=True)
+error_reason = _function("error_reason", c_int, _p, quick=True)
 connect = _function("connect", c_int, c_char_p, _p, _p, _p)
 disconnect = _function("disconnect", None, _p)
+daemon_version = _function("daemon_version", c_char_p, _p, quick=True)
+daemon_features = _function("daemon_features", c_uint64, _p, quick=True)
 dispatch = _function("dispatch", c_int, _p, _p, quick=True)
 query = _function("query", c_int, _p, c_int, _p, _p)
 subscribe = _function("subscribe", c_int, _p, c_int, c_uint32, _p, _p)
@@ -120,9 +125,11 @@ model_open = _function("model_open", c_int, _p, c_char_p, _p, _p)
 model_close = _function("model_close", None, _p)
 model_describe = _function("model_describe", POINTER(ModelInfo), _p, quick=True)
 model_layer = _function("model_layer", POINTER(LayerInfo), _p, c_uint32, quick=True)
+model_layer_identity = _function("model_layer_identity", c_uint64, _p, c_uint32, quick=True)
 adapter_open = _function("adapter_open", c_int, _p, c_char_p, _p, _p)
 adapter_close = _function("adapter_close", None, _p)
 adapter_describe = _function("adapter_describe", POINTER(AdapterInfo), _p, quick=True)
+adapter_identity = _function("adapter_identity", c_uint64, _p, quick=True)
 buffer_create = _function("buffer_create", c_int, _p, c_int, c_size_t, _p, _p)
 buffer_release = _function("buffer_release", c_int, _p, _p)
 buffer_data = _function("buffer_data", _p, _p, quick=True)

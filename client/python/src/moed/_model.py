@@ -1,4 +1,7 @@
-"""Models and adapters. Each names one set of weights, on whatever connection its client has."""
+"""Models and adapters. Each names one set of weights, on whatever connection its client has.
+
+A restart of the daemon, or a load, may end a handle. The owner then opens another, and checks that it names the same.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _lib
 from ._connection import Connection
-from ._errors import error, wrong_weights
+from ._errors import NotFoundError, Reason, WrongWeightsError, error, wrong_weights
 from ._future import Future, run
 from ._layout import Sizes
 from ._values import LayerInfo, Options, SubmitOptions, from_struct
@@ -28,8 +31,16 @@ def _open(function: Any, close: Any, parent: _lib.Handle, name: str | None) -> _
 
 def _layers_of(handle: _lib.Handle) -> dict[int, LayerInfo]:
     info = _lib.model_describe(handle).contents
-    numbers = info.layer_numbers[: info.n_layers]
-    return {number: from_struct(LayerInfo, _lib.model_layer(handle, number).contents) for number in numbers}
+    layers = {}
+    for number in info.layer_numbers[: info.n_layers]:
+        identity = _lib.model_layer_identity(handle, number) or None
+        layers[number] = from_struct(LayerInfo, _lib.model_layer(handle, number).contents, identity=identity)
+    return layers
+
+
+def _conflict(known: int | None, found: int | None) -> bool:
+    """Whether two identities differ. A daemon of version 0.1 gives none, and then the fingerprint has to do."""
+    return known is not None and found is not None and known != found
 
 
 class Model:
@@ -47,6 +58,7 @@ class Model:
         self.name: str = info.name.decode()
         self.family: str = info.family.decode()
         self._layers = _layers_of(handle)
+        self._identities = {number: layer.identity for number, layer in self._layers.items()}  # to be expected
         self._sizes = {
             number: Sizes(layer.hidden, layer.expert_hidden, layer.experts, layer.top_k)
             for number, layer in self._layers.items()
@@ -103,32 +115,63 @@ class Model:
 
     def _no_such_layer(self, number: object) -> Exception:
         served = ", ".join(map(str, self._layers))
-        return error(errno.ENOENT, f"{self.name} has no MoE layer {number!r}; the daemon serves {served}")
+        return error(
+            errno.ENOENT, f"{self.name} has no MoE layer {number!r}; the daemon serves {served}", Reason.NO_LAYER
+        )
 
     def _handle(self, connection: Connection) -> _lib.Handle:
-        if handle := connection.handles.get(self):
-            return handle
+        return connection.handles.get(self) or self._open_again(connection)
+
+    def _open_again(self, connection: Connection) -> _lib.Handle:
         handle = _open(_lib.model_open, _lib.model_close, connection.client, self.name)
         layers = _layers_of(handle)
         for number, known in self._layers.items():
             layer = layers.get(number)
-            if layer is None or (layer.fingerprint, layer.top_k) != (known.fingerprint, known.top_k):
-                raise wrong_weights(f"the daemon came back without the same layer {number} of {self.name}")
+            if (
+                layer is None
+                or (layer.fingerprint, layer.top_k) != (known.fingerprint, known.top_k)
+                or _conflict(self._identities[number], layer.identity)
+            ):
+                raise wrong_weights(
+                    f"the daemon no longer has layer {number} of {self.name} with the same weights and arithmetic; to "
+                    "use what it has now, open the model again",
+                    Reason.STALE_MODEL,
+                )
         self._layers = {number: layers[number] for number in self._layers}  # they may be on another device
-        return connection.handles.setdefault(self, handle)
+        self._identities = {number: known or layers[number].identity for number, known in self._identities.items()}
+        connection.handles[self] = handle
+        return handle
+
+    def _replace_handle(self, connection: Connection) -> _lib.Handle:
+        """Is called when the daemon says that the handle is stale."""
+        try:
+            return self._open_again(connection)
+        except NotFoundError as failure:
+            raise wrong_weights(f"{self.name} was unloaded: {failure}", Reason.STALE_MODEL) from None
+
+    def _open_adapter(self, connection: Connection, name: str) -> _lib.Handle:
+        handle = self._handle(connection)
+        while True:
+            try:
+                return _open(_lib.adapter_open, _lib.adapter_close, handle, name)
+            except WrongWeightsError as failure:
+                if failure.reason != Reason.STALE_MODEL:
+                    raise
+            handle = self._replace_handle(connection)
 
 
 class Adapter:
     """A LoRA adapter in the daemon. Get one from `Model.adapter()`, and pass it as a call's `adapter`."""
 
     def __init__(self, model: Model, connection: Connection, name: str) -> None:
-        handle = _open(_lib.adapter_open, _lib.adapter_close, model._handle(connection), name)
+        handle = model._open_adapter(connection, name)
         info = _lib.adapter_describe(handle).contents
         self.model = model
         self.name: str = info.name.decode()
         self.rank: int = info.rank
         self.weight_bytes: int = info.weight_bytes
         self.fingerprint: int = info.fingerprint
+        self.identity: int | None = _lib.adapter_identity(handle) or None
         connection.handles[self] = handle
 
     def __repr__(self) -> str:
@@ -138,9 +181,23 @@ class Adapter:
         return self
 
     def _handle(self, connection: Connection) -> _lib.Handle:
-        if handle := connection.handles.get(self):
-            return handle
-        handle = _open(_lib.adapter_open, _lib.adapter_close, self.model._handle(connection), self.name)
-        if _lib.adapter_describe(handle).contents.fingerprint != self.fingerprint:
-            raise wrong_weights(f"the daemon came back with other weights for the adapter {self.name}")
-        return connection.handles.setdefault(self, handle)
+        return connection.handles.get(self) or self._open_again(connection)
+
+    def _open_again(self, connection: Connection) -> _lib.Handle:
+        handle = self.model._open_adapter(connection, self.name)
+        identity = _lib.adapter_identity(handle) or None
+        if _lib.adapter_describe(handle).contents.fingerprint != self.fingerprint or _conflict(self.identity, identity):
+            raise wrong_weights(
+                f"the daemon now has other weights for the adapter {self.name}; to use those, open the adapter again",
+                Reason.STALE_ADAPTER,
+            )
+        self.identity = self.identity or identity
+        connection.handles[self] = handle
+        return handle
+
+    def _replace_handle(self, connection: Connection) -> _lib.Handle:
+        """Is called when the daemon says that the handle is stale."""
+        try:
+            return self._open_again(connection)
+        except NotFoundError as failure:
+            raise wrong_weights(f"the adapter {self.name} was unloaded: {failure}", Reason.STALE_ADAPTER) from None

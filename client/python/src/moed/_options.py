@@ -40,25 +40,31 @@ def with_options(plain: _lib.Call, options: Mapping[str, Any], model: Model, con
         call.load_balance_alpha = alpha
 
     adapter = options.get("adapter")
+    call.handles = []  # keeps them alive, since another thread may replace the connection's
     if isinstance(adapter, Mapping):
-        ranges = [_adapter_range(rows, adapter[rows], call.rows, model, connection) for rows in adapter]
+        ranges = [_adapter_range(call, rows, adapter[rows], model, connection) for rows in adapter]
         ranges = sorted((r for r in ranges if r.rows), key=lambda r: r.first_row)
         call.adapter_ranges = (_lib.AdapterRange * len(ranges))(*ranges)
         call.n_adapter_ranges = len(ranges)
     else:
-        call.adapter = _pointer(adapter, model, connection)
+        call.adapter = _pointer(call, adapter, model, connection)
     return call
 
 
+def adapters_in(options: Mapping[str, Any]) -> set[Adapter]:
+    given = options.get("adapter")
+    return {adapter for adapter in (given.values() if isinstance(given, Mapping) else [given]) if adapter}
+
+
 def _adapter_range(
-    rows: range, adapter: Adapter | None, n_rows: int, model: Model, connection: Connection
+    call: _lib.Call, rows: range, adapter: Adapter | None, model: Model, connection: Connection
 ) -> _lib.AdapterRange:
-    if not (isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= n_rows):
-        raise invalid(f"{rows!r} is not a range of consecutive rows within the {n_rows} of x")
-    return _lib.AdapterRange(_pointer(adapter, model, connection), rows.start, len(rows))
+    if not (isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= call.rows):
+        raise invalid(f"{rows!r} is not a range of consecutive rows within the {call.rows} of x")
+    return _lib.AdapterRange(_pointer(call, adapter, model, connection), rows.start, len(rows))
 
 
-def _pointer(adapter: Adapter | None, model: Model, connection: Connection) -> int | None:
+def _pointer(call: _lib.Call, adapter: Adapter | None, model: Model, connection: Connection) -> int | None:
     if adapter is None:
         return None
     owner = getattr(adapter, "model", None)
@@ -66,4 +72,6 @@ def _pointer(adapter: Adapter | None, model: Model, connection: Connection) -> i
         raise TypeError(f"an adapter comes from Model.adapter(), and {adapter!r} does not")
     if owner.client is not model.client or owner.name != model.name:
         raise invalid(f"the adapter {adapter.name} was opened for another model, or by another client")
-    return adapter._handle(connection).pointer
+    handle = adapter._handle(connection)
+    call.handles.append(handle)
+    return handle.pointer

@@ -92,5 +92,10 @@ class Place(abc.ABC):
     @abc.abstractmethod
     def new_slot(self, client: _lib.Handle, size: int) -> Slot: ...
 
+    def check_derivatives(self, inputs: Sequence[Any]) -> bool:
+        """Raises if a derivative is being carried forward. Returns whether a backward pass may ask for one later."""
+        return False
+
     def track_gradients(self, output: Any, inputs: Sequence[Any]) -> Any:
+        """Ties an output to its inputs, so that a backward pass through it fails."""
         return output

@@ -4,33 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from . import _cuda, _lib
+from . import _cuda, _derivatives, _lib
 from ._errors import unsupported
 from ._layout import Region
 from ._slot import Place, Slot
-
-
-def refuse_backward(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "moed serves inference only, so there is no backward pass through its experts. Train with plain transformers, "
-        "or detach their output"
-    )
-
-
-class _NoBackward(torch.autograd.Function):
-    """Without this, gradients would silently leave out the path through the experts."""
-
-    @staticmethod
-    def forward(_context: Any, output: torch.Tensor, *_inputs: torch.Tensor) -> torch.Tensor:
-        return output.detach()
-
-    @staticmethod
-    def backward(_context: Any, *_gradients: Any) -> NoReturn:
-        refuse_backward()
 
 
 def _typed_view(memory: torch.Tensor, region: Region) -> torch.Tensor:
@@ -121,12 +102,12 @@ class _CpuPlace(Place):
     def new_slot(self, client: _lib.Handle, size: int) -> Slot:
         return _CpuSlot(client, _lib.BUFFER_HOST, size)
 
+    def check_derivatives(self, inputs: Sequence[Any]) -> bool:
+        _derivatives.refuse_tangents(inputs)
+        return torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in inputs)
+
     def track_gradients(self, output: Any, inputs: Sequence[Any]) -> Any:
-        if torch.is_grad_enabled():
-            for array in inputs:
-                if array.requires_grad and output.is_floating_point():
-                    return _NoBackward.apply(output, *inputs)
-        return output
+        return _derivatives.without_backward(output, inputs) if output.is_floating_point() else output
 
 
 class _CudaPlace(_CpuPlace):

@@ -22,6 +22,23 @@ class Priority(enum.IntEnum):
     HIGH = 1
 
 
+class Feature(enum.IntFlag):
+    """What a daemon may support, as `enum moe_feature`."""
+
+    CUDA_IPC = 1
+    CUDA_VMM = 2
+    REASONS = 4
+    IDENTITY = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class DaemonInfo:
+    """What `moe_daemon_version()` and `moe_daemon_features()` give."""
+
+    version: str
+    features: Feature
+
+
 class Options(TypedDict, total=False):
     """The keywords of every operation."""
 
@@ -60,6 +77,7 @@ class LayerInfo:
     format: str
     device: str
     gpu_uuid: str | None
+    identity: int | None = None  # None if the daemon lacks Feature.IDENTITY
 
 
 @dataclasses.dataclass(frozen=True)

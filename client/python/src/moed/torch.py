@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from ._derivatives import refuse_backward, refuse_forward_mode, refuse_tangents
 from ._model import Adapter, Model
-from ._tensors import refuse_backward
 from ._values import Options, Priority
 
 __all__ = ["Experts"]
@@ -20,7 +20,7 @@ _keys = itertools.count()
 
 
 class Experts(torch.nn.Module):
-    """The routed experts of one layer. It has no parameters, and a backward pass through it fails.
+    """The routed experts of one layer. It has no parameters, and taking a derivative through it fails.
 
     `adapter` and `priority` may be changed between calls, which does not recompile a graph.
     """
@@ -49,6 +49,7 @@ class Experts(torch.nn.Module):
         traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         if not traced and type(x) is torch.Tensor:
             return self._call(x, ids, weights)  # the operator's dispatch would cost as much again
+        refuse_tangents((x, weights))  # the operator would drop them
         y: torch.Tensor = _experts(x, ids, weights, self._key)
         return y
 
@@ -65,6 +66,7 @@ class Experts(torch.nn.Module):
 # A graph's replay would skip the call, and transformers turns graphs on by itself for a static cache.
 @torch.library.custom_op("moed::experts", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _experts(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, key: int) -> torch.Tensor:
+    refuse_forward_mode()
     return _modules[key]._call(x, ids, weights)
 
 

@@ -6,6 +6,7 @@ import errno
 import json
 import os
 import subprocess
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from .. import _native
 from .._client import Client
 from .._errors import WrongWeightsError, error, unsupported, wrong_weights
 from .._model import Model
+from .._values import LayerInfo
 
 Json = dict[str, Any]
 
@@ -41,7 +43,7 @@ def locate(
 
 
 def inspect(folder: Path, *flags: str | Path) -> Json:
-    """The daemon's own loader reads the headers, and a few KiB for each fingerprint."""
+    """The daemon's own loader reads the headers, and the samples for fingerprints and identities."""
     command = [_native.path_of("moectl"), "inspect", "--json", *flags, folder]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     if done.returncode != 0:
@@ -76,11 +78,27 @@ def _check(model: Model, description: Json) -> Model:
     if model.family != description["family"]:
         raise wrong_weights(f"its model {model.name} is a {model.family}, not a {description['family']}")
     for ours in description["layers"]:
-        number, fingerprint = ours["layer"], ours["fingerprint"]
+        number = ours["layer"]
         if number not in model.layers:
             raise wrong_weights(f"its model {model.name} lacks layer {number}")
-        if (theirs := f"{model.layers[number].fingerprint:016x}") != fingerprint:
-            raise wrong_weights(
-                f"layer {number} of its model {model.name} has the fingerprint {theirs}, not {fingerprint}"
-            )
+        if difference := _difference(model.layers[number], ours):
+            raise wrong_weights(f"layer {number} of its model {model.name} has {difference}")
+        model._identities[number] = int(ours["identity"], 16)  # for a later daemon, if this one gives none
+    if any(layer.identity is None for layer in model.layers.values()):
+        warnings.warn(
+            "the daemon is too old to give identities, so only fingerprints were compared. They can miss a change to "
+            "a few experts, or to config.json; upgrade moed",
+            stacklevel=4,
+        )
     return model
+
+
+def _difference(theirs: LayerInfo, ours: Json) -> str | None:
+    if theirs.fingerprint != int(ours["fingerprint"], 16):
+        return f"the fingerprint {theirs.fingerprint:016x}, not {ours['fingerprint']}"
+    if theirs.identity not in (None, int(ours["identity"], 16)):
+        return (
+            f"the identity {theirs.identity:016x}, not {ours['identity']}, so some of its tensors differ, or what "
+            "config.json says of its arithmetic"
+        )
+    return None

@@ -134,12 +134,18 @@ def _refuse_expert_tensors(_model: nn.Module, tensors: dict[str, Any], prefix: s
 
 
 def _open_same_adapter(model: Model, name: str | None, folder: Path, description: _checkpoint.Json) -> Adapter:
-    fingerprint = description["adapter"]["fingerprint"]
+    ours = description["adapter"]
+    fingerprint, identity = ours["fingerprint"], ours["identity"]
     held = next(entry for entry in model.client.models()["models"] if entry["name"] == model.name)["adapters"]
-    matches = [entry["name"] for entry in held if entry["fingerprint"] == fingerprint]
+    matches = [
+        entry["name"]
+        for entry in held
+        if (entry["fingerprint"], entry.get("identity", identity)) == (fingerprint, identity)
+    ]
     if matches:
         adapter = model.adapter(name if name and name in matches else matches[0])
-        if f"{adapter.fingerprint:016x}" == fingerprint:
+        if adapter.fingerprint == int(fingerprint, 16) and adapter.identity in (None, int(identity, 16)):
+            adapter.identity = int(identity, 16)  # for a later daemon, if this one gives none
             return adapter
     others = ", ".join(entry["name"] for entry in held) or "none"
     raise wrong_weights(
