@@ -11,6 +11,7 @@ subdir('checkpoint')
 subdir('unit')
 subdir('sim')
 subdir('e2e')
+subdir('compat')
 if get_option('b_sanitize') != 'thread'
   subdir('faults')
 endif
