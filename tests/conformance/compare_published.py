@@ -2,7 +2,7 @@
 # mypy: disable-error-code="import-not-found"
 """Compare moed with transformers on a published checkpoint. Needs torch and transformers; not run by CI.
 
-    compare_published.py [--bin PREFIX/bin] [--layers 0,11,23] [--device cuda] MODEL_DIR
+    compare_published.py [--bin PREFIX/bin] [--layers 0,11,23] [--device cuda --buffers cuda-ipc] MODEL_DIR
 
 Runs text through the whole model in F32, keeps what goes into and comes out of some MoE blocks, and gives the same
 inputs to `moectl run`. The model must fit in memory in F32.
@@ -90,6 +90,7 @@ def main() -> int:
     parser.add_argument("--bin", type=Path, help="the folder that holds moed and moectl; or set $MOED and $MOECTL")
     parser.add_argument("--layers", type=lambda text: [int(n) for n in text.split(",")], default=[])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--buffers", default="host")
     parser.add_argument("--text", default=TEXT)
     args = parser.parse_args()
 
@@ -98,7 +99,10 @@ def main() -> int:
     limit = 1e-4 if args.device == "cpu" else 1.5e-2
     print("layer same experts     error worst token")
     with serve(args.bin, args.model, "--device", args.device, "--layers", ",".join(map(str, seen))) as daemon:
-        passed = [report(n, daemon.run(n, {"input": want["input"]}), want, limit) for n, want in seen.items()]
+        passed = [
+            report(n, daemon.run(n, {"input": want["input"]}, "--buffers", args.buffers), want, limit)
+            for n, want in seen.items()
+        ]
     return 0 if all(passed) else 1
 
 
