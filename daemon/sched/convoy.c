@@ -84,8 +84,10 @@ void convoy_place(struct sched_client *client, uint64_t now)
 		client->model = job->queue->model;
 		TAILQ_INSERT_TAIL(&client->model->lane.clients, client, link);
 	}
-	if (!client->waiting_ns)
+	if (!client->waiting_ns) {
 		client->model->fruitless_steps = 0;
+		client->turn_ns = (double)now; /* a new client has saved no turns, or reconnecting would pay */
+	}
 	if (client->answered_ns)
 		note_pause(client, now - client->answered_ns);
 	client->answered_ns = 0;

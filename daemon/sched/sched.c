@@ -90,8 +90,11 @@ void sched_add(struct sched *sched, struct sched_job *job, uint64_t now)
 	/* Many small jobs at once are as much in the way as a large one. */
 	job->bulk = job->rows > sched->max_rows || quick_slots > queue->quick_slots;
 	job->rows_issued = 0;
-	if (job->bulk && TAILQ_EMPTY(&client->bulk))
+	if (job->bulk && TAILQ_EMPTY(&client->bulk)) {
+		client->bulk_pass =
+			client->bulk_pass > 0 ? MAX(client->bulk_pass, sched->bulk_pass) : sched->bulk_clock;
 		TAILQ_INSERT_TAIL(&sched->bulk.clients, client, bulk_link);
+	}
 	line_up(job);
 	TAILQ_INSERT_TAIL(job->bulk ? &queue->bulk : &queue->quick, job, queue_link);
 	if (job->bulk) {
@@ -168,15 +171,10 @@ static void add_others(struct sched *sched, struct sched_batch *batch, struct sc
 			break;
 }
 
-/* Also lets the client's other jobs have a turn. */
-static void charge_bulk(const struct sched *sched, const struct sched_part *part)
+/* Lets the client's other bulk jobs have a turn. */
+static void rotate(struct sched_job *job)
 {
-	struct sched_job *job = part->job;
-	struct sched_client *client = job->client;
-	double flop = (double)slots_of(job, part->rows) * job->queue->shape.slot_flop;
-
-	client->bulk_pass = MAX(client->bulk_pass, sched->bulk_pass) + flop / priority_weight(job->priority);
-	TAILQ_REMOVE(&client->bulk, job, client_link);
+	TAILQ_REMOVE(&job->client->bulk, job, client_link);
 	line_up(job);
 }
 
@@ -196,12 +194,13 @@ static void issue(struct sched *sched, const struct bid *bid, struct sched_batch
 	if (bid->job->bulk) {
 		add_others(sched, batch, &queue->bulk);
 		sched->bulk_pass = MAX(sched->bulk_pass, bid->job->client->bulk_pass);
+		sched->bulk_clock = MAX(sched->bulk_clock, sched->bulk_pass);
 	}
 
 	convoy_board(bid, batch, now);
 	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++) {
 		if (part->job->bulk)
-			charge_bulk(sched, part);
+			rotate(part->job);
 		part->job->rows_issued += part->rows;
 		if (part->job->rows_issued == part->job->rows)
 			dequeue(sched, part->job, now);
@@ -216,9 +215,11 @@ static struct bid bulk_bid(struct sched *sched)
 	struct bid bid = { .lane = &sched->bulk };
 	const struct sched_client *client;
 
+	sched->bulk_weight = 0;
 	TAILQ_FOREACH (client, &sched->bulk.clients, bulk_link) {
 		struct sched_job *job = TAILQ_FIRST(&client->bulk);
 
+		sched->bulk_weight += priority_weight(job->priority);
 		bid.weight = MAX(bid.weight, priority_weight(job->priority));
 		if (!bid.job || client->bulk_pass < bid.job->client->bulk_pass)
 			bid.job = job;
@@ -296,10 +297,26 @@ bool sched_next(struct sched *sched, uint64_t now, struct sched_batch *ret, uint
 	return true;
 }
 
+/* Divides a batch's time among its bulk jobs by their slots. */
+static void charge_bulk(struct sched *sched, const struct sched_batch *batch, double batch_ns)
+{
+	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++) {
+		const struct sched_job *job = part->job;
+		double part_ns = batch_ns * (double)slots_of(job, part->rows) / batch->slots;
+
+		if (!job->bulk)
+			continue;
+		job->client->bulk_pass += part_ns / priority_weight(job->priority);
+		sched->bulk_clock += part_ns / sched->bulk_weight;
+	}
+}
+
 void sched_finish(struct sched *sched, const struct sched_batch *batch, uint64_t now)
 {
 	struct sched_queue *queue = batch->queue;
+	double batch_ns = (double)(now - sched->owned_ns);
 
-	cost_learn(&queue->model->cost, cost_work(&queue->shape, batch->loads), (double)(now - sched->owned_ns));
+	cost_learn(&queue->model->cost, cost_work(&queue->shape, batch->loads), batch_ns);
+	charge_bulk(sched, batch, batch_ns);
 	convoy_finish(batch, now);
 }

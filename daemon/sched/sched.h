@@ -80,7 +80,7 @@ struct sched_client {
 
 	/* In the bulk lane. */
 	TAILQ_ENTRY(sched_client) bulk_link;
-	double bulk_pass; /* the FLOP that it has had, over its weight */
+	double bulk_pass; /* the device's time that it has had, over its weight */
 };
 
 struct sched_job {
@@ -122,6 +122,11 @@ struct sched {
 	uint64_t owned_ns;
 
 	double pass, bulk_pass; /* of the lane and of the bulk client chosen last. Nobody saves up from before these */
+
+	/* The pass that each bulk client would have now if the device could serve them all at once. A new client starts
+	 * here. bulk_pass would not do, since it stands still while only new clients are chosen. */
+	double bulk_clock;
+	double bulk_weight; /* the sum over the bulk clients that were waiting when the running batch was chosen */
 };
 
 /* Without `merge`, a batch holds rows of one job. */

@@ -168,6 +168,24 @@ START_TEST(prefills_share_by_priority)
 }
 END_TEST
 
+/* Bulk and quick requests, at each priority. The groups keep to different layers, so they never share a batch. */
+START_TEST(reconnecting_for_each_request_gains_nothing)
+{
+	static const uint32_t rows[] = { 384, 2 };
+
+	for (size_t i = 0; i < 6; i++) {
+		struct sim_setup setup = { .seed = _i, .seconds = i % 2 ? 5 : 40 };
+
+		setup.groups[0] = (struct sim_group){ 1, rows[i % 2], .priority = (int)i / 2 - 1, .n_layers = 6 };
+		setup.groups[1] = (struct sim_group){ 4, rows[i % 2], .first_layer = 6, .n_layers = 6 };
+		double beside_steady = simulate(setup).groups[0].rate;
+
+		setup.groups[1].reconnects = true;
+		ck_assert_double_gt(simulate(setup).groups[0].rate / beside_steady, 0.85);
+	}
+}
+END_TEST
+
 START_TEST(priority_gives_a_straggler_more_turns)
 {
 	double rates[3];
@@ -222,6 +240,7 @@ int main(void)
 		prefill_and_decode_share_the_time_by_priority,
 		prefill_does_not_wait_for_a_client_that_rarely_comes,
 		prefills_share_by_priority,
+		reconnecting_for_each_request_gains_nothing,
 		priority_gives_a_straggler_more_turns,
 		a_deadline_that_would_hold_without_batching_holds,
 		deadlines_buy_no_more_than_a_fair_share,

@@ -86,6 +86,10 @@ static void answer(struct sim *sim, struct walk *walk)
 	bool stops = group->stop_us && sim->now >= START_NS + ns(group->stop_us);
 
 	sched_remove(&sim->sched, &walk->job, sim->now);
+	if (group->reconnects) {
+		sched_client_leave(&walk->client->sched);
+		sched_client_init(&walk->client->sched);
+	}
 	walk->state = WALK_ANSWERED;
 	walk->next_ns = stops ? NEVER : sim->now + roughly(sim, sim->setup->machine.socket_us);
 	walk->position = (walk->position + 1) % route_length(sim, group);

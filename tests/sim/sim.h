@@ -36,6 +36,7 @@ struct sim_group {
 	uint32_t depth;	    /* walks in flight for each client; 0 means 1 */
 	uint32_t model;
 	uint32_t first_layer, n_layers; /* that it keeps to; 0 means all */
+	bool reconnects;		/* each request comes from a new client */
 };
 
 struct sim_setup {
