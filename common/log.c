@@ -1,6 +1,8 @@
 #include "common/log.h"
 
-#include <errno.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -13,6 +15,16 @@
 #include <unistd.h>
 
 #include "common/text.h"
+
+#define TEXT_SIZE 1024
+#define LINE_SIZE (TEXT_SIZE + 96)
+#define QUEUE_SIZE 65536
+#define LINE_PATIENCE_NS (100 * NS_PER_MS)
+#define FLUSH_PATIENCE_NS (500 * NS_PER_MS)
+
+/* A limited warning may come so many times at once, and then once in each interval. */
+#define LIMITED_BURST 20
+#define LIMITED_INTERVAL_NS (5 * NS_PER_S)
 
 static const struct {
 	const char *label;
@@ -44,21 +56,156 @@ static bool goes_to_journal(void)
 	return strcmp(stream, journal) == 0;
 }
 
-void log_line(enum log_level level, const char *format, ...)
+/* ---- The writer's thread ---- */
+
+static struct {
+	pthread_mutex_t lock;
+	pthread_cond_t changed;
+	bool started;
+	bool behind; /* a line was not written in time, and the queue has not been empty since */
+	uint64_t dropped;
+	size_t used;
+	char queue[QUEUE_SIZE];
+} writer = { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER };
+
+/* Returns the length of the line. */
+static size_t format_line(char line[LINE_SIZE], enum log_level level, const char *text)
 {
-	char text[1024];
-	va_list args;
+	int n = goes_to_journal() ? snprintf(line, LINE_SIZE, "<%d>%s\n", levels[level].priority, text)
+				  : snprintf(line, LINE_SIZE, "%.64s: %s%s\n", program_invocation_short_name,
+					     levels[level].label, text);
+
+	return MIN((size_t)n, LINE_SIZE - 1);
+}
+
+static void report_dropped(void)
+{
+	char text[TEXT_SIZE];
+
+	snprintf(text, sizeof text, "%" PRIu64 " lines were dropped while the log was blocked", writer.dropped);
+	writer.used = format_line(writer.queue, LOG_LEVEL_WARNING, text);
+	writer.dropped = 0;
+}
+
+/* Others only append to the queue, so the lines at its start can be written without the lock. */
+static void *write_queue(void *unused)
+{
+	pthread_mutex_lock(&writer.lock);
+	for (;;) {
+		while (writer.used == 0)
+			pthread_cond_wait(&writer.changed, &writer.lock);
+
+		size_t size = writer.used;
+		pthread_mutex_unlock(&writer.lock);
+		ssize_t n = TEMP_FAILURE_RETRY(write(STDERR_FILENO, writer.queue, size));
+		size_t done = n < 0 ? size : (size_t)n;
+		pthread_mutex_lock(&writer.lock);
+
+		memmove(writer.queue, writer.queue + done, writer.used -= done);
+		if (writer.used == 0 && writer.dropped)
+			report_dropped();
+		writer.behind &= writer.used > 0;
+		pthread_cond_broadcast(&writer.changed);
+	}
+	return NULL;
+}
+
+/* The caller holds the lock. Returns whether the queue has become empty. */
+static bool await_writer(uint64_t patience_ns)
+{
+	const uint64_t end = now_ns() + patience_ns;
+	const struct timespec until = { (time_t)(end / NS_PER_S), (long)(end % NS_PER_S) };
+
+	while (writer.used && pthread_cond_clockwait(&writer.changed, &writer.lock, CLOCK_MONOTONIC, &until) == 0)
+		continue;
+	return writer.used == 0;
+}
+
+int log_start_writer(struct error *err)
+{
+	pthread_t thread;
+	sigset_t all, before;
+
+	/* Signals are for the program's own threads, which may be holding them back. */
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
+	errno = pthread_create(&thread, NULL, write_queue, NULL);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	if (errno)
+		return error_errno(err, "cannot start the log's thread");
+	pthread_setname_np(thread, "moed-log");
+	pthread_detach(thread);
+	writer.started = true;
+	return 0;
+}
+
+void log_flush(void)
+{
+	pthread_mutex_lock(&writer.lock);
+	await_writer(FLUSH_PATIENCE_NS);
+	pthread_mutex_unlock(&writer.lock);
+}
+
+/* While the log keeps up, this returns with the line written, so that a crash loses none. */
+static void queue_line(const char *line, size_t size)
+{
+	pthread_mutex_lock(&writer.lock);
+	if (writer.dropped || size > QUEUE_SIZE - writer.used) {
+		writer.dropped++;
+	} else {
+		memcpy(writer.queue + writer.used, line, size);
+		writer.used += size;
+		pthread_cond_broadcast(&writer.changed);
+		if (!writer.behind && !await_writer(LINE_PATIENCE_NS))
+			writer.behind = true;
+	}
+	pthread_mutex_unlock(&writer.lock);
+}
+
+/* ---- Lines ---- */
+
+__attribute__((format(printf, 2, 0))) static void log_arguments(enum log_level level, const char *format, va_list args)
+{
+	char text[TEXT_SIZE], line[LINE_SIZE];
 
 	if (level > last_shown)
 		return;
-	va_start(args, format);
 	vsnprintf(text, sizeof text, format, args);
-	va_end(args);
 
 	/* Lines quote names from clients and files, which must not forge a line or drive the terminal. */
 	text_make_printable(text);
-	if (goes_to_journal())
-		fprintf(stderr, "<%d>%s\n", levels[level].priority, text);
+
+	size_t size = format_line(line, level, text);
+	if (writer.started)
+		queue_line(line, size);
 	else
-		fprintf(stderr, "%s: %s%s\n", program_invocation_short_name, levels[level].label, text);
+		fputs(line, stderr);
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+	va_list args;
+
+	va_start(args, format);
+	log_arguments(level, format, args);
+	va_end(args);
+}
+
+void log_limited(struct log_limit *limit, const char *format, ...)
+{
+	const uint64_t now = now_ns();
+	va_list args;
+
+	limit->budget = (struct budget){ 1, LIMITED_BURST * LIMITED_INTERVAL_NS, limit->budget.paid_ns };
+	if (budget_ready_ns(&limit->budget) > now) {
+		limit->left_out++;
+		return;
+	}
+	budget_spend(&limit->budget, LIMITED_INTERVAL_NS, now);
+	if (limit->left_out)
+		log_warning("%" PRIu64 " warnings like the next came too quickly to list", limit->left_out);
+	limit->left_out = 0;
+	va_start(args, format);
+	log_arguments(LOG_LEVEL_WARNING, format, args);
+	va_end(args);
 }

@@ -2,6 +2,9 @@
  * thread. Not for libmoe, which never prints. */
 #pragma once
 
+#include "common/budget.h"
+#include "common/error.h"
+
 enum log_level {
 	LOG_LEVEL_ERROR,
 	LOG_LEVEL_WARNING,
@@ -13,6 +16,22 @@ enum log_level {
 void log_set_level(enum log_level level);
 
 void log_line(enum log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Limits a kind of warning that clients can cause, since the journal has one budget for the whole service. It starts
+ * zeroed, and belongs to one thread. */
+struct log_limit {
+	struct budget budget;
+	uint64_t left_out;
+};
+
+void log_limited(struct log_limit *limit, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* From now on a thread writes the lines, so that a log which nobody reads cannot block the program. Lines that do not
+ * fit in its queue are dropped and counted. */
+int log_start_writer(struct error *err);
+
+/* Gives that thread a moment to write what is queued, before the program exits. */
+void log_flush(void);
 
 #define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)
 #define log_warning(...) log_line(LOG_LEVEL_WARNING, __VA_ARGS__)

@@ -69,9 +69,14 @@ static void find_group(const char *root, const char *controller, char path[PATH_
 	fclose(file);
 }
 
+static uint64_t limit_of_group(const struct hierarchy *hierarchy, const char *group)
+{
+	return read_number(group, hierarchy->limit, "", UNLIMITED);
+}
+
 static uint64_t free_in_group(const struct hierarchy *hierarchy, const char *group)
 {
-	uint64_t limit = read_number(group, hierarchy->limit, "", UNLIMITED);
+	uint64_t limit = limit_of_group(hierarchy, group);
 	uint64_t usage = read_number(group, hierarchy->usage, "", 0);
 
 	for (size_t i = 0; i < ARRAY_SIZE(hierarchy->cache); i++) {
@@ -110,6 +115,14 @@ uint64_t machine_free_memory(const char *root)
 	const uint64_t allowed = least_of_groups(root, "memory", free_in_group);
 
 	return MIN(available, allowed);
+}
+
+uint64_t machine_memory_limit(const char *root)
+{
+	const uint64_t total = read_number(root, "proc/meminfo", "MemTotal:", UNLIMITED >> 10) << 10;
+	const uint64_t allowed = least_of_groups(root, "memory", limit_of_group);
+
+	return MIN(total, allowed);
 }
 
 /* Version 2 has "QUOTA PERIOD" in one file. Without a quota it says "max", and version 1 says -1. */

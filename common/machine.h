@@ -10,6 +10,9 @@
  * process. Cached files count as free. */
 uint64_t machine_free_memory(const char *root);
 
+/* The most memory that this process could ever have: the machine's, or less by a control group's limit. */
+uint64_t machine_memory_limit(const char *root);
+
 /* How many of the allowed cores the control groups' quotas pay for, rounded up. */
 uint32_t machine_usable_cores(const char *root, const cpu_set_t *allowed);
 

@@ -1,10 +1,9 @@
-#include <signal.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
 #include "common/log.h"
 #include "daemon/catalog/change.h"
 #include "daemon/catalog/fit.h"
+#include "daemon/process.h"
 #include "daemon/profiler/profiler.h"
 #include "daemon/ranks/ranks.h"
 #include "daemon/server/server.h"
@@ -25,6 +24,7 @@ static int serve_on(struct config *config, const struct rank_setup *ranks, const
 		r = server_run(&server, err);
 		server_close(&server);
 	}
+	process_exit_on_signal(r < 0 ? EXIT_FAILURE : EXIT_SUCCESS);
 	devices_close(&devices);
 	return r;
 }
@@ -32,12 +32,12 @@ static int serve_on(struct config *config, const struct rank_setup *ranks, const
 /* Listening comes first, so that a socket in use is found before minutes of loading. Early clients wait. */
 static int serve(struct config *config, const struct rank_setup *ranks, struct error *err)
 {
-	struct listeners listeners;
+	const struct listeners *listeners;
 
-	int r = listeners_open(&listeners, config, err);
+	int r = process_listen(config, &listeners, err);
 	if (r == 0) {
-		r = serve_on(config, ranks, &listeners, err);
-		listeners_close(&listeners);
+		r = serve_on(config, ranks, listeners, err);
+		process_stop_listening();
 	}
 	if (r < 0)
 		service_failed(err);
@@ -88,17 +88,6 @@ static int check(const struct config *config, struct error *err)
 	return 0;
 }
 
-/* Each client costs a descriptor, and the usual soft limit of 1024 exists only for select(). */
-static void raise_file_limit(void)
-{
-	struct rlimit limit;
-
-	if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-		limit.rlim_cur = limit.rlim_max;
-		setrlimit(RLIMIT_NOFILE, &limit);
-	}
-}
-
 static int run(struct config *config, struct error *err)
 {
 	if (config->help) {
@@ -110,11 +99,14 @@ static int run(struct config *config, struct error *err)
 		return 0;
 	}
 	log_set_level(config->log_level);
-	raise_file_limit();
+	process_raise_file_limit();
 	if (config->check)
 		return check(config, err);
-	signal(SIGPIPE, SIG_IGN);
-	signal(SIGHUP, SIG_IGN); /* until the loop takes it */
+	process_exit_on_signal(EXIT_SUCCESS);
+
+	int r = log_start_writer(err);
+	if (r < 0)
+		return r;
 	return config->parallel ? serve_as_rank(config, err) : serve(config, NULL, err);
 }
 
@@ -124,6 +116,7 @@ int main(int argc, char **argv)
 	struct error err;
 	int status = EXIT_SUCCESS;
 
+	process_fill_standard_streams();
 	if (argc == 2 && strcmp(argv[1], PROFILER_CHILD_FLAG) == 0)
 		return profiler_child();
 	if (config_read(&config, argc, argv, &err) < 0)
@@ -133,5 +126,6 @@ int main(int argc, char **argv)
 	if (status != EXIT_SUCCESS)
 		log_error("%s", err.message);
 	config_free(&config);
+	log_flush();
 	return status;
 }

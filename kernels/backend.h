@@ -185,6 +185,10 @@ struct backend {
 	uint64_t driver;  /* where there is one, a hash that tells drivers apart */
 	uint64_t scratch_bytes; /* reserved on the device. It grows in load(), so do not read it meanwhile */
 
+	/* Unless this is 0, give share_host() a large buffer in pieces of this size, so that no call takes long. Pieces
+	 * that are adjacent get adjacent addresses, and each is released by itself. */
+	uint64_t host_piece_bytes;
+
 	/* Of a sharded one. */
 	const struct rank_stats *ranks;
 	uint32_t n_ranks, n_groups;

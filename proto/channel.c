@@ -2,6 +2,8 @@
 
 #include <endian.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -52,26 +54,39 @@ static void close_now(int fd)
 
 void channel_init(struct channel *channel, int socket, uint32_t max_frame)
 {
-	*channel = (struct channel){ .socket = socket, .max_frame = max_frame, .discard = close_now };
+	*channel =
+		(struct channel){ .socket = socket, .max_frame = max_frame, .fd_limit = INT_MAX, .discard = close_now };
 	STAILQ_INIT(&channel->output);
 }
 
-static void drop_fd(struct channel *channel, struct unsent_frame *frame)
+static void drop_fd(struct unsent_frame *frame)
 {
-	if (frame->fd < 0)
-		return;
-	close(frame->fd);
+	if (frame->fd >= 0)
+		close(frame->fd);
 	frame->fd = -1;
-	channel->unsent_fds--;
+}
+
+/* The shortest replies take several times their length. The allocator keeps a word before each block. */
+static size_t frame_memory(struct unsent_frame *frame)
+{
+	return malloc_usable_size(frame) + sizeof(size_t);
+}
+
+static void drop_first_frame(struct channel *channel)
+{
+	struct unsent_frame *frame = STAILQ_FIRST(&channel->output);
+
+	STAILQ_REMOVE_HEAD(&channel->output, link);
+	channel->unsent -= frame->size - frame->sent;
+	channel->unsent_memory -= frame_memory(frame);
+	drop_fd(frame);
+	free(frame);
 }
 
 void channel_close(struct channel *channel)
 {
-	for (struct unsent_frame *frame = STAILQ_FIRST(&channel->output), *next; frame; frame = next) {
-		next = STAILQ_NEXT(frame, link);
-		drop_fd(channel, frame);
-		free(frame);
-	}
+	while (!STAILQ_EMPTY(&channel->output))
+		drop_first_frame(channel);
 	for (size_t i = 0; i < channel->n_fds; i++)
 		if (channel->fds[i] >= 0)
 			channel->discard(channel->fds[i]);
@@ -130,12 +145,14 @@ static int keep_fds(struct channel *channel, struct msghdr *message, struct erro
 			int fd;
 
 			memcpy(&fd, CMSG_DATA(c) + at, sizeof fd);
-			if (channel->n_fds < CHANNEL_MAX_FDS) {
-				channel->fds[channel->n_fds++] = fd;
-			} else {
+			if (channel->n_fds == CHANNEL_MAX_FDS || fd >= channel->fd_limit) {
 				channel->discard(fd);
-				lost = true;
+				fd = -1;
 			}
+			if (channel->n_fds < CHANNEL_MAX_FDS)
+				channel->fds[channel->n_fds++] = fd;
+			else
+				lost = true;
 		}
 	}
 	if (lost)
@@ -222,15 +239,19 @@ int channel_flush(struct channel *channel, struct error *err)
 
 	while ((frame = STAILQ_FIRST(&channel->output))) {
 		ssize_t n = send_frame(channel->socket, frame);
+		if (n < 0 && errno == ETOOMANYREFS) {
+			drop_first_frame(channel);
+			return error_set(err, -ETOOMANYREFS,
+					 "cannot pass a descriptor: more that this user has sent are unread than its "
+					 "limit on open files allows");
+		}
 		if (n < 0)
 			return errno == EAGAIN ? 0 : socket_failed(err);
-		drop_fd(channel, frame); /* it went with the first byte */
+		drop_fd(frame); /* it went with the first byte */
 		channel->unsent -= (size_t)n;
 		frame->sent += (size_t)n;
-		if (frame->sent == frame->size) {
-			STAILQ_REMOVE_HEAD(&channel->output, link);
-			free(frame);
-		}
+		if (frame->sent == frame->size)
+			drop_first_frame(channel);
 	}
 	return 0;
 }
@@ -251,13 +272,13 @@ int channel_queue(struct channel *channel, const ProtobufCMessage *message, int 
 			free(frame);
 			return r;
 		}
-		channel->unsent_fds++;
 	}
 	memcpy(frame->bytes, &header, sizeof header);
 	protobuf_c_message_pack(message, frame->bytes + sizeof header);
 
 	STAILQ_INSERT_TAIL(&channel->output, frame, link);
 	channel->unsent += frame->size;
+	channel->unsent_memory += frame_memory(frame);
 	return 0;
 }
 

@@ -29,6 +29,7 @@ struct frame {
 struct channel {
 	int socket;
 	uint32_t max_frame;	 /* that the peer may send */
+	int fd_limit;		 /* a descriptor of the peer's that gets this number or a higher one is not taken */
 	void (*discard)(int fd); /* closes a descriptor of the peer's, or a socket that may hold some */
 
 	uint8_t *input; /* bytes [consumed, filled) are unparsed */
@@ -37,8 +38,8 @@ struct channel {
 	size_t n_fds;
 
 	STAILQ_HEAD(, unsent_frame) output;
-	size_t unsent; /* bytes */
-	size_t unsent_fds;
+	size_t unsent;	      /* bytes */
+	size_t unsent_memory; /* that those frames take on the heap */
 };
 
 /* Refuses a path that does not fit, which the kernel would shorten silently. */
@@ -58,7 +59,8 @@ int channel_next(struct channel *channel, struct frame *ret, struct error *err);
 /* Queues a message, with a copy of `fd` unless that is -1. A failure leaves the stream as it was. */
 int channel_queue(struct channel *channel, const ProtobufCMessage *message, int fd, struct error *err);
 
-/* Sends as much as the socket will take. */
+/* Sends as much as the socket will take. Only -ETOOMANYREFS leaves the stream usable: the kernel has refused the
+ * descriptor of the first frame that was left, and that whole frame is dropped. */
 int channel_flush(struct channel *channel, struct error *err);
 
 /* Does both. */

@@ -137,6 +137,8 @@ void catalog_add_adapter(struct catalog *catalog, struct adapter *adapter)
 	enlist(catalog, &adapter->held);
 	adapter->model->held.references++;
 	TAILQ_INSERT_TAIL(&adapter->model->adapters, adapter, link);
+	LIST_INSERT_HEAD(&adapter->model->adapter_buckets[adapter->held.handle % ADAPTER_BUCKETS], adapter,
+			 bucket_link);
 	if (old)
 		catalog_remove_adapter(catalog, old);
 }
@@ -152,6 +154,7 @@ void catalog_remove_model(struct catalog *catalog, struct model *model)
 void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter)
 {
 	TAILQ_REMOVE(&adapter->model->adapters, adapter, link);
+	LIST_REMOVE(adapter, bucket_link);
 	catalog_put_adapter(catalog, adapter);
 }
 
@@ -257,7 +260,7 @@ int model_find_adapter_name(struct model *model, const char *name, struct adapte
 
 int model_find_adapter_handle(struct model *model, uint64_t handle, struct adapter **ret, struct error *err)
 {
-	TAILQ_FOREACH (*ret, &model->adapters, link)
+	LIST_FOREACH (*ret, &model->adapter_buckets[handle % ADAPTER_BUCKETS], bucket_link)
 		if ((*ret)->held.handle == handle)
 			return 0;
 	return error_because(err, -ESTALE, REASON_STALE_ADAPTER,

@@ -11,6 +11,7 @@
 
 #define CATALOG_MAX_MODELS 64
 #define CATALOG_MAX_ADAPTERS 1024
+#define ADAPTER_BUCKETS 509
 
 struct layer {
 	uint32_t number;
@@ -47,6 +48,7 @@ struct holding {
 struct adapter {
 	struct holding held;
 	TAILQ_ENTRY(adapter) link;
+	LIST_ENTRY(adapter) bucket_link;
 	struct model *model;
 	uint32_t rank;		 /* the largest */
 	uint64_t layer_estimate; /* of the bytes in each part */
@@ -68,6 +70,8 @@ struct model {
 	struct layer *layers; /* by ascending number */
 	size_t n_layers;
 	struct adapters adapters;
+	LIST_HEAD(, adapter)
+	adapter_buckets[ADAPTER_BUCKETS]; /* the same, hashed by handle: a request may name hundreds */
 
 	struct sched_model lane;
 	uint64_t outcomes[N_OUTCOMES]; /* of the requests for its name */

@@ -7,6 +7,7 @@
 #include "common/log.h"
 #include "common/util.h"
 #include "daemon/server/closer.h"
+#include "daemon/server/opening.h"
 #include "daemon/server/request.h"
 #include "daemon/server/server.h"
 #include "daemon/server/topic.h"
@@ -102,7 +103,7 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 	connection->state = CONNECTION_OPEN;
 	log_debug("client %" PRIu64 " is %s, pid %d, uid %u", connection->id, connection->name, (int)connection->pid,
 		  (unsigned)connection->uid);
-	connection_reply(connection, REPLY(id, WELCOME, welcome, &welcome), -1);
+	connection_reply(connection, REPLY(id, WELCOME, welcome, &welcome));
 	return 0;
 }
 
@@ -145,7 +146,7 @@ static int open_model(struct connection *connection, uint64_t id, const char *na
 		out.n_layers = model->n_layers;
 		for (size_t i = 0; i < model->n_layers; i++)
 			describe_layer(out.layers[i] = &layers[i], &model->layers[i], connection->server);
-		connection_reply(connection, REPLY(id, MODEL, model, &out), -1);
+		connection_reply(connection, REPLY(id, MODEL, model, &out));
 	} else {
 		r = error_no_memory(err);
 	}
@@ -171,7 +172,7 @@ static int open_adapter(struct connection *connection, uint64_t id, const Moe__O
 	out.weight_bytes = adapter->held.bytes;
 	out.fingerprint = adapter->fingerprint;
 	out.identity = adapter->identity;
-	connection_reply(connection, REPLY(id, ADAPTER, adapter, &out), -1);
+	connection_reply(connection, REPLY(id, ADAPTER, adapter, &out));
 	return 0;
 }
 
@@ -180,10 +181,10 @@ static int cancel(struct connection *connection, uint64_t id, uint64_t command)
 	static const struct error cancelled = { -ECANCELED, "cancelled by the client" };
 
 	request_cancel(connection, command, &cancelled);
-	subscription_cancel(connection, command, &cancelled);
+	recipient_cancel(connection, command, &cancelled);
 	if (command)
 		steward_cancel(&connection->server->steward, connection, command, &cancelled);
-	connection_reply(connection, DONE(id), -1);
+	connection_reply(connection, DONE(id));
 	return 0;
 }
 
@@ -210,9 +211,9 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 	case MOE__COMMAND__BODY_OPEN_MODEL:
 		return open_model(connection, command->id, command->open_model->name, err);
 	case MOE__COMMAND__BODY_ADD_BUFFER:
-		return resource_add_buffer(connection, command->id, command->add_buffer, fd, err);
+		return opening_add_buffer(connection, command->id, command->add_buffer, fd, err);
 	case MOE__COMMAND__BODY_ADD_EVENT:
-		return resource_add_event(connection, command->id, command->add_event, err);
+		return opening_add_event(connection, command->id, command->add_event, err);
 	case MOE__COMMAND__BODY_RELEASE:
 		return resource_release(connection, command->id, command->release->resource, err);
 	case MOE__COMMAND__BODY_QUERY:

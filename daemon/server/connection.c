@@ -1,7 +1,9 @@
 #include "daemon/server/connection.h"
 
 #include <inttypes.h>
+#include <linux/sockios.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -10,14 +12,16 @@
 #include "daemon/server/closer.h"
 #include "daemon/server/command.h"
 #include "daemon/server/limits.h"
+#include "daemon/server/opening.h"
 #include "daemon/server/request.h"
 #include "daemon/server/server.h"
 #include "daemon/server/topic.h"
 
-/* How long one client's commands may keep the loop from the others. */
-#define TURN_NS NS_PER_MS
-
-#define DROP_LOG_BURST 20 /* and then one a second */
+/* A connection's turn ends when its commands have cost this much, and the others then have theirs. A request that is
+ * admitted costs least, so that a burst of them can share a batch. Any other command is paid for with its reply. */
+#define TURN_COST 16
+#define REQUEST_COST 1
+#define COMMAND_COST 8
 
 struct connection *connection_get(struct connection *connection)
 {
@@ -40,6 +44,16 @@ static void on_closed(uv_handle_t *handle)
 	connection_put(container_of(handle, struct connection, poll));
 }
 
+/* A connection that is on its way out no longer counts, though its replies are freed only a moment later. */
+static void count_unsent(struct connection *connection)
+{
+	bool leaving = connection->state == CONNECTION_CLOSED || connection->fault;
+	size_t memory = leaving || connection->admin ? 0 : connection->channel.unsent_memory;
+
+	connection->server->unsent_memory += memory - connection->counted_unsent;
+	connection->counted_unsent = memory;
+}
+
 static void close_connection(struct connection *connection)
 {
 	static const struct error gone = { -ECONNRESET, "the client is gone" };
@@ -53,37 +67,22 @@ static void close_connection(struct connection *connection)
 	if (connection->awaits_turn)
 		TAILQ_REMOVE(&server->turns, connection, turn_link);
 	server->stats.clients--;
+	count_unsent(connection);
 	log_debug("client %" PRIu64 " (%s) has left", connection->id, connection->name);
 
 	steward_cancel(&server->steward, connection, 0, &gone);
-	subscriptions_end(connection, &gone);
+	recipients_end(connection, &gone);
+	openings_abort(connection, &gone);
 	requests_abort(connection, &gone);
 	resources_drop(connection);
 	uv_close((uv_handle_t *)&connection->poll, on_closed);
 }
 
-/* The journal has a budget for the whole service, which one client must not be able to spend. */
-static void log_drop(const struct connection *connection, const struct error *cause)
-{
-	struct server *server = connection->server;
-	uint64_t now = now_ns(), due = MAX(server->drop_log_ns, now);
-
-	if (due > now + DROP_LOG_BURST * NS_PER_S) {
-		server->unlogged_drops++;
-		return;
-	}
-	server->drop_log_ns = due + NS_PER_S;
-	if (server->unlogged_drops)
-		log_warning("dropped %" PRIu64 " more clients, too quickly to list", server->unlogged_drops);
-	server->unlogged_drops = 0;
-	log_warning("dropping client %" PRIu64 " (%s, pid %d): %s", connection->id, connection->name,
-		    (int)connection->pid, cause->message);
-}
-
 static void drop(struct connection *connection, const struct error *cause)
 {
 	if (cause->code != -ECONNRESET) {
-		log_drop(connection, cause);
+		log_limited(&connection->server->drop_log_limit, "dropping client %" PRIu64 " (%s, pid %d): %s",
+			    connection->id, connection->name, (int)connection->pid, cause->message);
 		connection_refuse(connection, 0, cause);
 	}
 	close_connection(connection);
@@ -91,29 +90,32 @@ static void drop(struct connection *connection, const struct error *cause)
 
 bool connection_is_congested(const struct connection *connection)
 {
-	return connection->channel.unsent > MAX_UNSENT_BYTES || connection->channel.unsent_fds > 0;
+	return connection->channel.unsent_memory > MAX_UNSENT_BYTES;
 }
 
 static bool takes_commands(const struct connection *connection)
 {
-	return connection->state != CONNECTION_CLOSED && !connection_is_congested(connection);
+	return connection->state != CONNECTION_CLOSED && !connection->fault && !connection_is_congested(connection) &&
+	       connection->queued < MAX_QUEUED_COMMANDS;
 }
 
 static int handle_commands(struct connection *connection, struct error *err)
 {
-	uint64_t deadline = now_ns() + TURN_NS;
 	struct frame frame;
 
 	connection->backlog = true;
-	while (takes_commands(connection)) {
+	for (unsigned cost = 0; cost < TURN_COST && takes_commands(connection);) {
+		const uint64_t requests = connection->held[QUOTA_REQUESTS];
+
 		int r = channel_next(&connection->channel, &frame, err);
 		if (r == 0)
 			connection->backlog = false;
 		if (r <= 0)
 			return r;
 		r = command_handle(connection, &frame, err);
-		if (r < 0 || now_ns() >= deadline)
+		if (r < 0)
 			return r;
+		cost += connection->held[QUOTA_REQUESTS] > requests ? REQUEST_COST : COMMAND_COST;
 	}
 	return 0;
 }
@@ -148,10 +150,11 @@ static void watch(struct connection *connection)
 
 	if (connection->state == CONNECTION_CLOSED)
 		return;
+	count_unsent(connection);
 	if (events != connection->events)
 		uv_poll_start(&connection->poll, connection->events = events, on_socket);
 	if (!connection->awaits_turn &&
-	    ((reading && connection->backlog) || connection->lost_reply || is_drained(connection))) {
+	    ((reading && connection->backlog) || connection->fault || is_drained(connection))) {
 		connection->awaits_turn = true;
 		TAILQ_INSERT_TAIL(&server->turns, connection, turn_link);
 		uv_idle_start(&server->turn, on_idle);
@@ -164,8 +167,8 @@ static void take_turn(struct connection *connection, int events)
 
 	if (exchange(connection, events, &err) < 0) {
 		drop(connection, &err);
-	} else if (connection->lost_reply) { /* the client would wait for it for ever */
-		drop(connection, &(struct error){ -ENOMEM, "the daemon is out of memory or descriptors for replies" });
+	} else if (connection->fault) {
+		drop(connection, connection->fault);
 	} else if (is_drained(connection)) {
 		connection_refuse(connection, 0, &connection->server->stop);
 		close_connection(connection);
@@ -198,14 +201,50 @@ static void on_idle(uv_idle_t *idle)
 	take_turn(connection, 0);
 }
 
-void connection_reply(struct connection *connection, const Moe__Reply *reply, int fd)
+static void drop_largest_backlog(struct server *server)
 {
-	if (connection->state == CONNECTION_CLOSED)
+	static const struct error unread = { -ENOBUFS,
+					     "the daemon holds too many unread replies, and this client had the most",
+					     REASON_DAEMON_LIMIT };
+	struct connection *largest = TAILQ_FIRST(&server->connections), *connection;
+
+	TAILQ_FOREACH (connection, &server->connections, link)
+		if (connection->counted_unsent > largest->counted_unsent)
+			largest = connection;
+	largest->fault = &unread;
+	watch(largest);
+}
+
+void connection_reply(struct connection *connection, const Moe__Reply *reply)
+{
+	static const struct error lost = { -ENOMEM, "the daemon is out of memory for replies" };
+	struct server *server = connection->server;
+
+	/* A client that is about to be dropped gets only the reply that says why. */
+	if (connection->state == CONNECTION_CLOSED || (connection->fault && reply->id))
 		return;
-	if (channel_queue(&connection->channel, &reply->base, fd, NULL) < 0)
-		connection->lost_reply = true;
-	channel_flush(&connection->channel, NULL); /* what stays unsent is tried again, and a failure is seen then */
+	if (channel_queue(&connection->channel, &reply->base, -1, NULL) < 0)
+		connection->fault = &lost; /* the client would wait for this reply for ever */
+
+	/* A socket that was full is left to the poll, which also sees any failure. */
+	if (!(connection->events & UV_WRITABLE))
+		channel_flush(&connection->channel, NULL);
 	watch(connection);
+	while (server->unsent_memory > MAX_UNSENT_BYTES_IN_ALL)
+		drop_largest_backlog(server);
+}
+
+int connection_pass_fd(struct connection *connection, const Moe__Reply *reply, int fd, struct error *err)
+{
+	int unread = 0;
+
+	ioctl(connection->channel.socket, SIOCOUTQ, &unread);
+	if (unread > 1 || connection->channel.unsent) /* Linux may count one byte for a moment after the last is read */
+		return error_set(err, -EAGAIN, "the client has not read its replies");
+
+	int r = channel_send(&connection->channel, &reply->base, fd, err);
+	watch(connection);
+	return r;
 }
 
 void connection_refuse(struct connection *connection, uint64_t id, const struct error *failure)
@@ -216,7 +255,7 @@ void connection_refuse(struct connection *connection, uint64_t id, const struct 
 	error.code = (uint32_t)-failure->code;
 	error.message = (char *)failure->message;
 	error.reason = (Moe__Reason)failure->reason;
-	connection_reply(connection, REPLY(id, ERROR, error, &error), -1);
+	connection_reply(connection, REPLY(id, ERROR, error, &error));
 }
 
 void connection_owe(struct connection *connection)
@@ -234,20 +273,21 @@ void connection_stop(struct connection *connection)
 {
 	const struct server *server = connection->server;
 
-	subscriptions_end(connection, &server->stop);
+	recipients_end(connection, &server->stop);
+	openings_abort(connection, &server->stop);
 	if (server->stage != STAGE_DRAINING)
 		requests_abort(connection, &server->stop);
 	watch(connection);
 }
 
-void connection_open(struct server *server, int fd, bool admin)
+void connection_open(struct server *server, int fd, bool admin, int fd_limit)
 {
 	struct connection *connection = calloc(1, sizeof *connection);
 	struct ucred peer = { 0 };
 	struct error err;
 
 	if (!connection || uv_poll_init(&server->loop, &connection->poll, fd) < 0) {
-		log_warning("cannot accept a client: out of memory");
+		log_limited(&server->drop_log_limit, "cannot accept a client: out of memory");
 		free(connection);
 		close(fd);
 		return;
@@ -262,17 +302,21 @@ void connection_open(struct server *server, int fd, bool admin)
 	snprintf(connection->name, sizeof connection->name, "unnamed");
 	channel_init(&connection->channel, fd, COMMAND_MAX_SIZE);
 	connection->channel.discard = close_later;
+	connection->channel.fd_limit = fd_limit;
 	sched_client_init(&connection->sched);
 	meter_init(&connection->meter, server->config->recent_ms * NS_PER_MS, now_ns());
 	TAILQ_INIT(&connection->requests);
 	TAILQ_INIT(&connection->resources);
-	TAILQ_INIT(&connection->subscriptions);
+	TAILQ_INIT(&connection->openings);
+	TAILQ_INIT(&connection->recipients);
 	TAILQ_INSERT_TAIL(&server->connections, connection, link);
 
 	if (++server->stats.clients > MAX_CONNECTIONS && !admin) {
 		error_format(&err, -EAGAIN, "the daemon has its limit of %d clients", MAX_CONNECTIONS);
 		err.reason = REASON_DAEMON_LIMIT;
 		drop(connection, &err);
+	} else if (fd >= fd_limit) {
+		drop(connection, &(struct error){ -EAGAIN, OUT_OF_DESCRIPTORS, REASON_DAEMON_LIMIT });
 	}
 	watch(connection);
 }

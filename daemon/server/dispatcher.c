@@ -85,6 +85,10 @@ static void finish_part(struct dispatcher *dispatcher, size_t i)
 		request_fail(request, &batch->error);
 		return;
 	}
+	if (request->deadline_ns <= dispatcher->launched_ns) { /* too many expired at once to fail them all first */
+		request_fail(request, &request_overdue);
+		return;
+	}
 	if (batch->bad_ids[i]) {
 		refuse_id(request, part, (size_t)(batch->bad_ids[i] - segment->used_ids), *batch->bad_ids[i]);
 		return;
@@ -104,34 +108,14 @@ static void finish_part(struct dispatcher *dispatcher, size_t i)
 		request_report_progress(request, rows_done);
 }
 
-void dispatcher_watch_deadline(struct dispatcher *dispatcher, uint64_t deadline_ns)
-{
-	dispatcher->deadline_ns = MIN(dispatcher->deadline_ns, deadline_ns);
-	timer_fire_by(&dispatcher->expiry, dispatcher->deadline_ns);
-}
-
-static void expire_overdue(struct timer *timer)
-{
-	struct dispatcher *dispatcher = container_of(timer, struct dispatcher, expiry);
-	struct connection *connection;
-	uint64_t now = now_ns();
-
-	if (now >= dispatcher->deadline_ns) {
-		dispatcher->deadline_ns = NEVER;
-		TAILQ_FOREACH (connection, &dispatcher->server->connections, link)
-			dispatcher->deadline_ns = MIN(dispatcher->deadline_ns, requests_expire(connection, now));
-	}
-	timer_fire_by(timer, dispatcher->deadline_ns);
-}
-
 static void launch(uv_idle_t *idle)
 {
 	struct dispatcher *dispatcher = container_of(idle, struct dispatcher, launch);
-	uint64_t wake_ns;
+	uint64_t now = dispatcher->launched_ns = now_ns(), wake_ns;
 
 	uv_idle_stop(idle);
-	expire_overdue(&dispatcher->expiry);
-	if (!sched_next(&dispatcher->sched, now_ns(), &dispatcher->plan, &wake_ns)) {
+	timeouts_run(&dispatcher->deadlines, now);
+	if (!sched_next(&dispatcher->sched, now, &dispatcher->plan, &wake_ns)) {
 		timer_fire_by(&dispatcher->hold, wake_ns);
 		return;
 	}
@@ -215,7 +199,6 @@ void dispatcher_add_model(struct dispatcher *dispatcher, struct model *model)
 int dispatcher_init(struct dispatcher *dispatcher, struct server *server, struct error *err)
 {
 	dispatcher->server = server;
-	dispatcher->deadline_ns = NEVER;
 	sched_init(&dispatcher->sched, server->config->max_batch_tokens, !server->config->no_batching);
 	dispatcher->row_adapters = calloc(server->config->max_batch_tokens, sizeof(struct backend_adapter *));
 	if (!dispatcher->row_adapters)
@@ -227,7 +210,7 @@ int dispatcher_init(struct dispatcher *dispatcher, struct server *server, struct
 	if (r < 0)
 		return error_set(err, r, "cannot set up the dispatcher: %s", uv_strerror(r));
 	uv_unref((uv_handle_t *)&dispatcher->done);
-	r = timer_init(&dispatcher->expiry, &server->loop, expire_overdue, err);
+	r = timeouts_init(&dispatcher->deadlines, &server->loop, err);
 	if (r == 0)
 		r = timer_init(&dispatcher->hold, &server->loop, on_hold_over, err);
 	return r < 0 ? r : engine_create(signal_done, &dispatcher->done, &dispatcher->engine, err);
@@ -237,6 +220,6 @@ void dispatcher_destroy(struct dispatcher *dispatcher)
 {
 	engine_destroy(dispatcher->engine);
 	timer_close(&dispatcher->hold);
-	timer_close(&dispatcher->expiry);
+	timeouts_close(&dispatcher->deadlines);
 	free(dispatcher->row_adapters);
 }

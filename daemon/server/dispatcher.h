@@ -6,7 +6,7 @@
 
 #include "daemon/engine/engine.h"
 #include "daemon/sched/sched.h"
-#include "daemon/server/timer.h"
+#include "daemon/server/timeout.h"
 
 struct model;
 struct request;
@@ -17,12 +17,12 @@ struct dispatcher {
 	struct sched sched;
 	struct engine *engine;
 
-	uv_idle_t launch;  /* active while the engine is idle and work may wait */
-	uv_async_t done;   /* the engine's thread signals this */
-	struct timer hold; /* for a scheduler that keeps the device idle */
-	struct timer expiry;
-	uint64_t deadline_ns; /* no request has an earlier one */
+	uv_idle_t launch;	   /* active while the engine is idle and work may wait */
+	uv_async_t done;	   /* the engine's thread signals this */
+	struct timer hold;	   /* for a scheduler that keeps the device idle */
+	struct timeouts deadlines; /* of all requests, whether they wait for an event, are queued or are running */
 	bool busy;
+	uint64_t launched_ns; /* when the latest batch was chosen */
 	struct sched_batch plan;
 	struct batch batch;
 	const struct backend_adapter **row_adapters; /* what its segments' `adapters` point into */
@@ -36,6 +36,3 @@ void dispatcher_add_model(struct dispatcher *dispatcher, struct model *model);
 
 /* The request's input is ready, and it has at least one row. */
 void dispatcher_add(struct dispatcher *dispatcher, struct request *request);
-
-/* Has the requests that are overdue by then expired, whether they are queued, running or still at the gate. */
-void dispatcher_watch_deadline(struct dispatcher *dispatcher, uint64_t deadline_ns);

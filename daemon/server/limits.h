@@ -10,7 +10,8 @@
 #define MAX_RESOURCES 1024
 #define MAX_SUBSCRIPTIONS 8
 #define MAX_IPC_BYTES (UINT64_C(256) << 30)
-#define MAX_UNSENT_BYTES (1u << 20) /* beyond this, its commands wait until it reads its replies */
+#define MAX_UNSENT_BYTES (1u << 20) /* of memory. Beyond this, its commands wait until it reads its replies */
+#define MAX_QUEUED_COMMANDS 8	    /* queries and openings. With so many unanswered, its next command waits */
 
 /* For all together. A connection gets its assured few even so, which keeps greedy clients from locking others out. */
 #define MAX_REQUESTS_IN_ALL 65536
@@ -18,12 +19,24 @@
 #define MAX_RESOURCES_IN_ALL 32768 /* with the assured ones, under the kernel's 65530 mappings for a process */
 #define ASSURED_RESOURCES 4
 #define MAX_SUBSCRIPTIONS_IN_ALL 256
+#define ASSURED_SUBSCRIPTIONS 1
 #define MAX_ORDERS 256
 #define MAX_IPC_BYTES_IN_ALL (UINT64_C(16) << 40)
+#define MAX_UNSENT_BYTES_IN_ALL (64u << 20) /* beyond this, the client that has the most is dropped */
+#define HOST_BUFFER_SHARE 0.75		    /* by default, of the memory that the weights leave */
+
+/* Clients cannot take the last quarter of the daemon's descriptors, or the last 1024 if that is fewer. */
+#define RESERVED_FDS_DIVISOR 4
+#define MAX_RESERVED_FDS 1024
 
 #define MIN_SUBSCRIPTION_INTERVAL_MS 10
-#define SAMPLING_SHARE 0.01 /* of the loop's time, for all clients' subscriptions, and again for each operator's */
+
+/* Shares of the loop's time. Clients together, operators together and the metrics port each have a DOCUMENT_SHARE. */
+#define DOCUMENT_SHARE 0.05
+#define DOCUMENT_BURST_NS (10 * NS_PER_MS)
+#define SAMPLING_SHARE 0.01 /* for all clients' subscriptions, and again for each operator's */
 
 /* For the metrics port. */
 #define MAX_SCRAPERS 32u
 #define SCRAPE_TIMEOUT_S 10u
+#define SCRAPE_GRACE_MS 1000 /* while the port is full, a connection that has been open for this long is closed */

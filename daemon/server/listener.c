@@ -216,6 +216,7 @@ void listeners_close(struct listeners *listeners)
 {
 	if (listeners->metrics >= 0)
 		close(listeners->metrics);
+	listeners->metrics = -1;
 	socket_file_close(&listeners->admin);
 	socket_file_close(&listeners->clients);
 }

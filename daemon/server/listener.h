@@ -13,4 +13,6 @@ struct listeners {
 int listeners_check(const struct config *config, struct error *err);
 
 int listeners_open(struct listeners *listeners, const struct config *config, struct error *err);
+
+/* Safe in a signal handler, and harmless a second time. */
 void listeners_close(struct listeners *listeners);

@@ -5,7 +5,11 @@
 #include "common/util.h"
 #include "daemon/server/accounts.h"
 #include "daemon/server/call.h"
+#include "daemon/server/event_wait.h"
 #include "daemon/server/server.h"
+
+const struct error request_overdue = { -ETIME, "the deadline passed before all of the rows had started",
+				       REASON_DEADLINE };
 
 static void request_free(struct request *request)
 {
@@ -33,6 +37,11 @@ static int prepare(struct request *request, const Moe__Submit *submit, struct er
 	return request->report ? 0 : error_no_memory(err);
 }
 
+static void on_deadline(struct timeout *timeout)
+{
+	request_abort(container_of(timeout, struct request, deadline), &request_overdue);
+}
+
 int request_submit(struct connection *connection, uint64_t id, const Moe__Submit *submit, struct error *err)
 {
 	struct server *server = connection->server;
@@ -40,7 +49,9 @@ int request_submit(struct connection *connection, uint64_t id, const Moe__Submit
 	struct request *request = malloc(sizeof *request);
 	if (!request)
 		return error_no_memory(err);
-	*request = (struct request){ .connection = connection, .id = id, .arrived_ns = now_ns() };
+	*request = (struct request){
+		.connection = connection, .id = id, .deadline = { on_deadline }, .arrived_ns = now_ns()
+	};
 
 	int r = prepare(request, submit, err);
 	if (r < 0) {
@@ -54,11 +65,11 @@ int request_submit(struct connection *connection, uint64_t id, const Moe__Submit
 	quota_take(connection, QUOTA_REQUESTS, 1);
 	connection_owe(connection);
 	account_admission(request);
-	dispatcher_watch_deadline(&server->dispatcher, request->deadline_ns);
+	timeout_set(&request->deadline, &server->dispatcher.deadlines, request->deadline_ns);
 	if (request->whole.rows == 0)
 		request_complete(request);
 	else if (request->event)
-		gate_add(&server->gate, request);
+		event_wait_begin(request);
 	else
 		dispatcher_add(&server->dispatcher, request);
 	return 0;
@@ -69,8 +80,9 @@ static void end(struct request *request, int code, uint64_t now)
 	struct connection *connection = request->connection;
 	struct server *server = connection->server;
 
-	if (request->state == REQUEST_GATED)
-		gate_remove(&server->gate, request);
+	timeout_clear(&request->deadline);
+	if (request->state == REQUEST_AWAITING_EVENT)
+		event_wait_end(request);
 	else if (request->state == REQUEST_QUEUED)
 		sched_remove(&server->dispatcher.sched, &request->job, now);
 	TAILQ_REMOVE(&connection->requests, request, link);
@@ -89,7 +101,7 @@ void request_report_progress(struct request *request, uint32_t rows_done)
 	if (connection_is_congested(request->connection))
 		return;
 	progress.rows_done = rows_done;
-	connection_reply(request->connection, REPLY(request->id, PROGRESS, progress, &progress), -1);
+	connection_reply(request->connection, REPLY(request->id, PROGRESS, progress, &progress));
 }
 
 static void describe_routing(Moe__RoutingReport *out, const struct routing_tally *tally, double alpha)
@@ -121,7 +133,7 @@ void request_complete(struct request *request)
 	result.batch_clients = request->batch_clients;
 	if (request->report)
 		describe_routing(result.report = &report, request->report, request->alpha);
-	connection_reply(request->connection, REPLY(request->id, RESULT, result, &result), -1);
+	connection_reply(request->connection, REPLY(request->id, RESULT, result, &result));
 	end(request, 0, now);
 }
 
@@ -156,20 +168,4 @@ void requests_abort(struct connection *connection, const struct error *reason)
 		next = TAILQ_NEXT(request, link);
 		request_abort(request, reason);
 	}
-}
-
-uint64_t requests_expire(struct connection *connection, uint64_t now)
-{
-	static const struct error late = { -ETIME, "the deadline passed before all of the rows had started",
-					   REASON_DEADLINE };
-	uint64_t earliest = NEVER;
-
-	for (struct request *request = TAILQ_FIRST(&connection->requests), *next; request; request = next) {
-		next = TAILQ_NEXT(request, link);
-		if (request->deadline_ns <= now)
-			request_abort(request, &late);
-		else
-			earliest = MIN(earliest, request->deadline_ns);
-	}
-	return earliest;
 }

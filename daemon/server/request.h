@@ -1,10 +1,11 @@
-/* A submitted call, from its checks to its one final reply. It passes the gate if it names an event, and then belongs
- * to the dispatcher. */
+/* A submitted call, from its checks to its one final reply. It waits for its CUDA event if it names one, and then
+ * belongs to the dispatcher. */
 #pragma once
 
 #include "daemon/catalog/catalog.h"
 #include "daemon/server/connection.h"
 #include "daemon/server/resource.h"
+#include "daemon/server/timeout.h"
 
 struct adapter_range {
 	struct adapter *adapter; /* a reference, like the request's model, buffers and event */
@@ -31,13 +32,12 @@ struct request {
 
 	enum {
 		REQUEST_NEW,
-		REQUEST_GATED,
+		REQUEST_AWAITING_EVENT,
 		REQUEST_QUEUED,
 		REQUEST_RUNNING, /* some of its rows are in the engine's batch, so it cannot end yet */
 	} state;
 	const struct error *abort; /* why it is to end after the batch that it is running in */
-	TAILQ_ENTRY(request) gate_link;
-	uint64_t poll_ns; /* when the gate next looks at its event */
+	struct timeout deadline, event_poll;
 	struct sched_job job;
 
 	uint64_t arrived_ns, compute_ns;
@@ -67,5 +67,5 @@ void request_abort(struct request *request, const struct error *reason);
 void request_cancel(struct connection *connection, uint64_t id, const struct error *reason);
 void requests_abort(struct connection *connection, const struct error *reason);
 
-/* Expires those whose deadline has passed, and returns the earliest deadline of the rest. */
-uint64_t requests_expire(struct connection *connection, uint64_t now);
+/* Why a request fails when its deadline passes. */
+extern const struct error request_overdue;

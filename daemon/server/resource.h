@@ -1,5 +1,5 @@
-/* The buffers and events that a client shares with the daemon. Opening or closing one may block in the GPU driver, so
- * both happen on libuv's thread pool. */
+/* The buffers and events that a client shares with the daemon. opening.c opens them. Closing one may
+ * block in the GPU driver, so it happens on libuv's thread pool. */
 #pragma once
 
 #include <sys/queue.h>
@@ -11,15 +11,16 @@
 struct resource {
 	struct connection *connection;
 	TAILQ_ENTRY(resource) link; /* in the connection's list, and later in the reaper's */
-	uint64_t id;
-	unsigned references;	  /* the list's, and one for each use by a request */
-	uint64_t release_command; /* to answer when it is gone, or 0 */
+	uint64_t id;		    /* 0 until it is published */
+	unsigned references;	    /* the list's, and one for each use by a request */
+	uint64_t release_command;   /* to answer when it is gone, or 0 */
 	enum quota quota;
 	uint64_t charged; /* bytes, against that */
 
 	struct backend_event *event; /* NULL in a buffer */
 	struct memory memory;
-	void *mapping; /* of a memfd */
+	void *mapping;	       /* of a memfd */
+	uint64_t shared_bytes; /* at the start of the mapping, which the back end has taken */
 };
 
 /* Closes one resource at a time, so that a driver call that hangs ties up only one thread of the pool. */
@@ -30,10 +31,17 @@ struct reaper {
 
 void reaper_init(struct reaper *reaper);
 
-/* The commands. `fd` remains the caller's. */
-int resource_add_buffer(struct connection *connection, uint64_t command, const Moe__AddBuffer *add, int fd,
-			struct error *err);
-int resource_add_event(struct connection *connection, uint64_t command, const Moe__AddEvent *add, struct error *err);
+/* Makes a resource that is not open yet, with one reference, and charges `size` to the connection's quota. */
+int resource_create(struct connection *connection, enum quota quota, uint64_t size, struct resource **ret,
+		    struct error *err);
+
+/* Hands the back end the next piece of the mapping. It may block, so it is for a pool thread. */
+int resource_share_piece(struct resource *resource, struct error *err);
+
+/* Lets commands name it. The connection's list takes over the caller's reference. */
+void resource_publish(struct resource *resource, uint64_t id);
+
+/* The Release command. */
 int resource_release(struct connection *connection, uint64_t command, uint64_t id, struct error *err);
 
 /* Releases all that a closed connection had. */

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <poll.h>
 #include <stdlib.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/log.h"
@@ -11,46 +10,7 @@
 #include "daemon/server/closer.h"
 #include "daemon/server/connection.h"
 
-#define ACCEPT_PAUSE_MS 100
 #define ABORT_TIMEOUT_MS 15000
-
-static void on_connection(uv_poll_t *poll, int status, int events);
-
-static void resume_accepting(uv_timer_t *timer)
-{
-	uv_poll_start(&container_of(timer, struct door, pause)->poll, UV_READABLE, on_connection);
-}
-
-static void on_connection(uv_poll_t *poll, int status, int events)
-{
-	struct door *door = container_of(poll, struct door, poll);
-	struct server *server = poll->loop->data;
-	uv_os_fd_t listen_fd = -1;
-
-	uv_fileno((uv_handle_t *)poll, &listen_fd);
-	int fd = accept4(listen_fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-	if (fd >= 0) {
-		connection_open(server, fd, door == &server->admin);
-	} else if (errno != EAGAIN && errno != ECONNABORTED) {
-		/* Out of descriptors or memory. The socket stays readable, so without a pause the loop would spin. */
-		log_warning("cannot accept a client: %s", strerror(errno));
-		uv_poll_stop(poll);
-		uv_timer_start(&door->pause, resume_accepting, ACCEPT_PAUSE_MS, 0);
-	}
-}
-
-static int make_door(struct server *server, struct door *door, const struct socket_file *file)
-{
-	int r = uv_timer_init(&server->loop, &door->pause);
-
-	return r < 0 ? r : uv_poll_init(&server->loop, &door->poll, file->fd);
-}
-
-static void shut_door(struct door *door)
-{
-	uv_poll_stop(&door->poll);
-	uv_timer_stop(&door->pause);
-}
 
 static void on_stage_limit(uv_timer_t *timer);
 
@@ -63,8 +23,7 @@ static void enter_stage(struct server *server, enum stage stage)
 	server->stage = stage;
 	service_stopping(stage == STAGE_DRAINING ? "Finishing the requests in flight" : "Stopping",
 			 limit_ms + 2 * ABORT_TIMEOUT_MS);
-	shut_door(&server->clients);
-	shut_door(&server->admin);
+	acceptor_stop(&server->acceptor);
 	steward_cancel(&server->steward, NULL, 0, &server->stop);
 	uv_timer_start(&server->stage_limit, on_stage_limit, limit_ms, 0);
 	uv_unref((uv_handle_t *)&server->stage_limit);
@@ -82,6 +41,7 @@ static void stop_harder(struct server *server)
 		enter_stage(server, STAGE_ABORTING);
 	} else {
 		log_error("exiting while a batch, a load or a call to the driver is still running");
+		log_flush();
 		_exit(EXIT_FAILURE); /* exit() would wait for that thread */
 	}
 }
@@ -147,8 +107,7 @@ void server_started(struct server *server, const struct error *failure)
 	}
 	server->stage = STAGE_SERVING;
 	meter_init(&server->stats.meter, server->config->recent_ms * NS_PER_MS, now_ns());
-	resume_accepting(&server->clients.pause);
-	resume_accepting(&server->admin.pause);
+	acceptor_start(&server->acceptor);
 	if (TAILQ_EMPTY(&server->catalog.models))
 		log_warning("%s names no model; add a line `model = DIR` and reload", server->config->file);
 	log_info("ready on %s", server->listeners->clients.address.sun_path);
@@ -183,7 +142,9 @@ static int set_up(struct server *server, struct error *err)
 {
 	const struct listeners *listeners = server->listeners;
 
-	int r = uv_timer_init(&server->loop, &server->stage_limit);
+	int r = acceptor_init(&server->acceptor, &server->loop, listeners);
+	if (r == 0)
+		r = uv_timer_init(&server->loop, &server->stage_limit);
 	if (r == 0)
 		r = uv_idle_init(&server->loop, &server->turn);
 	if (r == 0)
@@ -198,17 +159,13 @@ static int set_up(struct server *server, struct error *err)
 		r = watch_signal(server, &server->sighup, SIGHUP);
 	if (r == 0 && server->devices->link)
 		r = watch_ranks(server);
-	if (r == 0)
-		r = make_door(server, &server->clients, &listeners->clients);
-	if (r == 0)
-		r = make_door(server, &server->admin, &listeners->admin);
 	if (r < 0)
 		return error_set(err, r, "cannot set up the event loop: %s", uv_strerror(r));
 	uv_unref((uv_handle_t *)&server->before_sleep);
 
 	r = closer_start(err);
 	if (r == 0)
-		r = gate_init(&server->gate, server, err);
+		r = timeouts_init(&server->timeouts, &server->loop, err);
 	if (r == 0 && listeners->metrics >= 0)
 		r = exporter_start(&server->exporter, &server->loop, listeners->metrics, &server->stats, err);
 	if (r == 0)
@@ -227,7 +184,8 @@ void server_close(struct server *server)
 	dispatcher_destroy(&server->dispatcher);
 	steward_destroy(&server->steward);
 	exporter_stop(&server->exporter);
-	gate_destroy(&server->gate);
+	timeouts_close(&server->timeouts);
+	acceptor_close(&server->acceptor);
 	closer_stop();
 	uv_walk(&server->loop, close_handle, NULL);
 	uv_run(&server->loop, UV_RUN_DEFAULT);
@@ -253,6 +211,8 @@ int server_open(struct server *server, struct config *config, struct devices *de
 	server->loop.data = server;
 	TAILQ_INIT(&server->connections);
 	TAILQ_INIT(&server->turns);
+	document_queue_init(&server->client_documents, server);
+	document_queue_init(&server->operator_documents, server);
 	reaper_init(&server->reaper);
 	steward_init(&server->steward, server);
 	meter_init(&server->stats.meter, config->recent_ms * NS_PER_MS, now_ns());

@@ -7,20 +7,15 @@
 #include "common/spin.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/config/config.h"
+#include "daemon/server/acceptor.h"
 #include "daemon/server/dispatcher.h"
 #include "daemon/server/exporter.h"
-#include "daemon/server/gate.h"
-#include "daemon/server/listener.h"
 #include "daemon/server/resource.h"
 #include "daemon/server/service.h"
 #include "daemon/server/steward.h"
+#include "daemon/server/topic.h"
 #include "daemon/telemetry/stats.h"
 #include "proto/uuid.h"
-
-struct door {
-	uv_poll_t poll;
-	uv_timer_t pause;
-};
 
 struct server {
 	struct config *config; /* a reload changes it */
@@ -33,18 +28,20 @@ struct server {
 	uv_loop_t loop;
 	uv_prepare_t before_sleep;
 	struct spin engine_spin, client_spin;
-	struct door clients, admin;
+	struct timeouts timeouts;
+	struct acceptor acceptor;
 	uv_poll_t alarm;
 	uv_signal_t sigterm, sigint, sighup;
 
 	TAILQ_HEAD(, connection) connections;
 	uint64_t last_connection_id;
-	uint64_t drop_log_ns, unlogged_drops; /* the lines about dropped clients are paid for up to that time */
-	TAILQ_HEAD(, connection) turns;	      /* those with something to do that waits for no I/O */
+	struct log_limit drop_log_limit;
+	size_t unsent_memory;		/* of all clients' unread replies */
+	TAILQ_HEAD(, connection) turns; /* those with something to do that waits for no I/O */
 	uv_idle_t turn;
 	struct allowance allowances[N_QUOTAS];
 
-	struct gate gate;
+	struct document_queue client_documents, operator_documents;
 	struct dispatcher dispatcher;
 	struct reaper reaper;
 	struct steward steward;

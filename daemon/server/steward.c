@@ -37,7 +37,7 @@ static void answer(struct order *order, const struct error *failure)
 		if (failure)
 			connection_refuse(connection, order->id, failure);
 		else
-			connection_reply(connection, REPLY(order->id, DOCUMENT, document, &document), -1);
+			connection_reply(connection, REPLY(order->id, DOCUMENT, document, &document));
 		quota_give_back(connection, QUOTA_ORDERS, 1);
 		connection_settle(connection);
 		connection_put(connection);
@@ -64,6 +64,7 @@ static void on_swept(uv_work_t *work, int status)
 		used->weights -= steward->wasted[i].weights;
 		used->adapters -= steward->wasted[i].adapters;
 	}
+	allowances_follow_weights(steward->server->allowances, steward->server->config, steward->server->devices);
 	for (struct order *order = TAILQ_FIRST(&steward->unloads), *next; order; order = next) {
 		next = TAILQ_NEXT(order, link);
 		if (order->serial == 0) {
@@ -161,6 +162,7 @@ static void on_prepared(uv_work_t *work, int status)
 		device->used.scratch = device->backend->scratch_bytes;
 	if (!failure)
 		commit(server, order);
+	allowances_follow_weights(server->allowances, server->config, server->devices);
 
 	if (order->kind == ORDER_START) {
 		server_started(server, failure);

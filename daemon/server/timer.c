@@ -44,7 +44,8 @@ void timer_close(struct timer *timer)
 
 void timer_fire_by(struct timer *timer, uint64_t due_ns)
 {
-	const struct itimerspec when = { .it_value = { (time_t)(due_ns / NS_PER_S), (long)(due_ns % NS_PER_S) } };
+	const uint64_t ns = MAX(due_ns, 1); /* 0 would disarm it */
+	const struct itimerspec when = { .it_value = { (time_t)(ns / NS_PER_S), (long)(ns % NS_PER_S) } };
 
 	if (due_ns >= timer->due_ns)
 		return;

@@ -7,14 +7,18 @@
 #include "daemon/server/server.h"
 #include "daemon/telemetry/documents.h"
 
-struct subscription {
+/* A query, or a subscription. */
+struct recipient {
 	struct connection *connection;
-	TAILQ_ENTRY(subscription) link;
+	TAILQ_ENTRY(recipient) link, queue_link;
 	uint64_t id;
 	Moe__Topic topic;
-	uint32_t interval_ms;
-	uv_timer_t timer;
+	uint32_t interval_ms; /* 0 in a query */
+	bool is_waiting, has_sample;
+	struct timeout next_sample;
 };
+
+/* ---- Documents ---- */
 
 static void add_client(json_object *list, const struct connection *connection, uint64_t now)
 {
@@ -42,57 +46,176 @@ static char *clients_document(const struct connection *asker)
 	return json_finish(root);
 }
 
-static int send_document(struct connection *connection, uint64_t id, Moe__Topic topic, bool final, struct error *err)
+/* Returns NULL if memory is short. */
+static char *make_document(Moe__Topic topic, const struct connection *asker)
 {
-	const struct server *server = connection->server;
-	Moe__Document document = MOE__DOCUMENT__INIT;
+	const struct stats *stats = &asker->server->stats;
 
 	if (topic == MOE__TOPIC__TOPIC_STATS)
-		document.json = stats_document(&server->stats, now_ns());
-	else if (topic == MOE__TOPIC__TOPIC_MODELS)
-		document.json = models_document(&server->stats);
-	else if (topic == MOE__TOPIC__TOPIC_CLIENTS)
-		document.json = clients_document(connection);
+		return stats_document(stats, now_ns());
+	return topic == MOE__TOPIC__TOPIC_MODELS ? models_document(stats) : clients_document(asker);
+}
+
+/* ---- Recipients ---- */
+
+static struct document_queue *queue_of(const struct connection *connection)
+{
+	return connection->admin ? &connection->server->operator_documents : &connection->server->client_documents;
+}
+
+static void stop_waiting(struct recipient *recipient)
+{
+	if (recipient->is_waiting)
+		TAILQ_REMOVE(&queue_of(recipient->connection)->waiting, recipient, queue_link);
+	recipient->is_waiting = false;
+}
+
+/* The recipient has had its final reply. */
+static void recipient_free(struct recipient *recipient)
+{
+	struct connection *connection = recipient->connection;
+
+	stop_waiting(recipient);
+	timeout_clear(&recipient->next_sample);
+	TAILQ_REMOVE(&connection->recipients, recipient, link);
+	if (recipient->interval_ms) {
+		quota_give_back(connection, QUOTA_SUBSCRIPTIONS, 1);
+	} else {
+		connection->queued--;
+		connection_settle(connection);
+	}
+	free(recipient);
+}
+
+static void recipient_fail(struct recipient *recipient, const struct error *reason)
+{
+	connection_refuse(recipient->connection, recipient->id, reason);
+	recipient_free(recipient);
+}
+
+/* Many or large samples come less often than was asked. An operator's do not depend on how many the clients have. */
+static void await_next_sample(struct recipient *recipient, uint64_t cost_ns)
+{
+	struct connection *connection = recipient->connection;
+	uint64_t subscriptions = connection->admin ? connection->held[QUOTA_SUBSCRIPTIONS]
+						   : connection->server->allowances[QUOTA_SUBSCRIPTIONS].held;
+	uint64_t rest_ns = (uint64_t)((double)cost_ns * (double)subscriptions / SAMPLING_SHARE);
+
+	timeout_set(&recipient->next_sample, &connection->server->timeouts,
+		    now_ns() + MAX(recipient->interval_ms * NS_PER_MS, rest_ns));
+}
+
+/* If memory was too short for the document, a command fails, and a subscription that has begun misses a sample. */
+static void deliver(struct recipient *recipient, char *json, uint64_t cost_ns)
+{
+	Moe__Document document = MOE__DOCUMENT__INIT;
+
+	document.json = json;
+	stop_waiting(recipient);
+	if (!json && !recipient->has_sample) {
+		recipient_fail(recipient, &(struct error){ -ENOMEM, "out of memory" });
+	} else if (!recipient->interval_ms) {
+		connection_reply(recipient->connection, REPLY(recipient->id, DOCUMENT, document, &document));
+		recipient_free(recipient);
+	} else {
+		if (json)
+			connection_reply(recipient->connection, REPLY(recipient->id, SAMPLE, sample, &document));
+		recipient->has_sample = true;
+		await_next_sample(recipient, cost_ns);
+	}
+}
+
+/* ---- The queue ---- */
+
+/* Makes the document that the first recipient waits for, and sends it to all who may have the same one. Sending to a
+ * crowd is cut short when it has taken about as long as the making. */
+static void answer_first(struct document_queue *queue, struct recipient *first)
+{
+	const struct connection *asker = first->connection;
+	const Moe__Topic topic = first->topic;
+	const bool is_private = topic == MOE__TOPIC__TOPIC_CLIENTS && !asker->admin;
+	const uint64_t start = thread_ns();
+	char *json = make_document(topic, asker);
+	const uint64_t cost_ns = thread_ns() - start, until = now_ns() + cost_ns + NS_PER_MS;
+
+	for (struct recipient *recipient = first, *next; recipient; recipient = next) {
+		next = TAILQ_NEXT(recipient, queue_link);
+		if (recipient->topic != topic || (is_private && recipient->connection != asker))
+			continue;
+		deliver(recipient, json, cost_ns);
+		if (now_ns() > until)
+			break;
+	}
+	free(json);
+	budget_spend(&queue->budget, thread_ns() - start, now_ns());
+}
+
+static void serve_queue(struct timeout *wake)
+{
+	struct document_queue *queue = container_of(wake, struct document_queue, wake);
+
+	if (!TAILQ_EMPTY(&queue->waiting) && budget_ready_ns(&queue->budget) <= now_ns())
+		answer_first(queue, TAILQ_FIRST(&queue->waiting));
+	if (!TAILQ_EMPTY(&queue->waiting))
+		timeout_set(wake, &queue->server->timeouts, MAX(budget_ready_ns(&queue->budget), now_ns()));
+}
+
+static void start_waiting(struct recipient *recipient)
+{
+	struct document_queue *queue = queue_of(recipient->connection);
+	bool is_first = TAILQ_EMPTY(&queue->waiting);
+
+	recipient->is_waiting = true;
+	TAILQ_INSERT_TAIL(&queue->waiting, recipient, queue_link);
+	if (is_first)
+		serve_queue(&queue->wake);
+}
+
+void document_queue_init(struct document_queue *queue, struct server *server)
+{
+	*queue = (struct document_queue){ server, .budget = { DOCUMENT_SHARE, DOCUMENT_BURST_NS },
+					  .wake = { serve_queue } };
+	TAILQ_INIT(&queue->waiting);
+}
+
+/* ---- Commands ---- */
+
+/* A subscriber that has replies yet to read misses the sample. */
+static void on_interval(struct timeout *timeout)
+{
+	struct recipient *recipient = container_of(timeout, struct recipient, next_sample);
+
+	if (recipient->connection->channel.unsent)
+		await_next_sample(recipient, 0);
 	else
+		start_waiting(recipient);
+}
+
+static int add_recipient(struct connection *connection, uint64_t id, Moe__Topic topic, uint32_t interval_ms,
+			 struct error *err)
+{
+	if (topic < MOE__TOPIC__TOPIC_STATS || topic > MOE__TOPIC__TOPIC_CLIENTS)
 		return error_set(err, -ENOTSUP, "unknown topic %d", (int)topic);
-	if (!document.json)
+
+	struct recipient *recipient = malloc(sizeof *recipient);
+	if (!recipient)
 		return error_no_memory(err);
-	connection_reply(connection,
-			 final ? REPLY(id, DOCUMENT, document, &document) : REPLY(id, SAMPLE, sample, &document), -1);
-	free(document.json);
+	*recipient = (struct recipient){ connection, .id = id, .topic = topic, .interval_ms = interval_ms,
+					 .next_sample = { on_interval } };
+	TAILQ_INSERT_TAIL(&connection->recipients, recipient, link);
+	if (interval_ms) {
+		quota_take(connection, QUOTA_SUBSCRIPTIONS, 1);
+	} else {
+		connection->queued++;
+		connection_owe(connection);
+	}
+	start_waiting(recipient);
 	return 0;
 }
 
 int topic_query(struct connection *connection, uint64_t id, Moe__Topic topic, struct error *err)
 {
-	return send_document(connection, id, topic, true, err);
-}
-
-/* Unlike the clock, this leaves out time for which the thread was descheduled. */
-static double thread_ms(void)
-{
-	struct timespec t;
-
-	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t);
-	return (double)t.tv_sec * 1e3 + (double)t.tv_nsec / NS_PER_MS;
-}
-
-/* No batch starts while the loop makes a sample, so many or large ones come less often. An operator's do not
- * depend on how many the clients have. */
-static void on_interval(uv_timer_t *timer)
-{
-	struct subscription *subscription = container_of(timer, struct subscription, timer);
-	struct connection *connection = subscription->connection;
-	uint64_t subscriptions = connection->admin ? connection->held[QUOTA_SUBSCRIPTIONS]
-						   : connection->server->allowances[QUOTA_SUBSCRIPTIONS].held;
-	double start_ms = thread_ms();
-
-	/* A slow subscriber loses samples, and so does one whose sample cannot be made for want of memory. */
-	if (!connection->channel.unsent)
-		send_document(connection, subscription->id, subscription->topic, false, NULL);
-
-	uint64_t rest_ms = (uint64_t)((thread_ms() - start_ms) * (double)subscriptions / SAMPLING_SHARE);
-	uv_timer_start(timer, on_interval, MAX(subscription->interval_ms, rest_ms), 0);
+	return add_recipient(connection, id, topic, 0, err);
 }
 
 int topic_subscribe(struct connection *connection, uint64_t id, const Moe__Subscribe *subscribe, struct error *err)
@@ -100,52 +223,26 @@ int topic_subscribe(struct connection *connection, uint64_t id, const Moe__Subsc
 	if (subscribe->interval_ms < MIN_SUBSCRIPTION_INTERVAL_MS)
 		return error_set(err, -EINVAL, "an interval of %u ms is under the limit of %d", subscribe->interval_ms,
 				 MIN_SUBSCRIPTION_INTERVAL_MS);
+
 	int r = quota_check(connection, QUOTA_SUBSCRIPTIONS, 1, err);
-	if (r < 0)
-		return r;
-
-	struct subscription *subscription = malloc(sizeof *subscription);
-	r = subscription ? send_document(connection, id, subscribe->topic, false, err) : error_no_memory(err);
-	if (r < 0) {
-		free(subscription);
-		return r;
-	}
-	*subscription = (struct subscription){
-		.connection = connection, .id = id, .topic = subscribe->topic, .interval_ms = subscribe->interval_ms
-	};
-	TAILQ_INSERT_TAIL(&connection->subscriptions, subscription, link);
-	quota_take(connection, QUOTA_SUBSCRIPTIONS, 1);
-	uv_timer_init(&connection->server->loop, &subscription->timer);
-	uv_timer_start(&subscription->timer, on_interval, subscribe->interval_ms, 0);
-	return 0;
+	return r < 0 ? r : add_recipient(connection, id, subscribe->topic, subscribe->interval_ms, err);
 }
 
-static void on_closed(uv_handle_t *handle)
+void recipient_cancel(struct connection *connection, uint64_t id, const struct error *reason)
 {
-	free(container_of(handle, struct subscription, timer));
-}
+	struct recipient *recipient;
 
-static void end(struct subscription *subscription, const struct error *reason)
-{
-	connection_refuse(subscription->connection, subscription->id, reason);
-	TAILQ_REMOVE(&subscription->connection->subscriptions, subscription, link);
-	quota_give_back(subscription->connection, QUOTA_SUBSCRIPTIONS, 1);
-	uv_close((uv_handle_t *)&subscription->timer, on_closed);
-}
-
-void subscription_cancel(struct connection *connection, uint64_t id, const struct error *reason)
-{
-	struct subscription *subscription;
-
-	TAILQ_FOREACH (subscription, &connection->subscriptions, link)
-		if (subscription->id == id)
+	TAILQ_FOREACH (recipient, &connection->recipients, link)
+		if (recipient->id == id)
 			break;
-	if (subscription)
-		end(subscription, reason);
+	if (recipient)
+		recipient_fail(recipient, reason);
 }
 
-void subscriptions_end(struct connection *connection, const struct error *reason)
+void recipients_end(struct connection *connection, const struct error *reason)
 {
-	while (!TAILQ_EMPTY(&connection->subscriptions))
-		end(TAILQ_FIRST(&connection->subscriptions), reason);
+	for (struct recipient *recipient = TAILQ_FIRST(&connection->recipients), *next; recipient; recipient = next) {
+		next = TAILQ_NEXT(recipient, link);
+		recipient_fail(recipient, reason);
+	}
 }

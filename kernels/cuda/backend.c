@@ -342,6 +342,7 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 	base->ordinal = options->ordinal;
 	base->knee = KNEE;
 	base->time_sliced = true;
+	base->host_piece_bytes = gpu->card.uses_host_addresses ? PINNED_PIECE_BYTES : 0;
 	base->driver = base->tactics ? identify_driver() : 0;
 	snprintf(base->device, sizeof base->device, "cuda:%u", options->ordinal);
 	snprintf(base->description, sizeof base->description, "%s (sm_%d%d), %s", gpu->card.name, gpu->card.major,

@@ -1,8 +1,11 @@
 #include "kernels/cuda/buffers.h"
 
 #include <inttypes.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
-#include "common/util.h"
+#include "common/budget.h"
 
 _Static_assert(sizeof(CUipcMemHandle) == IPC_HANDLE_SIZE && sizeof(CUipcEventHandle) == IPC_HANDLE_SIZE,
 	       "handles are copied whole");
@@ -23,19 +26,62 @@ static int refuse_handle(int result, const char *kind, struct error *err)
 	return -EINVAL;
 }
 
+/* While the driver pins or unpins memory, it holds locks that launches and event queries need. So these calls get only
+ * a share of the time. The driver's locks are the whole process's, and so is this budget. */
+static struct budget pinning = { .share = 0.25, .burst_ns = 5 * NS_PER_MS };
+static pthread_mutex_t pinning_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Waits for the budget, and returns what end_pinning() takes. */
+static uint64_t begin_pinning(void)
+{
+	pthread_mutex_lock(&pinning_lock);
+	const uint64_t ready_ns = budget_ready_ns(&pinning), now = now_ns();
+	pthread_mutex_unlock(&pinning_lock);
+
+	if (ready_ns > now)
+		usleep((useconds_t)((ready_ns - now) / NS_PER_US));
+	return thread_ns();
+}
+
+static void end_pinning(uint64_t began_ns)
+{
+	pthread_mutex_lock(&pinning_lock);
+	budget_spend(&pinning, thread_ns() - began_ns, now_ns());
+	pthread_mutex_unlock(&pinning_lock);
+}
+
+static int pin(void *data, uint64_t size, struct error *err)
+{
+	/* Most of the time goes to allocating the pages, which needs none of those locks. A refusal costs only speed.
+	 */
+	madvise(data, size, MADV_POPULATE_WRITE);
+
+	const uint64_t began_ns = begin_pinning();
+	int r = CUDA_CALL(err, MemHostRegister, data, size, CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE);
+	end_pinning(began_ns);
+	return r;
+}
+
+static void unpin(void *data)
+{
+	const uint64_t began_ns = begin_pinning();
+
+	cu.MemHostUnregister(data);
+	end_pinning(began_ns);
+}
+
 int gpu_share_host(struct backend *backend, void *data, uint64_t size, struct memory *ret, struct error *err)
 {
 	CUdeviceptr address;
 
 	int r = gpu_enter(gpu_of(backend), err);
 	if (r == 0)
-		r = CUDA_CALL(err, MemHostRegister, data, size,
-			      CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE);
+		r = pin(data, size, err);
 	if (r < 0)
 		return r;
 	r = CUDA_CALL(err, MemHostGetDevicePointer, &address, data, 0);
 	if (r < 0) {
-		cu.MemHostUnregister(data);
+		unpin(data);
 		return r;
 	}
 	*ret = (struct memory){ .address = address, .size = size, .kind = MEMORY_HOST, .host = data };
@@ -152,7 +198,7 @@ void gpu_release(struct backend *backend, const struct memory *memory)
 	gpu_enter(gpu_of(backend), NULL);
 	switch (memory->kind) {
 	case MEMORY_HOST:
-		cu.MemHostUnregister(memory->host);
+		unpin(memory->host);
 		break;
 	case MEMORY_CUDA_IPC:
 		cu.IpcCloseMemHandle(memory->origin);

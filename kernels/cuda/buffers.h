@@ -4,6 +4,8 @@
 
 #include "kernels/cuda/gpu.h"
 
+#define PINNED_PIECE_BYTES ((size_t)8 << 20)
+
 /* What the back end's struct begins with. Nothing in it changes once it is open, so any thread may read it. */
 struct gpu_backend {
 	struct backend base;

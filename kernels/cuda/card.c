@@ -32,6 +32,7 @@ static int describe_device(struct card *card, struct error *err)
 		{ CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
 		  (int *)&card->limits.multiprocessor_shared_bytes },
 		{ CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, (int *)&card->limits.l2_bytes },
+		{ CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, &card->uses_host_addresses },
 	};
 
 	int r = CUDA_CALL(err, DeviceGetName, card->name, sizeof card->name, card->device);

@@ -7,7 +7,8 @@
 struct card {
 	CUdevice device;
 	struct device_limits limits;
-	int major, minor; /* compute capability */
+	int major, minor;	 /* compute capability */
+	int uses_host_addresses; /* kernels reach pinned memory at the address that the host has it */
 	char name[80];
 	CUuuid uuid;
 };

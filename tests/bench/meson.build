@@ -17,7 +17,8 @@ telemetry_bench = executable('telemetry_bench', 'subject.c', 'telemetry_bench.c'
 )
 benchmark('telemetry', telemetry_bench, env: test_env, depends: [moed, moectl], timeout: 600)
 
-foreach name : ['ranks', 'scale', 'sched', 'service']
-  benchmark(name, find_program('python3'), args: ['-B', files(name + '_bench.py')], env: test_env,
+foreach name : ['fairness', 'ranks', 'scale', 'sched', 'service']
+  benchmark(name, find_program('python3'), args: ['-B', files(name + '_bench.py')], 
+            env: test_env + {'PYTHONPATH': meson.project_source_root() / 'tests/e2e'},
             depends: [moed, moectl, mpi_module], timeout: 1200)
 endforeach

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "common/cuda_driver.h"
+#include "kernels/cuda/buffers.h"
 #include "tests/e2e/problem.h"
 #include "tests/e2e/wire.h"
 
@@ -267,6 +268,32 @@ START_TEST(without_a_gpu_only_auto_takes_the_cpu)
 }
 END_TEST
 
+/* The rows lie across the border between two pieces. Then the driver refuses the last piece of another buffer. */
+START_TEST(a_host_buffer_is_pinned_in_pieces)
+{
+	const size_t size = sizeof(float[3][HIDDEN]), offset = PINNED_PIECE_BYTES - size / 2;
+	struct moe_buffer *buffer;
+
+	serve_on_driver("GPUSIM_FAIL", "cuMemHostRegister:6:2");
+	struct problem *problem = new_problem(new_peer(), .rows = 3);
+	struct moe_call call = { sizeof call, MOE_OP_LAYER, problem->peer->model, .rows = 3 };
+
+	problem_solve(problem);
+	assert_ok(moe_buffer_create(problem->peer->client, MOE_BUFFER_HOST, PINNED_PIECE_BYTES + size, &buffer, &err));
+	call.x = call.y = (struct moe_tensor){ buffer, offset, .dtype = MOE_F32 };
+	memcpy((char *)moe_buffer_data(buffer) + offset, problem->x, size);
+	assert_ok(moe_run(problem->peer->client, &call, &err));
+	ck_assert_mem_eq((char *)moe_buffer_data(buffer) + offset, problem_snapshot(problem) + problem->call.y.offset,
+			 size);
+	assert_ok(moe_buffer_release(buffer, &err));
+
+	assert_fails(moe_buffer_create(problem->peer->client, MOE_BUFFER_HOST, 3 * PINNED_PIECE_BYTES, &buffer, &err),
+		     -ENOMEM, "cuMemHostRegister");
+	ck_assert_double_eq(statistic("buffers"), 1);
+	problem_solve(problem);
+}
+END_TEST
+
 START_TEST(auto_takes_a_gpu_if_there_is_one)
 {
 	serve("--device", "auto");
@@ -282,6 +309,7 @@ void add_cuda_tests(Suite *suite)
 	tcase_add_test(tests, memory_that_cannot_be_exported_names_the_remedy);
 	tcase_add_loop_test(tests, a_request_waits_for_its_event_and_nobody_waits_for_it, 0, 2);
 	tcase_add_loop_test(tests, a_request_whose_event_never_fires_expires, 0, 2);
+	tcase_add_test(tests, a_host_buffer_is_pinned_in_pieces);
 	tcase_add_test(tests, a_capturing_stream_is_refused);
 	tcase_add_test(tests, stale_and_false_handles_fail_only_their_command);
 	tcase_add_test(tests, a_client_on_another_gpu_is_told_both_uuids);

@@ -5,7 +5,7 @@ import os
 import struct
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -54,8 +54,12 @@ def load(path: Path) -> Tensors:
 
 
 @contextmanager
-def serving(socket: Path, *flags: object, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen([MOED, "--device", "cpu", "--socket", socket, *map(str, flags)], **options) as daemon:
+def serving(
+    socket: Path, *flags: object, prefix: Sequence[str] = (), **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    """`prefix` is a command that sets something up and then becomes the daemon."""
+    words = [*prefix, MOED, "--device", "cpu", "--socket", str(socket), *map(str, flags)]
+    with subprocess.Popen(words, **options) as daemon:
         try:
             run(MOECTL, "--socket", socket, "wait")
             yield daemon

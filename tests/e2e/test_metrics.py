@@ -6,7 +6,8 @@ import re
 import signal
 import socket as sockets
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPConnection
 
 import numpy as np
@@ -118,6 +119,18 @@ def test_the_port_reopens_when_a_full_house_leaves_at_once(model, exporting):
             scraper.close()
         exporting.daemon.send_signal(signal.SIGCONT)
         assert fetch(port)[0] == 200
+
+
+def test_scrapers_that_trickle_cannot_keep_the_port(model, exporting):
+    with exporting("--model", model) as port, ExitStack() as stack, ThreadPoolExecutor() as pool:
+        crowd = [stack.enter_context(sockets.create_connection(("127.0.0.1", port))) for _ in range(40)]
+        answer = pool.submit(fetch, port)
+        while not answer.done():
+            for scraper in crowd:
+                with suppress(ConnectionError):
+                    scraper.send(b"G")
+            time.sleep(0.1)
+        assert answer.result()[0] == 200
 
 
 def test_a_port_in_use_is_named(model, socket):

@@ -59,6 +59,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 		uv_run(&server.loop, UV_RUN_ONCE);
 	require(server.stage == STAGE_SERVING && fchdir(here) == 0);
 	close(here);
+	server.client_documents.budget.share = 1; /* or the fuzzer would spend its time waiting */
 	uv_signal_stop(&server.sigint);
 	uv_signal_stop(&server.sigterm);
 	return 0;
@@ -166,7 +167,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (size == 0)
 		return 0;
 	require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends) == 0);
-	connection_open(&server, ends[0], false);
+	connection_open(&server, ends[0], false, INT_MAX);
 	channel_init(&client.channel, ends[1], REPLY_MAX_SIZE);
 	if (data[0] % 2 == 0) {
 		converse(&client, data + 1, size - 1);

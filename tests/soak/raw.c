@@ -103,7 +103,6 @@ static void raw_close(struct raw *raw)
 	channel_close(&raw->channel);
 	munmap(raw->rows, BYTES);
 	close(raw->memfd);
-	usleep(below(50000));
 }
 
 /* The rows are in place, so a request that ran twice would have the wrong bits too. */
@@ -146,6 +145,7 @@ void count_replies(void)
 	release.resource = raw.tensor.buffer;
 	ask(&raw, COMMAND(RELEASE, release, &release), -1);
 	raw_close(&raw);
+	usleep(below(50000));
 }
 
 /* ---- Misdeeds ---- */
@@ -203,6 +203,80 @@ static void hoard_buffers(struct raw *raw)
 	}
 }
 
+static void leave_descriptors_unread(struct raw *raw)
+{
+	Moe__NewMemfd memfd = MOE__NEW_MEMFD__INIT;
+
+	memfd.size = 4096;
+	for (unsigned n = 0; n < 270; n++)
+		say(raw, ADD_BUFFER(NEW_MEMFD, new_memfd, &memfd), -1);
+}
+
+/* These replies are the shortest, and take the most memory for their length. */
+static void cancel_without_reading(struct raw *raw)
+{
+	Moe__Cancel cancel = MOE__CANCEL__INIT;
+
+	for (unsigned n = below(5000); n > 0; n--)
+		say(raw, COMMAND(CANCEL, cancel, &cancel), -1);
+}
+
+static void pile_up_deadlines(struct raw *raw)
+{
+	raw->submit.rows = N_ROWS;
+	for (unsigned n = below(soak->on_gpu ? 50 : 1000); n > 0; n--) {
+		raw->submit.deadline_us = 1 + below(5000);
+		say(raw, COMMAND(SUBMIT, submit, &raw->submit), -1);
+	}
+}
+
+static void poll_statistics(struct raw *raw)
+{
+	Moe__Query query = MOE__QUERY__INIT;
+
+	for (unsigned n = below(30); n > 0; n--) {
+		query.topic = MOE__TOPIC__TOPIC_STATS + below(3);
+		if (ask(raw, COMMAND(QUERY, query, &query), -1)->body_case != MOE__REPLY__BODY_DOCUMENT)
+			fail("a query was refused: %s", raw->reply->error->message);
+	}
+}
+
+static void hoard_subscriptions(struct raw *raw)
+{
+	Moe__Subscribe subscribe = MOE__SUBSCRIBE__INIT;
+
+	subscribe.interval_ms = 10;
+	for (unsigned n = 0; n < 10; n++) {
+		subscribe.topic = MOE__TOPIC__TOPIC_STATS + below(3);
+		say(raw, COMMAND(SUBSCRIBE, subscribe, &subscribe), -1);
+	}
+}
+
+static void reconnect_for_each_burst(struct raw *raw)
+{
+	for (unsigned n = below(soak->on_gpu ? 3 : 20); n > 0; n--) {
+		raw_close(raw);
+		if (raw_open(raw))
+			check_burst(raw);
+	}
+}
+
+/* Some requests are cut short, and no answer is read. Each connection ends with a reset: libmicrohttpd notices a plain
+ * close after half a request only at its timeout. */
+static void crowd_the_metrics_port(struct raw *raw)
+{
+	int scrapers[40];
+
+	for (size_t i = 0; i < ARRAY_SIZE(scrapers); i++) {
+		scrapers[i] = connect_to_metrics(SOCK_NONBLOCK);
+		setsockopt(scrapers[i], SOL_SOCKET, SO_LINGER, &(struct linger){ 1, 0 }, sizeof(struct linger));
+		send(scrapers[i], SCRAPE, below(2) ? strlen(SCRAPE) : 5, MSG_NOSIGNAL);
+	}
+	usleep(below(400000));
+	for (size_t i = 0; i < ARRAY_SIZE(scrapers); i++)
+		close(scrapers[i]);
+}
+
 static void play_the_operator(struct raw *raw)
 {
 	Moe__Source source = MOE__SOURCE__INIT;
@@ -214,8 +288,20 @@ static void play_the_operator(struct raw *raw)
 
 void misbehave(void)
 {
-	static void (*const misdeeds[])(struct raw *) = { send_noise, flood_without_reading, meddle_in_flight,
-							  hoard_buffers, play_the_operator };
+	static void (*const misdeeds[])(struct raw *) = {
+		send_noise,
+		flood_without_reading,
+		meddle_in_flight,
+		hoard_buffers,
+		leave_descriptors_unread,
+		cancel_without_reading,
+		pile_up_deadlines,
+		poll_statistics,
+		hoard_subscriptions,
+		reconnect_for_each_burst,
+		crowd_the_metrics_port,
+		play_the_operator,
+	};
 	struct raw raw;
 
 	raw_open(&raw);
@@ -223,4 +309,5 @@ void misbehave(void)
 	soak->misdeeds++;
 	usleep(below(2) * below(400000));
 	raw_close(&raw);
+	usleep(below(50000));
 }

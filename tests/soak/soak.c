@@ -1,6 +1,8 @@
-/* soak cpu|cuda SECONDS [SEED]: 64 client processes that are killed, stopped and misbehave at random, while an operator
- * loads and unloads. Every healthy request must be answered once with the right bits, and the daemon must end as it
- * began. $MOED and $MOECTL name the programs. */
+/* soak [--confined] cpu|cuda SECONDS [SEED]: 64 client processes that are killed, stopped and misbehave at random,
+ * while an operator loads and unloads. Every healthy request must be answered once with the right bits, and the daemon
+ * must end as it began. $MOED and $MOECTL name the programs.
+ *
+ * With --confined all of it runs as an unprivileged user with few descriptors, and nobody reads the daemon's log. */
 #include "tests/soak/soak.h"
 
 #include <dirent.h>
@@ -89,11 +91,8 @@ static void record_outputs(unsigned model, unsigned adapter)
 	moe_disconnect(client);
 }
 
-static void prepare(const char *device)
+static void prepare(const char *device, bool confined)
 {
-	char model[80];
-	struct error err;
-
 	soak = mmap(NULL, sizeof *soak, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	if (soak == MAP_FAILED || !mkdtemp(folder))
 		fail("cannot start: %s", strerror(errno));
@@ -106,10 +105,9 @@ static void prepare(const char *device)
 	for (size_t i = 0; i < N_ROWS * HIDDEN; i++)
 		soak->inputs[i / HIDDEN][i % HIDDEN] = (float)(2 * drand48() - 1);
 
-	snprintf(model, sizeof model, MODEL "=%s", soak->models[0]);
-	must(test_daemon_start(
-		&soak->daemon,
-		(const char *[]){ "--model", model, "--device", device, "--max-batch-tokens", "24", NULL }, &err));
+	if (confined)
+		confine(folder);
+	start_daemon(device, confined);
 	for (unsigned i = 0; i < N_VERSIONS * (N_VERSIONS + 1); i++)
 		record_outputs(i % N_VERSIONS, i / N_VERSIONS);
 }
@@ -232,6 +230,7 @@ static struct holdings take_stock(void)
 
 	while (!is_alone(client, &holdings.counted_bytes))
 		usleep(10000);
+	await_metrics();
 	must(moe_load(client, SOURCE("spare", NULL, soak->spare), NULL, &err));
 	must(moe_reload(client, NULL, &err));
 	must(moe_unload(client, SOURCE("spare"), NULL, &err));
@@ -263,13 +262,17 @@ static struct holdings take_stock(void)
 
 int main(int argc, char **argv)
 {
-	const double seconds = argc == 3 || argc == 4 ? strtod(argv[2], NULL) : 0;
+	const bool confined = argc > 1 && strcmp(argv[1], "--confined") == 0;
 
+	argc -= confined;
+	argv += confined;
+
+	const double seconds = argc == 3 || argc == 4 ? strtod(argv[2], NULL) : 0;
 	if (!(seconds > 0))
-		fail("usage: soak cpu|cuda SECONDS [SEED]");
+		fail("usage: soak [--confined] cpu|cuda SECONDS [SEED]");
 	setlinebuf(stdout);
 	srand48(argc == 4 ? strtol(argv[3], NULL, 10) : 1);
-	prepare(argv[1]);
+	prepare(argv[1], confined);
 
 	run_for(seconds / WARM_UP_SHARE);
 	const struct holdings before = take_stock();
@@ -284,5 +287,5 @@ int main(int argc, char **argv)
 	    after.counted_bytes != before.counted_bytes || after.resident_kib > before.resident_kib + SLACK_KIB)
 		fail("the daemon has not returned to where it began");
 	test_remove_folder(folder);
-	return test_daemon_stop(&soak->daemon);
+	return stop_daemon();
 }

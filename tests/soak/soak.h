@@ -10,6 +10,7 @@
 
 #define MODEL "main"
 #define ADAPTER "lora"
+#define SCRAPE "GET /metrics HTTP/1.0\r\n\r\n"
 #define HIDDEN 64
 #define N_LAYERS 2
 #define N_VERSIONS 2 /* of the model, and of the adapter */
@@ -21,6 +22,7 @@
 struct soak {
 	struct test_daemon daemon;
 	bool on_gpu;
+	uint16_t metrics_port;
 	char models[N_VERSIONS][64], adapters[N_VERSIONS][64], spare[64];
 
 	/* A row's bits do not depend on its batch, so each is run once beforehand. The last adapter is none. */
@@ -54,6 +56,20 @@ static inline bool same_bits(const void *a, const void *b, size_t rows)
 
 struct moe_client *connect_patiently(const char *socket);
 unsigned version_of(const uint64_t fingerprints[N_VERSIONS], uint64_t fingerprint);
+
+/* Makes this process and its children unprivileged, with few descriptors. It keeps the right to `folder` and to $MOED.
+ */
+void confine(const char *folder);
+
+/* Starts the daemon with a metrics port. With `unread_log`, its log is a pipe that stays full until stop_daemon(). */
+void start_daemon(const char *device, bool unread_log);
+int stop_daemon(void);
+
+/* Returns a new socket that is connected to the metrics port, or with SOCK_NONBLOCK on its way there. */
+int connect_to_metrics(int flags);
+
+/* Scrapes once. The port is then done with all earlier connections. */
+void await_metrics(void);
 
 /* Each is one turn of a kind of process. */
 void use_library(void);

@@ -12,12 +12,12 @@
 #define MAX_ARGUMENTS 64
 #define RETRY_US 2000
 
-static pid_t spawn(const struct test_daemon *daemon, char *const *argv)
+static pid_t spawn(const struct test_daemon *daemon, char *const *argv, int log_fd)
 {
 	pid_t pid = fork();
 
 	if (pid == 0) {
-		int log = open(daemon->log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+		int log = log_fd >= 0 ? log_fd : open(daemon->log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
 
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
 		dup2(log, STDOUT_FILENO);
@@ -72,6 +72,11 @@ static int wait_until_ready(const struct test_daemon *daemon, struct error *err)
 
 int test_daemon_start(struct test_daemon *daemon, const char *const *arguments, struct error *err)
 {
+	return test_daemon_start_logging(daemon, arguments, -1, err);
+}
+
+int test_daemon_start_logging(struct test_daemon *daemon, const char *const *arguments, int log_fd, struct error *err)
+{
 	const char *argv[MAX_ARGUMENTS + 4] = { getenv("MOED"), "--socket", daemon->socket };
 
 	if (!argv[0])
@@ -89,7 +94,7 @@ int test_daemon_start(struct test_daemon *daemon, const char *const *arguments, 
 	snprintf(daemon->admin_socket, sizeof daemon->admin_socket, "%s/sock.admin", daemon->folder);
 	snprintf(daemon->log, sizeof daemon->log, "%s/log", daemon->folder);
 
-	daemon->pid = spawn(daemon, (char *const *)argv);
+	daemon->pid = spawn(daemon, (char *const *)argv, log_fd);
 	int r = daemon->pid < 0 ? error_errno(err, "cannot fork") : wait_until_ready(daemon, err);
 	if (r < 0)
 		remove_files(daemon);

@@ -16,6 +16,9 @@ struct test_daemon {
  * holds the end of its log. The daemon dies with the calling thread. */
 int test_daemon_start(struct test_daemon *daemon, const char *const *arguments, struct error *err);
 
+/* The same, with the daemon's output going to `log_fd` instead of the file. */
+int test_daemon_start_logging(struct test_daemon *daemon, const char *const *arguments, int log_fd, struct error *err);
+
 /* Sends SIGTERM, and returns the exit status, or 128 plus the signal. Copies the log to standard error unless that is
  * 0. */
 int test_daemon_stop(struct test_daemon *daemon);

@@ -59,7 +59,7 @@ START_TEST(descriptors_stay_with_their_frames_through_a_backlog)
 		assert_ok(channel_send(&sender, &document.base, fd, &err));
 		close(fd);
 	}
-	ck_assert(sender.unsent > 0 && sender.unsent_fds > 0);
+	ck_assert(sender.unsent > 0 && sender.unsent_memory > sender.unsent);
 
 	for (size_t i = 0; i < N; i++) {
 		int r;
@@ -76,7 +76,7 @@ START_TEST(descriptors_stay_with_their_frames_through_a_backlog)
 		ck_assert_int_eq(lseek(frame.fd, 0, SEEK_END), i % 3 ? -1 : (off_t)(i * STEP));
 		close(frame.fd);
 	}
-	ck_assert(sender.unsent == 0 && sender.unsent_fds == 0);
+	ck_assert(sender.unsent == 0 && sender.unsent_memory == 0);
 }
 END_TEST
 

@@ -55,6 +55,7 @@ START_TEST(the_tightest_group_above_counts_and_its_cache_is_free)
 	ck_assert_uint_eq(machine_free_memory(root), 800);
 	put("sys/fs/cgroup/a/memory.current", "7000\n");
 	ck_assert_uint_eq(machine_free_memory(root), 0);
+	ck_assert_uint_eq(machine_memory_limit(root), 5000);
 }
 END_TEST
 

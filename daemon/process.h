@@ -1,0 +1,18 @@
+/* What the daemon's process needs around its event loop: standard streams, limits and signals. */
+#pragma once
+
+#include "daemon/server/listener.h"
+
+/* Opens /dev/null for each standard stream that is closed, or a socket would get its number. Call this first. */
+void process_fill_standard_streams(void);
+
+/* Each client costs a descriptor, and the usual soft limit of 1024 exists only for select(). */
+void process_raise_file_limit(void);
+
+/* For the times when no event loop takes signals. SIGTERM and SIGINT then remove the socket files and exit with
+ * `status`, even if a driver is hanging. SIGHUP and SIGPIPE are ignored. */
+void process_exit_on_signal(int status);
+
+/* Opens the process's listeners, in such a way that a signal can leave no socket file behind. */
+int process_listen(const struct config *config, const struct listeners **ret, struct error *err);
+void process_stop_listening(void);
