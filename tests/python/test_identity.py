@@ -217,3 +217,18 @@ def test_a_released_daemon_works_and_may_be_upgraded(tmp_path):
         fresh = moed.connect(path).model()
         assert_array_equal(model.layer(0, X, adapter=adapter), fresh.layer(0, X, adapter=fresh.adapter("a")))
         assert model.layers == fresh.layers and adapter.identity == fresh.adapter("a").identity
+
+
+def test_limits_and_deadlines_have_reasons(tiny):
+    with Daemon("--model", tiny, "--max-host-buffer-mib", 4, "--max-batch-tokens", 1) as daemon:
+        models = [moed.connect(daemon.socket).model() for _ in range(3)]
+        rows = np.zeros((4096, 64), "float32")  # with the output, they fill a connection's half of the 4 MiB
+        for model, x, kind, reason in [
+            (models[0], np.tile(rows, (2, 1)), moed.Error, moed.Reason.CONNECTION_LIMIT),
+            (models[0], rows, moed.DeadlineError, moed.Reason.DEADLINE),
+            (models[1], rows, moed.DeadlineError, moed.Reason.DEADLINE),
+            (models[2], rows, moed.Error, moed.Reason.DAEMON_LIMIT),
+        ]:
+            with pytest.raises(kind) as caught:
+                model.layer(0, x, deadline=1e-6)
+            assert caught.value.reason == reason
