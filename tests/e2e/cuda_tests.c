@@ -137,6 +137,7 @@ START_TEST(a_request_whose_event_never_fires_expires)
 	problem_submit(problem);
 	assert_fails(moe_wait(problem->request, MOE_FOREVER, &err), -ETIME,
 		     _i ? "the deadline passed" : "had not fired after 20 ms");
+	ck_assert_int_eq(moe_error_reason(&err), _i ? MOE_REASON_DEADLINE : MOE_REASON_LATE_INPUT);
 	*flag = 1;
 	assert_daemon_works();
 }

@@ -153,6 +153,7 @@ START_TEST(a_buffer_belongs_to_one_connection)
 	channel_init(&wire, -1, 0);
 	wire_open();
 	assert_fails(wire_call(COMMAND(SUBMIT, submit, submit)), -ENOENT, "x: this connection has no buffer");
+	ck_assert_int_eq(moe_error_reason(&err), MOE_REASON_NO_RESOURCE);
 	channel_close(&owner);
 }
 END_TEST

@@ -96,6 +96,7 @@ int wire_result(void)
 	if (reply->body_case != MOE__REPLY__BODY_ERROR)
 		return 0;
 	snprintf(err.message, sizeof err.message, "%s", reply->error->message);
+	error_set_reason((struct error *)&err, (enum reason)reply->error->reason);
 	return -(int)reply->error->code;
 }
 
