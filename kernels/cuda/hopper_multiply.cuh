@@ -1,4 +1,9 @@
-/* A consumer's main loop: for floats, for codes that it decodes to BF16, and for FP8. */
+/* A consumer's main loop: for floats, for codes that it decodes to BF16, and for FP8.
+ *
+ * A stage needs a proxy fence for two reasons. Its tokens come by cp.async, so a fence must precede the first wgmma.
+ * Codes and scales are read by ordinary loads, so a fence must follow the last of those, or the bulk copy that refills
+ * the stage could overtake it. One fence does both where all the loads come first.
+ */
 #pragma once
 
 #include "kernels/cuda/descriptor.h"
@@ -21,12 +26,11 @@ DEVICE void wgmma(Sums<S> &sums, const Weights &weights, uint32_t stage, uint32_
 		wgmma_f16(sums.value[0], weights, tokens);
 }
 
-/* Returns its address. The fence is for the tokens, which did not come through wgmma's proxy. */
+/* Returns the stage's address. */
 template <typename S>
 DEVICE uint32_t await_stage(const Ring<S> &ring)
 {
 	mbarrier_wait(ring.full(), ring.lap);
-	fence_proxy_async();
 	return shared_address(shared_memory()) + ring.offset();
 }
 
@@ -41,6 +45,7 @@ DEVICE void multiply_floats(Sums<S> &sums, Ring<S> &ring, const gemm_params &p)
 	for (uint32_t k = 0; k < p.k_tiles; k++, ring.advance()) {
 		const uint32_t stage = await_stage(ring), weights = stage + group_id() * S::TILE_BYTES;
 
+		fence_proxy_async();
 		wgmma_fence();
 #pragma unroll
 		for (uint32_t step = 0; step < K_STEPS; step++)
@@ -73,6 +78,8 @@ DEVICE void multiply_codes(Sums<S> &sums, Ring<S> &ring, const gemm_params &p, c
 			for (uint32_t i = 0; i < RUN; i++)
 				decode_weights(weights[i], decoder, p, shared_memory() + ring.offset(),
 					       { k, first + i });
+			if (first == 0 || first + RUN == K_STEPS)
+				fence_proxy_async();
 			wgmma_pin(decoder.unscaled.value[0]);
 			wgmma_fence();
 #pragma unroll
@@ -110,6 +117,13 @@ DEVICE void multiply_fp8(Sums<S> &sums, Ring<S> &ring, const gemm_params &p, con
 			if (k + step / TILE_STEPS < p.k_tiles)
 				weights[step] =
 					codes[step / TILE_STEPS * TILE_VECTORS + step % TILE_STEPS * WARP_LANES];
+		load_scales(of_rows, format, bytes + S::SCALES_OFFSET + group_id() * S::SCALE_BYTES,
+			    group_warp() * 8 + quad_id());
+#pragma unroll
+		for (uint32_t j = 0; j < S::TOKENS / 8; j++)
+			of_tokens[j] = ((const float2 *)(bytes + S::TOKEN_SCALES_OFFSET))[j * 4 + lane_in_quad()];
+		fence_proxy_async();
+
 		wgmma_pin(unscaled.value[0]);
 		wgmma_fence();
 		wgmma_e4m3<false>(unscaled.value[0], weights[0], token_descriptor<S>(stage, 0));
@@ -117,12 +131,6 @@ DEVICE void multiply_fp8(Sums<S> &sums, Ring<S> &ring, const gemm_params &p, con
 		for (uint32_t step = 1; step < K_STEPS; step++)
 			wgmma_e4m3<true>(unscaled.value[0], weights[step], token_descriptor<S>(stage, step));
 		wgmma_commit();
-
-		load_scales(of_rows, format, bytes + S::SCALES_OFFSET + group_id() * S::SCALE_BYTES,
-			    group_warp() * 8 + quad_id());
-#pragma unroll
-		for (uint32_t j = 0; j < S::TOKENS / 8; j++)
-			of_tokens[j] = ((const float2 *)(bytes + S::TOKEN_SCALES_OFFSET))[j * 4 + lane_in_quad()];
 		wgmma_wait<0>();
 		wgmma_pin(unscaled.value[0]);
 		release(ring.empty());

@@ -55,10 +55,9 @@ void require_before(const Record &earlier, bool async, size_t offset)
 
 	if (own.seen[earlier.event.agent] < earlier.event.time)
 		report(earlier, offset);
-	if (async && !earlier.async && earlier.access != Access::READ &&
-	    own.fenced[earlier.event.agent] < earlier.event.time)
-		fail(Fault::RACE,
-		     "shared byte %zu reaches the async proxy with no fence.proxy.async since it was written", offset);
+	if (async && !earlier.async && own.fenced[earlier.event.agent] < earlier.event.time)
+		fail(Fault::RACE, "shared byte %zu reaches the async proxy with no fence.proxy.async since it was %s",
+		     offset, earlier.access == Access::READ ? "read" : "written");
 }
 
 void access_chunk(std::vector<Record> &records, const Record &now, size_t offset)

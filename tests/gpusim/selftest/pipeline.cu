@@ -49,6 +49,12 @@ DEVICE void release(const PipelineArgs &args, uint32_t step)
 		mbarrier_arrive(empty(step));
 }
 
+/* Reads what the bulk copy brought with an ordinary load, as a kernel reads its scales. */
+DEVICE void read_stage(uint32_t step)
+{
+	(void)((const volatile uint32_t *)(shared_memory() + step % PIPELINE_STAGES * STAGE_BYTES))[threadIdx.x];
+}
+
 DEVICE void consume(const PipelineArgs &args)
 {
 	float sums[PIPELINE_TOKENS / 8][4] = {}, *results = (float *)(shared_memory() + RESULTS), last = 0;
@@ -58,6 +64,7 @@ DEVICE void consume(const PipelineArgs &args)
 			fence_proxy_async();
 		if (!FLAWED(NO_FULL_WAIT) || step == 0)
 			mbarrier_wait(full(step), step / PIPELINE_STAGES % 2);
+		read_stage(step);
 		if (!FLAWED(NO_PROXY_FENCE) && !FLAWED(PROXY_FENCE_TOO_EARLY))
 			fence_proxy_async();
 		if (!FLAWED(NO_WGMMA_FENCE))
@@ -66,6 +73,8 @@ DEVICE void consume(const PipelineArgs &args)
 			wgmma_bf16(sums, SWIZZLED_DESCRIPTOR(at), SWIZZLED_DESCRIPTOR(at + A_BYTES));
 		if (!FLAWED(NO_WGMMA_COMMIT))
 			wgmma_commit();
+		if (FLAWED(READ_AFTER_PROXY_FENCE))
+			read_stage(step);
 		if (FLAWED(SUMS_WRITTEN_IN_FLIGHT))
 			sums[1][2] = 0;
 		if (FLAWED(RELEASE_BEFORE_WGMMA_WAIT))

@@ -23,6 +23,7 @@ const struct Case {
 	{ Flaw::NO_FENCE_AFTER_INIT, Fault::RACE, "no fence.proxy.async" },
 	{ Flaw::NO_PROXY_FENCE, Fault::RACE, "no fence.proxy.async" },
 	{ Flaw::PROXY_FENCE_TOO_EARLY, Fault::RACE, "no fence.proxy.async" },
+	{ Flaw::READ_AFTER_PROXY_FENCE, Fault::RACE, "no fence.proxy.async since it was read" },
 	{ Flaw::NO_FULL_WAIT, Fault::RACE, "race on shared byte" },
 	{ Flaw::NO_EMPTY_WAIT, Fault::RACE, "" },
 	{ Flaw::WRONG_PARITY, Fault::DEADLOCK, "wait at an mbarrier" },
