@@ -4,6 +4,40 @@
 
 #include <ptx.cuh>
 
+/* ---- Spinning ---- */
+
+/* The GPU's timer counts nanoseconds, so its high word ticks every 4.3 s. A sound kernel waits for milliseconds. */
+constexpr int32_t SPIN_LIMIT_TICKS = 2;
+
+DEVICE uint32_t timer_ticks()
+{
+	uint32_t ticks;
+
+	asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(ticks));
+	return ticks;
+}
+
+/* For sm_90a this is the same machine instruction as `trap`. With `trap` in a kernel, ptxas 13.0 stops using the
+ * registers that setmaxnreg claims, and spills. */
+DEVICE void trap()
+{
+	asm volatile("brkpt;");
+}
+
+/* Traps after 4 to 9 s, so that a deadlock costs one context and does not hold the GPU for ever. */
+template <typename Condition>
+DEVICE void spin_until(Condition holds)
+{
+	if (holds())
+		return;
+
+	const uint32_t start = timer_ticks();
+
+	while (!holds())
+		if ((int32_t)(timer_ticks() - start) >= SPIN_LIMIT_TICKS)
+			trap();
+}
+
 /* ---- Barriers ---- */
 
 /* Waits for `threads` threads that name the same barrier, from 1 to 15. */
@@ -38,14 +72,19 @@ DEVICE void mbarrier_arrive_after_copies(uint32_t barrier)
 /* Waits until the phase of that parity is over. The first has parity 0, so a wait for 1 passes at the start. */
 DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity)
 {
-	asm volatile("{\n"
-		     ".reg .pred over;\n"
-		     "again:\n"
-		     "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
-		     "@!over bra again;\n"
-		     "}" ::"r"(barrier),
-		     "r"(parity)
-		     : "memory");
+	spin_until([=] {
+		uint32_t over;
+
+		asm volatile("{\n"
+			     ".reg .pred over;\n"
+			     "mbarrier.try_wait.parity.shared::cta.b64 over, [%1], %2;\n"
+			     "selp.u32 %0, 1, 0, over;\n"
+			     "}"
+			     : "=r"(over)
+			     : "r"(barrier), "r"(parity)
+			     : "memory");
+		return over != 0;
+	});
 }
 
 /* As cp_async_16(), for one word. */
@@ -64,16 +103,17 @@ DEVICE void count_up(uint32_t *counter)
 
 DEVICE void await_count(const uint32_t *counter, uint32_t count)
 {
-	uint32_t seen;
+	spin_until([=] {
+		uint32_t seen;
 
-	do
 		asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-	while (seen < count);
+		return seen >= count;
+	});
 }
 
 /* ---- The async proxy, through which bulk copies and wgmma reach shared memory ---- */
 
-/* They see what was written in another way only if this lies between. */
+/* This must lie between an ordinary read or write of shared memory and their later use of the same bytes. */
 DEVICE void fence_proxy_async()
 {
 	asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

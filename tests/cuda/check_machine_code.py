@@ -21,6 +21,7 @@ GEMM = re.compile(r"moe_(gemm|wgmma)_(\w+)_(\d+)")
 
 # What must feed the tensor cores: ldmatrix and cp.async; or bulk copies, cp.async and the proxy fence.
 FEED = {"gemm": ("LDSM.16.M88.4", "LDGSTS."), "wgmma": ("UBLKCP.", "LDGSTS.", "FENCE.VIEW.ASYNC")}
+POLLS = {"SYNCS.PHASECHK.TRANS64.TRYWAIT", "LDG.E.STRONG.GPU"}  # of an mbarrier, and of a counter
 LOCAL_MEMORY = ("LDL", "STL")
 GLOBAL_MEMORY = {"LD", "LDG", "LDGSTS", "ST", "STG", "ATOM", "ATOMG", "RED", "REDG", "UBLKCP"}
 
@@ -35,8 +36,27 @@ def by_kernel(heading, text):
     return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
+def loops_in(code):
+    """Gives the first and the last address of each. `code` has the address, opcode and operands of each instruction."""
+    jumps = [(int(re.findall(r"0x\w+", rest)[-1], 16), at) for at, opcode, rest in code if opcode.startswith("BRA")]
+    return [(first, last) for first, last in jumps if first < last]
+
+
+def opcodes_in(code, loop):
+    return {opcode for at, opcode, _ in code if loop[0] <= at <= loop[1]}
+
+
+def spin_faults(code):
+    """A spin is an innermost loop that polls. Each must be able to trap, or a deadlock would hold the GPU for ever."""
+    loops = loops_in(code)
+    innermost = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
+    spins = {loop: opcodes for loop in innermost if (opcodes := opcodes_in(code, loop)) & POLLS}
+    if missing := POLLS - set().union(*spins.values()):
+        yield f"has no spin on {sorted(missing)} that this check can find"
+    yield from (f"may spin for ever at {loop[0]:#x}" for loop, opcodes in spins.items() if "BPT.TRAP" not in opcodes)
+
+
 def gemm_faults(kind, layout, tokens, code):
-    """`code` has the address, opcode and operands of each instruction."""
     suffix = "" if layout == "f16" else ".BF16"
     adapters = f"HMMA.16816.F32{suffix}"
     wgmma = f"QGMMA.64x{tokens}x32.F32.E4M3.E4M3" if layout == "fp8" else f"HGMMA.64x{tokens}x16.F32{suffix}"
@@ -48,8 +68,7 @@ def gemm_faults(kind, layout, tokens, code):
 
     # The hot loop is one that waits for its stage, and so is not the adapters'.
     wait = "DEPBAR.LE" if kind == "gemm" else "SYNCS.PHASECHK.TRANS64.TRYWAIT"
-    jumps = [(int(re.findall(r"0x\w+", rest)[-1], 16), at) for at, opcode, rest in code if opcode.startswith("BRA")]
-    loops = [{opcode for at, opcode, _ in code if first <= at <= last} for first, last in jumps if first < last]
+    loops = [opcodes_in(code, loop) for loop in loops_in(code)]
     if not any({wait, multiply} <= loop and "EXIT" not in loop for loop in loops):
         yield f"has no loop with both {wait} and {multiply}"
 
@@ -80,6 +99,8 @@ def instruction_faults(name, listing, arch):
             yield f"adds floats in no fixed order ({opcode})"
     if int(arch.rstrip("af")) >= 90:
         yield from chain_faults(code)
+    if name.startswith(HOPPER):
+        yield from spin_faults(code)
     if gemm := GEMM.fullmatch(name):
         yield from gemm_faults(*gemm.groups(), code)
 
