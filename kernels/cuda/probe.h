@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/params.h"
 
-#define PROBE_HIDDEN 515 /* nine tiles of K wrap the deepest pipeline */
+#define PROBE_HIDDEN 515 /* nine tiles of K wrap the deepest pipeline of the mma.sync kernels */
 #define PROBE_EXPERTS 6
 #define PROBE_TOP_K 2
 

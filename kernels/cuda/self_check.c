@@ -33,11 +33,19 @@ struct probe {
 	struct memory cpu_memory;
 	struct tensors expected;
 
-	const struct gpu *gpu;
+	struct gpu gpu; /* a copy that claims one multiprocessor, so that a persistent block takes many tiles */
 	struct scratch scratch;
 	struct cuda_layer layer;
 	struct cuda_adapter adapter;
 	struct pinned actual; /* a struct tensors */
+};
+
+struct pass {
+	const char *name;
+	enum op op;
+	uint32_t rows;
+	struct plan plan;
+	uint32_t lone_rows; /* see fill_inputs() */
 };
 
 static int probe_open(struct probe *p, struct error *err)
@@ -52,11 +60,11 @@ static int probe_open(struct probe *p, struct error *err)
 	if (r == 0)
 		r = gpu_alloc_pinned(sizeof(struct tensors), &p->actual, err);
 	if (r == 0)
-		r = cuda_layer_load(&p->layer, p->gpu, &p->scratch, &p->made_up.desc, MAX_ROWS, err);
+		r = cuda_layer_load(&p->layer, &p->gpu, &p->scratch, &p->made_up.desc, MAX_ROWS, err);
 	if (r == 0)
 		r = p->cpu->ops->load_adapter(p->cpu, p->cpu_layer, &p->made_up.adapter, &p->cpu_adapter, err);
 	if (r == 0)
-		r = cuda_adapter_load(&p->adapter, p->gpu, &p->layer.weights, &p->made_up.adapter, err);
+		r = cuda_adapter_load(&p->adapter, &p->gpu, &p->layer.weights, &p->made_up.adapter, err);
 	return r;
 }
 
@@ -76,7 +84,6 @@ static void probe_close(struct probe *p)
 		p->cpu->ops->close(p->cpu);
 }
 
-/* OP_EXPERTS sends every row to one expert, which fills one tile at the least cost. */
 static struct segment segment_at(uint64_t tensors, enum op op, uint32_t rows)
 {
 	const struct view y = { DTYPE_F32, tensors + offsetof(struct tensors, y), sizeof(float[PROBE_HIDDEN]) };
@@ -92,8 +99,9 @@ static struct segment segment_at(uint64_t tensors, enum op op, uint32_t rows)
 	};
 }
 
-/* Each pass has new input, so that what an earlier one left in scratch memory cannot pass for a result. */
-static void fill_inputs(struct probe *p, uint32_t rows)
+/* Each pass has new input, so that what an earlier one left in scratch memory cannot pass for a result. For OP_EXPERTS,
+ * the first `lone_rows` have an expert each, and all the others share one. */
+static void fill_inputs(struct probe *p, uint32_t rows, uint32_t lone_rows)
 {
 	struct tensors *t = &p->expected;
 
@@ -102,7 +110,7 @@ static void fill_inputs(struct probe *p, uint32_t rows)
 	for (uint32_t row = 0; row < rows; row++) {
 		for (uint32_t i = 0; i < PROBE_HIDDEN; i++)
 			t->x[row][i] = probe_noise(100 + p->passes, row * PROBE_HIDDEN + i);
-		t->ids[row][0] = (int32_t)(p->passes % PROBE_EXPERTS);
+		t->ids[row][0] = (int32_t)((p->passes + MIN(row, lone_rows)) % PROBE_EXPERTS);
 		t->weights[row][0] = 2 + probe_noise(p->passes, row);
 	}
 	memcpy(p->actual.host, t, sizeof *t);
@@ -145,46 +153,60 @@ static int compare_health(const struct router_health *actual, const struct route
 	return 0;
 }
 
-static int run_pass(struct probe *p, const char *name, enum op op, uint32_t rows, struct plan plan, struct error *err)
+static int run_pass(struct probe *p, struct pass pass, struct error *err)
 {
-	struct segment on_cpu = segment_at(p->cpu_memory.address, op, rows);
-	struct segment on_gpu = segment_at(p->actual.device, op, rows);
+	struct segment on_cpu = segment_at(p->cpu_memory.address, pass.op, pass.rows);
+	struct segment on_gpu = segment_at(p->actual.device, pass.op, pass.rows);
 	const struct backend_adapter *cpu_adapters[LAYER_ROWS] = { p->cpu_adapter },
 				     *gpu_adapters[LAYER_ROWS] = { &p->adapter.base };
 
-	if (op == OP_LAYER) {
+	if (pass.op == OP_LAYER) {
 		on_cpu.adapters = cpu_adapters;
 		on_gpu.adapters = gpu_adapters;
 	}
-	plan.tactic = p->tactic;
-	fill_inputs(p, rows);
+	pass.plan.tactic = p->tactic;
+	fill_inputs(p, pass.rows, pass.lone_rows);
 	int r = p->cpu->ops->run(p->cpu, p->cpu_layer, &on_cpu, 1, err);
 	if (r == 0)
-		r = cuda_batch_run(p->gpu, &p->scratch, &p->layer, &on_gpu, 1, &plan, err);
-	for (uint32_t row = 0; r == 0 && row < rows; row++)
+		r = cuda_batch_run(&p->gpu, &p->scratch, &p->layer, &on_gpu, 1, &pass.plan, err);
+	for (uint32_t row = 0; r == 0 && row < pass.rows; row++)
 		r = compare_row(p, row, err);
 	if (r == 0)
 		r = compare_health(&on_gpu.health, &on_cpu.health, err);
 	if (r < 0)
-		error_prefix(err, "%s", name);
+		error_prefix(err, "%s", pass.name);
 	return r;
+}
+
+/* Nearly fills one token tile, and adds tiles of one row until the first GEMM has more steps than its ring has stages.
+ * Only then is a stage released and filled again. */
+static struct pass gemm_pass(const struct probe *p, enum gemm_tile tile)
+{
+	const enum kernel kernel = plan_gemm_kernel(p->tactic, p->layout, tile);
+	const struct kernel_info *info = &kernel_table[kernel];
+	const uint32_t stages = plan_launch(kernel, 1, &p->gpu.card.limits).stages;
+	const uint32_t tile_steps = DIV_ROUND_UP(PROBE_HIDDEN, PACK_TILE * HOPPER_K_TILES(p->layout));
+	const uint32_t lone_rows = info->resident_blocks ? stages / tile_steps : 0;
+	const uint32_t rows = MIN(info->tokens - 1 + lone_rows, MAX_ROWS);
+
+	return (struct pass){ info->name, OP_EXPERTS, rows, { .routed = tile }, lone_rows };
+}
+
+static struct pass router_pass(enum router_tile tile)
+{
+	return (struct pass){ kernel_table[KERNEL_ROUTER + tile].name, OP_ROUTE, ROUTE_ROWS, { .router = tile } };
 }
 
 /* The whole layer on the smallest tiles, then each larger tile by itself. */
 static int run_passes(struct probe *p, struct error *err)
 {
 	const bool whole = !LAYOUT_IS_QUANTIZED(p->layout);
-	int r = whole ? run_pass(p, "a whole layer", OP_LAYER, LAYER_ROWS, (struct plan){ 0 }, err) : 0;
+	int r = whole ? run_pass(p, (struct pass){ "a whole layer", OP_LAYER, LAYER_ROWS }, err) : 0;
 
 	for (enum router_tile tile = 1; r == 0 && whole && tile < ROUTER_TILE_COUNT; tile++)
-		r = run_pass(p, kernel_table[KERNEL_ROUTER + tile].name, OP_ROUTE, ROUTE_ROWS,
-			     (struct plan){ .router = tile }, err);
-	for (enum gemm_tile tile = whole; r == 0 && tile <= plan_last_tile(p->tactic, 1U << p->layout); tile++) {
-		const struct kernel_info *info = &kernel_table[plan_gemm_kernel(p->tactic, p->layout, tile)];
-
-		r = run_pass(p, info->name, OP_EXPERTS, MIN(info->tokens, MAX_ROWS) - 1,
-			     (struct plan){ .routed = tile }, err);
-	}
+		r = run_pass(p, router_pass(tile), err);
+	for (enum gemm_tile tile = whole; r == 0 && tile <= plan_last_tile(p->tactic, 1U << p->layout); tile++)
+		r = run_pass(p, gemm_pass(p, tile), err);
 	return r;
 }
 
@@ -196,7 +218,8 @@ static int check_layout(const struct gpu *gpu, enum tactic tactic, enum layout l
 	if (!p)
 		return error_no_memory(err);
 
-	p->gpu = gpu;
+	p->gpu = *gpu;
+	p->gpu.card.limits.multiprocessors = 1;
 	p->tactic = tactic;
 	p->layout = layout;
 	probe_describe(&p->made_up, layout, score);

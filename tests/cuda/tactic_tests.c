@@ -1,6 +1,9 @@
 /* What each tactic asks of the driver, and the flaws that its self-check and its trial must find. The tests tamper with
  * launches by replacing an entry of the driver's table. */
+#include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "kernels/cuda/self_check.h"
 #include "tests/cuda/cuda_tests.h"
@@ -98,6 +101,32 @@ START_TEST(the_self_check_notices_a_wgmma_kernel_that_does_nothing)
 }
 END_TEST
 
+/* On an H100 each block of so small a layer could have one tile to itself, and never fill a stage twice. */
+START_TEST(the_self_check_wraps_every_pipeline_on_a_full_size_gpu)
+{
+	const struct shape shape = { DTYPE_BF16, .routed_layouts = (1U << LAYOUT_COUNT) - 1 };
+	const int trace = memfd_create("trace", MFD_CLOEXEC);
+	struct checked checked = { 0 };
+	struct gpu gpu = { 0 };
+	char text[64], lines[8192] = "";
+
+	snprintf(text, sizeof text, "/proc/self/fd/%d", trace);
+	setenv("GPUSIM_TRACE", text, 1);
+	setenv("GPUSIM_MULTIPROCESSORS", "132", 1);
+	assert_ok(gpu_open(&gpu, 0, &error));
+	ck_assert_uint_eq(gpu.card.limits.multiprocessors, 132);
+	assert_ok(gpu_load_tactic(&gpu, _i, &error));
+	assert_ok(cuda_self_check(&checked, &gpu, &shape, ROUTER_SOFTMAX, _i, &error));
+	gpu_close(&gpu);
+
+	ck_assert_int_gt(read(trace, lines, sizeof lines - 1), 0);
+	for (enum kernel kernel = KERNEL_FIRST_HOPPER; kernel < KERNEL_COUNT; kernel++) {
+		snprintf(text, sizeof text, "wrapped %s\n", kernel_table[kernel].name);
+		ck_assert_msg(strstr(lines, text), "%s never filled a stage twice", kernel_table[kernel].name);
+	}
+}
+END_TEST
+
 /* These spare the self-check, as a flaw would that only a real shape brings out. */
 static struct gemm_params *first_gemm_of(const CUlaunchConfig *config, void *params)
 {
@@ -168,6 +197,8 @@ TCase *tactic_tests(void)
 	tcase_add_loop_test(tests, a_batch_uses_the_tactic_of_its_range, 0, HAVE_HOPPER ? TACTIC_COUNT : 1);
 	if (HAVE_HOPPER) {
 		tcase_add_loop_test(tests, the_self_check_notices_a_wgmma_kernel_that_does_nothing, 0, 4);
+		tcase_add_loop_test(tests, the_self_check_wraps_every_pipeline_on_a_full_size_gpu, TACTIC_WGMMA,
+				    TACTIC_COUNT);
 		tcase_add_loop_test(tests, a_trial_rejects_what_the_self_check_misses, 0, 3);
 	}
 	return tests;

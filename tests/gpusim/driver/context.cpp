@@ -1,5 +1,6 @@
 /* The devices and their primary contexts. A fault loses them all, as it can on real ones. */
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
 #include <cstring>
 
@@ -17,7 +18,6 @@ namespace
 constexpr unsigned MAX_CONTEXT_DEPTH = 15;
 
 constexpr std::pair<CUdevice_attribute, int> attributes[] = {
-	{ CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 4 },
 	{ CU_DEVICE_ATTRIBUTE_WARP_SIZE, WARP_SIZE },
 	{ CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, MAX_THREADS },
 	{ CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 1536 },
@@ -176,6 +176,7 @@ CUresult api::DeviceGetAttribute(int *ret, CUdevice_attribute attribute, CUdevic
 		return CUDA_ERROR_INVALID_DEVICE;
 
 	std::map<CUdevice_attribute, int> all(std::begin(attributes), std::end(attributes));
+	all[CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT] = int(knob("GPUSIM_MULTIPROCESSORS", 4));
 	all[CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = is_hopper() ? 9 : 8;
 	all[CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = is_hopper() ? 0 : 9;
 	all[CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN] = int(shared_bytes_limit());
@@ -193,7 +194,8 @@ CUresult api::DevicePrimaryCtxRetain(CUcontext *ret, CUdevice device)
 	if (!exists(device))
 		return CUDA_ERROR_INVALID_DEVICE;
 	*ret = &primaries[device];
-	(*ret)->references++;
+	if ((*ret)->references++ == 0)
+		trace("context", program_invocation_short_name);
 	return CUDA_SUCCESS;
 }
 

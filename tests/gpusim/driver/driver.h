@@ -103,6 +103,9 @@ std::mutex &driver_lock();
 /* The integer in an environment variable. */
 uint64_t knob(const char *name, uint64_t fallback);
 
+/* Appends a line to the file that GPUSIM_TRACE names, which many processes may share. */
+void trace(const char *event, const char *subject);
+
 /* What GPUSIM_BREAK asks of a kernel. */
 enum class Breakage {
 	NONE,

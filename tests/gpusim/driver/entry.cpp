@@ -178,6 +178,19 @@ uint64_t knob(const char *name, uint64_t fallback)
 	return value;
 }
 
+void trace(const char *event, const char *subject)
+{
+	const char *path = knob_text("GPUSIM_TRACE");
+
+	if (!path)
+		return;
+	FILE *file = fopen(path, "ae");
+	if (!file)
+		refuse_knob("GPUSIM_TRACE", "a file that can be written");
+	fprintf(file, "%s %s\n", event, subject);
+	fclose(file);
+}
+
 Breakage breakage_of(const char *kernel)
 {
 	const char *text = knob_text("GPUSIM_BREAK");

@@ -63,6 +63,8 @@ Operation run_later(Launch launch, const void *parameter)
 		Outcome outcome = run(launch, memory);
 		if (outcome.fault != Fault::NONE)
 			fprintf(stderr, "gpusim (GPUSIM_SEED=%" PRIu64 "): %s\n", seed, outcome.report.c_str());
+		if (outcome.refilled)
+			trace("wrapped", launch.kernel->name);
 		return result_of(outcome.fault);
 	} };
 }

@@ -181,6 +181,7 @@ void bulk_copy(uint32_t shared, const void *global, uint32_t bytes, uint32_t add
 	Mbarrier &barrier = find(address, true);
 
 	bulk_move(shared, global, bytes, end_of_phase(barrier));
+	refilled |= barrier.phase > 0;
 	barrier.missing_bytes -= bytes;
 	settle(barrier);
 }

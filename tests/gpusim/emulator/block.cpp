@@ -24,6 +24,7 @@ constexpr size_t MAX_REPORT_BYTES = 512;
 constexpr int MAX_REPORT_FRAMES = 8;
 
 Block block;
+bool refilled;
 
 static const Kernel *kernels;
 static const Kernel *running;
@@ -314,6 +315,7 @@ Outcome run(const Launch &launch, AddressSpace &memory)
 	const dim3 grid = launch.grid;
 	running = launch.kernel;
 	failure.fault = Fault::NONE;
+	refilled = false;
 	block.random = { launch.seed };
 	gpusim_grid_size = grid;
 	gpusim_block_size = { launch.threads, 1, 1 };
@@ -332,7 +334,7 @@ Outcome run(const Launch &launch, AddressSpace &memory)
 				       unsigned(b / grid.x / grid.y) };
 		run_block(launch);
 	});
-	return failure.fault == Fault::NONE ? Outcome{} : Outcome{ failure.fault, describe_failure() };
+	return { failure.fault, failure.fault == Fault::NONE ? "" : describe_failure(), refilled };
 }
 
 } // namespace gpusim

@@ -54,6 +54,9 @@ struct Block {
 
 extern Block block;
 
+/* For the running launch's Outcome. */
+extern bool refilled;
+
 inline unsigned this_thread()
 {
 	return gpusim_thread_index.x;

@@ -67,6 +67,7 @@ enum class Fault {
 struct Outcome {
 	Fault fault = Fault::NONE;
 	std::string report;
+	bool refilled = false; /* a bulk copy used an mbarrier after its first phase, so a pipeline wrapped around */
 };
 
 bool within_limits(const Launch &launch);
