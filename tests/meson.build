@@ -5,6 +5,8 @@ endif
 subdir('kernels')
 if have_cuda
   subdir('cuda')
+else
+  test('cuda', skip, args: 'the build has no CUDA', suite: 'cuda')
 endif
 subdir('ranks')
 subdir('checkpoint')
@@ -20,6 +22,8 @@ subdir('conformance')
 subdir('bench')
 if get_option('torch_python') != ''
   subdir('python')
+else
+  test('python', skip, args: '-Dtorch_python names no Python', suite: 'python')
 endif
 if have_cuda
   subdir('bundle')

@@ -1,5 +1,9 @@
 /* What moed assumes of the CUDA driver. These run unchanged on the stand-in and on a real driver, where a failure means
- * that the stand-in, and perhaps moed, has it wrong. None plants a fault or leaves a stream waiting. */
+ * that the stand-in, and perhaps moed, has it wrong. None plants a fault or leaves a stream waiting.
+ *
+ *     contract one-process|two-processes
+ *
+ * The tests of one process share a context, since a real one can take seconds to start. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -489,7 +493,8 @@ static void import_vmm_as_another_user(void)
 {
 	dlopen("libcuda.so.1", RTLD_NOW); /* while this process can still reach a private build folder */
 	if (geteuid() != 0 || setuid(NOBODY) < 0)
-		fputs("cannot change user, so both processes have the same one\n", stderr);
+		report_skipped("a_descriptor_shares_memory_between_users",
+			       "only root can change user, so both had one");
 	gpu_start();
 	CUdeviceptr words = import_vmm(hear_fd());
 	add_words(words, 2);
@@ -523,30 +528,37 @@ START_TEST(the_two_ways_of_sharing_do_not_mix)
 }
 END_TEST
 
-int main(void)
+int main(int argc, char **argv)
 {
-	const TTest *const tests[] = {
+	const TTest *const of_one[] = {
 		each_thread_needs_the_context,
 		an_allocation_knows_its_range,
 		a_launch_has_limits,
 		a_held_stream_runs_later_and_in_order,
 		pageable_copies_finish_with_the_host_side_at_once,
 		a_stream_wait_compares_across_wrap_around,
+		a_stream_waits_for_the_record_that_an_event_had_at_the_time,
+		an_exporter_cannot_open_its_own_handle,
+		memory_allocated_again_has_a_new_handle,
+		only_an_untimed_interprocess_event_is_shared,
+		the_two_ways_of_sharing_do_not_mix,
+		junk_handles_are_refused_without_harm,
+	};
+	const TTest *const of_two[] = {
 		a_sealed_memfd_serves_both_processes,
 		a_handle_names_the_base_of_its_allocation,
 		opens_are_counted,
-		an_exporter_cannot_open_its_own_handle,
-		memory_allocated_again_has_a_new_handle,
-		junk_handles_are_refused_without_harm,
 		a_shared_event_follows_the_other_stream,
-		a_stream_waits_for_the_record_that_an_event_had_at_the_time,
-		only_an_untimed_interprocess_event_is_shared,
 		a_descriptor_shares_memory_between_users,
-		the_two_ways_of_sharing_do_not_mix,
 		a_descriptor_outlives_its_exporter,
 		a_dead_process_s_event_can_be_closed,
 		an_import_outlives_its_exporter,
 	};
 
-	return run_tests("driver contract", tests, ARRAY_SIZE(tests));
+	if (argc == 2 && strcmp(argv[1], "one-process") == 0)
+		return run_tests("driver contract", of_one, ARRAY_SIZE(of_one), CK_NOFORK);
+	if (argc == 2 && strcmp(argv[1], "two-processes") == 0)
+		return run_tests("driver contract", of_two, ARRAY_SIZE(of_two), CK_FORK);
+	fputs("usage: contract one-process|two-processes\n", stderr);
+	return EXIT_FAILURE;
 }

@@ -24,11 +24,11 @@ struct tally {
 	double trips_per_second[ARRAY_SIZE(token_counts)][PROCESSES];
 };
 
-static bool quick;
+static struct trip_options options;
 
 static size_t rounds(void)
 {
-	return quick ? 1 : ARRAY_SIZE(token_counts);
+	return options.quick ? 1 : ARRAY_SIZE(token_counts);
 }
 
 /* The first trip is not timed. */
@@ -46,18 +46,19 @@ static int run_round(struct bench *b, struct way *way, struct tally *tally, doub
 	const uint64_t start = now_ns();
 	do
 		r = trip(b, way, trips++ % SLOTS, &unused);
-	while (r == 0 && !quick && now_ns() - start < ROUND_MS * NS_PER_MS);
+	while (r == 0 && !options.quick && now_ns() - start < ROUND_MS * NS_PER_MS);
 	*ret = (double)trips * NS_PER_S / (double)(now_ns() - start);
 	way_free_requests(way);
 	return r;
 }
 
-static int take_part(struct bench *b, const char *folder, const char *socket, struct tally *tally, size_t process)
+static int take_part(struct bench *b, const char *socket, struct tally *tally, size_t process)
 {
 	struct way way = { .prelude = SYNCHRONISE };
 	struct moe_error err;
 
-	if (bench_load(b, folder, !socket) < 0 || bench_make_inputs(b) < 0 || (socket && bench_connect(b, socket) < 0))
+	if (bench_load(b, &options, !socket) < 0 || bench_make_inputs(b) < 0 ||
+	    (socket && bench_connect(b, socket) < 0))
 		return -1;
 	if (socket && moe_buffer_create(b->client, MOE_BUFFER_CUDA_IPC, (SLOTS + 1) * tensor_bytes(b, MAX_TOKENS),
 					&way.buffer, &err) < 0)
@@ -71,7 +72,7 @@ static int take_part(struct bench *b, const char *folder, const char *socket, st
 	return 0;
 }
 
-static pid_t start_process(const char *folder, const char *socket, struct tally *tally, size_t process)
+static pid_t start_process(const char *socket, struct tally *tally, size_t process)
 {
 	static struct bench b;
 	const pid_t pid = fork();
@@ -79,7 +80,7 @@ static pid_t start_process(const char *folder, const char *socket, struct tally 
 	if (pid != 0)
 		return pid;
 
-	int r = take_part(&b, folder, socket, tally, process);
+	int r = take_part(&b, socket, tally, process);
 	if (r < 0)
 		log_error("%s", b.err.message);
 	bench_finish(&b);
@@ -87,7 +88,7 @@ static pid_t start_process(const char *folder, const char *socket, struct tally 
 }
 
 /* One that fails would leave the others at the barrier. */
-static bool run_crowd(const char *folder, const char *socket, double *ret_trips_per_second)
+static bool run_crowd(const char *socket, double *ret_trips_per_second)
 {
 	struct tally *tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	pid_t pids[PROCESSES] = { 0 };
@@ -101,7 +102,7 @@ static bool run_crowd(const char *folder, const char *socket, double *ret_trips_
 	pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
 	pthread_barrier_init(&tally->barrier, &shared, PROCESSES);
 	for (size_t i = 0; ok && i < PROCESSES; i++)
-		ok = (pids[i] = start_process(folder, socket, tally, i)) > 0;
+		ok = (pids[i] = start_process(socket, tally, i)) > 0;
 	for (size_t ended = 0; ok && ended < PROCESSES; ended++) {
 		const pid_t pid = wait(&status);
 
@@ -125,22 +126,19 @@ int main(int argc, char **argv)
 	struct test_daemon daemon;
 	struct error err;
 
-	quick = argc == 3 && strcmp(argv[1], "--quick") == 0;
-	if (argc != 2 + quick) {
-		fputs("usage: crowd [--quick] MODEL_DIR\n", stderr);
+	if (!trip_options_parse(argc, argv, &options))
 		return EXIT_FAILURE;
-	}
-	if (!run_crowd(argv[argc - 1], NULL, apart))
+	if (!run_crowd(NULL, apart))
 		return EXIT_FAILURE;
-	if (start_daemon(&daemon, argv[argc - 1], &err) < 0) {
+	if (start_daemon(&daemon, &options, &err) < 0) {
 		log_error("%s", err.message);
 		return EXIT_FAILURE;
 	}
 
-	const bool ok = run_crowd(argv[argc - 1], daemon.socket, served);
+	const bool ok = run_crowd(daemon.socket, served);
 	if (test_daemon_stop(&daemon) != 0 || !ok)
 		return EXIT_FAILURE;
-	printf("Layers a second, of %d processes together, all with mma-sync.\n", PROCESSES);
+	printf("Layers a second, of %d processes together, all with %s.\n", PROCESSES, options.tactic);
 	printf("%6s %14s %14s %7s\n", "tokens", "each by itself", "through moed", "ratio");
 	for (size_t round = 0; round < rounds(); round++)
 		printf("%6u %14.1f %14.1f %7.2f\n", token_counts[round], apart[round], served[round],

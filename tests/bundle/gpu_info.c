@@ -1,7 +1,13 @@
-/* Describes the first GPU and its driver, for the head of the bundle's report. */
+/* usage: gpu_info [--hold]
+ *
+ * Describes the first GPU and its driver, for the head of the bundle's report. With --hold it keeps a context there
+ * instead, until it is killed: a driver may shut down a GPU that nobody uses, and take seconds to start it again. */
 #include <gnu/libc-version.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "tests/bundle/probe_launch.h"
 
@@ -47,13 +53,36 @@ static int print_context(struct error *err)
 	return 0;
 }
 
-int main(void)
+/* In an exclusive compute mode this context would lock every other out. */
+static int hold_context(struct error *err)
 {
+	CUfunction probe;
+	int mode;
+
+	if (cuda_driver_load(err) < 0 ||
+	    CUDA_CALL(err, DeviceGetAttribute, &mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, 0) < 0)
+		return err->code;
+	if (mode != CU_COMPUTEMODE_DEFAULT)
+		return 0;
+	if (probe_open(&probe, err) < 0)
+		return err->code;
+	pause();
+	return 0;
+}
+
+static int describe(struct error *err)
+{
+	printf("glibc: %s\n", gnu_get_libc_version());
+	return print_card(err) < 0 ? err->code : print_context(err);
+}
+
+int main(int argc, char **argv)
+{
+	const bool hold = argc == 2 && strcmp(argv[1], "--hold") == 0;
 	struct error err = { 0 };
 
 	setlinebuf(stdout);
-	printf("glibc: %s\n", gnu_get_libc_version());
-	if (print_card(&err) < 0 || print_context(&err) < 0) {
+	if ((hold ? hold_context(&err) : describe(&err)) < 0) {
 		fprintf(stderr, "gpu_info: %s\n", err.message);
 		return EXIT_FAILURE;
 	}

@@ -226,7 +226,7 @@ CUdeviceptr hear_memory(void)
 	return address;
 }
 
-int run_tests(const char *name, const TTest *const *tests, size_t count)
+int run_tests(const char *name, const TTest *const *tests, size_t count, enum fork_status forking)
 {
 	Suite *suite = suite_create(name);
 
@@ -236,11 +236,5 @@ int run_tests(const char *name, const TTest *const *tests, size_t count)
 		tcase_add_test(tcase, tests[i]);
 		suite_add_tcase(suite, tcase);
 	}
-
-	SRunner *runner = srunner_create(suite);
-	srunner_set_fork_status(runner, CK_FORK);
-	srunner_run_all(runner, CK_ENV);
-	int failed = srunner_ntests_failed(runner);
-	srunner_free(runner);
-	return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+	return run_suite_as(suite, forking);
 }

@@ -1,12 +1,12 @@
-/* What tests of a driver share. Check runs each test in a new process, so each starts without CUDA. */
+/* What tests of a driver share. */
 #pragma once
 
-#include <check.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <sys/types.h>
 
 #include "tests/bundle/probe_launch.h"
+#include "tests/support/runner.h"
 
 /* The size that can be shared without exposing a neighbour. */
 enum {
@@ -58,4 +58,5 @@ void meet(void);
 void tell_memory(CUdeviceptr address);
 CUdeviceptr hear_memory(void);
 
-int run_tests(const char *name, const TTest *const *tests, size_t count);
+/* With CK_FORK each test has a new process, and so starts without CUDA. Returns the exit status. */
+int run_tests(const char *name, const TTest *const *tests, size_t count, enum fork_status forking);

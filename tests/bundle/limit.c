@@ -46,8 +46,11 @@ int main(int argc, char **argv)
 	}
 
 	int signal = sigtimedwait(&awaited, NULL, &(struct timespec){ .tv_sec = seconds });
-	if (signal == SIGCHLD && waitpid(child, &status, 0) == child)
+	if (signal == SIGCHLD) {
+		kill(-child, SIGKILL); /* whatever it left running would disturb the next command */
+		waitpid(child, &status, 0);
 		return WIFEXITED(status) ? WEXITSTATUS(status) : EXIT_SIGNALLED + WTERMSIG(status);
+	}
 
 	/* SIGTERM first, so that Check passes it on to its tests, which have process groups of their own. */
 	kill(-child, SIGTERM);

@@ -12,7 +12,9 @@ gpu_test_dep = declare_dependency(
 )
 
 contract = executable('contract', 'contract.c', dependencies: gpu_test_dep)
-test('driver contract', contract, env: gpusim_env, depends: gpusim_libs, suite: 'cuda', timeout: 300)
+foreach part : ['one-process', 'two-processes']
+  test('driver contract, ' + part, contract, args: part, kwargs: on_stand_in)
+endforeach
 
 ceilings_command = [nvcc_command]
 foreach gencode : gencodes
@@ -33,9 +35,12 @@ bundle_programs = [
   backend_suite, conform, contract, moectl, moed,
   executable('crowd', 'crowd.c', dependencies: [trip_dep, threads_dep]),
   executable('gpu_info', 'gpu_info.c', dependencies: probe_dep),
-  executable('layer_times', 'layer_times.c', 'stopwatch.c', ceilings_image, dependencies: [cuda_backend_dep, reference_dep]),
+  executable('layer_times', 'balanced_layer.c', 'layer_times.c', 'stopwatch.c', ceilings_image,
+    dependencies: [cuda_backend_dep, reference_dep],
+  ),
   executable('limit', 'limit.c'),
   executable('round_trip', 'round_trip.c', dependencies: trip_dep),
+  executable('smoke', 'smoke.c', dependencies: cuda_backend_dep),
 ]
 
 # scripts/gpu-bundle builds this target, and packs the programs that it names.

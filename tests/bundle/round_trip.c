@@ -8,13 +8,12 @@
 #include "common/util.h"
 #include "tests/bundle/trip.h"
 
-#define USAGE "usage: round_trip [--quick] MODEL_DIR\n"
 #define ROW_FORMAT "%6s  %-11s  %-16s  %5s  %9s  %9s  %9s  %9s\n"
 
 enum {
 	MAX_TRIPS = 2000,
 	MIN_TRIPS = 20,
-	ROW_BUDGET_MS = 700,
+	ROW_BUDGET_MS = 300,
 	QUICK_TRIPS = 3
 };
 
@@ -31,7 +30,7 @@ static const char *const buffer_names[] = {
 	[MOE_BUFFER_CUDA_VMM] = "cuda-vmm",
 };
 
-static bool quick;
+static struct trip_options options;
 static double baseline_us;
 static uint64_t trip_ns[MAX_TRIPS], layer_ns[MAX_TRIPS];
 
@@ -79,12 +78,12 @@ static double percentile_us(uint64_t *ns, size_t count, size_t percent)
 
 static int measure(struct bench *b, const struct way *way)
 {
-	const size_t most = quick ? QUICK_TRIPS : MAX_TRIPS;
+	const size_t most = options.quick ? QUICK_TRIPS : MAX_TRIPS;
 	size_t n = 0;
 
 	if (checked_trip(b, way) < 0)
 		return -1;
-	for (size_t slot = 0; !quick && slot < SLOTS; slot++) /* to warm up */
+	for (size_t slot = 0; !options.quick && slot < SLOTS; slot++) /* to warm up */
 		if (trip(b, way, slot, layer_ns) < 0)
 			return -1;
 	for (uint64_t end = now_ns() + ROW_BUDGET_MS * NS_PER_MS; n < most && (n < MIN_TRIPS || now_ns() < end); n++) {
@@ -156,7 +155,7 @@ static int measure_all(struct bench *b)
 	printf("Microseconds a trip. \"extra\" is p50 less that of one process; \"layer\" is p50 inside the back "
 	       "end.\n");
 	printf(ROW_FORMAT, "tokens", "buffers", "client does", "trips", "p50", "p99", "extra", "layer");
-	for (size_t i = 0; i < (quick ? QUICK_TOKEN_COUNTS : ARRAY_SIZE(token_counts)); i++) {
+	for (size_t i = 0; i < (options.quick ? QUICK_TOKEN_COUNTS : ARRAY_SIZE(token_counts)); i++) {
 		if (measure(b, &(struct way){ token_counts[i], SYNCHRONISE, "one process", b->own }) < 0)
 			return -1;
 		for (enum moe_buffer_kind kind = MOE_BUFFER_HOST; kind <= MOE_BUFFER_CUDA_VMM; kind++)
@@ -170,18 +169,14 @@ int main(int argc, char **argv)
 	static struct bench b;
 	struct test_daemon daemon;
 
-	quick = argc == 3 && strcmp(argv[1], "--quick") == 0;
-	if (argc != 2 + quick) {
-		fputs(USAGE, stderr);
+	if (!trip_options_parse(argc, argv, &options))
 		return EXIT_FAILURE;
-	}
-	const char *folder = argv[argc - 1];
 	setlinebuf(stdout);
 
 	/* The daemon comes first, because this process must not fork once it has used CUDA. */
-	bool ok = start_daemon(&daemon, folder, &b.err) == 0;
+	bool ok = start_daemon(&daemon, &options, &b.err) == 0;
 	if (ok) {
-		ok = bench_load(&b, folder, true) == 0 && bench_make_inputs(&b) == 0 &&
+		ok = bench_load(&b, &options, true) == 0 && bench_make_inputs(&b) == 0 &&
 		     bench_connect(&b, daemon.socket) == 0 && measure_all(&b) == 0;
 		bench_finish(&b);
 		if (test_daemon_stop(&daemon) != 0 && ok)

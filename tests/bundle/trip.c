@@ -1,25 +1,39 @@
 #include "tests/bundle/trip.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/util.h"
 #include "daemon/checkpoint/checkpoint.h"
 #include "tests/kernels/random_layer.h"
 
-int start_daemon(struct test_daemon *daemon, const char *folder, struct error *err)
+bool trip_options_parse(int argc, char **argv, struct trip_options *ret)
 {
-	return test_daemon_start(
-		daemon, (const char *[]){ "--device", "cuda", "--tactic", "mma-sync", "--model", folder, NULL }, err);
+	const bool quick = argc > 1 && strcmp(argv[1], "--quick") == 0;
+
+	if (argc != 3 + quick) {
+		fprintf(stderr, "usage: %s [--quick] TACTIC MODEL_DIR\n", program_invocation_short_name);
+		return false;
+	}
+	*ret = (struct trip_options){ quick, argv[argc - 2], argv[argc - 1] };
+	return true;
 }
 
-int bench_load(struct bench *b, const char *folder, bool weights)
+int start_daemon(struct test_daemon *daemon, const struct trip_options *options, struct error *err)
 {
+	const char *flags[] = { "--device", "cuda", "--tactic", options->tactic, "--model", options->folder, NULL };
+
+	return test_daemon_start(daemon, flags, err);
+}
+
+int bench_load(struct bench *b, const struct trip_options *options, bool weights)
+{
+	const struct backend_options wanted = { .max_rows = MAX_TOKENS, .tactic = options->tactic };
 	struct checkpoint *checkpoint;
 	struct checkpoint_layer *layer;
 
-	if ((weights &&
-	     cuda_backend_open(&(struct backend_options){ .max_rows = MAX_TOKENS }, &b->backend, &b->err) < 0) ||
-	    checkpoint_open(folder, &checkpoint, &b->err) < 0)
+	if ((weights && cuda_backend_open(&wanted, &b->backend, &b->err) < 0) ||
+	    checkpoint_open(options->folder, &checkpoint, &b->err) < 0)
 		return -1;
 	b->layer_number = checkpoint_layer_numbers(checkpoint, &(size_t){ 0 })[0];
 	int r = checkpoint_layer_open(checkpoint, b->layer_number, &layer, &b->err);

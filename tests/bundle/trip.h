@@ -22,6 +22,11 @@ enum prelude {
 	N_PRELUDES
 };
 
+struct trip_options {
+	bool quick; /* a few trips, which measure nothing */
+	const char *tactic, *folder;
+};
+
 struct bench {
 	struct error err;
 	uint32_t layer_number, hidden, top_k;
@@ -54,11 +59,13 @@ static inline size_t tensor_bytes(const struct bench *b, uint32_t tokens)
 	return (size_t)tokens * b->hidden * sizeof(uint16_t);
 }
 
-/* With the kernels that bench_load() uses too. */
-int start_daemon(struct test_daemon *daemon, const char *folder, struct error *err);
+/* Takes the arguments [--quick] TACTIC MODEL_DIR, or prints the usage and returns false. */
+bool trip_options_parse(int argc, char **argv, struct trip_options *ret);
+
+int start_daemon(struct test_daemon *daemon, const struct trip_options *options, struct error *err);
 
 /* *b starts zeroed. Reads the first layer's sizes and, for trips in this process, its weights. */
-int bench_load(struct bench *b, const char *folder, bool weights);
+int bench_load(struct bench *b, const struct trip_options *options, bool weights);
 int bench_make_inputs(struct bench *b);
 int bench_connect(struct bench *b, const char *socket);
 void bench_finish(struct bench *b);

@@ -1,8 +1,7 @@
-#include <stdlib.h>
-
 #include "common/util.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/checkpoint/suites.h"
+#include "tests/support/runner.h"
 
 #define TIMEOUT_S 120
 
@@ -20,10 +19,5 @@ int main(void)
 		tcase_add_checked_fixture(cases[i], scratch_enter, NULL);
 		suite_add_tcase(suite, cases[i]);
 	}
-
-	SRunner *runner = srunner_create(suite);
-	srunner_run_all(runner, CK_ENV);
-	int failed = srunner_ntests_failed(runner);
-	srunner_free(runner);
-	return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+	return run_suite(suite);
 }

@@ -1,6 +1,7 @@
 /* Runs conformance cases through a real moed, as check.py does, where there is no Python. FORMATS.md describes a case.
  * Per layer it checks the output, the routing, and that a row has the same bits alone as in a batch; and all of
- * that again with the case's adapter, if it has one. */
+ * that again with the case's adapter, if it has one. One daemon serves the cases in turn, since a CUDA context can
+ * take seconds to start. */
 #include <getopt.h>
 #include <limits.h>
 #include <math.h>
@@ -14,6 +15,8 @@
 
 #define CPU_TOLERANCE 1e-4
 #define GPU_TOLERANCE 1.5e-2
+#define MODEL "model" /* both are folders of a case, and names in the daemon */
+#define ADAPTER "adapter"
 #define USAGE                                                                                                          \
 	"usage: conform [--device cpu|cuda[:N]] [--place LIST] [--tactic NAME] [--buffers host|cuda-ipc|cuda-vmm] "    \
 	"CASE_DIR...\n"
@@ -27,6 +30,12 @@ static const struct rows {
 struct options {
 	const char *device, *place, *tactic;
 	enum moe_buffer_kind buffers;
+};
+
+/* A running daemon, if `client` is set. The client lasts as long as it does, and so keeps its own CUDA context. */
+struct service {
+	struct test_daemon daemon;
+	struct moe_client *client, *admin;
 };
 
 /* Every element is 4 bytes wide. */
@@ -214,7 +223,6 @@ static int check_results(const struct trial *trial, double *worst, struct error 
 	return r;
 }
 
-/* The buffer lasts until the client disconnects. */
 static int check_layer(struct trial trial, const struct safetensors *expected, const struct options *options,
 		       double *worst, struct error *err)
 {
@@ -229,6 +237,8 @@ static int check_layer(struct trial trial, const struct safetensors *expected, c
 		r = check_results(&trial, worst, err);
 	if (r < 0)
 		error_prefix(err, "layer %u", trial.layer->number);
+	if (trial.buffer)
+		moe_buffer_release(trial.buffer, NULL);
 	for (enum field field = 0; field < N_FIELDS; field++) {
 		free(trial.want[field]);
 		free(trial.got[field]);
@@ -262,64 +272,104 @@ static int check_layers(struct trial trial, const struct safetensors *expected, 
 	return r;
 }
 
-static int check_daemon(const char *socket, bool adapted, const struct safetensors *expected,
-			const struct options *options, double *worst, struct error *err)
+static int service_stop(struct service *service, struct error *err)
 {
-	struct trial trial = { 0 };
-	int r = LIBMOE(err, moe_connect, socket, NULL, &trial.client);
+	if (service->client)
+		moe_disconnect(service->client);
+	if (service->admin)
+		moe_disconnect(service->admin);
+	service->client = service->admin = NULL;
 
+	const int status = test_daemon_stop(&service->daemon);
+	return status == 0 ? 0 : error_set(err, -EIO, "moed exited with status %d", status);
+}
+
+/* An empty config file lets the daemon start without a model. */
+static int service_start(struct service *service, const struct options *options, struct error *err)
+{
+	const char *flags[9] = { "--config", "/dev/null", "--device", options->device, "--tactic", options->tactic };
+
+	if (options->place) {
+		flags[6] = "--place";
+		flags[7] = options->place;
+	}
+
+	int r = test_daemon_start(&service->daemon, flags, err);
 	if (r < 0)
 		return r;
-	r = LIBMOE(err, moe_model_open, trial.client, NULL, &trial.model);
+	r = LIBMOE(err, moe_connect, service->daemon.admin_socket, NULL, &service->admin);
 	if (r == 0)
-		r = check_layers(trial, expected, options, worst, err);
-	if (r == 0 && adapted)
-		r = LIBMOE(err, moe_adapter_open, trial.model, "adapter", &trial.adapter);
-	if (r == 0 && adapted)
-		r = check_layers(trial, expected, options, worst, err);
-	moe_disconnect(trial.client);
+		r = LIBMOE(err, moe_connect, service->daemon.socket, NULL, &service->client);
+	if (r < 0)
+		service_stop(service, NULL);
 	return r;
 }
 
-static int check_case(const char *folder, const struct options *options, double *worst, struct error *err)
+/* Loads the case's model or, given its name, the adapter. */
+static int load(const struct service *service, const char *folder, const char *adapter, struct error *err)
+{
+	char path[PATH_MAX];
+	const struct moe_source source = { sizeof source, .model = MODEL, .adapter = adapter, .folder = path };
+
+	snprintf(path, sizeof path, "%s/%s", folder, adapter ? ADAPTER : MODEL);
+	return LIBMOE(err, moe_load, service->admin, &source, NULL);
+}
+
+static int check_model(const struct service *service, const char *folder, const struct safetensors *expected,
+		       const struct options *options, double *worst, struct error *err)
+{
+	const bool adapted = folder_has(folder, ADAPTER);
+	struct trial trial = { service->client };
+
+	int r = load(service, folder, NULL, err);
+	if (r == 0 && adapted)
+		r = load(service, folder, ADAPTER, err);
+	if (r == 0)
+		r = LIBMOE(err, moe_model_open, trial.client, MODEL, &trial.model);
+	if (r == 0)
+		r = check_layers(trial, expected, options, worst, err);
+	if (r == 0 && adapted)
+		r = LIBMOE(err, moe_adapter_open, trial.model, ADAPTER, &trial.adapter);
+	if (r == 0 && adapted)
+		r = check_layers(trial, expected, options, worst, err);
+	if (trial.adapter)
+		moe_adapter_close(trial.adapter);
+	if (trial.model)
+		moe_model_close(trial.model);
+	return r;
+}
+
+/* Passes on the case's `result`. A daemon that the case has ruined is stopped, so that the next case gets a new one. */
+static int unload(struct service *service, int result, struct error *err)
+{
+	const struct moe_source source = { sizeof source, .model = MODEL };
+
+	const int r = LIBMOE(result < 0 ? NULL : err, moe_unload, service->admin, &source, NULL);
+	if (result == -ENOTRECOVERABLE || (r < 0 && r != -ENOENT))
+		service_stop(service, NULL);
+	return result < 0 ? result : r;
+}
+
+static int check_case(struct service *service, const char *folder, const struct options *options, double *worst,
+		      struct error *err)
 {
 	struct safetensors *expected;
-	struct test_daemon daemon;
-	char path[PATH_MAX], adapter[PATH_MAX];
-	bool adapted = folder_has(folder, "adapter");
+	char path[PATH_MAX];
 
 	snprintf(path, sizeof path, "%s/expected.safetensors", folder);
 	int r = safetensors_open(path, &expected, err);
 	if (r < 0)
 		return r;
-
-	snprintf(path, sizeof path, "%s/model", folder);
-	snprintf(adapter, sizeof adapter, "%s/adapter", folder);
-
-	const char *flags[11] = { "--model", path, "--device", options->device, "--tactic", options->tactic };
-	size_t n = 6;
-
-	if (options->place) {
-		flags[n++] = "--place";
-		flags[n++] = options->place;
-	}
-	if (adapted) {
-		flags[n++] = "--adapter";
-		flags[n++] = adapter;
-	}
-	r = test_daemon_start(&daemon, flags, err);
-	if (r == 0) {
-		r = check_daemon(daemon.socket, adapted, expected, options, worst, err);
-
-		int status = test_daemon_stop(&daemon);
-		if (r == 0 && status != 0)
-			r = error_set(err, -EIO, "moed exited with status %d", status);
-	}
+	if (!service->client)
+		r = service_start(service, options, err);
+	if (r == 0)
+		r = unload(service, check_model(service, folder, expected, options, worst, err), err);
 	safetensors_close(expected);
 	return r;
 }
 
-static bool report_case(const char *folder, const struct options *options)
+static bool report_case(struct service *service, const char *folder, const struct options *options,
+			double *worst_of_all)
 {
 	int end = (int)strlen(folder);
 	struct error err;
@@ -330,12 +380,13 @@ static bool report_case(const char *folder, const struct options *options)
 	const char *slash = memrchr(folder, '/', end), *name = slash ? slash + 1 : folder;
 	int length = end - (int)(name - folder);
 
-	bool ok = check_case(folder, options, &worst, &err) == 0;
+	bool ok = check_case(service, folder, options, &worst, &err) == 0;
 	if (ok)
 		printf("ok   %-24.*s %.1e\n", length, name, worst);
 	else
 		printf("FAIL %-24.*s %s\n", length, name, err.message);
 	fflush(stdout);
+	*worst_of_all = MAX(*worst_of_all, worst);
 	return ok;
 }
 
@@ -381,6 +432,9 @@ static bool parse_options(int argc, char **argv, struct options *options)
 int main(int argc, char **argv)
 {
 	struct options options = { .device = "cpu", .tactic = "mma-sync", .buffers = MOE_BUFFER_HOST };
+	struct service service = { 0 };
+	struct error err;
+	double worst = 0;
 	int failed = 0;
 
 	if (!parse_options(argc, argv, &options)) {
@@ -388,7 +442,12 @@ int main(int argc, char **argv)
 		return 2;
 	}
 	for (int i = optind; i < argc; i++)
-		failed += !report_case(argv[i], &options);
-	printf("%d passed, %d failed\n", argc - optind - failed, failed);
+		failed += !report_case(&service, argv[i], &options, &worst);
+	printf("%d passed, %d failed; the worst error within its limit is %.1e\n", argc - optind - failed, failed,
+	       worst);
+	if (service.client && service_stop(&service, &err) < 0) {
+		printf("FAIL %s\n", err.message);
+		return 1;
+	}
 	return failed > 0;
 }

@@ -51,3 +51,10 @@ test('conformance-moectl', find_program('python3'),
   suite: 'cpu',
   timeout: 600,
 )
+
+test('conformance-cases', find_program('python3'),
+  args: ['-B', files('verify.py'), meson.current_source_dir() / 'cases', '--mistakes'],
+  env: {'OPENBLAS_NUM_THREADS': '1'},
+  suite: ['cpu', 'slow'],
+  timeout: 600,
+)

@@ -8,6 +8,7 @@
 #include "common/util.h"
 #include "daemon/checkpoint/safetensors_write.h"
 #include "tests/checkpoint/scratch.h"
+#include "tests/support/runner.h"
 
 #define CASE CONFORMANCE_DIR "/cases/olmoe"
 #define EXPECTED "expected.safetensors"
@@ -78,10 +79,5 @@ int main(void)
 	tcase_add_checked_fixture(tests, scratch_enter, NULL);
 	tcase_add_loop_test(tests, verdict, 0, ARRAY_SIZE(alterations));
 	suite_add_tcase(suite, tests);
-
-	SRunner *runner = srunner_create(suite);
-	srunner_run_all(runner, CK_ENV);
-	int failed = srunner_ntests_failed(runner);
-	srunner_free(runner);
-	return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+	return run_suite(suite);
 }

@@ -1,9 +1,8 @@
 /* What only the CUDA back end does; tests/kernels has what every back end must. CK_RUN_CASE=NAME selects one part. */
 #include "tests/cuda/cuda_tests.h"
 
-#include <stdlib.h>
-
 #include "common/util.h"
+#include "tests/support/runner.h"
 
 #define TIMEOUT_S 600
 
@@ -35,13 +34,5 @@ int main(void)
 		tcase_set_timeout(parts[i], TIMEOUT_S);
 		suite_add_tcase(suite, parts[i]);
 	}
-
-	SRunner *runner = srunner_create(suite);
-
-	srunner_run_all(runner, CK_ENV);
-
-	bool passed = srunner_ntests_run(runner) > 0 && srunner_ntests_failed(runner) == 0;
-
-	srunner_free(runner);
-	return passed ? EXIT_SUCCESS : EXIT_FAILURE;
+	return run_suite(suite);
 }

@@ -209,5 +209,5 @@ void add_isolation_tests(Suite *suite)
 	if (geteuid() == 0)
 		tcase_add_test(tests, another_user_can_share_buffers);
 	else
-		puts("another_user_can_share_buffers is left out: only root can change user");
+		report_skipped("another_user_can_share_buffers", "only root can change user");
 }

@@ -2,7 +2,8 @@
  *
  *     backend_suite TACTIC|best|avx512|avx2|neon|portable [--large]
  *
- * --large runs, instead, the cases that need up to 10 GB of memory. CK_RUN_CASE=NAME selects one part. */
+ * --large runs, instead, the cases that need up to 10 GB of memory. CK_RUN_CASE=NAME selects one part. With
+ * CK_FORK=no, all tests of a tactic share one CUDA context. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -26,9 +27,21 @@ static bool processor_runs(const char *isa)
 	return r != -ENOTSUP;
 }
 
+/* Each test opens back ends of its own. This one is never closed, so that the context outlives theirs. */
+static void hold_context(void)
+{
+	static struct backend *holder;
+	struct error err;
+
+	if (!holder)
+		assert_ok(cuda_backend_open(&(struct backend_options){ .max_rows = 1 }, &holder, &err));
+}
+
 static void add(Suite *suite, TCase *tests)
 {
 	tcase_set_timeout(tests, TIMEOUT_S);
+	if (target.open == cuda_backend_open)
+		tcase_add_checked_fixture(tests, hold_context, NULL);
 	suite_add_tcase(suite, tests);
 }
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """torch's CUDA tensors through a daemon on the GPU and one on the CPU. It needs a real GPU, so the bundle runs it."""
 
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -40,9 +41,10 @@ def microseconds_per_call(model: moed.Model) -> float:
     return (time.perf_counter() - start) / CALLS * 1e6
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, tactic: str = "auto") -> None:
     for flags in ["cuda"], ["cuda", "--no-cuda-ipc"], ["cpu"]:
-        with Daemon("--model", folder, "--device", *flags) as daemon, moed.connect(daemon.socket) as client:
+        daemon = Daemon("--model", folder, "--tactic", tactic, "--device", *flags)
+        with daemon, moed.connect(daemon.socket) as client:
             model = client.model()
             check_stream_order(model)
             print(f"daemon on {' '.join(flags)}: right; {microseconds_per_call(model):.0f} us a call", flush=True)
@@ -50,4 +52,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(synth(Path(scratch)))
+        main(synth(Path(scratch)), *sys.argv[1:])

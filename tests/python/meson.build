@@ -18,6 +18,6 @@ if have_cuda
 endif
 
 test('python grouped_mm', runner, args: [python, files('bench_grouped_mm.py'), '--device', 'cpu', '--tiny'],
-  env: python_env, suite: 'python', timeout: 300)
+  env: python_env, depends: python_needs, suite: 'python', timeout: 300)
 
 benchmark('python', runner, args: [python, files('bench_call.py')], env: python_env, depends: python_needs)

@@ -4,3 +4,9 @@ support_dep = declare_dependency(
 )
 
 test_env = {'MOED': moed.full_path(), 'MOECTL': moectl.full_path()}
+
+# Stands in for tests that a build leaves out, so that they are counted as skipped. Its argument is the reason.
+skip = find_program('skip')
+
+test('skips', find_program('python3'), args: ['-B', '-m', 'pytest', '-q', '-p', 'no:cacheprovider', files('test_skips.py')],
+     suite: 'cpu', timeout: 120)

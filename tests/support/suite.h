@@ -1,9 +1,9 @@
 /* What the Check programs share. */
 #pragma once
 
-#include <check.h>
-#include <stdlib.h>
 #include <string.h>
+
+#include "tests/support/runner.h"
 
 /* For a call that explains itself in a variable named err. */
 #define assert_ok(call)                                                                                                \
@@ -20,14 +20,3 @@
 		ck_assert_msg(result_ == (code) && strstr(err.message, text), "expected %d and '%s', got %d and '%s'", \
 			      code, text, result_, err.message);                                                       \
 	} while (0)
-
-/* Returns the program's exit status. */
-static inline int run_suite(Suite *suite)
-{
-	SRunner *runner = srunner_create(suite);
-
-	srunner_run_all(runner, CK_ENV);
-	int failed = srunner_ntests_failed(runner);
-	srunner_free(runner);
-	return failed ? EXIT_FAILURE : EXIT_SUCCESS;
-}

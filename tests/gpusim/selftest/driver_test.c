@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -372,6 +373,24 @@ START_TEST(the_last_release_destroys_the_context)
 }
 END_TEST
 
+START_TEST(each_new_context_is_traced)
+{
+	const int fd = memfd_create("trace", MFD_CLOEXEC);
+	char path[32], lines[128] = "";
+	CUcontext context;
+
+	snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+	setenv("GPUSIM_TRACE", path, 1);
+	gpu_start();
+	OK(cu.DevicePrimaryCtxRetain(&context, 0));
+	OK(cu.DevicePrimaryCtxRelease(0));
+	OK(cu.DevicePrimaryCtxRelease(0));
+	OK(cu.DevicePrimaryCtxRetain(&context, 0));
+	ck_assert_int_gt(read(fd, lines, sizeof lines - 1), 0);
+	ck_assert_str_eq(lines, "context driver_test\ncontext driver_test\n");
+}
+END_TEST
+
 int main(void)
 {
 	const TTest *const tests[] = {
@@ -391,7 +410,8 @@ int main(void)
 		stale_handles_are_refused,
 		closing_returns_everything,
 		the_last_release_destroys_the_context,
+		each_new_context_is_traced,
 	};
 
-	return run_tests("stand-in driver", tests, ARRAY_SIZE(tests));
+	return run_tests("stand-in driver", tests, ARRAY_SIZE(tests), CK_FORK);
 }

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <check.h>
-
 #include "tests/gpusim/emulator/emulator.h"
 #include "tests/gpusim/emulator/random.h"
+#include "tests/support/runner.h"
 
 template <class T>
 gpusim::Range range_of(const std::vector<T> &v)
@@ -19,10 +18,5 @@ inline int run_tests(const char *name, TCase *tests)
 
 	tcase_set_timeout(tests, TIMEOUT_S);
 	suite_add_tcase(suite, tests);
-
-	SRunner *runner = srunner_create(suite);
-	srunner_run_all(runner, CK_ENV);
-	int failed = srunner_ntests_failed(runner);
-	srunner_free(runner);
-	return failed != 0;
+	return run_suite(suite);
 }

@@ -25,7 +25,7 @@ test(
 
 cutlass = get_option('cutlass')
 if cutlass == ''
-  warning('The emulator will not be checked against CuTe: -Dcutlass does not name the include folder of CUTLASS')
+  test('gpusim CuTe layouts', skip, args: '-Dcutlass does not name the include folder of CUTLASS', suite: 'cuda')
 else
   assert(import('fs').is_file(cutlass / 'cute/tensor.hpp'), '-Dcutlass: there is no cute/tensor.hpp in ' + cutlass)
   test(
