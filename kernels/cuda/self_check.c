@@ -197,15 +197,17 @@ static struct pass router_pass(enum router_tile tile)
 	return (struct pass){ kernel_table[KERNEL_ROUTER + tile].name, OP_ROUTE, ROUTE_ROWS, { .router = tile } };
 }
 
-/* The whole layer on the smallest tiles, then each larger tile by itself. */
+/* The whole layer on the smallest tiles, then each larger tile by itself. The whole layer's adapter keeps its two GEMMs
+ * apart, so the fused tactic needs a pass on the smallest tile too. */
 static int run_passes(struct probe *p, struct error *err)
 {
 	const bool whole = !LAYOUT_IS_QUANTIZED(p->layout);
+	const enum gemm_tile first_tile = whole && p->tactic != TACTIC_FUSED;
 	int r = whole ? run_pass(p, (struct pass){ "a whole layer", OP_LAYER, LAYER_ROWS }, err) : 0;
 
 	for (enum router_tile tile = 1; r == 0 && whole && tile < ROUTER_TILE_COUNT; tile++)
 		r = run_pass(p, router_pass(tile), err);
-	for (enum gemm_tile tile = whole; r == 0 && tile <= plan_last_tile(p->tactic, 1U << p->layout); tile++)
+	for (enum gemm_tile tile = first_tile; r == 0 && tile <= plan_last_tile(p->tactic, 1U << p->layout); tile++)
 		r = run_pass(p, gemm_pass(p, tile), err);
 	return r;
 }

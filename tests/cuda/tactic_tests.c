@@ -101,6 +101,30 @@ START_TEST(the_self_check_notices_a_wgmma_kernel_that_does_nothing)
 }
 END_TEST
 
+static bool skip_fused_on_the_smallest_tile(const CUlaunchConfig *config, CUfunction function, void *params)
+{
+	const bool hopper = config->sharedMemBytes > PLAN_MAX_SHARED_BYTES;
+	const struct hopper_params *both = params;
+
+	return !hopper || !both->queue.head || both->gemms[0].tokens.tile_tokens != plan_tile_tokens(0);
+}
+
+/* This is the launch that serves a single token. */
+START_TEST(the_self_check_fuses_the_smallest_tile)
+{
+	const struct shape shape = { DTYPE_BF16 };
+	struct checked checked = { 0 };
+	struct gpu gpu = { 0 };
+
+	assert_ok(gpu_open(&gpu, 0, &error));
+	assert_ok(gpu_load_tactic(&gpu, TACTIC_FUSED, &error));
+	tamper = skip_fused_on_the_smallest_tile;
+	assert_fails(cuda_self_check(&checked, &gpu, &shape, ROUTER_SOFTMAX, TACTIC_FUSED, &error), -EIO,
+		     "moe_wgmma_bf16_16");
+	gpu_close(&gpu);
+}
+END_TEST
+
 /* On an H100 each block of so small a layer could have one tile to itself, and never fill a stage twice. */
 START_TEST(the_self_check_wraps_every_pipeline_on_a_full_size_gpu)
 {
@@ -197,6 +221,7 @@ TCase *tactic_tests(void)
 	tcase_add_loop_test(tests, a_batch_uses_the_tactic_of_its_range, 0, HAVE_HOPPER ? TACTIC_COUNT : 1);
 	if (HAVE_HOPPER) {
 		tcase_add_loop_test(tests, the_self_check_notices_a_wgmma_kernel_that_does_nothing, 0, 4);
+		tcase_add_test(tests, the_self_check_fuses_the_smallest_tile);
 		tcase_add_loop_test(tests, the_self_check_wraps_every_pipeline_on_a_full_size_gpu, TACTIC_WGMMA,
 				    TACTIC_COUNT);
 		tcase_add_loop_test(tests, a_trial_rejects_what_the_self_check_misses, 0, 3);
