@@ -42,6 +42,16 @@ static void print_flags(const struct flag *flags)
 	}
 }
 
+static void print_commands(void)
+{
+	size_t width = 0;
+
+	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
+		width = MAX(width, strlen(commands[i]->name));
+	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
+		printf("  %-*s  %s\n", (int)width, commands[i]->name, commands[i]->summary);
+}
+
 static void print_help(const struct command *command)
 {
 	if (command) {
@@ -50,8 +60,7 @@ static void print_help(const struct command *command)
 		print_flags(command->flags);
 	} else {
 		puts("Usage: moectl [OPTION...] COMMAND\n\nCommands, each with its own --help:");
-		for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
-			printf("  %-9s%s\n", commands[i]->name, commands[i]->summary);
+		print_commands();
 		puts("\nOptions:");
 	}
 	print_flags(global_flags);

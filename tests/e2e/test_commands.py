@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 from pathlib import Path
@@ -38,6 +39,13 @@ def test_every_command_has_help(command):
     assert f"\n  {command} " in run(MOECTL, "--help")
     assert run(MOECTL, command, "--help").startswith(f"Usage: moectl {command}")
     assert run(MOECTL, "help", command) == run(MOECTL, command, "--help")
+
+
+def test_the_list_of_commands_has_two_columns():
+    lines = run(MOECTL, "help").split("\n\n")[1].splitlines()[1:]
+    rows = [re.fullmatch(r"(  ([a-z]+)  +)[A-Z].*", line) for line in lines]
+    assert all(rows) and {row[2] for row in rows} >= {*COMMANDS, "placement"}
+    assert len({len(row[1]) for row in rows}) == 1
 
 
 def test_the_programs_have_one_version():
