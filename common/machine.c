@@ -11,13 +11,15 @@
 #include "common/util.h"
 
 #define UNLIMITED UINT64_MAX
+#define LINE_SIZE 4096
+#define NODES "sys/devices/system/node/"
 
 /* Control groups of version 2, and of version 1. */
 static const struct hierarchy {
-	const char *limit, *usage, *cache[2];
+	const char *limit, *throttle, *usage, *cache[2];
 } hierarchies[] = {
-	{ "memory.max", "memory.current", { "active_file ", "inactive_file " } },
-	{ "memory.limit_in_bytes", "memory.usage_in_bytes", { "total_active_file ", "total_inactive_file " } },
+	{ "memory.max", "memory.high", "memory.current", { "active_file ", "inactive_file " } },
+	{ "memory.limit_in_bytes", NULL, "memory.usage_in_bytes", { "total_active_file ", "total_inactive_file " } },
 };
 
 static FILE *open_in(const char *folder, const char *name)
@@ -27,25 +29,46 @@ static FILE *open_in(const char *folder, const char *name)
 	return (size_t)snprintf(path, sizeof path, "%s/%s", folder, name) < sizeof path ? fopen(path, "re") : NULL;
 }
 
-/* The number that follows `key` at the start of a line. */
-static uint64_t read_number(const char *folder, const char *name, const char *key, uint64_t otherwise)
+/* Returns what follows `key` at the start of a line and after any blanks, which points into `line`; or else "". */
+static char *read_value(const char *folder, const char *name, const char *key, char line[LINE_SIZE])
 {
 	FILE *file = open_in(folder, name);
-	uint64_t value = otherwise;
-	char line[256], *end;
+	bool found = false;
 
-	if (!file)
-		return otherwise;
-	while (fgets(line, sizeof line, file)) {
-		if (strncmp(line, key, strlen(key)) != 0)
-			continue;
-		value = strtoull(line + strlen(key), &end, 10);
-		if (end == line + strlen(key))
-			value = otherwise;
-		break;
+	while (file && !found && fgets(line, LINE_SIZE, file))
+		found = strncmp(line, key, strlen(key)) == 0;
+	if (file)
+		fclose(file);
+	if (!found) {
+		*line = '\0';
+		return line;
 	}
-	fclose(file);
-	return value;
+	line += strlen(key);
+	return line + strspn(line, " \t");
+}
+
+static uint64_t read_number(const char *folder, const char *name, const char *key, uint64_t otherwise)
+{
+	char line[LINE_SIZE];
+	const char *value = read_value(folder, name, key, line);
+
+	return isdigit((unsigned char)*value) ? strtoull(value, NULL, 10) : otherwise;
+}
+
+/* Reads a list of ranges, such as "0-3,8". */
+static cpu_set_t read_list(const char *folder, const char *name, const char *key)
+{
+	char line[LINE_SIZE], *at = read_value(folder, name, key, line);
+	cpu_set_t set;
+
+	CPU_ZERO(&set);
+	for (; isdigit((unsigned char)*at); at += *at == ',') {
+		const unsigned long first = strtoul(at, &at, 10), last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
+
+		for (unsigned long i = first; i <= last && i < CPU_SETSIZE; i++)
+			CPU_SET(i, &set);
+	}
+	return set;
 }
 
 /* Appends this process's group to the path of the mount. Lines read "id:controllers:group". */
@@ -79,6 +102,11 @@ static uint64_t free_in_group(const struct hierarchy *hierarchy, const char *gro
 	uint64_t limit = limit_of_group(hierarchy, group);
 	uint64_t usage = read_number(group, hierarchy->usage, "", 0);
 
+	/* Past this second limit a process is not killed, but it is slowed to a crawl. */
+	const uint64_t throttle =
+		hierarchy->throttle ? read_number(group, hierarchy->throttle, "", UNLIMITED) : UNLIMITED;
+
+	limit = MIN(limit, throttle);
 	for (size_t i = 0; i < ARRAY_SIZE(hierarchy->cache); i++) {
 		uint64_t cached = read_number(group, "memory.stat", hierarchy->cache[i], 0);
 
@@ -109,12 +137,51 @@ static uint64_t least_of_groups(const char *root, const char *controller,
 	return least;
 }
 
+/* Returns the NUMA nodes that have memory for this process. The kernel reports what cpuset.mems leaves of them. */
+static cpu_set_t usable_nodes(const char *root)
+{
+	const cpu_set_t allowed = read_list(root, "proc/self/status", "Mems_allowed_list:");
+	cpu_set_t nodes = read_list(root, NODES "has_memory", "");
+
+	if (CPU_COUNT(&allowed))
+		CPU_AND(&nodes, &nodes, &allowed);
+	return nodes;
+}
+
+/* A node has no MemAvailable of its own, so this adds up what is free or can be reclaimed. */
+static uint64_t free_on_node(const char *root, unsigned id)
+{
+	static const char *const kinds[] = { "MemFree", "Active(file)", "Inactive(file)", "SReclaimable" };
+	char name[64], key[64];
+	uint64_t sum = 0;
+
+	snprintf(name, sizeof name, NODES "node%u/meminfo", id);
+	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
+		snprintf(key, sizeof key, "Node %u %s:", id, kinds[i]);
+		sum += read_number(root, name, key, 0) << 10;
+	}
+	return sum;
+}
+
+static uint64_t free_on_usable_nodes(const char *root)
+{
+	const cpu_set_t all = read_list(root, NODES "has_memory", ""), usable = usable_nodes(root);
+	uint64_t sum = 0;
+
+	if (CPU_EQUAL(&usable, &all))
+		return UNLIMITED;
+	for (unsigned id = 0; id < CPU_SETSIZE; id++)
+		sum += CPU_ISSET(id, &usable) ? free_on_node(root, id) : 0;
+	return sum ? sum : UNLIMITED; /* A sandbox may hide the nodes' files. */
+}
+
 uint64_t machine_free_memory(const char *root)
 {
 	const uint64_t available = read_number(root, "proc/meminfo", "MemAvailable:", UNLIMITED >> 10) << 10;
-	const uint64_t allowed = least_of_groups(root, "memory", free_in_group);
+	const uint64_t in_groups = least_of_groups(root, "memory", free_in_group),
+		       on_nodes = free_on_usable_nodes(root);
 
-	return MIN(available, allowed);
+	return MIN(available, MIN(in_groups, on_nodes));
 }
 
 uint64_t machine_memory_limit(const char *root)
@@ -145,41 +212,20 @@ uint32_t machine_usable_cores(const char *root, const cpu_set_t *allowed)
 	return MAX(MIN(cores, paid), 1);
 }
 
-/* Of a file that lists ranges, such as "0-3,8". */
-static cpu_set_t read_list(const char *folder, const char *name)
-{
-	FILE *file = open_in(folder, name);
-	char line[4096] = "", *at = line;
-	cpu_set_t set;
-
-	CPU_ZERO(&set);
-	if (file && !fgets(line, sizeof line, file))
-		*line = '\0';
-	if (file)
-		fclose(file);
-	for (; isdigit((unsigned char)*at); at += *at == ',') {
-		const unsigned long first = strtoul(at, &at, 10), last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
-
-		for (unsigned long i = first; i <= last && i < CPU_SETSIZE; i++)
-			CPU_SET(i, &set);
-	}
-	return set;
-}
-
 void machine_nodes(const char *root, const cpu_set_t *allowed, struct numa_nodes *ret)
 {
-	const cpu_set_t with_memory = read_list(root, "sys/devices/system/node/has_memory");
+	const cpu_set_t usable = usable_nodes(root);
 	uint32_t count = 0;
 
 	*ret = (struct numa_nodes){ 0 };
 	for (unsigned id = 0; id < CPU_SETSIZE && count <= MACHINE_MAX_NODES; id++) {
 		char name[64];
 
-		if (!CPU_ISSET(id, &with_memory))
+		if (!CPU_ISSET(id, &usable))
 			continue;
-		snprintf(name, sizeof name, "sys/devices/system/node/node%u/cpulist", id);
+		snprintf(name, sizeof name, NODES "node%u/cpulist", id);
 
-		cpu_set_t own = read_list(root, name);
+		cpu_set_t own = read_list(root, name, "");
 		CPU_AND(&own, &own, allowed);
 		if (CPU_COUNT(&own) == 0 || count++ == MACHINE_MAX_NODES)
 			continue;

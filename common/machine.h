@@ -6,8 +6,8 @@
 
 #define MACHINE_MAX_NODES 16
 
-/* The bytes that can still be allocated and touched without swapping, within every control group that holds this
- * process. Cached files count as free. */
+/* The bytes that can still be allocated and touched without swapping or being throttled, within every control group
+ * that holds this process and on the NUMA nodes that its cpuset allows. Cached files count as free. */
 uint64_t machine_free_memory(const char *root);
 
 /* The most memory that this process could ever have: the machine's, or less by a control group's limit. */
@@ -22,5 +22,6 @@ struct numa_nodes {
 	uint8_t of_cpu[CPU_SETSIZE]; /* an index into those */
 };
 
-/* Those that have an allowed core. More than MACHINE_MAX_NODES count as one. */
+/* Finds the nodes that have an allowed core, and memory that this process may use. More than MACHINE_MAX_NODES count as
+ * one. */
 void machine_nodes(const char *root, const cpu_set_t *allowed, struct numa_nodes *ret);

@@ -1,37 +1,12 @@
 /* On made-up files of the kernel's. */
-#include <limits.h>
-#include <stdio.h>
-#include <sys/stat.h>
-
 #include "common/machine.h"
 #include "tests/support/suite.h"
-#include "tests/support/synth.h"
-
-static char root[] = "/tmp/moed-machine-XXXXXX";
-
-static void put(const char *name, const char *text)
-{
-	char path[PATH_MAX];
-
-	snprintf(path, sizeof path, "%s/%s", root, name);
-	for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/')); *slash = '/') {
-		*slash = '\0';
-		mkdir(path, 0700);
-	}
-
-	FILE *file = fopen(path, "w");
-	ck_assert(file && fputs(text, file) >= 0 && fclose(file) == 0);
-}
+#include "tests/unit/fake_root.h"
 
 static void set_up(void)
 {
-	ck_assert_ptr_nonnull(mkdtemp(root));
+	make_root();
 	put("proc/meminfo", "MemTotal:  9000 kB\nMemFree:  10 kB\nMemAvailable:    8000 kB\n");
-}
-
-static void tear_down(void)
-{
-	test_remove_folder(root);
 }
 
 START_TEST(without_a_limit_the_machines_memory_counts)
@@ -56,6 +31,19 @@ START_TEST(the_tightest_group_above_counts_and_its_cache_is_free)
 	put("sys/fs/cgroup/a/memory.current", "7000\n");
 	ck_assert_uint_eq(machine_free_memory(root), 0);
 	ck_assert_uint_eq(machine_memory_limit(root), 5000);
+}
+END_TEST
+
+START_TEST(the_limit_at_which_a_group_is_throttled_counts_too)
+{
+	put("proc/self/cgroup", "0::/a/b\n");
+	put("sys/fs/cgroup/a/memory.max", "max\n");
+	put("sys/fs/cgroup/a/memory.high", "4000\n");
+	put("sys/fs/cgroup/a/memory.current", "1000\n");
+	put("sys/fs/cgroup/a/b/memory.high", "max\n");
+	ck_assert_uint_eq(machine_free_memory(root), 3000);
+	put("sys/fs/cgroup/a/memory.max", "3500\n");
+	ck_assert_uint_eq(machine_free_memory(root), 2500);
 }
 END_TEST
 
@@ -131,18 +119,43 @@ START_TEST(nodes_count_if_they_have_memory_and_an_allowed_core)
 }
 END_TEST
 
+START_TEST(only_the_nodes_that_the_cpuset_allows_count)
+{
+	const cpu_set_t all = cores(0, 7);
+	struct numa_nodes nodes;
+
+	put("sys/devices/system/node/has_memory", "0-1\n");
+	put("sys/devices/system/node/node0/cpulist", "0-3\n");
+	put("sys/devices/system/node/node1/cpulist", "4-7\n");
+	put("sys/devices/system/node/node0/meminfo", "Node 0 MemFree:   5000 kB\n");
+	put("sys/devices/system/node/node1/meminfo",
+	    "Node 1 MemTotal:   4000 kB\nNode 1 MemFree:   100 kB\nNode 1 Active(anon):  3000 kB\n"
+	    "Node 1 Active(file):   20 kB\nNode 1 Inactive(file):   3 kB\n");
+	put("proc/self/status", "Name:\tmoed\nMems_allowed:\t00000003\nMems_allowed_list:\t0-1\n");
+	machine_nodes(root, &all, &nodes);
+	ck_assert(nodes.count == 2 && machine_free_memory(root) == UINT64_C(8000) * 1024);
+
+	put("proc/self/status", "Name:\tmoed\nMems_allowed:\t00000002\nMems_allowed_list:\t1\n");
+	machine_nodes(root, &all, &nodes);
+	ck_assert(nodes.count == 1 && nodes.ids[0] == 1);
+	ck_assert_uint_eq(machine_free_memory(root), 123 * 1024);
+}
+END_TEST
+
 int main(void)
 {
 	Suite *suite = suite_create("machine");
 	TCase *tests = tcase_create("limits");
 
-	tcase_add_checked_fixture(tests, set_up, tear_down);
+	tcase_add_checked_fixture(tests, set_up, remove_root);
 	tcase_add_test(tests, without_a_limit_the_machines_memory_counts);
 	tcase_add_test(tests, the_tightest_group_above_counts_and_its_cache_is_free);
+	tcase_add_test(tests, the_limit_at_which_a_group_is_throttled_counts_too);
 	tcase_add_test(tests, a_container_may_see_its_group_of_version_1_as_the_top);
 	tcase_add_test(tests, cores_are_the_fewer_of_those_allowed_and_those_paid_for);
 	tcase_add_test(tests, a_quota_of_version_1_counts_too);
 	tcase_add_test(tests, nodes_count_if_they_have_memory_and_an_allowed_core);
+	tcase_add_test(tests, only_the_nodes_that_the_cpuset_allows_count);
 	suite_add_tcase(suite, tests);
 	return run_suite(suite);
 }
