@@ -277,8 +277,8 @@ int cpu_backend_open(const struct backend_options *options, struct backend **ret
 /* Returns -ENODEV if there is no driver or no such GPU, or if moed was built without CUDA. */
 int cuda_backend_open(const struct backend_options *options, struct backend **ret, struct error *err);
 
-/* 0 if there is no driver. */
-uint32_t cuda_count_gpus(void);
+/* Returns the number of GPUs, or -ENODEV if there is none that this process can use. */
+int cuda_count_gpus(struct error *err);
 
 /* Lets `inner` serve clients whose buffers were opened by `home`, a GPU that outlives it. A relay opens no buffers
  * itself. It takes over `inner`, even if this fails. */

@@ -1,17 +1,17 @@
 /* The driver and the GPUs, as this process sees them. */
-#include <unistd.h>
-
 #include "client/moectl/doctor.h"
+#include "common/nvidia.h"
 #include "proto/uuid.h"
 
-#define CONTROL_NODE "/dev/nvidiactl"
-#define MEMORY_NODE "/dev/nvidia-uvm"
-
-/* Host buffers work without one, and on most machines there is none to find. */
-static void find_no_driver(struct examination *examination, const char *remedy, const char *reason)
+/* Host buffers work without a driver, and on most machines there is none to find. */
+static void find_no_driver(struct examination *examination, const char *reason)
 {
-	if (*examination->daemon_gpu || access(CONTROL_NODE, F_OK) == 0)
-		find(examination, "driver", VERDICT_WARNING, remedy, "%s", reason);
+	struct nvidia_fault fault;
+
+	if (nvidia_diagnose("", &fault) || *examination->daemon_gpu)
+		find(examination, "driver", VERDICT_WARNING,
+		     HAVE_CUDA ? fault.remedy : "build moed where nvcc is installed", "%s%s%s", fault.cause,
+		     *fault.cause ? "; " : "", reason);
 	else
 		find_ok(examination, "driver", "not needed, as no NVIDIA GPU shows here (%s)", reason);
 }
@@ -60,18 +60,6 @@ static void examine_gpu(struct examination *examination, int ordinal)
 	     attribute(device, CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED) ? "yes" : "no", mps ? "on" : "off");
 }
 
-static const char *driver_remedy(void)
-{
-	if (access(CONTROL_NODE, F_OK) < 0)
-		return "install NVIDIA's driver; give a container the GPU with `--gpus all`";
-	if (access(MEMORY_NODE, F_OK) < 0)
-		return MEMORY_NODE " is missing; run `sudo nvidia-modprobe -u -c 0`";
-	if (eaccess(CONTROL_NODE, R_OK | W_OK) < 0)
-		return "join the group that owns " CONTROL_NODE;
-	return "check CUDA_VISIBLE_DEVICES, that libcuda.so.1 is the driver's own, and reboot if the driver was "
-	       "upgraded";
-}
-
 void examine_gpus(struct examination *examination)
 {
 	int version, count;
@@ -79,7 +67,11 @@ void examine_gpus(struct examination *examination)
 
 	if (cuda_driver_load(&err) < 0 || CUDA_CALL(&err, DriverGetVersion, &version) < 0 ||
 	    CUDA_CALL(&err, DeviceGetCount, &count) < 0) {
-		find_no_driver(examination, driver_remedy(), err.message);
+		find_no_driver(examination, err.message);
+		return;
+	}
+	if (count == 0) {
+		find_no_driver(examination, "the CUDA driver shows no GPU");
 		return;
 	}
 
@@ -96,7 +88,7 @@ void examine_gpus(struct examination *examination)
 
 void examine_gpus(struct examination *examination)
 {
-	find_no_driver(examination, "build moed where nvcc is installed", "this build has no CUDA");
+	find_no_driver(examination, "this build has no CUDA");
 }
 
 #endif

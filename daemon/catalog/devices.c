@@ -1,6 +1,7 @@
 #include "daemon/catalog/devices.h"
 
 #include "common/log.h"
+#include "common/nvidia.h"
 #include "daemon/ranks/ranks.h"
 
 /* Of a GPU's free memory, unless --gpu-memory is given. The rest is for clients' attention and caches. */
@@ -86,7 +87,7 @@ static int open_all(struct devices *devices, const struct config *config, struct
 	if (r == 0 && any_auto && devices->count == 0) {
 		r = add_device(devices, config, (struct device_choice){ DEVICE_CUDA }, err);
 		if (r == -ENODEV) {
-			log_info("not using a GPU: %s", err->message);
+			nvidia_log_fallback(err->message);
 			r = 0;
 		}
 	}

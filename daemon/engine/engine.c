@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/spin.h"
+#include "common/thread.h"
 #include "common/util.h"
 
 struct engine {
@@ -78,13 +79,11 @@ int engine_create(void (*done)(void *context), void *context, struct engine **re
 	sem_init(&engine->started, 0, 0);
 	sem_init(&engine->finished, 0, 0);
 
-	errno = pthread_create(&engine->thread, NULL, work, engine);
-	if (errno) {
-		int r = error_errno(err, "cannot start the engine's thread");
+	int r = thread_start(&engine->thread, "moed-engine", work, engine, err);
+	if (r < 0) {
 		free(engine);
 		return r;
 	}
-	pthread_setname_np(engine->thread, "moed-engine");
 	*ret = engine;
 	return 0;
 }

@@ -8,7 +8,9 @@
 #include "common/hash.h"
 #include "common/log.h"
 #include "common/machine.h"
+#include "common/nvidia.h"
 #include "common/util.h"
+#include "daemon/ranks/launcher.h"
 #include "daemon/ranks/module.h"
 #include "daemon/ranks/origin.h"
 
@@ -34,17 +36,35 @@ static int open_transport(struct transport **ret, struct error *err)
 	if (!open_mpi)
 		return error_set(err, -ENOTSUP, "--parallel needs the MPI library that moed was built with: %s",
 				 dlerror());
-	return open_mpi(ret, err);
+
+	const struct launcher_claim claim = launcher_read_claim();
+
+	int r = open_mpi(ret, err);
+	if (r < 0)
+		return r;
+	r = launcher_check(&claim, (*ret)->size, err);
+	if (r < 0)
+		(*ret)->close(*ret);
+	return r;
+}
+
+static uint32_t count_gpus(const struct config *config)
+{
+	struct error err;
+	const int count = config->device.kind == DEVICE_CPU ? 0 : cuda_count_gpus(&err);
+
+	if (count < 0 && config->device.kind == DEVICE_AUTO)
+		nvidia_log_fallback(err.message);
+	return MAX(count, 0);
 }
 
 static void choose_device(const struct config *config, const struct transport *transport, struct rank_setup *setup)
 {
-	const uint32_t gpus = config->device.kind == DEVICE_CPU ? 0 : cuda_count_gpus();
+	const uint32_t gpus = count_gpus(config);
 	cpu_set_t allowed;
 
 	setup->open = gpus || config->device.kind == DEVICE_CUDA ? cuda_backend_open : cpu_backend_open;
 	setup->options = config_backend_options(config, config->device.ordinal);
-	setup->sharers = DIV_ROUND_UP(transport->local_size, MAX(gpus, 1));
 	if (config->device.ordinal < gpus)
 		setup->options.ordinal = (config->device.ordinal + transport->local_rank) % gpus;
 	if (config->threads == 0 && sched_getaffinity(0, sizeof allowed, &allowed) == 0)

@@ -9,6 +9,7 @@
 #include "common/util.h"
 #include "daemon/server/closer.h"
 #include "daemon/server/connection.h"
+#include "daemon/server/thread_pool.h"
 
 #define ABORT_TIMEOUT_MS 15000
 
@@ -170,6 +171,8 @@ static int set_up(struct server *server, struct error *err)
 		r = exporter_start(&server->exporter, &server->loop, listeners->metrics, &server->stats, err);
 	if (r == 0)
 		r = dispatcher_init(&server->dispatcher, server, err);
+	if (r == 0)
+		r = thread_pool_check(err);
 	return r < 0 ? r : steward_start(&server->steward, err);
 }
 

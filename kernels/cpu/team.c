@@ -10,6 +10,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "common/thread.h"
 #include "common/util.h"
 #include "kernels/arena.h"
 
@@ -164,10 +165,13 @@ int team_create(uint32_t threads, struct team **ret, struct error *err)
 
 	*team = (struct team){ .size = threads ? threads : machine_usable_cores("", &allowed) };
 	machine_nodes("", &allowed, &team->nodes);
-	team->pool = pthreadpool_create(team->size);
-	if (!team->pool) {
+
+	int r = threads_check_room(team->size - 1, "the CPU back end", err);
+	if (r == 0 && !(team->pool = pthreadpool_create(team->size)))
+		r = error_no_memory(err);
+	if (r < 0) {
 		free(team);
-		return error_no_memory(err);
+		return r;
 	}
 	*ret = team;
 	return 0;

@@ -11,9 +11,9 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 	return refuse(err);
 }
 
-uint32_t cuda_count_gpus(void)
+int cuda_count_gpus(struct error *err)
 {
-	return 0;
+	return refuse(err);
 }
 
 int cuda_trials_run(const struct trial_order *order, const struct layer_desc *desc, trial_report *report, void *context,

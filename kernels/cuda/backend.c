@@ -305,11 +305,13 @@ static uint64_t identify_driver(void)
 	return hash_add(version, path, strlen(path));
 }
 
-uint32_t cuda_count_gpus(void)
+int cuda_count_gpus(struct error *err)
 {
-	int count = 0;
+	int count;
 
-	return cuda_driver_load(NULL) == 0 && cu.DeviceGetCount(&count) == CUDA_SUCCESS ? count : 0;
+	if (cuda_driver_load(err) < 0 || CUDA_CALL(err, DeviceGetCount, &count) < 0)
+		return -ENODEV;
+	return count > 0 ? count : error_set(err, -ENODEV, "the CUDA driver shows no GPU");
 }
 
 int cuda_backend_open(const struct backend_options *options, struct backend **ret, struct error *err)

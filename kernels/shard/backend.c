@@ -118,14 +118,37 @@ static struct backend_need largest_need(const struct root *root, struct backend_
 
 /* ---- Layers ---- */
 
+/* A GPU's number does not tell: a launcher may show each rank only its own, as number 0. */
+static bool share_a_device(const struct root *root, uint32_t a, uint32_t b)
+{
+	static const uint8_t cpu[DEVICE_UUID_SIZE];
+	const uint8_t *uuid = root->errands[a].answer.uuid;
+
+	return memcmp(uuid, root->errands[b].answer.uuid, sizeof cpu) == 0 &&
+	       (memcmp(uuid, cpu, sizeof cpu) != 0 || strcmp(root->stats[a].host, root->stats[b].host) == 0);
+}
+
+/* Ranks that share a device each count on an equal part of it. */
+static uint64_t free_for_rank(const struct root *root, uint32_t rank)
+{
+	uint32_t sharers = 1;
+
+	for (uint32_t other = 0; other < root->n_ranks; other++)
+		sharers += other != rank && share_a_device(root, rank, other);
+	return root->errands[rank].answer.bytes / sharers;
+}
+
 static int sharded_free_memory(struct backend *backend, uint64_t *ret, struct error *err)
 {
 	struct root *root = root_of(backend);
 
 	int r = order_all(root, ORDER_FREE_MEMORY, &(struct subject){ 0 }, NULL, err);
 	*ret = UINT64_MAX;
-	for (uint32_t rank = 0; rank < root->n_ranks; rank++)
-		*ret = MIN(*ret, root->errands[rank].answer.bytes);
+	for (uint32_t rank = 0; rank < root->n_ranks; rank++) {
+		const uint64_t bytes = free_for_rank(root, rank);
+
+		*ret = MIN(*ret, bytes);
+	}
 	return r;
 }
 

@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "common/thread.h"
 #include "common/util.h"
 
 #define BEAT_NS (100 * NS_PER_MS)
@@ -272,15 +273,15 @@ int link_open(struct transport *transport, uint32_t timeout_ms, struct link **re
 			       .lock = PTHREAD_MUTEX_INITIALIZER,
 			       .wake = PTHREAD_COND_INITIALIZER,
 			       .n_partners = n_partners };
-	if (link->alarm < 0 || (errno = pthread_create(&link->thread, NULL, keep_pulse, link))) {
-		int r = error_errno(err, "cannot start to watch the other ranks");
 
+	int r = link->alarm < 0 ? error_errno(err, "cannot start to watch the other ranks")
+				: thread_start(&link->thread, "moed-pulse", keep_pulse, link, err);
+	if (r < 0) {
 		if (link->alarm >= 0)
 			close(link->alarm);
 		free(link);
 		return r;
 	}
-	pthread_setname_np(link->thread, "moed-pulse");
 	*ret = link;
 	return 0;
 }

@@ -41,6 +41,8 @@ struct answer {
 	void *handle;
 	uint64_t bytes; /* free, needed or loaded */
 	uint64_t scratch_bytes;
+	uint8_t uuid[DEVICE_UUID_SIZE]; /* With the free bytes, this names the GPU that has them. It is zero for a CPU.
+					 */
 	bool integer_inputs;
 };
 

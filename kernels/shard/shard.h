@@ -28,8 +28,7 @@ struct rank_setup {
 	struct link *link;
 	int (*open)(const struct backend_options *options, struct backend **ret, struct error *err);
 	struct backend_options options;
-	uint32_t sharers; /* how many ranks draw on the memory of this one's device */
-	uint64_t build;	  /* the same on all */
+	uint64_t build; /* the same on all */
 };
 
 /* On rank 0. `slices` divides the number of ranks. */

@@ -26,7 +26,7 @@ int share_open(struct share *share, const struct rank_setup *setup, struct greet
 	struct backend_options options = setup->options;
 	struct greeting *greeting = ret_greeting;
 
-	*share = (struct share){ .rank = transport->rank, .sharers = setup->sharers };
+	*share = (struct share){ .rank = transport->rank };
 	*greeting = (struct greeting){ setup->build };
 	gethostname(greeting->host, sizeof greeting->host - 1);
 	options.max_rows = WAVE_ROWS;
@@ -152,7 +152,7 @@ void share_obey(struct share *share, const struct order *order, const struct sub
 	switch (order->kind) {
 	case ORDER_FREE_MEMORY:
 		r = backend->ops->free_memory(backend, &answer->bytes, &answer->failure);
-		answer->bytes /= share->sharers;
+		memcpy(answer->uuid, backend->uuid, sizeof answer->uuid);
 		break;
 	case ORDER_MEASURE:
 	case ORDER_LOAD:

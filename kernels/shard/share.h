@@ -15,7 +15,7 @@ struct share_layer {
 
 struct share {
 	struct backend *backend;
-	uint32_t rank, sharers;
+	uint32_t rank;
 	struct stages stages;
 };
 

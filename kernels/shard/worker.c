@@ -1,6 +1,5 @@
 /* A rank other than 0. One thread obeys orders, and another runs waves, so that a load holds up no batch. */
-#include <pthread.h>
-
+#include "common/thread.h"
 #include "kernels/shard/share.h"
 
 /* Without an order for so long, a load is over and its files are closed. */
@@ -178,8 +177,8 @@ int shard_serve(const struct rank_setup *setup, struct finder *finder, struct er
 
 	if (share_open(&worker.share, setup, &greeting) == 0)
 		failure->code = pin_new(worker.share.backend, 2 * MAX_WAVE_SIZE, &worker.waves, failure);
-	if (failure->code == 0 && (errno = pthread_create(&thread, NULL, run_batches, &worker)))
-		failure->code = error_errno(failure, "cannot start a thread");
+	if (failure->code == 0)
+		failure->code = thread_start(&thread, "moed-waves", run_batches, &worker, failure);
 
 	const bool started = failure->code == 0;
 	tell(&worker, TAG_GREETING, &greeting, sizeof greeting);

@@ -1,4 +1,5 @@
 /* The sharded back end, with threads for ranks: shard_suite cpu|cuda. */
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -199,6 +200,53 @@ START_TEST(what_cannot_be_split_is_refused_with_the_sizes)
 }
 END_TEST
 
+#define DEVICE_BYTES 6000
+
+static uint8_t fake_gpus;
+
+static int fixed_free_memory(struct backend *backend, uint64_t *ret, struct error *err)
+{
+	*ret = DEVICE_BYTES;
+	return 0;
+}
+
+/* Deals the ranks out to the fake GPUs, or leaves them on the CPU if there are none. Every device has the same name. */
+static int open_fake_device(const struct backend_options *options, struct backend **ret, struct error *err)
+{
+	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+	static struct backend_ops ops;
+	static unsigned opened;
+
+	int r = cpu_backend_open(options, ret, err);
+	if (r < 0 || options->exchange)
+		return r;
+	pthread_mutex_lock(&lock);
+	if (opened++ == 0) {
+		ops = *(*ret)->ops;
+		ops.free_memory = fixed_free_memory;
+	}
+	(*ret)->ops = &ops;
+	(*ret)->uuid[0] = fake_gpus ? 1 + opened % fake_gpus : 0;
+	pthread_mutex_unlock(&lock);
+	return 0;
+}
+
+START_TEST(only_ranks_on_the_very_same_device_divide_its_memory)
+{
+	static const uint64_t most_sharers[] = { 3, 3, 2, 1 };
+	struct backend *backend;
+	struct error err;
+	uint64_t bytes;
+
+	fake_gpus = _i;
+	job_options.open = open_fake_device;
+	assert_ok(job_open(&(struct backend_options){ 1, 1 }, &backend, &err));
+	assert_ok(backend->ops->free_memory(backend, &bytes, &err));
+	ck_assert_uint_eq(bytes, DEVICE_BYTES / most_sharers[_i]);
+	backend->ops->close(backend);
+}
+END_TEST
+
 START_TEST(a_rank_of_another_build_is_refused)
 {
 	struct backend *backend;
@@ -266,6 +314,7 @@ int main(int argc, char **argv)
 		tcase_add_test(tests, a_token_goes_once_to_each_owner_and_to_no_other);
 		tcase_add_test(tests, a_load_that_one_rank_fails_leaves_nothing_on_any);
 		tcase_add_loop_test(tests, what_cannot_be_split_is_refused_with_the_sizes, 0, 2);
+		tcase_add_loop_test(tests, only_ranks_on_the_very_same_device_divide_its_memory, 0, 4);
 		tcase_add_test(tests, a_rank_of_another_build_is_refused);
 		tcase_add_exit_test(tests, a_silent_rank_fails_the_batch, EXIT_SUCCESS);
 		add(suite, accuracy_tests());

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -182,6 +183,24 @@ def test_jobs_that_cannot_start_say_why(model, tmp_path):
     (tmp_path / "moed-mpi.so").unlink()
     assert "built without MPI" in run(other, "--parallel", "expert", *flags, status=1)
     assert "libmpi" not in run("ldd", MOED)
+
+
+@pytest.mark.parametrize(("variable", "remedy"), [("PMI_SIZE", "built with"), ("SLURM_STEP_NUM_TASKS", "--mpi=pmix")])
+def test_a_rank_that_another_launcher_started_does_not_serve_alone(socket, model, variable, remedy):
+    env = os.environ | {variable: "2", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self"}
+    message = run(MOED, "--device", "cpu", "--parallel", "expert", "--model", model, status=1, env=env)
+    assert f"the launcher started 2 ranks, as {variable} says" in message and remedy in message
+
+
+def test_the_example_unit_stops_a_job_of_one_rank_or_more_through_rank_0(socket, model, tmp_path):
+    command = re.search("^ExecStop=(.*)", (ROOT / "docs/scaling.md").read_text(), re.MULTILINE)[1]
+    words = shlex.split(command.replace("$$", "$").replace("/run/moed/moed.sock", str(socket)))
+    for n in (1, 2):
+        in_a_step_of_slurm = os.environ | {"SLURM_STEP_NUM_TASKS": "8"}
+        with job(tmp_path, *HERE, *ranks(n, "--model", model), env=in_a_step_of_slurm) as process:
+            with subprocess.Popen(words, env=os.environ | {"MAINPID": str(process.pid)}) as stop:
+                assert process.wait(60) == 0
+            assert stop.returncode == 0 and not socket.exists()
 
 
 def test_a_placement_evens_the_ranks_out(model, tmp_path):

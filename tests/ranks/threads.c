@@ -237,7 +237,7 @@ int job_open(const struct backend_options *options, struct backend **ret, struct
 			  close_transport },
 			{ find_layer, with_adapter, rest },
 			job,
-			{ NULL, job_options.open, *options, size, .build = i && i == job_options.odd_rank },
+			{ NULL, job_options.open, *options, .build = i && i == job_options.odd_rank },
 		};
 		job->ranks[i].setup.options.threads = i ? 1 : options->threads;
 	}
