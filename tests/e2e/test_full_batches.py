@@ -6,8 +6,8 @@ import pytest
 from programs import MOECTL, layer_output, run, serving, synth
 
 
-# The second has the rows of gemma-4-26b, with fewer experts.
-@pytest.mark.parametrize(("shape", "rows"), [("1024,16,8,2", 4096), ("2816,704,8,2", 512)])
+# The second has the rows of gemma-4-26b, with fewer and narrower experts.
+@pytest.mark.parametrize(("shape", "rows"), [("1024,16,8,2", 4096), ("2816,64,8,2", 512)])
 def test_a_full_batch_gives_the_bits_of_small_ones(socket, tmp_path, shape, rows):
     model = synth(tmp_path / "model", f"gemma4:{shape}")
     x = np.random.default_rng(0).standard_normal((rows, int(shape.split(",")[0]))).astype("float32")

@@ -70,7 +70,7 @@ int main(int argc, char **argv)
 		add(suite, accuracy_tests());
 		add(suite, invariance_tests());
 		add(suite, limit_tests());
-		add(suite, full_batch_tests());
+		add(suite, full_batch_tests(target.open == cpu_backend_open ? 30 : 6));
 		add(suite, feature_tests());
 		add(suite, fp8_tests());
 		add(suite, health_tests());

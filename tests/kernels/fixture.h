@@ -160,7 +160,7 @@ TCase *quantized_tests(void);
 TCase *rounding_tests(void);
 TCase *adapter_tests(void);
 TCase *limit_tests(void);
-TCase *full_batch_tests(void);
+TCase *full_batch_tests(int usual_seeds);
 TCase *large_tests(void);
 TCase *cpu_tests(void);
 TCase *cpu_tile_tests(void);

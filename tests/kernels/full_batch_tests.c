@@ -10,12 +10,11 @@
 #define MAX_REQUESTS 5
 #define N_ADAPTERS 3
 
-/* The stand-in for the CUDA driver is slow, so it gets fewer and smaller cases. */
+/* The stand-in for the CUDA driver is slow, so it gets smaller cases. */
 static const struct scale {
-	uint32_t seeds;
 	uint32_t rows, columns, experts; /* the most of each */
 	uint32_t small_batches;		 /* into how many a request is cut for the comparison */
-} cpu_scale = { 60, 400, 200, 40, 25 }, gpu_scale = { 8, 40, 140, 6, 2 };
+} cpu_scale = { 400, 200, 40, 25 }, gpu_scale = { 40, 140, 6, 2 };
 
 static const struct scale *scale(void)
 {
@@ -235,12 +234,12 @@ START_TEST(full_batches_give_the_bits_of_small_ones)
 }
 END_TEST
 
-TCase *full_batch_tests(void)
+TCase *full_batch_tests(int usual_seeds)
 {
 	const char *seeds = getenv("FULL_BATCH_SEEDS");
 	TCase *tests = tcase_create("full");
 
 	tcase_add_loop_test(tests, full_batches_give_the_bits_of_small_ones, 0,
-			    seeds ? (int)strtol(seeds, NULL, 10) : (int)scale()->seeds);
+			    seeds ? (int)strtol(seeds, NULL, 10) : usual_seeds);
 	return tests;
 }

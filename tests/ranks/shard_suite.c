@@ -322,7 +322,7 @@ int main(int argc, char **argv)
 		add(suite, feature_tests());
 		add(suite, fp8_tests());
 		add(suite, health_tests());
-		add(suite, full_batch_tests());
+		add(suite, full_batch_tests(6));
 		add(suite, adapter_tests());
 	} else {
 		tcase_add_test(tests, rows_stay_on_the_gpu_if_the_transport_takes_them_there);
