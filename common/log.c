@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "common/text.h"
+#include "common/thread.h"
 
 #define TEXT_SIZE 1024
 #define LINE_SIZE (TEXT_SIZE + 96)
@@ -129,11 +130,10 @@ int log_start_writer(struct error *err)
 	/* Signals are for the program's own threads, which may be holding them back. */
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
-	errno = pthread_create(&thread, NULL, write_queue, NULL);
+	int r = thread_start(&thread, "moed-log", write_queue, NULL, err);
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	if (errno)
-		return error_errno(err, "cannot start the log's thread");
-	pthread_setname_np(thread, "moed-log");
+	if (r < 0)
+		return r;
 	pthread_detach(thread);
 	writer.started = true;
 	return 0;

@@ -1,10 +1,11 @@
 #include "daemon/server/closer.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <stdint.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+#include "common/thread.h"
 
 static int queue = -1; /* the pipe's end to which descriptors' numbers are written */
 
@@ -27,14 +28,13 @@ int closer_start(struct error *err)
 
 	if (pipe2(ends, O_CLOEXEC) < 0)
 		return error_errno(err, "cannot make a pipe");
-	errno = pthread_create(&thread, NULL, work, (void *)(intptr_t)ends[0]);
-	if (errno) {
-		int r = error_errno(err, "cannot start a thread");
+
+	int r = thread_start(&thread, "moed-closer", work, (void *)(intptr_t)ends[0], err);
+	if (r < 0) {
 		close(ends[0]);
 		close(ends[1]);
 		return r;
 	}
-	pthread_setname_np(thread, "moed-closer");
 	pthread_detach(thread);
 	queue = ends[1];
 	fcntl(queue, F_SETFL, O_NONBLOCK);
