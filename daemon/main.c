@@ -6,7 +6,7 @@
 #include "daemon/process.h"
 #include "daemon/profiler/profiler.h"
 #include "daemon/ranks/ranks.h"
-#include "daemon/server/server.h"
+#include "daemon/server.h"
 
 #define EXIT_USAGE 2 /* for which the service is not restarted */
 
@@ -59,7 +59,7 @@ static int serve_as_rank(struct config *config, struct error *err)
 /* Touches no socket and no device, so it is safe beside a running daemon. */
 static int check(const struct config *config, struct error *err)
 {
-	struct change change = { .wanted = &config->roster };
+	struct change change = { .wanted = &config->sources };
 	const struct adapter *adapter;
 	const struct model *model;
 	struct catalog empty;
@@ -74,17 +74,17 @@ static int check(const struct config *config, struct error *err)
 		r = change_prepare(&change, &empty, err);
 	if (r < 0)
 		return r;
-	TAILQ_FOREACH (model, &change.load.stock.models, link)
-		printf("model %s: %zu MoE layers of %s\n", model->held.source.name, model->n_layers,
+	TAILQ_FOREACH (model, &change.load.loaded.models, link)
+		printf("model %s: %zu MoE layers of %s\n", model->entry.source.name, model->n_layers,
 		       model->config.model_type);
-	TAILQ_FOREACH (adapter, &change.load.stock.adapters, link)
-		printf("adapter %s of %s: rank %u\n", adapter->held.source.name, adapter->model->held.source.name,
+	TAILQ_FOREACH (adapter, &change.load.loaded.adapters, link)
+		printf("adapter %s of %s: rank %u\n", adapter->entry.source.name, adapter->model->entry.source.name,
 		       adapter->rank);
 
-	const struct occupancy need = fit_need(&change.load.stock, 0);
+	const struct occupancy need = fit_need(&change.load.loaded, 0);
 	printf("%s: no problem found; %s %.1f MB of weights\n", *config->file ? config->file : "the options",
-	       config->roster.count ? "about" : "no model, so", (double)(need.weights + need.adapters) / 1e6);
-	stock_clear(&change.load.stock);
+	       config->sources.count ? "about" : "no model, so", (double)(need.weights + need.adapters) / 1e6);
+	weight_set_clear(&change.load.loaded);
 	return 0;
 }
 

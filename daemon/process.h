@@ -1,7 +1,7 @@
 /* What the daemon's process needs around its event loop: standard streams, limits and signals. */
 #pragma once
 
-#include "daemon/server/listener.h"
+#include "daemon/net/listener.h"
 
 /* Opens /dev/null for each standard stream that is closed, or a socket would get its number. Call this first. */
 void process_fill_standard_streams(void);

@@ -5,10 +5,10 @@
 
 /* ---- Weights that are not served ---- */
 
-void stock_init(struct stock *stock)
+void weight_set_init(struct weight_set *set)
 {
-	TAILQ_INIT(&stock->models);
-	TAILQ_INIT(&stock->adapters);
+	TAILQ_INIT(&set->models);
+	TAILQ_INIT(&set->adapters);
 }
 
 static void free_adapter(struct adapter *adapter)
@@ -36,40 +36,40 @@ static void free_model(struct model *model)
 }
 
 /* Adapters go before their models. */
-void stock_clear(struct stock *stock)
+void weight_set_clear(struct weight_set *set)
 {
-	for (struct adapter *adapter = TAILQ_FIRST(&stock->adapters), *next; adapter; adapter = next) {
+	for (struct adapter *adapter = TAILQ_FIRST(&set->adapters), *next; adapter; adapter = next) {
 		next = TAILQ_NEXT(adapter, link);
 		free_adapter(adapter);
 	}
-	for (struct model *model = TAILQ_FIRST(&stock->models), *next; model; model = next) {
+	for (struct model *model = TAILQ_FIRST(&set->models), *next; model; model = next) {
 		next = TAILQ_NEXT(model, link);
 		free_model(model);
 	}
-	stock_init(stock);
+	weight_set_init(set);
 }
 
 /* ---- Coming and going ---- */
 
-void stock_tally(const struct stock *stock, struct occupancy sums[MAX_DEVICES])
+void weight_set_tally(const struct weight_set *set, struct occupancy sums[MAX_DEVICES])
 {
 	const struct adapter *adapter;
 	const struct model *model;
 
-	TAILQ_FOREACH (model, &stock->models, link)
+	TAILQ_FOREACH (model, &set->models, link)
 		for (size_t i = 0; i < model->n_layers; i++)
 			sums[model->layers[i].device].weights += model->layers[i].weights->bytes;
-	TAILQ_FOREACH (adapter, &stock->adapters, link)
+	TAILQ_FOREACH (adapter, &set->adapters, link)
 		for (size_t i = 0; i < adapter->model->n_layers; i++)
 			sums[adapter->model->layers[i].device].adapters +=
 				adapter->parts[i] ? adapter->parts[i]->bytes : 0;
 }
 
-void catalog_init(struct catalog *catalog, void (*on_waste)(struct catalog *catalog))
+void catalog_init(struct catalog *catalog, void (*on_unused)(struct catalog *catalog))
 {
-	*catalog = (struct catalog){ .on_waste = on_waste };
+	*catalog = (struct catalog){ .on_unused = on_unused };
 	TAILQ_INIT(&catalog->models);
-	stock_init(&catalog->waste);
+	weight_set_init(&catalog->unused);
 }
 
 /* The identities cover the rest of what a client was told when it opened the model. */
@@ -87,40 +87,40 @@ static bool serves_the_same(const struct model *a, const struct model *b)
 	return true;
 }
 
-void catalog_pass_on_handles(const struct catalog *catalog, struct stock *stock)
+void catalog_pass_on_handles(const struct catalog *catalog, struct weight_set *set)
 {
 	struct adapter *adapter;
 	struct model *model;
 
-	TAILQ_FOREACH (model, &stock->models, link) {
-		const struct model *old = models_find(&catalog->models, model->held.source.name);
+	TAILQ_FOREACH (model, &set->models, link) {
+		const struct model *old = models_find(&catalog->models, model->entry.source.name);
 
 		if (old && serves_the_same(old, model))
-			model->held.handle = old->held.handle;
+			model->entry.handle = old->entry.handle;
 	}
-	TAILQ_FOREACH (adapter, &stock->adapters, link) {
-		if (catalog_find_handle(catalog, adapter->model->held.handle, &model, NULL) < 0)
+	TAILQ_FOREACH (adapter, &set->adapters, link) {
+		if (catalog_find_handle(catalog, adapter->model->entry.handle, &model, NULL) < 0)
 			continue;
 
-		const struct adapter *old = adapters_find(&model->adapters, adapter->held.source.name);
+		const struct adapter *old = adapters_find(&model->adapters, adapter->entry.source.name);
 		if (old && old->identity == adapter->identity && old->fingerprint == adapter->fingerprint)
-			adapter->held.handle = old->held.handle;
+			adapter->entry.handle = old->entry.handle;
 	}
 }
 
-static void enlist(struct catalog *catalog, struct holding *held)
+static void enlist(struct catalog *catalog, struct catalog_entry *entry)
 {
-	held->serial = ++catalog->last_serial;
-	if (!held->handle)
-		held->handle = held->serial;
-	held->references++;
+	entry->serial = ++catalog->last_serial;
+	if (!entry->handle)
+		entry->handle = entry->serial;
+	entry->references++;
 }
 
 void catalog_add_model(struct catalog *catalog, struct model *model)
 {
-	struct model *old = models_find(&catalog->models, model->held.source.name);
+	struct model *old = models_find(&catalog->models, model->entry.source.name);
 
-	enlist(catalog, &model->held);
+	enlist(catalog, &model->entry);
 	if (!old) {
 		TAILQ_INSERT_TAIL(&catalog->models, model, link);
 		return;
@@ -132,12 +132,12 @@ void catalog_add_model(struct catalog *catalog, struct model *model)
 
 void catalog_add_adapter(struct catalog *catalog, struct adapter *adapter)
 {
-	struct adapter *old = adapters_find(&adapter->model->adapters, adapter->held.source.name);
+	struct adapter *old = adapters_find(&adapter->model->adapters, adapter->entry.source.name);
 
-	enlist(catalog, &adapter->held);
-	adapter->model->held.references++;
+	enlist(catalog, &adapter->entry);
+	adapter->model->entry.references++;
 	TAILQ_INSERT_TAIL(&adapter->model->adapters, adapter, link);
-	LIST_INSERT_HEAD(&adapter->model->adapter_buckets[adapter->held.handle % ADAPTER_BUCKETS], adapter,
+	LIST_INSERT_HEAD(&adapter->model->adapter_buckets[adapter->entry.handle % ADAPTER_BUCKETS], adapter,
 			 bucket_link);
 	if (old)
 		catalog_remove_adapter(catalog, old);
@@ -160,19 +160,19 @@ void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter)
 
 void catalog_put_model(struct catalog *catalog, struct model *model)
 {
-	if (!model || --model->held.references)
+	if (!model || --model->entry.references)
 		return;
-	TAILQ_INSERT_TAIL(&catalog->waste.models, model, link);
-	catalog->on_waste(catalog);
+	TAILQ_INSERT_TAIL(&catalog->unused.models, model, link);
+	catalog->on_unused(catalog);
 }
 
 void catalog_put_adapter(struct catalog *catalog, struct adapter *adapter)
 {
-	if (!adapter || --adapter->held.references)
+	if (!adapter || --adapter->entry.references)
 		return;
-	TAILQ_INSERT_TAIL(&catalog->waste.adapters, adapter, link);
+	TAILQ_INSERT_TAIL(&catalog->unused.adapters, adapter, link);
 	catalog_put_model(catalog, adapter->model);
-	catalog->on_waste(catalog);
+	catalog->on_unused(catalog);
 }
 
 /* ---- Finding ---- */
@@ -182,7 +182,7 @@ struct model *models_find(const struct models *models, const char *name)
 	struct model *model;
 
 	TAILQ_FOREACH (model, models, link)
-		if (strcmp(model->held.source.name, name) == 0)
+		if (strcmp(model->entry.source.name, name) == 0)
 			break;
 	return model;
 }
@@ -192,7 +192,7 @@ struct adapter *adapters_find(const struct adapters *adapters, const char *name)
 	struct adapter *adapter;
 
 	TAILQ_FOREACH (adapter, adapters, link)
-		if (strcmp(adapter->held.source.name, name) == 0)
+		if (strcmp(adapter->entry.source.name, name) == 0)
 			break;
 	return adapter;
 }
@@ -209,7 +209,7 @@ int catalog_find_name(const struct catalog *catalog, const char *name, struct mo
 	if (*ret)
 		return 0;
 	TAILQ_FOREACH (model, &catalog->models, link)
-		name_list_add(&names, model->held.source.name);
+		name_list_add(&names, model->entry.source.name);
 	if (!*name)
 		return error_because(err, -ENOENT, REASON_NO_MODEL, "name a model; the daemon serves %s", names.text);
 	return error_because(err, -ENOENT, REASON_NO_MODEL, "there is no model '%.*s'; the daemon serves %s",
@@ -219,7 +219,7 @@ int catalog_find_name(const struct catalog *catalog, const char *name, struct mo
 int catalog_find_handle(const struct catalog *catalog, uint64_t handle, struct model **ret, struct error *err)
 {
 	TAILQ_FOREACH (*ret, &catalog->models, link)
-		if ((*ret)->held.handle == handle)
+		if ((*ret)->entry.handle == handle)
 			return 0;
 	return error_because(err, -ESTALE, REASON_STALE_MODEL,
 			     "model handle %" PRIu64 " is stale: open the model again", handle);
@@ -239,7 +239,7 @@ int model_find_layer(struct model *model, uint64_t number, struct layer **ret, s
 		return 0;
 	return error_because(err, -ENOENT, REASON_NO_LAYER,
 			     "layer %" PRIu64 " of %s is not served; its %zu MoE layers here run from %u to %u", number,
-			     model->held.source.name, model->n_layers, model->layers[0].number,
+			     model->entry.source.name, model->n_layers, model->layers[0].number,
 			     model->layers[model->n_layers - 1].number);
 }
 
@@ -252,18 +252,18 @@ int model_find_adapter_name(struct model *model, const char *name, struct adapte
 	if (*ret)
 		return 0;
 	TAILQ_FOREACH (adapter, &model->adapters, link)
-		name_list_add(&names, adapter->held.source.name);
+		name_list_add(&names, adapter->entry.source.name);
 	return error_because(err, -ENOENT, REASON_NO_ADAPTER, "%s has no adapter '%.*s'; it has %s",
-			     model->held.source.name, SOURCE_NAME_SIZE, name,
+			     model->entry.source.name, SOURCE_NAME_SIZE, name,
 			     *names.text ? names.text : "none, and `moectl load --adapter NAME=DIR` adds one");
 }
 
 int model_find_adapter_handle(struct model *model, uint64_t handle, struct adapter **ret, struct error *err)
 {
 	LIST_FOREACH (*ret, &model->adapter_buckets[handle % ADAPTER_BUCKETS], bucket_link)
-		if ((*ret)->held.handle == handle)
+		if ((*ret)->entry.handle == handle)
 			return 0;
 	return error_because(err, -ESTALE, REASON_STALE_ADAPTER,
 			     "adapter handle %" PRIu64 " is stale, or not of %s: open the adapter again", handle,
-			     model->held.source.name);
+			     model->entry.source.name);
 }

@@ -36,9 +36,9 @@ static inline struct layer *layer_of(const struct sched_batch *batch)
 }
 
 /* What models and adapters have in common. */
-struct holding {
+struct catalog_entry {
 	struct source source;
-	uint64_t stamp; /* of its files, when they were opened */
+	uint64_t files_hash; /* of its files, when they were opened */
 	uint64_t bytes;
 	uint64_t serial;     /* names this very copy of the weights, and is never reused */
 	uint64_t handle;     /* is what clients call it: the serial of the first of a run of equal copies */
@@ -46,7 +46,7 @@ struct holding {
 };
 
 struct adapter {
-	struct holding held;
+	struct catalog_entry entry;
 	TAILQ_ENTRY(adapter) link;
 	LIST_ENTRY(adapter) bucket_link;
 	struct model *model;
@@ -63,7 +63,7 @@ struct adapter {
 TAILQ_HEAD(adapters, adapter);
 
 struct model {
-	struct holding held;
+	struct catalog_entry entry;
 	TAILQ_ENTRY(model) link;
 	struct model_config config; /* so that adapters need none of its files */
 	struct load_options options;
@@ -80,33 +80,33 @@ struct model {
 TAILQ_HEAD(models, model);
 
 /* Weights that are not served: not yet, or no longer. */
-struct stock {
+struct weight_set {
 	struct models models;
 	struct adapters adapters;
 };
 
-void stock_init(struct stock *stock);
+void weight_set_init(struct weight_set *set);
 
 /* Frees them all, which may block in a back end. */
-void stock_clear(struct stock *stock);
+void weight_set_clear(struct weight_set *set);
 
 /* Adds the bytes that its weights hold to each device's. */
-void stock_tally(const struct stock *stock, struct occupancy sums[MAX_DEVICES]);
+void weight_set_tally(const struct weight_set *set, struct occupancy sums[MAX_DEVICES]);
 
 struct catalog {
 	struct models models;
 	uint64_t last_serial;
 
 	/* What has lost its last reference. */
-	struct stock waste;
-	void (*on_waste)(struct catalog *catalog);
+	struct weight_set unused;
+	void (*on_unused)(struct catalog *catalog);
 };
 
-void catalog_init(struct catalog *catalog, void (*on_waste)(struct catalog *catalog));
+void catalog_init(struct catalog *catalog, void (*on_unused)(struct catalog *catalog));
 
-/* Gives each model and adapter of a stock the handle of the one that it is about to replace, if no client could tell
+/* Gives each model and adapter of a set the handle of the one that it is about to replace, if no client could tell
  * the two apart. Calls on that handle then go on to the new copy. */
-void catalog_pass_on_handles(const struct catalog *catalog, struct stock *stock);
+void catalog_pass_on_handles(const struct catalog *catalog, struct weight_set *set);
 
 /* Each takes the place of any with the same name. */
 void catalog_add_model(struct catalog *catalog, struct model *model);

@@ -3,15 +3,15 @@
 #include "common/log.h"
 #include "daemon/checkpoint/stamp.h"
 
-static bool is_current(const struct change *change, const struct holding *held, const struct source *source)
+static bool is_current(const struct change *change, const struct catalog_entry *entry, const struct source *source)
 {
-	return !change->afresh && strcmp(held->source.folder, source->folder) == 0 && held->stamp &&
-	       held->stamp == folder_stamp(source->folder);
+	return !change->afresh && strcmp(entry->source.folder, source->folder) == 0 && entry->files_hash &&
+	       entry->files_hash == folder_stamp(source->folder);
 }
 
 static bool is_named(const struct change *change, const char *model, const char *adapter)
 {
-	return roster_has(change->wanted, model, adapter) || roster_has(change->former, model, adapter);
+	return source_list_has(change->wanted, model, adapter) || source_list_has(change->former, model, adapter);
 }
 
 /* A replacement gets the adapters of the old model too, but for those that the change itself decides on. */
@@ -22,17 +22,17 @@ static int plan_model(struct change *change, const struct catalog *catalog, cons
 	const struct adapter *adapter;
 
 	if (old && memcmp(&old->options, &change->load.options, sizeof old->options) == 0 &&
-	    is_current(change, &old->held, source))
+	    is_current(change, &old->entry, source))
 		return 0;
 
 	int r = load_add_model(&change->load, source, old, err);
 	if (r < 0 || !old)
 		return r;
 	TAILQ_FOREACH (adapter, &old->adapters, link) {
-		if (is_named(change, source->name, adapter->held.source.name))
+		if (is_named(change, source->name, adapter->entry.source.name))
 			continue;
-		r = load_add_adapter(&change->load, TAILQ_LAST(&change->load.stock.models, models),
-				     &adapter->held.source, err);
+		r = load_add_adapter(&change->load, TAILQ_LAST(&change->load.loaded.models, models),
+				     &adapter->entry.source, err);
 		if (r < 0) {
 			error_append(err, "; to replace the model without this adapter, unload the adapter first");
 			break;
@@ -41,24 +41,24 @@ static int plan_model(struct change *change, const struct catalog *catalog, cons
 	return r;
 }
 
-static int plan_adapter(struct change *change, const struct catalog *catalog, const struct roster_entry *entry,
+static int plan_adapter(struct change *change, const struct catalog *catalog, const struct source_list_entry *entry,
 			struct error *err)
 {
-	struct model *model = models_find(&change->load.stock.models, entry->model);
+	struct model *model = models_find(&change->load.loaded.models, entry->model);
 
 	int r = model ? 0 : catalog_find_name(catalog, entry->model, &model, err);
 	if (r < 0)
 		return r;
 
 	const struct adapter *old = adapters_find(&model->adapters, entry->source.name);
-	return old && is_current(change, &old->held, &entry->source)
+	return old && is_current(change, &old->entry, &entry->source)
 		       ? 0
 		       : load_add_adapter(&change->load, model, &entry->source, err);
 }
 
 static bool is_dropped(const struct change *change, const char *model, const char *adapter)
 {
-	return is_named(change, model, adapter) && !roster_has(change->wanted, model, adapter);
+	return is_named(change, model, adapter) && !source_list_has(change->wanted, model, adapter);
 }
 
 static int check_counts(const struct change *change, const struct catalog *catalog, struct error *err)
@@ -67,15 +67,15 @@ static int check_counts(const struct change *change, const struct catalog *catal
 	const struct adapter *adapter;
 	const struct model *model;
 
-	roster_foreach (entry, change->wanted)
+	source_list_foreach (entry, change->wanted)
 		++*(entry->is_adapter ? &n_adapters : &n_models);
 	TAILQ_FOREACH (model, &catalog->models, link) {
-		const char *name = model->held.source.name;
+		const char *name = model->entry.source.name;
 
 		n_models += !is_named(change, name, NULL);
 		TAILQ_FOREACH (adapter, &model->adapters, link)
 			n_adapters +=
-				!is_dropped(change, name, NULL) && !is_named(change, name, adapter->held.source.name);
+				!is_dropped(change, name, NULL) && !is_named(change, name, adapter->entry.source.name);
 	}
 	if (n_models > CATALOG_MAX_MODELS)
 		return error_set(err, -ENOSPC, "%zu models are over the limit of %d", n_models, CATALOG_MAX_MODELS);
@@ -89,21 +89,21 @@ int change_prepare(struct change *change, const struct catalog *catalog, struct 
 {
 	int r = check_counts(change, catalog, err);
 
-	roster_foreach (entry, change->wanted)
+	source_list_foreach (entry, change->wanted)
 		if (r == 0 && !entry->is_adapter)
 			r = plan_model(change, catalog, &entry->source, err);
-	roster_foreach (entry, change->wanted)
+	source_list_foreach (entry, change->wanted)
 		if (r == 0 && entry->is_adapter)
 			r = plan_adapter(change, catalog, entry, err);
 	if (r == 0 && change->load.devices)
 		r = load_fill(&change->load, err);
 	load_close(&change->load);
 	if (r < 0)
-		stock_clear(&change->load.stock);
+		weight_set_clear(&change->load.loaded);
 	return r;
 }
 
-bool change_removes(const struct change *change, const struct catalog *catalog, const struct roster_entry *entry)
+bool change_removes(const struct change *change, const struct catalog *catalog, const struct source_list_entry *entry)
 {
 	const struct model *model = models_find(&catalog->models, entry->model);
 
@@ -111,7 +111,7 @@ bool change_removes(const struct change *change, const struct catalog *catalog, 
 	       is_dropped(change, entry->model, adapter_name_of(entry));
 }
 
-static void remove_entry(struct catalog *catalog, const struct roster_entry *entry)
+static void remove_entry(struct catalog *catalog, const struct source_list_entry *entry)
 {
 	struct model *model = models_find(&catalog->models, entry->model);
 
@@ -126,18 +126,18 @@ static void remove_entry(struct catalog *catalog, const struct roster_entry *ent
 
 void change_commit(struct change *change, struct catalog *catalog)
 {
-	struct stock *stock = &change->load.stock;
+	struct weight_set *set = &change->load.loaded;
 
-	roster_foreach (entry, change->former)
+	source_list_foreach (entry, change->former)
 		if (change_removes(change, catalog, entry))
 			remove_entry(catalog, entry);
-	catalog_pass_on_handles(catalog, stock);
-	for (struct model *model; (model = TAILQ_FIRST(&stock->models));) {
-		TAILQ_REMOVE(&stock->models, model, link);
+	catalog_pass_on_handles(catalog, set);
+	for (struct model *model; (model = TAILQ_FIRST(&set->models));) {
+		TAILQ_REMOVE(&set->models, model, link);
 		catalog_add_model(catalog, model);
 	}
-	for (struct adapter *adapter; (adapter = TAILQ_FIRST(&stock->adapters));) {
-		TAILQ_REMOVE(&stock->adapters, adapter, link);
+	for (struct adapter *adapter; (adapter = TAILQ_FIRST(&set->adapters));) {
+		TAILQ_REMOVE(&set->adapters, adapter, link);
 		catalog_add_adapter(catalog, adapter);
 	}
 }

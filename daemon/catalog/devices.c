@@ -22,7 +22,7 @@ size_t devices_find(const struct devices *devices, struct device_choice name)
 	return i;
 }
 
-static int set_budget(struct device *device, struct share share, struct error *err)
+static int set_budget(struct device *device, struct memory_share share, struct error *err)
 {
 	uint64_t room;
 

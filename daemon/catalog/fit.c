@@ -5,19 +5,19 @@
 
 #define MIB (1024.0 * 1024.0)
 
-struct occupancy fit_need(const struct stock *stock, size_t device)
+struct occupancy fit_need(const struct weight_set *set, size_t device)
 {
 	const struct adapter *adapter;
 	const struct model *model;
 	struct occupancy need = { 0 };
 
-	TAILQ_FOREACH (model, &stock->models, link) {
+	TAILQ_FOREACH (model, &set->models, link) {
 		for (const struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 			need.weights += layer->device == device ? layer->need.weights : 0;
 			need.scratch = MAX(need.scratch, layer->device == device ? layer->need.scratch : 0);
 		}
 	}
-	TAILQ_FOREACH (adapter, &stock->adapters, link)
+	TAILQ_FOREACH (adapter, &set->adapters, link)
 		for (size_t i = 0; i < adapter->model->n_layers; i++)
 			need.adapters += adapter->model->layers[i].device == device ? adapter->layer_estimate : 0;
 	return need;
@@ -30,11 +30,11 @@ struct balance {
 	uint64_t growth, allowed;
 };
 
-static int weigh(const struct stock *stock, const struct devices *devices, size_t index, uint64_t limit,
+static int weigh(const struct weight_set *set, const struct devices *devices, size_t index, uint64_t limit,
 		 struct balance *ret, struct error *err)
 {
 	const struct device *device = &devices->items[index];
-	const struct occupancy need = fit_need(stock, index), *used = &device->used;
+	const struct occupancy need = fit_need(set, index), *used = &device->used;
 	const bool grows = need.scratch > used->scratch;
 
 	*ret = (struct balance){
@@ -56,7 +56,7 @@ static bool is_allowed(const struct balance *balance)
 	return balance->weights + balance->growth <= balance->allowed;
 }
 
-int fit_find_excess(const struct stock *stock, const struct devices *devices, struct model **ret_model,
+int fit_find_excess(const struct weight_set *set, const struct devices *devices, struct model **ret_model,
 		    struct layer **ret_layer, struct error *err)
 {
 	struct balance balance;
@@ -66,10 +66,10 @@ int fit_find_excess(const struct stock *stock, const struct devices *devices, st
 	if (devices->count == 1)
 		return 0;
 
-	int r = weigh(stock, devices, 0, devices->items->fill_to, &balance, err);
+	int r = weigh(set, devices, 0, devices->items->fill_to, &balance, err);
 	if (r < 0 || (is_free(&balance) && is_allowed(&balance)))
 		return r;
-	TAILQ_FOREACH (model, &stock->models, link) {
+	TAILQ_FOREACH (model, &set->models, link) {
 		for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 			if (layer->may_move) {
 				*ret_model = model;
@@ -80,7 +80,7 @@ int fit_find_excess(const struct stock *stock, const struct devices *devices, st
 	return 0;
 }
 
-static int explain_shortage(const struct stock *stock, const struct device *device, const struct balance *balance,
+static int explain_shortage(const struct weight_set *set, const struct device *device, const struct balance *balance,
 			    struct error *err)
 {
 	const bool over_budget = !is_allowed(balance);
@@ -88,10 +88,10 @@ static int explain_shortage(const struct stock *stock, const struct device *devi
 	const struct adapter *adapter;
 	const struct model *model;
 
-	TAILQ_FOREACH (model, &stock->models, link)
-		name_list_add(&names, model->held.source.name);
-	TAILQ_FOREACH (adapter, &stock->adapters, link)
-		name_list_add(&names, adapter->held.source.name);
+	TAILQ_FOREACH (model, &set->models, link)
+		name_list_add(&names, model->entry.source.name);
+	TAILQ_FOREACH (adapter, &set->adapters, link)
+		name_list_add(&names, adapter->entry.source.name);
 	return error_set(
 		err, -ENOMEM,
 		"%.200s will not fit on %s: it needs %.1f MiB for weights and %.1f MiB for scratch memory, and "
@@ -103,16 +103,16 @@ static int explain_shortage(const struct stock *stock, const struct device *devi
 		over_budget ? "left of --gpu-memory" : "free");
 }
 
-int fit_check(const struct stock *stock, const struct devices *devices, struct error *err)
+int fit_check(const struct weight_set *set, const struct devices *devices, struct error *err)
 {
 	for (size_t i = 0; i < devices->count; i++) {
 		struct balance balance;
 
-		int r = weigh(stock, devices, i, devices->items[i].budget, &balance, err);
+		int r = weigh(set, devices, i, devices->items[i].budget, &balance, err);
 		if (r < 0)
 			return r;
 		if (!is_free(&balance) || !is_allowed(&balance))
-			return explain_shortage(stock, &devices->items[i], &balance, err);
+			return explain_shortage(set, &devices->items[i], &balance, err);
 	}
 	return 0;
 }
@@ -136,5 +136,5 @@ void fit_log_split(const struct model *model, const struct devices *devices)
 		used += snprintf(text + used, sizeof text - used, "%s%u%s=%s", used ? "," : "", first->number, upto,
 				 first->backend->device);
 	}
-	log_info("%s: layers are placed as %s", model->held.source.name, text);
+	log_info("%s: layers are placed as %s", model->entry.source.name, text);
 }

@@ -14,7 +14,7 @@
 
 #define LOG_INTERVAL_NS NS_PER_S
 
-/* A model or an adapter of the stock, and its files. */
+/* A model or an adapter of the set, and its files. */
 struct opened {
 	TAILQ_ENTRY(opened) link;
 	struct model *model;
@@ -27,7 +27,7 @@ struct opened {
 void load_init(struct load *load, const struct devices *devices)
 {
 	*load = (struct load){ .devices = devices };
-	stock_init(&load->stock);
+	weight_set_init(&load->loaded);
 	TAILQ_INIT(&load->opened);
 }
 
@@ -47,10 +47,10 @@ static struct opened *new_opened(struct load *load)
 static struct blob describe_origin(const struct opened *opened, const struct layer *layer, uint64_t identity,
 				   struct origin *origin)
 {
-	const struct holding *held = opened->adapter ? &opened->adapter->held : &opened->model->held;
+	const struct catalog_entry *entry = opened->adapter ? &opened->adapter->entry : &opened->model->entry;
 
 	*origin = (struct origin){ opened->serial, identity, layer->number, layer_mode_of(&opened->model->options) };
-	snprintf(origin->folder, sizeof origin->folder, "%s", held->source.folder);
+	snprintf(origin->folder, sizeof origin->folder, "%s", entry->source.folder);
 	return (struct blob){ origin, sizeof *origin };
 }
 
@@ -171,7 +171,7 @@ static int with_layer(struct load *load, const struct opened *opened, struct lay
 		if (!layer->identity) /* a load opens each layer at least twice, and the samples are read only once */
 			r = checkpoint_layer_identity(source, &layer->identity, err);
 		if (r == 0 && load->placement)
-			r = placement_find(load->placement, opened->model->held.source.name, layer->number,
+			r = placement_find(load->placement, opened->model->entry.source.name, layer->number,
 					   source->desc.routed.count, owners, err);
 		source->desc.owners = r > 0 ? owners : NULL;
 		source->desc.origin = describe_origin(opened, layer, layer->identity, &origin);
@@ -193,7 +193,7 @@ static int measure_layer(struct load *load, struct layer *layer, const struct ch
 
 static int read_placement(struct load *load, const struct model *model, struct error *err)
 {
-	const char *path = load->config->placement, *name = model->held.source.name;
+	const char *path = load->config->placement, *name = model->entry.source.name;
 	const uint32_t groups = load->devices ? load->devices->items->backend->n_groups : 0;
 	uint16_t owners[LAYER_MAX_EXPERTS];
 	size_t unnamed = 0;
@@ -214,10 +214,10 @@ static int open_model(struct load *load, const struct source *source, const stru
 
 	if (!model)
 		return error_no_memory(err);
-	model->held = (struct holding){ *source, folder_stamp(source->folder) };
+	model->entry = (struct catalog_entry){ *source, folder_stamp(source->folder) };
 	model->options = load->options;
 	TAILQ_INIT(&model->adapters);
-	TAILQ_INSERT_TAIL(&load->stock.models, model, link);
+	TAILQ_INSERT_TAIL(&load->loaded.models, model, link);
 
 	int r = checkpoint_open(source->folder, &opened->checkpoint, err);
 	if (r < 0)
@@ -268,7 +268,7 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 static int fill_model(struct load *load, const struct opened *opened, struct error *err)
 {
 	struct model *model = opened->model;
-	const char *name = model->held.source.name;
+	const char *name = model->entry.source.name;
 	uint64_t start = now_ns(), logged = start;
 
 	log_info("%s: loading %zu of %u MoE layers (%s)", name, model->n_layers, model->config.layers.n_moe,
@@ -280,12 +280,12 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 			r = with_layer(load, opened, &model->layers[i], fill_layer, err);
 		if (r < 0)
 			return r;
-		model->held.bytes += model->layers[i].weights->bytes;
+		model->entry.bytes += model->layers[i].weights->bytes;
 
 		uint64_t now = now_ns();
 		if (now - logged >= LOG_INTERVAL_NS || i + 1 == model->n_layers) {
 			log_info("%s: loaded %zu of %zu layers, %.1f MB in %.1f s", name, i + 1, model->n_layers,
-				 (double)model->held.bytes / 1e6, (double)(now - start) / NS_PER_S);
+				 (double)model->entry.bytes / 1e6, (double)(now - start) / NS_PER_S);
 			logged = now;
 		}
 	}
@@ -306,9 +306,9 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 
 	if (!adapter)
 		return error_no_memory(err);
-	adapter->held = (struct holding){ *source, folder_stamp(source->folder) };
+	adapter->entry = (struct catalog_entry){ *source, folder_stamp(source->folder) };
 	adapter->model = opened->model = model;
-	TAILQ_INSERT_TAIL(&load->stock.adapters, adapter, link);
+	TAILQ_INSERT_TAIL(&load->loaded.adapters, adapter, link);
 
 	int r = load_report(load, err, "Checking the adapter %s", source->name);
 	if (r == 0)
@@ -325,7 +325,7 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 
 int load_add_adapter(struct load *load, struct model *model, const struct source *source, struct error *err)
 {
-	return blame(model->held.source.name, source->name, open_adapter(load, model, source, err), err);
+	return blame(model->entry.source.name, source->name, open_adapter(load, model, source, err), err);
 }
 
 struct part_of_adapter {
@@ -349,7 +349,7 @@ static int fill_adapter(struct load *load, const struct opened *opened, struct e
 {
 	struct adapter *adapter = opened->adapter;
 	struct model *model = opened->model;
-	const char *name = adapter->held.source.name;
+	const char *name = adapter->entry.source.name;
 
 	for (size_t i = 0; i < model->n_layers; i++) {
 		int r = load_report(load, err, "Loading the adapter %s: layer %zu of %zu", name, i + 1,
@@ -360,13 +360,13 @@ static int fill_adapter(struct load *load, const struct opened *opened, struct e
 				&(struct part_of_adapter){ opened, &model->layers[i], &adapter->parts[i] }, err);
 		if (r < 0)
 			return r;
-		adapter->held.bytes += adapter->parts[i] ? adapter->parts[i]->bytes : 0;
+		adapter->entry.bytes += adapter->parts[i] ? adapter->parts[i]->bytes : 0;
 	}
-	if (adapter->held.bytes)
-		log_info("%s: loaded adapter %s, rank %u, %.1f MB", model->held.source.name, name, adapter->rank,
-			 (double)adapter->held.bytes / 1e6);
+	if (adapter->entry.bytes)
+		log_info("%s: loaded adapter %s, rank %u, %.1f MB", model->entry.source.name, name, adapter->rank,
+			 (double)adapter->entry.bytes / 1e6);
 	else
-		log_warning("%s: adapter %s changes no expert that is served", model->held.source.name, name);
+		log_warning("%s: adapter %s changes no expert that is served", model->entry.source.name, name);
 	return 0;
 }
 
@@ -380,8 +380,8 @@ static int move_to_cpu(struct load *load, const struct model *model, struct laye
 		opened = TAILQ_NEXT(opened, link);
 	put_on(load, layer, (struct device_choice){ DEVICE_CPU });
 
-	int r = load_report(load, err, "Placing %s: layer %u", model->held.source.name, layer->number);
-	return blame(model->held.source.name, NULL, r < 0 ? r : with_layer(load, opened, layer, measure_layer, err),
+	int r = load_report(load, err, "Placing %s: layer %u", model->entry.source.name, layer->number);
+	return blame(model->entry.source.name, NULL, r < 0 ? r : with_layer(load, opened, layer, measure_layer, err),
 		     err);
 }
 
@@ -391,10 +391,10 @@ static int make_fit(struct load *load, struct error *err)
 	struct layer *layer;
 	int r;
 
-	while ((r = fit_find_excess(&load->stock, load->devices, &model, &layer, err)) == 0 && layer)
+	while ((r = fit_find_excess(&load->loaded, load->devices, &model, &layer, err)) == 0 && layer)
 		if ((r = move_to_cpu(load, model, layer, err)) < 0)
 			break;
-	return r < 0 ? r : fit_check(&load->stock, load->devices, err);
+	return r < 0 ? r : fit_check(&load->loaded, load->devices, err);
 }
 
 int load_fill(struct load *load, struct error *err)
@@ -403,12 +403,12 @@ int load_fill(struct load *load, struct error *err)
 	struct model *model;
 
 	/* First, while the memory is free. */
-	TAILQ_FOREACH (model, &load->stock.models, link)
+	TAILQ_FOREACH (model, &load->loaded.models, link)
 		if (r == 0)
 			r = tuning_choose(load, model, err);
 	for (const struct opened *opened = TAILQ_FIRST(&load->opened); opened && r == 0;
 	     opened = TAILQ_NEXT(opened, link))
-		r = blame(opened->model->held.source.name, opened->adapter ? opened->adapter->held.source.name : NULL,
+		r = blame(opened->model->entry.source.name, opened->adapter ? opened->adapter->entry.source.name : NULL,
 			  (opened->adapter ? fill_adapter : fill_model)(load, opened, err), err);
 	return r;
 }

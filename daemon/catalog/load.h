@@ -15,7 +15,7 @@ struct load {
 	void (*report)(const char *progress); /* at least once a layer; or NULL */
 	atomic_bool cancelled;
 
-	struct stock stock; /* what has been added, with its weights after load_fill() */
+	struct weight_set loaded; /* what has been added, with its weights after load_fill() */
 	TAILQ_HEAD(, opened) opened;
 	struct json_object *placement; /* NULL without one */
 };
@@ -37,5 +37,5 @@ int load_add_adapter(struct load *load, struct model *model, const struct source
 
 int load_fill(struct load *load, struct error *err);
 
-/* Closes the files, and leaves the stock. */
+/* Closes the files, and leaves the set. */
 void load_close(struct load *load);

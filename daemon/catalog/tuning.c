@@ -6,28 +6,28 @@
 #include "daemon/profiler/cache.h"
 #include "daemon/profiler/profiler.h"
 
-struct subject {
+struct tuning_target {
 	struct load *load;
 	const struct model *model;
 	struct profiler_job job;
 	struct cache_key key;
 };
 
-static void subject_init(struct subject *subject, struct load *load, const struct model *model,
-			 const struct layer *layer)
+static void target_init(struct tuning_target *target, struct load *load, const struct model *model,
+			const struct layer *layer)
 {
 	const struct config *config = load->config;
 
-	*subject = (struct subject){
+	*target = (struct tuning_target){
 		.load = load,
 		.model = model,
 		.job.order = { layer->backend->ordinal, config->max_batch_tokens, layer->need.kind,
 			       layer->backend->tactics },
 		.job.layer = layer->number,
 		.job.mode = layer_mode_of(&model->options),
-		.key = { config->cache_dir, layer->backend, &subject->job.order },
+		.key = { config->cache_dir, layer->backend, &target->job.order },
 	};
-	snprintf(subject->job.folder, sizeof subject->job.folder, "%s", model->held.source.folder);
+	snprintf(target->job.folder, sizeof target->job.folder, "%s", model->entry.source.folder);
 }
 
 static bool are_alike(const struct layer *a, const struct layer *b)
@@ -46,30 +46,30 @@ static const struct layer *first_of_kind(const struct model *model, const struct
 
 static int tick(void *context, const char *step, struct error *err)
 {
-	const struct subject *subject = context;
+	const struct tuning_target *target = context;
 
-	return load_report(subject->load, err, "Trying tactics on layer %u of %s: %s", subject->job.layer,
-			   subject->model->held.source.name, step);
+	return load_report(target->load, err, "Trying tactics on layer %u of %s: %s", target->job.layer,
+			   target->model->entry.source.name, step);
 }
 
-static int run_trials(struct subject *subject, struct trial trials[TACTIC_COUNT], struct error *err)
+static int run_trials(struct tuning_target *target, struct trial trials[TACTIC_COUNT], struct error *err)
 {
-	const struct profiler profiler = { subject->load->config->tune_timeout_ms * NS_PER_MS, tick, subject };
-	const char *name = subject->model->held.source.name;
+	const struct profiler profiler = { target->load->config->tune_timeout_ms * NS_PER_MS, tick, target };
+	const char *name = target->model->entry.source.name;
 
-	log_info("%s: trying tactics on layer %u", name, subject->job.layer);
+	log_info("%s: trying tactics on layer %u", name, target->job.layer);
 
-	int r = profiler_run(&profiler, &subject->job, trials, err);
+	int r = profiler_run(&profiler, &target->job, trials, err);
 	if (r < 0)
-		error_prefix(err, "%s: cannot try tactics on layer %u", name, subject->job.layer);
-	else if (cache_write(&subject->key, trials, err) < 0)
+		error_prefix(err, "%s: cannot try tactics on layer %u", name, target->job.layer);
+	else if (cache_write(&target->key, trials, err) < 0)
 		log_warning("%s, so the next start will try the tactics again", err->message);
 	return r;
 }
 
 static void log_outcome(const struct model *model, const struct layer *layer, const struct trial *trials)
 {
-	const char *name = model->held.source.name;
+	const char *name = model->entry.source.name;
 	struct name_list list = { "" };
 
 	for (enum tactic tactic = 0; tactic < TACTIC_COUNT; tactic++)
@@ -86,20 +86,20 @@ static void log_outcome(const struct model *model, const struct layer *layer, co
 static int choose_for_kind(struct load *load, const struct model *model, struct layer *layer, struct error *err)
 {
 	struct trial trials[TACTIC_COUNT];
-	struct subject subject;
+	struct tuning_target target;
 
-	subject_init(&subject, load, model, layer);
+	target_init(&target, load, model, layer);
 
-	int r = cache_read(&subject.key, trials, err);
+	int r = cache_read(&target.key, trials, err);
 	if (r < 0 && r != -ENOENT)
 		log_info("%s", err->message);
 	if (r < 0 && !load->may_profile) {
 		log_info("%s: mma-sync serves layers like %u until moectl tune has tried the other tactics",
-			 model->held.source.name, layer->number);
+			 model->entry.source.name, layer->number);
 		return 0;
 	}
 	if (r < 0)
-		r = run_trials(&subject, trials, err);
+		r = run_trials(&target, trials, err);
 	if (r == 0) {
 		layer->tactics = tactics_choose(trials, TACTIC_COUNT);
 		log_outcome(model, layer, trials);
@@ -134,53 +134,53 @@ int tuning_apply(struct layer *layer, struct error *err)
 
 /* ---- While serving ---- */
 
-int tuning_try(struct load *load, struct model *model, struct findings *findings, struct error *err)
+int tuning_try(struct load *load, struct model *model, struct tuning_results *results, struct error *err)
 {
 	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 		if (!layer->backend->tactics || layer != first_of_kind(model, layer))
 			continue;
 
-		struct finding *items = reallocarray(findings->items, findings->count + 1, sizeof *items);
-		struct subject subject;
+		struct tuning_result *items = reallocarray(results->items, results->count + 1, sizeof *items);
+		struct tuning_target target;
 
 		if (!items)
 			return error_no_memory(err);
-		findings->items = items;
-		items[findings->count] = (struct finding){ model, layer };
-		subject_init(&subject, load, model, layer);
+		results->items = items;
+		items[results->count] = (struct tuning_result){ model, layer };
+		target_init(&target, load, model, layer);
 
-		int r = run_trials(&subject, items[findings->count++].trials, err);
+		int r = run_trials(&target, items[results->count++].trials, err);
 		if (r < 0)
 			return r;
 	}
 	return 0;
 }
 
-static int adopt(const struct finding *finding, struct error *err)
+static int adopt(const struct tuning_result *result, struct error *err)
 {
-	struct model *model = finding->model;
+	struct model *model = result->model;
 
 	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
-		if (!are_alike(layer, finding->layer))
+		if (!are_alike(layer, result->layer))
 			continue;
 
-		const struct tactic_choice choice = tactics_choose(finding->trials, layer->tactics.of_range[0]);
+		const struct tactic_choice choice = tactics_choose(result->trials, layer->tactics.of_range[0]);
 
 		int r = layer->backend->ops->use_tactics(layer->backend, layer->weights, &choice, err);
 		if (r < 0)
 			return r;
 		layer->tactics = choice;
 	}
-	log_outcome(model, finding->layer, finding->trials);
+	log_outcome(model, result->layer, result->trials);
 	return 0;
 }
 
-int tuning_adopt(const struct findings *findings, struct error *err)
+int tuning_adopt(const struct tuning_results *results, struct error *err)
 {
 	int r = 0;
 
-	for (size_t i = 0; r == 0 && i < findings->count; i++)
-		r = adopt(&findings->items[i], err);
+	for (size_t i = 0; r == 0 && i < results->count; i++)
+		r = adopt(&results->items[i], err);
 	return r;
 }
 
@@ -207,16 +207,16 @@ static void describe_choice(json_object *out, const char *key, struct tactic_cho
 		json_add_text(names, NULL, tactic_names[choice.of_range[range]]);
 }
 
-void tuning_describe(json_object *list, const struct findings *findings, uint32_t max_rows)
+void tuning_describe(json_object *list, const struct tuning_results *results, uint32_t max_rows)
 {
 	const uint32_t ranges = tactic_range_of(max_rows) + 1;
 
-	for (size_t i = 0; i < findings->count; i++) {
-		const struct finding *finding = &findings->items[i];
+	for (size_t i = 0; i < results->count; i++) {
+		const struct tuning_result *result = &results->items[i];
 		json_object *out = json_add(list, NULL, json_object_new_object());
 
-		json_add_text(out, "model", finding->model->held.source.name);
-		json_add_count(out, "layer", finding->layer->number);
+		json_add_text(out, "model", result->model->entry.source.name);
+		json_add_count(out, "layer", result->layer->number);
 
 		json_object *tokens = json_add(out, "tokens", json_object_new_array());
 		for (uint32_t range = 0; range < ranges; range++)
@@ -224,10 +224,10 @@ void tuning_describe(json_object *list, const struct findings *findings, uint32_
 
 		json_object *trials = json_add(out, "trials", json_object_new_array());
 		for (enum tactic tactic = 0; tactic < TACTIC_COUNT; tactic++)
-			if (finding->trials[tactic].verdict != VERDICT_UNTRIED)
+			if (result->trials[tactic].verdict != VERDICT_UNTRIED)
 				describe_trial(json_add(trials, NULL, json_object_new_object()), tactic,
-					       &finding->trials[tactic], ranges);
-		describe_choice(out, "serving", finding->layer->tactics, ranges);
-		describe_choice(out, "after_next_load", tactics_choose(finding->trials, TACTIC_COUNT), ranges);
+					       &result->trials[tactic], ranges);
+		describe_choice(out, "serving", result->layer->tactics, ranges);
+		describe_choice(out, "after_next_load", tactics_choose(result->trials, TACTIC_COUNT), ranges);
 	}
 }

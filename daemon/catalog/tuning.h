@@ -12,18 +12,18 @@ int tuning_choose(struct load *load, struct model *model, struct error *err);
 int tuning_apply(struct layer *layer, struct error *err);
 
 /* What new trials of models in service have shown. Starts zeroed; free() the items. */
-struct findings {
+struct tuning_results {
 	size_t count;
-	struct finding {
+	struct tuning_result {
 		struct model *model;
 		const struct layer *layer; /* the first of its kind */
 		struct trial trials[TACTIC_COUNT];
 	} * items;
 };
 
-int tuning_try(struct load *load, struct model *model, struct findings *findings, struct error *err);
+int tuning_try(struct load *load, struct model *model, struct tuning_results *results, struct error *err);
 
 /* A layer keeps its bits. Tactics that would change them wait for its next load. */
-int tuning_adopt(const struct findings *findings, struct error *err);
+int tuning_adopt(const struct tuning_results *results, struct error *err);
 
-void tuning_describe(json_object *list, const struct findings *findings, uint32_t max_rows);
+void tuning_describe(json_object *list, const struct tuning_results *results, uint32_t max_rows);

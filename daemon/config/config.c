@@ -81,17 +81,17 @@ int config_read(struct config *config, int argc, char **argv, struct error *err)
 	if (r < 0 || config->help || config->version)
 		return r;
 
-	bool by_default = config->check && !*config->file && config->roster.count == 0;
+	bool by_default = config->check && !*config->file && config->sources.count == 0;
 	snprintf(file, sizeof file, "%s", by_default ? CONFIG_DEFAULT_FILE : config->file);
 	if (*file) {
 		config_free(config);
 		r = apply_all(config, file, argc, argv, err);
 		memcpy(config->file, file, sizeof file);
 	}
-	if (r == 0 && !*file && config->roster.count == 0)
+	if (r == 0 && !*file && config->sources.count == 0)
 		return error_set(err, -EINVAL,
 				 "there is nothing to serve: give --model DIR or --config FILE (see moed --help)");
-	roster_foreach (entry, &config->roster)
+	source_list_foreach (entry, &config->sources)
 		if (r == 0 && !*entry->model)
 			r = error_set(err, -EINVAL, "the adapter %s has no model", entry->source.name);
 	return r < 0 ? r : check_parallel(config, err);
@@ -99,7 +99,7 @@ int config_read(struct config *config, int argc, char **argv, struct error *err)
 
 void config_free(struct config *config)
 {
-	roster_free(&config->roster);
+	source_list_free(&config->sources);
 }
 
 uint32_t layer_ranges_find(const struct layer_ranges *ranges, uint32_t layer)
@@ -152,9 +152,9 @@ void config_adopt(struct config *running, struct config *wanted)
 	for (const struct setting *s = settings; s < settings + N_SETTINGS; s++)
 		if (s->kind == SETTING_LIVE)
 			memcpy((char *)running + s->offset, (const char *)wanted + s->offset, s->size);
-	roster_free(&running->roster);
-	running->roster = wanted->roster;
-	wanted->roster = (struct roster){ 0 };
+	source_list_free(&running->sources);
+	running->sources = wanted->sources;
+	wanted->sources = (struct source_list){ 0 };
 }
 
 static void print_settings(FILE *out, const char *heading, unsigned kinds)

@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <stdio.h>
 
-#include "daemon/config/roster.h"
+#include "daemon/config/source_list.h"
 #include "kernels/backend.h"
 
 #define CONFIG_DEFAULT_FILE "/etc/moed/moed.conf"
@@ -54,7 +54,7 @@ struct placement {
 };
 
 /* Of a GPU's memory. At most one is not 0. */
-struct share {
+struct memory_share {
 	uint64_t bytes;
 	double percent;
 };
@@ -64,7 +64,7 @@ struct config {
 	char **argv;
 	char file[PATH_MAX]; /* empty for none, like every text here */
 
-	struct roster roster;
+	struct source_list sources;
 	struct load_options loading;
 	char socket[PATH_MAX], admin_socket[PATH_MAX];
 	char socket_group[256];
@@ -74,7 +74,7 @@ struct config {
 	} metrics;
 	struct device_choice device;
 	struct placement place;
-	struct share gpu_memory;
+	struct memory_share gpu_memory;
 	uint32_t parallel, tensor_ranks, rank_timeout_ms;
 	char placement[PATH_MAX];
 	uint32_t threads;

@@ -12,7 +12,7 @@
 
 struct assignment {
 	const struct setting *setting;
-	void *field; /* zeroed, unless it is the roster */
+	void *field; /* zeroed, unless it is the list */
 	const char *base;
 };
 
@@ -151,7 +151,7 @@ static int parse_share(const struct assignment *to, const char *text, struct err
 {
 	static const char *const units[] = { "M", "MiB", "MB", "G", "GiB", "GB", "%", NULL };
 	static const double bytes[] = { 0x1p20, 0x1p20, 1e6, 0x1p30, 0x1p30, 1e9, 0 };
-	struct share *share = to->field;
+	struct memory_share *share = to->field;
 	char *end;
 	const double amount = strtod(text, &end);
 	const int unit = find_word(units, end + strspn(end, " "));
@@ -254,25 +254,25 @@ static int add_source(const struct assignment *to, const char *text, const char 
 	int r = source_parse(&source, text, err);
 	if (r == 0 && to->base)
 		r = source_anchor(&source, to->base, err);
-	return r < 0 ? r : roster_add(to->field, &source, adapter_of, err);
+	return r < 0 ? r : source_list_add(to->field, &source, adapter_of, err);
 }
 
 /* The first model also gets the adapters before it. */
 static int parse_model(const struct assignment *to, const char *text, struct error *err)
 {
-	struct roster *roster = to->field;
+	struct source_list *list = to->field;
 
 	int r = add_source(to, text, NULL, err);
-	for (size_t i = 0; r == 0 && !*roster->entries[i].model; i++)
-		memcpy(roster->entries[i].model, roster->entries[roster->count - 1].model, SOURCE_NAME_SIZE);
+	for (size_t i = 0; r == 0 && !*list->entries[i].model; i++)
+		memcpy(list->entries[i].model, list->entries[list->count - 1].model, SOURCE_NAME_SIZE);
 	return r;
 }
 
 static int parse_adapter(const struct assignment *to, const char *text, struct error *err)
 {
-	const struct roster *roster = to->field;
+	const struct source_list *list = to->field;
 
-	return add_source(to, text, roster->count ? roster->entries[roster->count - 1].model : "", err);
+	return add_source(to, text, list->count ? list->entries[list->count - 1].model : "", err);
 }
 
 #define FIELD(name) offsetof(struct config, name), sizeof(((struct config *)NULL)->name)
@@ -284,9 +284,9 @@ static int parse_adapter(const struct assignment *to, const char *text, struct e
 
 const struct setting settings[] = {
 	{ "model", "[NAME=]DIR", NULL, "a Hugging Face checkpoint to serve; may be repeated", SETTING_LIST, parse_model,
-	  FIELD(roster) },
+	  FIELD(sources) },
 	{ "adapter", "[NAME=]DIR", NULL, "a PEFT LoRA adapter for the model before it; may be repeated", SETTING_LIST,
-	  parse_adapter, FIELD(roster) },
+	  parse_adapter, FIELD(sources) },
 	{ "layers", "LIST", NULL, "serve only these layers, such as 0-3,7", SETTING_LIVE, parse_layers,
 	  FIELD(loading.layers) },
 	{ "activations", "MODE", "exact", "exact, or quantized as the checkpoint describes", SETTING_LIVE, parse_word,

@@ -15,7 +15,7 @@ struct setting {
 	enum {
 		SETTING_FIXED,	  /* while the daemon runs */
 		SETTING_LIVE,	  /* a reload changes it */
-		SETTING_LIST,	  /* likewise, and each use adds to the roster */
+		SETTING_LIST,	  /* likewise, and each use adds to the list */
 		SETTING_FLAG_ONLY /* not for the file */
 	} kind;
 	int (*parse)(const struct assignment *assignment, const char *text, struct error *err);

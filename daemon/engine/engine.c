@@ -14,7 +14,7 @@ struct engine {
 
 	pthread_t thread;
 	sem_t started, finished;
-	struct batch *batch; /* handed over by `started`; NULL ends the thread */
+	struct engine_batch *batch; /* handed over by `started`; NULL ends the thread */
 };
 
 static const int32_t *find_bad_id(const struct segment *segment, uint32_t n_experts)
@@ -27,7 +27,7 @@ static const int32_t *find_bad_id(const struct segment *segment, uint32_t n_expe
 	return NULL;
 }
 
-static void run_batch(struct batch *batch)
+static void run_batch(struct engine_batch *batch)
 {
 	struct backend *backend = batch->backend;
 	uint64_t start = now_ns();
@@ -99,7 +99,7 @@ void engine_destroy(struct engine *engine)
 	free(engine);
 }
 
-void engine_start(struct engine *engine, struct batch *batch)
+void engine_start(struct engine *engine, struct engine_batch *batch)
 {
 	engine->batch = batch;
 	sem_post(&engine->started);

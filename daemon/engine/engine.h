@@ -4,7 +4,7 @@
 #include "daemon/telemetry/routing.h"
 #include "kernels/backend.h"
 
-struct batch {
+struct engine_batch {
 	struct backend *backend;
 	const struct backend_layer *weights;
 	uint32_t n_experts;
@@ -27,7 +27,7 @@ int engine_create(void (*done)(void *context), void *context, struct engine **re
 void engine_destroy(struct engine *engine);
 
 /* The engine is idle, and the batch is its own until it calls `done`. */
-void engine_start(struct engine *engine, struct batch *batch);
+void engine_start(struct engine *engine, struct engine_batch *batch);
 
 /* After `done`: makes the batch's results visible to the calling thread. */
 void engine_collect(struct engine *engine);

@@ -40,9 +40,9 @@ static struct sched_job *job_of(const struct sched_client *client)
 	return TAILQ_FIRST(&client->quick);
 }
 
-static struct stop *stop_of(const struct sched_client *client)
+static struct queue_totals *totals_of(const struct sched_client *client)
 {
-	return &job_of(client)->queue->stop;
+	return &job_of(client)->queue->totals;
 }
 
 static bool is_aboard(const struct sched_client *client)
@@ -110,20 +110,20 @@ static double next_turn(const struct sched_client *client, double round_ns, uint
 {
 	double interval = turn_interval(client, round_ns);
 
-	if (stop_of(client)->weight_aboard > 0)
+	if (totals_of(client)->weight_aboard > 0)
 		return (double)client->waiting_ns + interval;
 	return fmax(client->turn_ns, (double)now - SAVED_TURNS * interval) + interval;
 }
 
 /* ---- Looking around ---- */
 
-/* Forgets the clients that neither wait nor are expected, and clears the stops. */
+/* Forgets the clients that neither wait nor are expected, and clears the totals. */
 static void tidy(struct sched_model *model)
 {
 	for (struct sched_client *client = TAILQ_FIRST(&model->lane.clients), *next; client; client = next) {
 		next = TAILQ_NEXT(client, link);
 		if (job_of(client))
-			*stop_of(client) = (struct stop){ .patience_ns = NEVER };
+			*totals_of(client) = (struct queue_totals){ .patience_ns = NEVER };
 		else if (!is_aboard(client) || !client->answered_ns || !client->n_pauses)
 			convoy_forget(client);
 	}
@@ -131,13 +131,13 @@ static void tidy(struct sched_model *model)
 
 static void count_waiting(const struct sched_client *client)
 {
-	struct stop *stop = stop_of(client);
+	struct queue_totals *totals = totals_of(client);
 
-	stop->weight += client->weight;
-	stop->weight_aboard += is_aboard(client) ? client->weight : 0;
-	stop->loads += client->loads;
-	stop->latest_ns = MAX(stop->latest_ns, client->waiting_ns);
-	stop->patience_ns = MIN(stop->patience_ns, client->waiting_ns / 2 + job_of(client)->deadline_ns / 2);
+	totals->weight += client->weight;
+	totals->weight_aboard += is_aboard(client) ? client->weight : 0;
+	totals->loads += client->loads;
+	totals->latest_ns = MAX(totals->latest_ns, client->waiting_ns);
+	totals->patience_ns = MIN(totals->patience_ns, client->waiting_ns / 2 + job_of(client)->deadline_ns / 2);
 }
 
 static void count_absent(struct survey *survey, const struct sched_client *client, double alone_ns)
@@ -199,8 +199,8 @@ static struct choices compare_clients(const struct survey *survey, uint64_t now)
 	TAILQ_FOREACH (client, &survey->waiter->model->lane.clients, link) {
 		if (!job_of(client))
 			continue;
-		compete(&head, client, stop_of(client)->weight_aboard);
-		compete(&crowded, client, stop_of(client)->weight);
+		compete(&head, client, totals_of(client)->weight_aboard);
+		compete(&crowded, client, totals_of(client)->weight);
 		compete(&urgent, client, client->weight * (double)(now - client->waiting_ns + 1));
 		compete(&owed, client, -next_turn(client, survey->round_ns, now));
 	}
@@ -209,12 +209,12 @@ static struct choices compare_clients(const struct survey *survey, uint64_t now)
 
 /* ---- Deciding ---- */
 
-static struct bid serve(const struct sched_client *client, enum bid_kind kind)
+static struct proposal serve(const struct sched_client *client, enum run_kind kind)
 {
 	struct sched_job *job = job_of(client);
-	double work = cost_work(&job->queue->shape, job->queue->stop.loads);
+	double work = cost_work(&job->queue->shape, job->queue->totals.loads);
 
-	return (struct bid){ .job = job, .kind = kind, .cost_ns = cost_ns(&client->model->cost, work) };
+	return (struct proposal){ .job = job, .kind = kind, .cost_ns = cost_ns(&client->model->cost, work) };
 }
 
 /* In step, the clients all pause at once and the device stands idle. Apart, it works for one while others pause. */
@@ -224,63 +224,63 @@ static bool pays_to_wait(const struct survey *survey)
 }
 
 /* k clients that take a step in time T lose by waiting longer than T / k for one more. */
-static struct bid gather(const struct sched_client *head, const struct survey *survey)
+static struct proposal gather(const struct sched_client *head, const struct survey *survey)
 {
-	const struct stop *stop = stop_of(head);
-	struct bid bid = serve(head, BID_STEP);
-	uint64_t stepped_ns = head->model->stepped_ns, latest_ns = MAX(stop->latest_ns, stepped_ns);
-	double step_ns = (double)(latest_ns - stepped_ns) + bid.cost_ns;
-	double worth_ns = step_ns * survey->heaviest_absent / stop->weight;
+	const struct queue_totals *totals = totals_of(head);
+	struct proposal proposal = serve(head, RUN_STEP);
+	uint64_t stepped_ns = head->model->stepped_ns, latest_ns = MAX(totals->latest_ns, stepped_ns);
+	double step_ns = (double)(latest_ns - stepped_ns) + proposal.cost_ns;
+	double worth_ns = step_ns * survey->heaviest_absent / totals->weight;
 	uint64_t until_ns = latest_ns + (uint64_t)fmin(worth_ns, fmin(survey->gain_ns, survey->together_ns));
 
-	until_ns = MIN(until_ns, stop->patience_ns);
+	until_ns = MIN(until_ns, totals->patience_ns);
 	if (survey->due_ns < until_ns && (pays_to_wait(survey) || head->model->shares_device))
-		bid.hold_ns = until_ns;
-	return bid;
+		proposal.hold_ns = until_ns;
+	return proposal;
 }
 
 /* Nobody aboard is back. Other work would delay them, and advance clients that the convoy is trying to catch. */
-static struct bid await(const struct sched_client *urgent, const struct survey *survey, uint64_t now)
+static struct proposal await(const struct sched_client *urgent, const struct survey *survey, uint64_t now)
 {
 	const struct sched_model *model = urgent->model;
 	bool chasing = model->fruitless_steps % (CHASE_PERIOD_LAPS * model->n_layers) < CHASE_LAPS * model->n_layers;
 	bool lost = (double)(now - model->stepped_ns) > model->n_layers * survey->together_ns;
 
 	if (!chasing || lost)
-		return serve(urgent, BID_STEP);
+		return serve(urgent, RUN_STEP);
 
-	struct bid bid = serve(urgent, BID_FILLER);
+	struct proposal proposal = serve(urgent, RUN_FILLER);
 	if (pays_to_wait(survey))
-		bid.hold_ns = MIN(survey->hope_ns, stop_of(urgent)->patience_ns);
-	return bid;
+		proposal.hold_ns = MIN(survey->hope_ns, totals_of(urgent)->patience_ns);
+	return proposal;
 }
 
-static struct bid steer(const struct choices *best, const struct survey *survey, uint64_t now)
+static struct proposal steer(const struct choices *best, const struct survey *survey, uint64_t now)
 {
-	double convoy_weight = survey->absent_weight + (best->head ? stop_of(best->head)->weight_aboard : 0);
+	double convoy_weight = survey->absent_weight + (best->head ? totals_of(best->head)->weight_aboard : 0);
 
 	if (next_turn(best->owed, survey->round_ns, now) <= (double)now)
-		return serve(best->owed, stop_of(best->owed)->weight_aboard > 0 ? BID_STEP : BID_TURN);
-	if (stop_of(best->crowded)->weight_aboard == 0 && stop_of(best->crowded)->weight > convoy_weight)
-		return serve(best->crowded, BID_STEP);
+		return serve(best->owed, totals_of(best->owed)->weight_aboard > 0 ? RUN_STEP : RUN_TURN);
+	if (totals_of(best->crowded)->weight_aboard == 0 && totals_of(best->crowded)->weight > convoy_weight)
+		return serve(best->crowded, RUN_STEP);
 	return best->head ? gather(best->head, survey) : await(best->urgent, survey, now);
 }
 
-struct bid convoy_bid(struct sched_model *model, bool merge, uint64_t now)
+struct proposal convoy_proposal(struct sched_model *model, bool merge, uint64_t now)
 {
 	struct survey survey = take_survey(model);
-	struct bid bid = { .hold_ns = survey.hope_ns };
+	struct proposal proposal = { .hold_ns = survey.hope_ns };
 
 	if (survey.waiter) {
 		struct choices best = compare_clients(&survey, now);
 
-		bid = merge && survey.gain_ns > 0 ? steer(&best, &survey, now) : serve(best.urgent, BID_STEP);
+		proposal = merge && survey.gain_ns > 0 ? steer(&best, &survey, now) : serve(best.urgent, RUN_STEP);
 	}
-	bid.lane = &model->lane;
-	bid.weight = survey.weight;
-	bid.round_ns = survey.round_ns;
-	bid.due_ns = survey.due_ns;
-	return bid;
+	proposal.lane = &model->lane;
+	proposal.weight = survey.weight;
+	proposal.round_ns = survey.round_ns;
+	proposal.due_ns = survey.due_ns;
+	return proposal;
 }
 
 /* ---- Moving on ---- */
@@ -299,7 +299,7 @@ static void take_step(struct sched_queue *queue, bool grows)
 	model->stepped_ns = NEVER;
 }
 
-void convoy_board(const struct bid *bid, const struct sched_batch *batch, uint64_t now)
+void convoy_board(const struct proposal *proposal, const struct sched_batch *batch, uint64_t now)
 {
 	struct sched_model *model = batch->queue->model;
 	struct sched_client *riders[BATCH_MAX_SEGMENTS];
@@ -310,10 +310,10 @@ void convoy_board(const struct bid *bid, const struct sched_batch *batch, uint64
 			aboard += is_aboard(riders[n++] = part->job->client);
 
 	/* Each pays for a whole turn, or a group would have a turn for each of its clients, and never be caught. */
-	for (size_t i = 0; i < n && bid->kind == BID_TURN; i++)
-		riders[i]->turn_ns = fmin(next_turn(riders[i], bid->round_ns, now), (double)now);
+	for (size_t i = 0; i < n && proposal->kind == RUN_TURN; i++)
+		riders[i]->turn_ns = fmin(next_turn(riders[i], proposal->round_ns, now), (double)now);
 
-	if (bid->kind == BID_STEP || aboard)
+	if (proposal->kind == RUN_STEP || aboard)
 		take_step(batch->queue, aboard && aboard < n);
 	for (size_t i = 0; i < n && batch->queue == model->passed; i++)
 		riders[i]->step = model->step;

@@ -178,9 +178,9 @@ static void rotate(struct sched_job *job)
 	line_up(job);
 }
 
-static void issue(struct sched *sched, const struct bid *bid, struct sched_batch *batch, uint64_t now)
+static void issue(struct sched *sched, const struct proposal *proposal, struct sched_batch *batch, uint64_t now)
 {
-	struct sched_queue *queue = bid->job->queue;
+	struct sched_queue *queue = proposal->job->queue;
 
 	sched->batches++;
 	batch->queue = queue;
@@ -189,15 +189,15 @@ static void issue(struct sched *sched, const struct bid *bid, struct sched_batch
 
 	/* Quick jobs would wait for a bulk batch anyway, so they take what room it leaves. The reverse would delay
 	 * them. */
-	add_part(sched, batch, bid->job);
+	add_part(sched, batch, proposal->job);
 	add_others(sched, batch, &queue->quick);
-	if (bid->job->bulk) {
+	if (proposal->job->bulk) {
 		add_others(sched, batch, &queue->bulk);
-		sched->bulk_pass = MAX(sched->bulk_pass, bid->job->client->bulk_pass);
+		sched->bulk_pass = MAX(sched->bulk_pass, proposal->job->client->bulk_pass);
 		sched->bulk_clock = MAX(sched->bulk_clock, sched->bulk_pass);
 	}
 
-	convoy_board(bid, batch, now);
+	convoy_board(proposal, batch, now);
 	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++) {
 		if (part->job->bulk)
 			rotate(part->job);
@@ -210,9 +210,9 @@ static void issue(struct sched *sched, const struct bid *bid, struct sched_batch
 /* ---- Sharing the device ---- */
 
 /* For the client that has had least. */
-static struct bid bulk_bid(struct sched *sched)
+static struct proposal bulk_proposal(struct sched *sched)
 {
-	struct bid bid = { .lane = &sched->bulk };
+	struct proposal proposal = { .lane = &sched->bulk };
 	const struct sched_client *client;
 
 	sched->bulk_weight = 0;
@@ -220,38 +220,38 @@ static struct bid bulk_bid(struct sched *sched)
 		struct sched_job *job = TAILQ_FIRST(&client->bulk);
 
 		sched->bulk_weight += priority_weight(job->priority);
-		bid.weight = MAX(bid.weight, priority_weight(job->priority));
-		if (!bid.job || client->bulk_pass < bid.job->client->bulk_pass)
-			bid.job = job;
+		proposal.weight = MAX(proposal.weight, priority_weight(job->priority));
+		if (!proposal.job || client->bulk_pass < proposal.job->client->bulk_pass)
+			proposal.job = job;
 	}
-	if (bid.job) {
-		const struct sched_queue *queue = bid.job->queue;
+	if (proposal.job) {
+		const struct sched_queue *queue = proposal.job->queue;
 
-		bid.cost_ns =
-			cost_ns(&queue->model->cost, cost_work(&queue->shape, job_loads(bid.job, chunk_rows(bid.job))));
+		proposal.cost_ns = cost_ns(&queue->model->cost,
+					   cost_work(&queue->shape, job_loads(proposal.job, chunk_rows(proposal.job))));
 	}
-	return bid;
+	return proposal;
 }
 
-/* The best bid of the lanes that have work, and of those that only expect some. */
-struct auction {
-	struct bid ready, expecting;
+/* The best proposal of the lanes that have work, and of those that only expect some. */
+struct best_proposals {
+	struct proposal ready, expecting;
 };
 
-static void consider(const struct sched *sched, struct auction *auction, struct bid bid, uint64_t now)
+static void consider(const struct sched *sched, struct best_proposals *best, struct proposal proposal, uint64_t now)
 {
-	struct bid *best = bid.job ? &auction->ready : &auction->expecting;
+	struct proposal *slot = proposal.job ? &best->ready : &best->expecting;
 
-	bid.lane->pass = MAX(bid.lane->pass, sched->pass);
-	if ((bid.job || bid.hold_ns > now) && (!best->lane || bid.lane->pass <= best->lane->pass))
-		*best = bid;
+	proposal.lane->pass = MAX(proposal.lane->pass, sched->pass);
+	if ((proposal.job || proposal.hold_ns > now) && (!slot->lane || proposal.lane->pass <= slot->lane->pass))
+		*slot = proposal;
 }
 
 /* A lane that is owed time keeps the device through its clients' pauses, if one batch for each of the other lane's
  * would leave it less than its share. */
-static const struct bid *winner(const struct auction *auction, uint64_t now)
+static const struct proposal *winner(const struct best_proposals *best, uint64_t now)
 {
-	const struct bid *ready = &auction->ready, *expecting = &auction->expecting;
+	const struct proposal *ready = &best->ready, *expecting = &best->expecting;
 
 	if (!expecting->lane || expecting->lane->pass >= ready->lane->pass)
 		return ready;
@@ -260,40 +260,40 @@ static const struct bid *winner(const struct auction *auction, uint64_t now)
 	return expecting->due_ns < now + (uint64_t)(share * ready->cost_ns) ? expecting : ready;
 }
 
-/* Charges the owner for its time. A NULL bid leaves the device to nobody. */
-static void hand_over(struct sched *sched, const struct bid *bid, uint64_t now)
+/* Charges the owner for its time. A NULL proposal leaves the device to nobody. */
+static void hand_over(struct sched *sched, const struct proposal *proposal, uint64_t now)
 {
 	if (sched->owner)
 		sched->owner->pass += (double)(now - sched->owned_ns) / sched->owner_weight;
-	sched->owner = bid ? bid->lane : NULL;
+	sched->owner = proposal ? proposal->lane : NULL;
 	sched->owned_ns = now;
-	if (bid) {
-		sched->owner_weight = bid->weight;
-		sched->pass = bid->lane->pass;
+	if (proposal) {
+		sched->owner_weight = proposal->weight;
+		sched->pass = proposal->lane->pass;
 	}
 }
 
 bool sched_next(struct sched *sched, uint64_t now, struct sched_batch *ret, uint64_t *ret_wake_ns)
 {
-	struct auction auction = { 0 };
+	struct best_proposals best = { 0 };
 	struct sched_model *model;
 
 	hand_over(sched, NULL, now);
-	consider(sched, &auction, bulk_bid(sched), now);
+	consider(sched, &best, bulk_proposal(sched), now);
 	TAILQ_FOREACH (model, &sched->models, link)
-		consider(sched, &auction, convoy_bid(model, sched->merge, now), now);
+		consider(sched, &best, convoy_proposal(model, sched->merge, now), now);
 	*ret_wake_ns = NEVER;
-	if (!auction.ready.job)
+	if (!best.ready.job)
 		return false;
 
-	const struct bid *bid = winner(&auction, now);
-	if (bid->hold_ns > now) {
-		hand_over(sched, bid, now);
-		*ret_wake_ns = bid->hold_ns;
+	const struct proposal *proposal = winner(&best, now);
+	if (proposal->hold_ns > now) {
+		hand_over(sched, proposal, now);
+		*ret_wake_ns = proposal->hold_ns;
 		return false;
 	}
-	hand_over(sched, &auction.ready, now);
-	issue(sched, &auction.ready, ret, now);
+	hand_over(sched, &best.ready, now);
+	issue(sched, &best.ready, ret, now);
 	return true;
 }
 

@@ -53,11 +53,11 @@ struct sched_queue {
 	struct sched_jobs quick, bulk;
 
 	/* The convoy's scratch: sums over the clients whose first quick job is here. */
-	struct stop {
+	struct queue_totals {
 		double weight, weight_aboard, loads;
 		uint64_t latest_ns;   /* arrival */
 		uint64_t patience_ns; /* the first is halfway to its deadline then */
-	} stop;
+	} totals;
 };
 
 struct sched_client {

@@ -116,9 +116,9 @@ static void add_adapters(json_object *entry, const struct model *model)
 	TAILQ_FOREACH (adapter, &model->adapters, link) {
 		json_object *out = json_add(adapters, NULL, json_object_new_object());
 
-		json_add_text(out, "name", adapter->held.source.name);
+		json_add_text(out, "name", adapter->entry.source.name);
 		json_add_count(out, "rank", adapter->rank);
-		json_add_count(out, "weight_bytes", adapter->held.bytes);
+		json_add_count(out, "weight_bytes", adapter->entry.bytes);
 		json_add_hex(out, "fingerprint", adapter->fingerprint);
 		json_add_hex(out, "identity", adapter->identity);
 	}
@@ -134,7 +134,7 @@ static void add_models(json_object *root, const struct viewpoint *from,
 	TAILQ_FOREACH (model, &catalog->models, link) {
 		json_object *entry = json_add(models, NULL, json_object_new_object());
 
-		json_add_text(entry, "name", model->held.source.name);
+		json_add_text(entry, "name", model->entry.source.name);
 		json_add_text(entry, "family", model->config.model_type);
 		add_adapters(entry, model);
 

@@ -82,12 +82,13 @@ static void put_outcomes(struct page *page, const struct stats *stats)
 	const struct model *model;
 
 	begin(page, "counter", "requests_total", "Requests that have ended.");
-	for (enum outcome i = 0; i < N_OUTCOMES; i++) {
+	for (enum request_outcome i = 0; i < N_OUTCOMES; i++) {
 		TAILQ_FOREACH (model, &stats->catalog->models, link)
-			sample(page, "", LABELS("model", model->held.source.name, "status", outcome_name(i)),
+			sample(page, "", LABELS("model", model->entry.source.name, "status", outcome_name(i)),
 			       (double)model->outcomes[i]);
-		if (stats->strays[i])
-			sample(page, "", LABELS("model", "", "status", outcome_name(i)), (double)stats->strays[i]);
+		if (stats->outcomes_without_model[i])
+			sample(page, "", LABELS("model", "", "status", outcome_name(i)),
+			       (double)stats->outcomes_without_model[i]);
 	}
 }
 
@@ -113,7 +114,7 @@ static struct layer_report *report_layers(const struct stats *stats, uint64_t no
 	TAILQ_FOREACH (model, &stats->catalog->models, link) {
 		for (const struct layer *layer = model->layers; layer < model->layers + model->n_layers;
 		     layer++, out++) {
-			out->model = model->held.source.name;
+			out->model = model->entry.source.name;
 			snprintf(out->number, sizeof out->number, "%u", layer->number);
 			out->routing = routing_report(layer_meter_read(&layer->meter, PERIOD_RECENT, now),
 						      stats->load_balance_alpha);

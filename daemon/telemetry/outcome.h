@@ -3,7 +3,7 @@
 
 #include <errno.h>
 
-enum outcome {
+enum request_outcome {
 	OUTCOME_COMPLETED,
 	OUTCOME_INVALID,
 	OUTCOME_OVERLOADED,
@@ -13,7 +13,7 @@ enum outcome {
 	N_OUTCOMES
 };
 
-static inline const char *outcome_name(enum outcome outcome)
+static inline const char *outcome_name(enum request_outcome outcome)
 {
 	return (const char *[N_OUTCOMES]){
 		"completed", "invalid", "overloaded", "cancelled", "expired", "failed"
@@ -21,7 +21,7 @@ static inline const char *outcome_name(enum outcome outcome)
 }
 
 /* Of a negative errno, or of 0. */
-static inline enum outcome outcome_of(int code)
+static inline enum request_outcome outcome_of(int code)
 {
 	switch (-code) {
 	case 0:

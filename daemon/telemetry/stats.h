@@ -10,7 +10,7 @@ struct stats {
 	double load_balance_alpha;
 
 	struct meter meter;
-	uint64_t strays[N_OUTCOMES];					/* requests for no model that is served */
+	uint64_t outcomes_without_model[N_OUTCOMES];			/* requests for no model that is served */
 	uint64_t changes_made, changes_failed;				/* loads, unloads and reloads */
 	uint64_t clients, buffers, host_buffer_bytes, gpu_buffer_bytes; /* now */
 };

@@ -1,7 +1,7 @@
 /* Requests and subscriptions that end early: by cancellation, by a deadline, or because the daemon stops. */
 #include <signal.h>
 
-#include "daemon/server/limits.h"
+#include "daemon/net/limits.h"
 #include "tests/e2e/problem.h"
 
 START_TEST(cancelling_ends_one_request)

@@ -1,5 +1,5 @@
 /* Clients that break the protocol, or know a newer one. */
-#include "daemon/server/limits.h"
+#include "daemon/net/limits.h"
 #include "tests/e2e/problem.h"
 #include "tests/e2e/wire.h"
 

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 #include "common/log.h"
-#include "daemon/server/memfd.h"
-#include "daemon/server/server.h"
+#include "daemon/buffers/memfd.h"
+#include "daemon/server.h"
 #include "tests/fuzz/fuzz.h"
 
 #define BUFFER_BYTES 16384
@@ -181,6 +181,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	do
 		uv_run(&server.loop, UV_RUN_NOWAIT);
 	while (holds_anything());
-	require(TAILQ_FIRST(&server.catalog.models)->held.references == 2); /* the list's, and its adapter's */
+	require(TAILQ_FIRST(&server.catalog.models)->entry.references == 2); /* the list's, and its adapter's */
 	return 0;
 }

@@ -56,10 +56,10 @@ END_TEST
 START_TEST(an_adapter_belongs_to_the_model_before_it)
 {
 	assert_ok(parse("--adapter a=x --model m --adapter b=y --model n --adapter a=z"));
-	ck_assert_uint_eq(config.roster.count, 5);
-	ck_assert(roster_has(&config.roster, "m", "a") && roster_has(&config.roster, "m", "b"));
-	ck_assert(roster_has(&config.roster, "n", "a") && !roster_has(&config.roster, "n", "b"));
-	ck_assert_str_eq(config.roster.entries[4].source.folder, "z");
+	ck_assert_uint_eq(config.sources.count, 5);
+	ck_assert(source_list_has(&config.sources, "m", "a") && source_list_has(&config.sources, "m", "b"));
+	ck_assert(source_list_has(&config.sources, "n", "a") && !source_list_has(&config.sources, "n", "b"));
+	ck_assert_str_eq(config.sources.entries[4].source.folder, "z");
 }
 END_TEST
 
@@ -76,8 +76,8 @@ static const char *const names[][3] = {
 START_TEST(model_names)
 {
 	assert_ok(parse(names[_i][0]));
-	ck_assert_str_eq(config.roster.entries[0].source.name, names[_i][1]);
-	ck_assert_str_eq(config.roster.entries[0].source.folder, names[_i][2]);
+	ck_assert_str_eq(config.sources.entries[0].source.name, names[_i][1]);
+	ck_assert_str_eq(config.sources.entries[0].source.folder, names[_i][2]);
 }
 END_TEST
 
@@ -112,7 +112,7 @@ END_TEST
 
 static const struct {
 	const char *flags;
-	struct share share;
+	struct memory_share share;
 } shares[] = {
 	{ "--model m --gpu-memory 1.5G", { 3 << 29 } },
 	{ "--model m --gpu-memory 512mib", { 512 << 20 } },
@@ -123,7 +123,7 @@ static const struct {
 START_TEST(gpu_memory_is_a_size_or_a_share)
 {
 	assert_ok(parse(shares[_i].flags));
-	ck_assert_mem_eq(&config.gpu_memory, &shares[_i].share, sizeof(struct share));
+	ck_assert_mem_eq(&config.gpu_memory, &shares[_i].share, sizeof(struct memory_share));
 }
 END_TEST
 
@@ -211,8 +211,8 @@ static const char *const spellings[] = {
 START_TEST(a_file_may_be_saved_in_many_ways)
 {
 	assert_ok(parse_file(spellings[_i], strlen(spellings[_i]), ""));
-	ck_assert_uint_eq(config.roster.count, 1);
-	ck_assert_str_eq(config.roster.entries[0].source.folder, "/a b/m");
+	ck_assert_uint_eq(config.sources.count, 1);
+	ck_assert_str_eq(config.sources.entries[0].source.folder, "/a b/m");
 	ck_assert(config.threads == 3 && config.no_batching && config.device.ordinal == 1);
 }
 END_TEST
@@ -230,7 +230,7 @@ static const char *const values_in_files[][2] = {
 START_TEST(a_folder_is_read_whole_and_from_the_files_own)
 {
 	assert_ok(parse_file(values_in_files[_i][0], strlen(values_in_files[_i][0]), ""));
-	ck_assert_str_eq(config.roster.entries[0].source.folder, values_in_files[_i][1]);
+	ck_assert_str_eq(config.sources.entries[0].source.folder, values_in_files[_i][1]);
 }
 END_TEST
 
@@ -240,7 +240,7 @@ START_TEST(a_line_may_hold_the_longest_path)
 
 	memset(text + strlen(text), 'x', sizeof text - strlen(text));
 	assert_ok(parse_file(text, PATH_MAX, ""));
-	ck_assert_uint_eq(strlen(config.roster.entries[0].source.folder), PATH_MAX - strlen("model = m="));
+	ck_assert_uint_eq(strlen(config.sources.entries[0].source.folder), PATH_MAX - strlen("model = m="));
 	assert_fails(parse_file(text, sizeof text, ""), -E2BIG, ":1: the line has over");
 }
 END_TEST
@@ -252,7 +252,7 @@ START_TEST(flags_win_over_the_file_and_add_to_its_models)
 
 	assert_ok(parse_file(text, strlen(text), "--layers 7 --model /b --no-batching "));
 	ck_assert(config.loading.layers.count == 1 && config.loading.layers.items[0].first == 7);
-	ck_assert(config.threads == 3 && config.no_batching && config.roster.count == 2);
+	ck_assert(config.threads == 3 && config.no_batching && config.sources.count == 2);
 	ck_assert_str_eq(config.socket, "/tmp/s");
 	ck_assert(config_device_of(&config, 1).kind == DEVICE_CPU && config_device_of(&config, 2).ordinal == 1);
 }

@@ -1,0 +1,259 @@
+#include "daemon/engine/call.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/util.h"
+#include "daemon/server.h"
+
+enum use {
+	UNUSED,
+	IGNORED,
+	OPTIONAL,
+	REQUIRED
+};
+
+enum kind {
+	KIND_ACTIVATION,
+	KIND_FLOAT,
+	KIND_INTEGER,
+};
+
+static const char *const kind_dtypes[] = {
+	[KIND_ACTIVATION] = "F32, BF16, F16 or F8_E4M3",
+	[KIND_FLOAT] = "F32, BF16 or F16",
+	[KIND_INTEGER] = "I32 or I64",
+};
+
+static const char *const op_names[] = { [OP_EXPERTS] = "experts", [OP_LAYER] = "layer", [OP_ROUTE] = "route" };
+
+static const struct tensor_role {
+	const char *name;
+	enum kind kind;
+	enum use in_experts, in_layer, in_route;
+} roles[N_TENSORS] = {
+	[TENSOR_X] = { "x", KIND_ACTIVATION, REQUIRED, REQUIRED, REQUIRED },
+	[TENSOR_Y] = { "y", KIND_ACTIVATION, REQUIRED, REQUIRED, UNUSED },
+	[TENSOR_IDS] = { "ids", KIND_INTEGER, REQUIRED, OPTIONAL, REQUIRED },
+	[TENSOR_WEIGHTS] = { "weights", KIND_FLOAT, OPTIONAL, OPTIONAL, OPTIONAL },
+	[TENSOR_TOKEN_IDS] = { "token_ids", KIND_INTEGER, IGNORED, REQUIRED, REQUIRED },
+	[TENSOR_LOGITS] = { "logits", KIND_FLOAT, OPTIONAL, UNUSED, UNUSED },
+};
+
+static enum use use_of(const struct request *request, int which)
+{
+	const struct tensor_role *role = &roles[which];
+	enum op op = request->whole.op;
+
+	if (which == TENSOR_TOKEN_IDS && !request->layer->vocabulary)
+		return IGNORED; /* so that a client need not know which layers are hash-routed */
+	return op == OP_EXPERTS ? role->in_experts : op == OP_LAYER ? role->in_layer : role->in_route;
+}
+
+static int resolve_shape(struct request *request, const Moe__Submit *submit, struct error *err)
+{
+	uint64_t top_k = submit->top_k ? submit->top_k : request->layer->top_k;
+	int op = (int)submit->op;
+
+	if (op < OP_EXPERTS || op > OP_ROUTE)
+		return error_set(err, -ENOTSUP, "unknown operation %d", op);
+	if (submit->rows > UINT32_MAX)
+		return error_set(err, -EINVAL, "%" PRIu64 " rows are more than the limit of %u", submit->rows,
+				 UINT32_MAX);
+	if (top_k > LAYER_MAX_TOP_K)
+		return error_set(err, -EINVAL, "top_k is %" PRIu64 ", and the limit is %d", top_k, LAYER_MAX_TOP_K);
+	if (op != OP_EXPERTS && top_k != request->layer->top_k)
+		return error_set(err, -EINVAL, "top_k is %" PRIu64 ", but the layer's router chooses %u experts", top_k,
+				 request->layer->top_k);
+	request->whole = (struct segment){ .op = op, .rows = (uint32_t)submit->rows, .top_k = (uint32_t)top_k };
+	return 0;
+}
+
+static int locate(const struct request *request, int which, const Moe__Tensor *tensor, const struct memory *memory,
+		  struct view *ret, struct error *err)
+{
+	const struct layer *layer = request->layer;
+	const struct widths widths = { layer->hidden, layer->expert_hidden, layer->experts };
+	const uint32_t rows = request->whole.rows, cols = segment_columns(&request->whole, which, widths);
+	const bool on_host = layer->backend->is_relay && memory->kind == MEMORY_HOST;
+	enum dtype dtype = (enum dtype)tensor->dtype;
+	uint64_t element = dtype_size(dtype), row_bytes = cols * element;
+	uint64_t stride = rows > 1 && tensor->row_stride ? tensor->row_stride : cols;
+	uint64_t address = (on_host ? (uintptr_t)memory->host : memory->address) + tensor->offset;
+
+	if (stride < cols)
+		return error_set(err, -EINVAL, "a row stride of %" PRIu64 " is less than its %u columns", stride, cols);
+
+	/* By division, since a product of what the client chose can overflow. */
+	if (tensor->offset > memory->size || row_bytes > memory->size - tensor->offset ||
+	    rows - 1 > (memory->size - tensor->offset - row_bytes) / element / stride)
+		return error_set(err, -ERANGE,
+				 "%u rows of %u %s with stride %" PRIu64 " at offset %" PRIu64
+				 " do not fit a buffer of %" PRIu64 " bytes",
+				 rows, cols, dtype_name(dtype), stride, tensor->offset, memory->size);
+	if (address % element)
+		return error_set(err, -EINVAL, "offset %" PRIu64 " is not aligned for %s", tensor->offset,
+				 dtype_name(dtype));
+
+	*ret = (struct view){ dtype, address, stride * element, tensor->scale, on_host };
+	return 0;
+}
+
+static int check_dtype(const Moe__Tensor *tensor, enum kind kind, struct error *err)
+{
+	enum dtype dtype = (enum dtype)tensor->dtype;
+	bool scaled = kind == KIND_ACTIVATION && dtype == DTYPE_F8_E4M3;
+
+	if (kind == KIND_INTEGER ? !dtype_is_integer(dtype) : !dtype_is_float(dtype) && !scaled)
+		return error_set(err, -EINVAL, "the dtype is %s (%d), and must be %s", dtype_name(dtype), (int)dtype,
+				 kind_dtypes[kind]);
+	if (scaled && !(isnormal(tensor->scale) && tensor->scale > 0))
+		return error_set(err, -EINVAL, "F8_E4M3 needs a positive, finite scale, not %g", tensor->scale);
+	if (!scaled && tensor->scale != 0)
+		return error_set(err, -EINVAL, "only F8_E4M3 takes a scale, and the dtype is %s", dtype_name(dtype));
+	return 0;
+}
+
+static int resolve_tensor(struct request *request, int which, const Moe__Tensor *tensor, struct view *ret,
+			  struct error *err)
+{
+	const struct segment *whole = &request->whole;
+	enum use use = use_of(request, which);
+
+	if (!tensor && use == REQUIRED && whole->rows)
+		return error_set(err, -EINVAL, "missing, and the %s operation needs it%s", op_names[whole->op],
+				 which == TENSOR_TOKEN_IDS ? " in a hash-routed layer" : "");
+	if (!tensor || use == IGNORED)
+		return 0;
+	if (use == UNUSED)
+		return error_set(err, -EINVAL, "the %s operation has no use for it", op_names[whole->op]);
+
+	int r = check_dtype(tensor, roles[which].kind, err);
+	if (r < 0)
+		return r;
+
+	const struct client_resource *buffer = request->buffers[which] =
+		resource_get(request->connection, tensor->buffer);
+	if (!buffer || buffer->event)
+		return error_because(err, -ENOENT, REASON_NO_RESOURCE, "this connection has no buffer %" PRIu64,
+				     tensor->buffer);
+	return whole->rows ? locate(request, which, tensor, &buffer->memory, ret, err) : 0;
+}
+
+static int resolve_tensors(struct request *request, const Moe__Submit *submit, struct error *err)
+{
+	const Moe__Tensor *tensors[N_TENSORS] = { submit->x,	   submit->y,	      submit->ids,
+						  submit->weights, submit->token_ids, submit->logits };
+	struct segment *whole = &request->whole;
+
+	for (int which = 0; which < N_TENSORS; which++) {
+		int r = resolve_tensor(request, which, tensors[which], segment_view(whole, which), err);
+		if (r < 0) {
+			error_prefix(err, "%s", roles[which].name);
+			return r;
+		}
+	}
+
+	/* One chunk's output would overwrite a later chunk's input, so the result would depend on the batching. */
+	if (whole->y.dtype && whole->y.address == whole->x.address && whole->rows > 1 &&
+	    whole->y.stride > whole->x.stride)
+		return error_set(err, -EINVAL,
+				 "y starts where x does, but its rows are %" PRIu64
+				 " bytes apart and those of x %" PRIu64,
+				 whole->y.stride, whole->x.stride);
+	return 0;
+}
+
+static int resolve_range(struct request *request, struct model *model, const Moe__AdapterRange *range,
+			 uint64_t first_free_row, struct error *err)
+{
+	struct adapter *adapter;
+
+	int r = model_find_adapter_handle(model, range->adapter, &adapter, err);
+	if (r < 0)
+		return r;
+	if (range->first_row > request->whole.rows || range->rows > request->whole.rows - range->first_row)
+		return error_set(err, -ERANGE, "%" PRIu64 " rows from row %" PRIu64 " leave a request of %u",
+				 range->rows, range->first_row, request->whole.rows);
+	if (range->first_row < first_free_row)
+		return error_set(err, -EINVAL, "it starts at row %" PRIu64 ", before the one before it ends",
+				 range->first_row);
+	if (*adapter->unapplied && request->whole.op != OP_EXPERTS)
+		return error_set(
+			err, -ENOTSUP,
+			"adapter %s also updates %s, which the daemon does not apply; run that in the client, and "
+			"use the experts operation",
+			adapter->entry.source.name, adapter->unapplied);
+
+	const struct backend_adapter *part = adapter->parts[request->layer - model->layers];
+	if (part && range->rows && request->whole.op != OP_ROUTE) {
+		adapter->entry.references++;
+		request->ranges[request->n_ranges++] =
+			(struct adapter_range){ adapter, part, (uint32_t)range->first_row, (uint32_t)range->rows };
+	}
+	return 0;
+}
+
+static int resolve_adapters(struct request *request, struct model *model, const Moe__Submit *submit, struct error *err)
+{
+	uint64_t first_free_row = 0;
+
+	if (submit->n_adapters > MAX_ADAPTER_RANGES)
+		return error_set(err, -E2BIG, "a request may have %d adapter ranges, not %zu", MAX_ADAPTER_RANGES,
+				 submit->n_adapters);
+	if (submit->n_adapters && !(request->ranges = calloc(submit->n_adapters, sizeof *request->ranges)))
+		return error_no_memory(err);
+
+	for (size_t i = 0; i < submit->n_adapters; i++) {
+		int r = resolve_range(request, model, submit->adapters[i], first_free_row, err);
+		if (r < 0) {
+			error_prefix(err, "adapter range %zu", i);
+			return r;
+		}
+		first_free_row = submit->adapters[i]->first_row + submit->adapters[i]->rows;
+	}
+	return 0;
+}
+
+static int resolve_options(struct request *request, const Moe__Submit *submit, struct error *err)
+{
+	bool own_alpha = submit->alpha_case == MOE__SUBMIT__ALPHA_LOAD_BALANCE_ALPHA;
+
+	request->alpha =
+		own_alpha ? submit->load_balance_alpha : request->connection->server->config->load_balance_alpha;
+	if (!isfinite(request->alpha) || request->alpha < 0)
+		return error_set(err, -EINVAL, "load_balance_alpha is %g, and must be finite and at least 0",
+				 request->alpha);
+	if (submit->priority < PRIORITY_LOW || submit->priority > PRIORITY_HIGH)
+		return error_set(err, -ENOTSUP, "unknown priority %d; they are -1, 0 and 1", submit->priority);
+	request->priority = submit->priority;
+
+	request->deadline_ns = NEVER;
+	if (submit->deadline_us && submit->deadline_us < (NEVER - request->arrived_ns) / NS_PER_US)
+		request->deadline_ns = request->arrived_ns + submit->deadline_us * NS_PER_US;
+	if (!submit->ready_event)
+		return 0;
+
+	request->event = resource_get(request->connection, submit->ready_event);
+	if (!request->event || !request->event->event)
+		return error_because(err, -ENOENT, REASON_NO_RESOURCE, "this connection has no event %" PRIu64,
+				     submit->ready_event);
+	return 0;
+}
+
+int call_resolve(struct request *request, const Moe__Submit *submit, struct error *err)
+{
+	int r = catalog_find_handle(&request->connection->server->catalog, submit->model, &request->model, err);
+	if (r != 0)
+		return r;
+	request->model->entry.references++;
+	r = model_find_layer(request->model, submit->layer, &request->layer, err);
+	if (r == 0)
+		r = resolve_shape(request, submit, err);
+	if (r == 0)
+		r = resolve_tensors(request, submit, err);
+	if (r == 0)
+		r = resolve_adapters(request, request->model, submit, err);
+	return r < 0 ? r : resolve_options(request, submit, err);
+}

@@ -1,0 +1,31 @@
+/* Serves the metrics over HTTP, from the event loop. It does not keep the loop alive, and it has a budget of the loop's
+ * time: beyond that, scrapers wait. */
+#pragma once
+
+#include <uv.h>
+
+#include "common/budget.h"
+#include "daemon/net/limits.h"
+#include "daemon/telemetry/stats.h"
+
+struct exporter {
+	struct MHD_Daemon *http; /* NULL unless it is serving */
+	uv_poll_t poll;
+	uv_timer_t timer;
+	struct budget budget;
+	const struct stats *stats;
+	char *text; /* made once for all scrapers of a run of the library; otherwise NULL */
+
+	/* The open connections, the oldest first. */
+	size_t n_scrapers;
+	struct scraper {
+		struct MHD_Connection *connection;
+		uint64_t opened_ns;
+	} scrapers[MAX_SCRAPERS];
+};
+
+/* Listens on a copy of the descriptor. */
+int exporter_start(struct exporter *exporter, uv_loop_t *loop, int fd, const struct stats *stats, struct error *err);
+
+/* Also for a zeroed one. */
+void exporter_stop(struct exporter *exporter);

@@ -1,0 +1,18 @@
+/* The listening sockets: those that systemd passed in, or else those of the config. */
+#pragma once
+
+#include "daemon/config/config.h"
+#include "daemon/net/socket_file.h"
+
+struct listeners {
+	struct socket_file clients, admin;
+	int metrics; /* a TCP socket, or -1 */
+};
+
+/* Checks what can be checked without making a socket. */
+int listeners_check(const struct config *config, struct error *err);
+
+int listeners_open(struct listeners *listeners, const struct config *config, struct error *err);
+
+/* Safe in a signal handler, and harmless a second time. */
+void listeners_close(struct listeners *listeners);

@@ -1,0 +1,26 @@
+/* Sends a client the daemon's JSON documents, once or as a stream.
+ *
+ * No batch starts while the loop makes a document, and a large one takes milliseconds. So queries and samples wait in a
+ * queue that has a budget of the loop's time, and one document answers all who were waiting when it was made. No
+ * document is older than the command that it answers. */
+#pragma once
+
+#include "common/budget.h"
+#include "daemon/loop/timeout.h"
+#include "daemon/net/connection.h"
+
+struct document_queue {
+	struct server *server;
+	TAILQ_HEAD(, recipient) waiting;
+	struct budget budget;
+	struct timeout wake; /* set while recipients wait */
+};
+
+void document_queue_init(struct document_queue *queue, struct server *server);
+
+int topic_query(struct connection *connection, uint64_t id, Moe__Topic topic, struct error *err);
+int topic_subscribe(struct connection *connection, uint64_t id, const Moe__Subscribe *subscribe, struct error *err);
+
+/* These end one query or subscription, if it exists, or all of the connection's. */
+void recipient_cancel(struct connection *connection, uint64_t id, const struct error *reason);
+void recipients_end(struct connection *connection, const struct error *reason);
