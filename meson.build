@@ -37,6 +37,7 @@ endif
 subdir('common')
 subdir('proto')
 subdir('kernels')
+subdir('checkpoint')
 subdir('daemon')
 subdir('client')
 subdir('systemd')

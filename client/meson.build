@@ -48,10 +48,6 @@ moectl_sources = files(
   'moectl/session.c',
   'moectl/status.c',
   'moectl/synth.c',
-  'moectl/synth_config.c',
-  'moectl/synth_shapes.c',
-  'moectl/synth_values.c',
-  'moectl/synth_weights.c',
   'moectl/tables.c',
   'moectl/top.c',
   'moectl/tune.c',
@@ -63,4 +59,4 @@ moectl = executable('moectl', moectl_sources,
   install_rpath: '$ORIGIN/..' / get_option('libdir'),
 )
 
-executable('example', 'example.c', dependencies: libmoe_dep)
+executable('example', 'examples/example.c', dependencies: libmoe_dep)

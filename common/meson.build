@@ -1,12 +1,20 @@
 common_dep = declare_dependency(
   link_with: static_library('common',
-    'dtype.c', 'error.c', 'hash.c', 'log.c', 'machine.c', 'nvidia.c', 'source.c', 'text.c', 'thread.c', 'transpose.c',
+    'dtype.c', 'error.c', 'file.c', 'hash.c', 'log.c', 'machine.c', 'nvidia.c', 'source.c', 'text.c', 'thread.c',
+    'transpose.c',
     # These let the loops of dtype.c inline their conversions, and become vector code.
     c_args: ['-ftree-vectorize', '-fno-semantic-interposition', '-fno-trapping-math'],
     include_directories: root_inc,
   ),
   include_directories: root_inc,
   dependencies: [m_dep, threads_dep],
+)
+
+# This is apart from the rest, since libmoe must not need json-c.
+json_needs = [common_dep, dependency('json-c')]
+json_dep = declare_dependency(
+  link_with: static_library('json_files', 'json_file.c', 'json_reader.c', dependencies: json_needs),
+  dependencies: json_needs,
 )
 
 if have_cuda

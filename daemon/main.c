@@ -76,7 +76,7 @@ static int check(const struct config *config, struct error *err)
 		return r;
 	TAILQ_FOREACH (model, &change.load.loaded.models, link)
 		printf("model %s: %zu MoE layers of %s\n", model->entry.source.name, model->n_layers,
-		       model->config.model_type);
+		       model_config_family(model->config));
 	TAILQ_FOREACH (adapter, &change.load.loaded.adapters, link)
 		printf("adapter %s of %s: rank %u\n", adapter->entry.source.name, adapter->model->entry.source.name,
 		       adapter->rank);

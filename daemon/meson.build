@@ -1,7 +1,3 @@
-json_dep = dependency('json-c')
-
-subdir('checkpoint')
-
 inih_dep = dependency('inih')
 
 # What has no need of the event loop, so that the unit tests can link it.

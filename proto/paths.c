@@ -4,16 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/include/moe.h"
-
-#define CLIENT_FOLDER "/run/moed/"
-#define ADMIN_FOLDER "/run/moed-admin/"
-
 const char *client_socket_path(const char *given)
 {
 	const char *variable = secure_getenv("MOED_SOCKET");
 
-	return given ? given : variable && *variable ? variable : MOE_DEFAULT_SOCKET;
+	return given ? given : variable && *variable ? variable : DEFAULT_SOCKET;
 }
 
 struct path admin_socket_beside(const char *client_path)
@@ -28,7 +23,8 @@ struct path admin_socket_apart(const char *client_path)
 {
 	struct path path = { "" };
 
-	if (strncmp(client_path, CLIENT_FOLDER, strlen(CLIENT_FOLDER)) == 0)
-		snprintf(path.text, sizeof path.text, ADMIN_FOLDER "%s", client_path + strlen(CLIENT_FOLDER));
+	if (strncmp(client_path, CLIENT_SOCKET_FOLDER, strlen(CLIENT_SOCKET_FOLDER)) == 0)
+		snprintf(path.text, sizeof path.text, ADMIN_SOCKET_FOLDER "%s",
+			 client_path + strlen(CLIENT_SOCKET_FOLDER));
 	return path;
 }

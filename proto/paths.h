@@ -4,6 +4,13 @@
 #include <limits.h>
 #include <stdbool.h>
 
+#define CLIENT_SOCKET_FOLDER "/run/moed/"
+#define ADMIN_SOCKET_FOLDER "/run/moed-admin/"
+
+/* moe.h publishes these two as MOE_DEFAULT_SOCKET and MOE_DEFAULT_ADMIN_SOCKET. */
+#define DEFAULT_SOCKET CLIENT_SOCKET_FOLDER "moed.sock"
+#define DEFAULT_ADMIN_SOCKET ADMIN_SOCKET_FOLDER "moed.sock"
+
 struct path {
 	char text[PATH_MAX];
 };

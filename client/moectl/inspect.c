@@ -1,10 +1,10 @@
 /* moectl inspect: what a daemon would make of a checkpoint, from its config, its tensor headers and samples. */
 #include <stdio.h>
 
+#include "checkpoint/checkpoint.h"
 #include "client/moectl/inspect_plan.h"
 #include "client/moectl/moectl.h"
 #include "common/json.h"
-#include "daemon/checkpoint/adapter.h"
 
 static const char *adapter_name;
 static bool as_json, with_plan;
@@ -47,10 +47,10 @@ static int add_model(json_object *root, struct checkpoint *checkpoint, struct er
 {
 	uint64_t disk_bytes = 0, weight_bytes = 0;
 	size_t count;
-	const uint32_t *numbers = checkpoint_layer_numbers(checkpoint, &count);
+	const uint32_t *numbers = model_config_layers(checkpoint_config(checkpoint), &count);
 
 	json_add_text(root, "folder", checkpoint_folder(checkpoint));
-	json_add_text(root, "family", checkpoint_family(checkpoint));
+	json_add_text(root, "family", model_config_family(checkpoint_config(checkpoint)));
 
 	json_object *layers = json_add(root, "layers", json_object_new_array());
 	for (size_t i = 0; i < count; i++) {

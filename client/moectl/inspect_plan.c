@@ -93,7 +93,7 @@ int add_plan(json_object *out, struct checkpoint *checkpoint, uint32_t max_rows,
 {
 	const struct target_gpu gpu = find_gpu();
 	size_t n_layers;
-	const uint32_t *numbers = checkpoint_layer_numbers(checkpoint, &n_layers);
+	const uint32_t *numbers = model_config_layers(checkpoint_config(checkpoint), &n_layers);
 	uint64_t *kinds = calloc(n_layers, sizeof *kinds);
 	int r = kinds ? 0 : error_no_memory(err);
 

@@ -4,11 +4,11 @@
 
 #include "client/moectl/document.h"
 #include "client/moectl/session.h"
+#include "common/json_file.h"
 #include "common/log.h"
 #include "common/util.h"
-#include "daemon/checkpoint/json_file.h"
-#include "daemon/ranks/placement.h"
-#include "kernels/shard/shard.h"
+#include "kernels/layer.h"
+#include "proto/placement.h"
 
 static const char *stats_path;
 static long groups;
@@ -55,7 +55,7 @@ static double place_layer(json_object *out, const json_object *counts, size_t n)
 {
 	static struct expert experts[LAYER_MAX_EXPERTS];
 	static uint64_t owners[LAYER_MAX_EXPERTS];
-	struct group all[SHARD_MAX_RANKS] = { 0 };
+	struct group all[PLACEMENT_MAX_GROUPS] = { 0 };
 	double total = 0, busiest = 0;
 
 	for (uint32_t e = 0; e < n; e++) {
@@ -124,7 +124,7 @@ static int place_all(json_object *root, const json_object *stats, const char *on
 	if (groups == 0)
 		groups = (long)MIN(count(item(stats, "ranks", length(stats, "ranks") - 1), "group") +
 					   (length(stats, "ranks") > 0),
-				   SHARD_MAX_RANKS);
+				   PLACEMENT_MAX_GROUPS);
 	if (groups == 0)
 		return error_set(err, -EINVAL, "these counts are not from a daemon with --parallel, so give --groups");
 	json_add_count(root, "version", PLACEMENT_VERSION);
@@ -158,7 +158,7 @@ static int placement_run(const struct globals *globals, char **operands, struct 
 static const struct flag flags[] = {
 	{ "stats", "FILE", "the saved output of moectl stats --json, in place of the daemon's", .text = &stats_path },
 	{ "groups", "N", "the ranks, divided by --tensor-ranks (default as in those statistics)", .integer = &groups,
-	  .min = 1, .max = SHARD_MAX_RANKS },
+	  .min = 1, .max = PLACEMENT_MAX_GROUPS },
 	{ "spare", "PERCENT", "how many experts over the mean a group may hold (default 25)", .real = &spare_percent,
 	  .max = 1e6 },
 	{ "recent", NULL, "use the recent counts, not those since the start", .on = &recent },

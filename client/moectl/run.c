@@ -1,9 +1,9 @@
 /* Runs one layer on the tensors of a file. */
 #include <stdlib.h>
 
+#include "checkpoint/safetensors.h"
 #include "client/moectl/session.h"
 #include "common/util.h"
-#include "daemon/checkpoint/safetensors_write.h"
 
 #define TENSOR_ALIGNMENT 256
 

@@ -16,7 +16,7 @@ from hatchling.metadata.plugin.interface import MetadataHookInterface
 HERE = Path(__file__).resolve().parent
 IN_SDIST = HERE / "native"
 SOURCE = IN_SDIST if IN_SDIST.exists() else HERE.parents[1]
-NOT_BUILT = {"docs", "examples", "python", "scripts", "tests"}
+NOT_BUILT = {"docs", "python", "scripts", "tests"}
 PROGRAMS = ("bin/moed", "bin/moectl", "lib/libmoe.so.0")
 ADVICE = "moed's C parts did not build. docs/python.md lists the system packages that they need"
 

@@ -32,6 +32,7 @@ static void free_model(struct model *model)
 		layer_meter_destroy(&layer->meter);
 	}
 	free(model->layers);
+	free(model->config);
 	free(model);
 }
 

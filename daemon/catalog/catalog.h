@@ -3,8 +3,8 @@
  * Only the event loop changes the lists of a catalog, and never while a load runs, so that may read them. */
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "daemon/catalog/devices.h"
-#include "daemon/checkpoint/model_config.h"
 #include "daemon/sched/sched.h"
 #include "daemon/telemetry/layer_meter.h"
 #include "daemon/telemetry/outcome.h"
@@ -65,7 +65,7 @@ TAILQ_HEAD(adapters, adapter);
 struct model {
 	struct catalog_entry entry;
 	TAILQ_ENTRY(model) link;
-	struct model_config config; /* so that adapters need none of its files */
+	struct model_config *config; /* a copy, so that adapters need none of its files */
 	struct load_options options;
 	struct layer *layers; /* by ascending number */
 	size_t n_layers;

@@ -1,12 +1,12 @@
 #include "daemon/catalog/change.h"
 
+#include "checkpoint/checkpoint.h"
 #include "common/log.h"
-#include "daemon/checkpoint/stamp.h"
 
 static bool is_current(const struct change *change, const struct catalog_entry *entry, const struct source *source)
 {
 	return !change->afresh && strcmp(entry->source.folder, source->folder) == 0 && entry->files_hash &&
-	       entry->files_hash == folder_stamp(source->folder);
+	       entry->files_hash == checkpoint_files_hash(source->folder);
 }
 
 static bool is_named(const struct change *change, const char *model, const char *adapter)

@@ -3,12 +3,11 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
+#include "checkpoint/checkpoint.h"
 #include "common/log.h"
 #include "common/util.h"
 #include "daemon/catalog/fit.h"
 #include "daemon/catalog/tuning.h"
-#include "daemon/checkpoint/adapter.h"
-#include "daemon/checkpoint/stamp.h"
 #include "daemon/ranks/origin.h"
 #include "daemon/ranks/placement.h"
 
@@ -94,13 +93,18 @@ static int blame(const char *model, const char *adapter, int result, struct erro
 
 /* ---- Models ---- */
 
+static size_t count_moe_layers(const struct model *model)
+{
+	size_t count;
+
+	model_config_layers(model->config, &count);
+	return count;
+}
+
 /* A range may span dense layers, but one that selects nothing is a mistake. */
-static int check_ranges(const char *flag, const struct layer_ranges *ranges, const struct layer_list *list,
+static int check_ranges(const char *flag, const struct layer_ranges *ranges, const uint32_t *numbers, size_t n,
 			struct error *err)
 {
-	const uint32_t *numbers = list->moe;
-	const size_t n = list->n_moe;
-
 	for (const struct layer_range *range = ranges->items; range < ranges->items + ranges->count; range++) {
 		size_t i = 0;
 
@@ -133,22 +137,23 @@ static bool was_at_home(const struct model *old, uint32_t number)
 static int select_layers(const struct load *load, struct model *model, const struct model *old, struct error *err)
 {
 	const struct layer_ranges *wanted = &load->options.layers;
-	const struct layer_list *list = &model->config.layers;
+	size_t n;
+	const uint32_t *numbers = model_config_layers(model->config, &n);
 
-	int r = check_ranges("--layers", wanted, list, err);
+	int r = check_ranges("--layers", wanted, numbers, n, err);
 	if (r == 0)
-		r = check_ranges("--place", &load->config->place.layers, list, err);
+		r = check_ranges("--place", &load->config->place.layers, numbers, n, err);
 	if (r < 0)
 		return r;
-	model->layers = calloc(list->n_moe, sizeof *model->layers);
+	model->layers = calloc(n, sizeof *model->layers);
 	if (!model->layers)
 		return error_no_memory(err);
-	for (size_t i = 0; i < list->n_moe; i++) {
-		if (wanted->count && layer_ranges_find(wanted, list->moe[i]) == wanted->count)
+	for (size_t i = 0; i < n; i++) {
+		if (wanted->count && layer_ranges_find(wanted, numbers[i]) == wanted->count)
 			continue;
 
 		struct layer *layer = &model->layers[model->n_layers++];
-		layer->number = list->moe[i];
+		layer->number = numbers[i];
 		put_on(load, layer, config_device_of(load->config, layer->number));
 		layer->may_move &= !was_at_home(old, layer->number);
 	}
@@ -214,7 +219,7 @@ static int open_model(struct load *load, const struct source *source, const stru
 
 	if (!model)
 		return error_no_memory(err);
-	model->entry = (struct catalog_entry){ *source, folder_stamp(source->folder) };
+	model->entry = (struct catalog_entry){ *source, checkpoint_files_hash(source->folder) };
 	model->options = load->options;
 	TAILQ_INIT(&model->adapters);
 	TAILQ_INSERT_TAIL(&load->loaded.models, model, link);
@@ -222,8 +227,8 @@ static int open_model(struct load *load, const struct source *source, const stru
 	int r = checkpoint_open(source->folder, &opened->checkpoint, err);
 	if (r < 0)
 		return r;
-	model->config = *checkpoint_config(opened->checkpoint);
-	r = select_layers(load, model, old, err);
+	model->config = model_config_copy(checkpoint_config(opened->checkpoint));
+	r = model->config ? select_layers(load, model, old, err) : error_no_memory(err);
 	if (r == 0)
 		r = read_placement(load, model, err);
 	for (size_t i = 0; r == 0 && i < model->n_layers; i++) {
@@ -271,8 +276,8 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 	const char *name = model->entry.source.name;
 	uint64_t start = now_ns(), logged = start;
 
-	log_info("%s: loading %zu of %u MoE layers (%s)", name, model->n_layers, model->config.layers.n_moe,
-		 model->config.model_type);
+	log_info("%s: loading %zu of %zu MoE layers (%s)", name, model->n_layers, count_moe_layers(model),
+		 model_config_family(model->config));
 	fit_log_split(model, load->devices);
 	for (size_t i = 0; i < model->n_layers; i++) {
 		int r = load_report(load, err, "Loading %s: layer %zu of %zu", name, i + 1, model->n_layers);
@@ -306,20 +311,20 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 
 	if (!adapter)
 		return error_no_memory(err);
-	adapter->entry = (struct catalog_entry){ *source, folder_stamp(source->folder) };
+	adapter->entry = (struct catalog_entry){ *source, checkpoint_files_hash(source->folder) };
 	adapter->model = opened->model = model;
 	TAILQ_INSERT_TAIL(&load->loaded.adapters, adapter, link);
 
 	int r = load_report(load, err, "Checking the adapter %s", source->name);
 	if (r == 0)
-		r = adapter_open(&model->config, source->folder, &opened->updates, err);
+		r = adapter_open(model->config, source->folder, &opened->updates, err);
 	if (r != 0)
 		return r;
 	adapter->rank = opened->updates->rank;
 	adapter->fingerprint = opened->updates->fingerprint;
 	adapter->identity = opened->updates->identity;
 	snprintf(adapter->unapplied, sizeof adapter->unapplied, "%s", opened->updates->unapplied);
-	adapter->layer_estimate = opened->updates->bytes / model->config.layers.n_moe;
+	adapter->layer_estimate = opened->updates->bytes / count_moe_layers(model);
 	return 0;
 }
 

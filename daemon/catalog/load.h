@@ -4,8 +4,8 @@
 
 #include <stdatomic.h>
 
+#include "checkpoint/checkpoint.h"
 #include "daemon/catalog/catalog.h"
-#include "daemon/checkpoint/checkpoint.h"
 
 struct load {
 	const struct devices *devices; /* NULL if the files are only to be checked */

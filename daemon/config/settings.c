@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "client/include/moe.h"
 #include "common/util.h"
+#include "proto/paths.h"
 
 #define LOOPBACK "127.0.0.1"
 
@@ -325,13 +325,13 @@ const struct setting settings[] = {
 	  WORDS("auto", "all", "mma-sync", "mma-pdl", "wgmma", "fused") },
 	{ "cache-dir", "DIR", NULL, "for the trials of tactics (default $CACHE_DIRECTORY, or ~/.cache/moed)",
 	  SETTING_FIXED, parse_path, FIELD(cache_dir) },
-	{ "socket", "PATH", NULL, "where clients connect (default $MOED_SOCKET, or " MOE_DEFAULT_SOCKET ")",
-	  SETTING_FIXED, parse_path, FIELD(socket) },
+	{ "socket", "PATH", NULL, "where clients connect (default $MOED_SOCKET, or " DEFAULT_SOCKET ")", SETTING_FIXED,
+	  parse_path, FIELD(socket) },
 	{ "socket-group", "NAME", NULL, "the group that may connect there (default the daemon's own)", SETTING_FIXED,
 	  parse_text, FIELD(socket_group) },
 	{ "admin-socket", "PATH", NULL,
-	  "where operators connect (default a given socket with .admin, or " MOE_DEFAULT_ADMIN_SOCKET ")",
-	  SETTING_FIXED, parse_path, FIELD(admin_socket) },
+	  "where operators connect (default a given socket with .admin, or " DEFAULT_ADMIN_SOCKET ")", SETTING_FIXED,
+	  parse_path, FIELD(admin_socket) },
 	{ "metrics", "[HOST:]PORT", NULL, "serve Prometheus metrics; HOST is " LOOPBACK " by default", SETTING_FIXED,
 	  parse_endpoint, FIELD(metrics) },
 	{ "max-batch-tokens", "N", "4096", "the most rows in a batch; longer requests run in chunks", SETTING_FIXED,

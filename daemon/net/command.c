@@ -142,7 +142,7 @@ static int open_model(struct connection *connection, uint64_t id, const char *na
 	if (layers && out.layers) {
 		out.handle = model->entry.handle;
 		out.name = model->entry.source.name;
-		out.family = model->config.model_type;
+		out.family = (char *)model_config_family(model->config);
 		out.n_layers = model->n_layers;
 		for (size_t i = 0; i < model->n_layers; i++)
 			describe_layer(out.layers[i] = &layers[i], &model->layers[i], connection->server);

@@ -9,7 +9,6 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
-#include "client/include/moe.h"
 #include "common/log.h"
 #include "proto/channel.h"
 #include "proto/paths.h"
@@ -135,8 +134,8 @@ static struct path admin_path(const struct config *config, const char *client_pa
 	struct path path;
 
 	if (!*config->admin_socket)
-		return (strcmp(client_path, MOE_DEFAULT_SOCKET) == 0 ? admin_socket_apart
-								     : admin_socket_beside)(client_path);
+		return (strcmp(client_path, DEFAULT_SOCKET) == 0 ? admin_socket_apart
+								 : admin_socket_beside)(client_path);
 	memcpy(path.text, config->admin_socket, sizeof path.text);
 	return path;
 }
@@ -165,7 +164,7 @@ static void make_default_folder(const char *path)
 {
 	char copy[PATH_MAX];
 
-	if (strcmp(path, MOE_DEFAULT_SOCKET) != 0 && strcmp(path, MOE_DEFAULT_ADMIN_SOCKET) != 0)
+	if (strcmp(path, DEFAULT_SOCKET) != 0 && strcmp(path, DEFAULT_ADMIN_SOCKET) != 0)
 		return;
 	snprintf(copy, sizeof copy, "%s", path);
 

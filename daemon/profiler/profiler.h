@@ -4,7 +4,7 @@
 
 #include <limits.h>
 
-#include "daemon/checkpoint/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 #include "kernels/tactic.h"
 
 #define PROFILER_CHILD_FLAG "--run-trials"

@@ -3,8 +3,6 @@
 #include <stdlib.h>
 
 #include "common/util.h"
-#include "daemon/checkpoint/adapter.h"
-#include "daemon/checkpoint/model_config.h"
 
 /* It keeps one folder open, since a load goes through one layer by layer. */
 struct origin_finder {
@@ -13,7 +11,7 @@ struct origin_finder {
 	struct checkpoint *checkpoint;
 	struct checkpoint_layer *layer;
 	struct checkpoint_adapter *adapter;
-	struct model_config config; /* of the adapter's model */
+	struct model_config *config; /* of the adapter's model */
 };
 
 static void close_layer(struct origin_finder *finder)
@@ -31,6 +29,8 @@ static void rest(struct finder *base)
 	checkpoint_close(finder->checkpoint);
 	if (finder->adapter)
 		adapter_close(finder->adapter);
+	free(finder->config);
+	finder->config = NULL;
 	finder->checkpoint = NULL;
 	finder->adapter = NULL;
 	finder->serial = 0;
@@ -65,7 +65,7 @@ static int find_layer(struct finder *base, const void *data, const struct layer_
 	if (r != 0)
 		return r;
 	*ret_desc = &finder->layer->desc;
-	*ret_notes = (struct blob){ checkpoint_config(finder->checkpoint), sizeof(struct model_config) };
+	*ret_notes = (struct blob){ checkpoint_config(finder->checkpoint), model_config_size };
 	return require_same(origin, identity, err);
 }
 
@@ -78,8 +78,9 @@ static int with_adapter(struct finder *base, const void *data, const void *notes
 
 	if (finder->serial != origin->serial || !finder->adapter) {
 		rest(base);
-		finder->config = *(const struct model_config *)notes;
-		r = adapter_open(&finder->config, origin->folder, &finder->adapter, err);
+		finder->config = model_config_copy(notes);
+		r = finder->config ? adapter_open(finder->config, origin->folder, &finder->adapter, err)
+				   : error_no_memory(err);
 		finder->serial = r == 0 ? origin->serial : 0;
 	}
 	if (finder->adapter)

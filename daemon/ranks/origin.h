@@ -3,7 +3,7 @@
 
 #include <limits.h>
 
-#include "daemon/checkpoint/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 #include "kernels/shard/shard.h"
 
 struct origin {

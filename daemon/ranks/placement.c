@@ -1,7 +1,7 @@
 #include "daemon/ranks/placement.h"
 
-#include "daemon/checkpoint/json_file.h"
-#include "kernels/shard/shard.h"
+#include "common/json_file.h"
+#include "proto/placement.h"
 
 static int get(const json_object *object, const char *key, json_type type, json_object **ret, struct error *err)
 {
@@ -66,9 +66,9 @@ static int check(const json_object *placement, uint32_t groups, struct error *er
 		return -EINVAL;
 
 	const int64_t n = json_object_get_int64(count);
-	if (n < 1 || n > SHARD_MAX_RANKS)
+	if (n < 1 || n > PLACEMENT_MAX_GROUPS)
 		return error_set(err, -EINVAL, "'groups' is %s, but must be from 1 to %d", json_show(count),
-				 SHARD_MAX_RANKS);
+				 PLACEMENT_MAX_GROUPS);
 	if (groups && n != groups)
 		return error_set(err, -EINVAL,
 				 "it is for %d groups of ranks, and this job has %u; make another with moectl "

@@ -6,8 +6,6 @@
 
 #include "common/error.h"
 
-#define PLACEMENT_VERSION 1
-
 /* Checks all of it that needs no model. `groups` is 0 for any number. Release *ret with json_object_put(). */
 int placement_read(const char *path, uint32_t groups, json_object **ret, struct error *err);
 

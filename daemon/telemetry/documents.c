@@ -135,7 +135,7 @@ static void add_models(json_object *root, const struct viewpoint *from,
 		json_object *entry = json_add(models, NULL, json_object_new_object());
 
 		json_add_text(entry, "name", model->entry.source.name);
-		json_add_text(entry, "family", model->config.model_type);
+		json_add_text(entry, "family", model_config_family(model->config));
 		add_adapters(entry, model);
 
 		json_object *layers = json_add(entry, "layers", json_object_new_array());

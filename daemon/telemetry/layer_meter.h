@@ -1,7 +1,7 @@
 /* What a layer has run: its routing since the start and recently, and the work that each batch amounts to. */
 #pragma once
 
-#include "daemon/checkpoint/footprint.h"
+#include "checkpoint/checkpoint.h"
 #include "daemon/telemetry/meter.h"
 #include "daemon/telemetry/routing.h"
 

@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "checkpoint/checkpoint.h"
 #include "common/util.h"
-#include "daemon/checkpoint/checkpoint.h"
 #include "kernels/backend.h"
 #include "tests/bench/ceilings.h"
 #include "tests/bench/quantile.h"

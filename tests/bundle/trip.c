@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "checkpoint/checkpoint.h"
 #include "common/util.h"
-#include "daemon/checkpoint/checkpoint.h"
 #include "tests/kernels/random_layer.h"
 
 bool trip_options_parse(int argc, char **argv, struct trip_options *ret)
@@ -35,7 +35,7 @@ int bench_load(struct bench *b, const struct trip_options *options, bool weights
 	if ((weights && cuda_backend_open(&wanted, &b->backend, &b->err) < 0) ||
 	    checkpoint_open(options->folder, &checkpoint, &b->err) < 0)
 		return -1;
-	b->layer_number = checkpoint_layer_numbers(checkpoint, &(size_t){ 0 })[0];
+	b->layer_number = model_config_layers(checkpoint_config(checkpoint), &(size_t){ 0 })[0];
 	int r = checkpoint_layer_open(checkpoint, b->layer_number, &layer, &b->err);
 	if (r == 0) {
 		const struct layer_desc *desc = &layer->desc;

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "common/json_file.h"
 #include "common/util.h"
-#include "daemon/checkpoint/json_file.h"
 
 #define NAME_SIZE 128
 
@@ -357,7 +357,7 @@ int open_all(const char *folder, struct error *err)
 
 	if (r < 0)
 		return r;
-	const uint32_t *numbers = checkpoint_layer_numbers(checkpoint, &count);
+	const uint32_t *numbers = model_config_layers(checkpoint_config(checkpoint), &count);
 	for (size_t i = 0; r == 0 && i < count; i++) {
 		struct checkpoint_layer *layer = NULL;
 

@@ -3,8 +3,8 @@
 
 #include <json-c/json.h>
 
-#include "daemon/checkpoint/checkpoint.h"
-#include "daemon/checkpoint/safetensors_write.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/safetensors.h"
 #include "tests/checkpoint/scratch.h"
 
 #define FOLDER "model"

@@ -14,7 +14,6 @@ test_checkpoint = executable('test_checkpoint',
   'test_safetensors.c',
   'test_synth.c',
   'test_weights.c',
-  '../../client/moectl/synth_shapes.c',
   c_args: conformance_dir_arg,
   dependencies: [check_dep, checkpoint_dep, reference_dep, scratch_dep],
 )

@@ -127,7 +127,7 @@ START_TEST(moe_layers)
 	fixture_save(&fixture, 1);
 
 	assert_ok(checkpoint_open(FOLDER, &checkpoint, &err));
-	const uint32_t *numbers = checkpoint_layer_numbers(checkpoint, &count);
+	const uint32_t *numbers = model_config_layers(checkpoint_config(checkpoint), &count);
 	for (uint32_t i = 0; kinds[i]; i++)
 		if (kinds[i] == 'M')
 			ck_assert_uint_eq(numbers[seen++], i);

@@ -4,9 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "checkpoint/lora/adapter_config.h"
+#include "common/json_file.h"
 #include "common/util.h"
-#include "daemon/checkpoint/adapter.h"
-#include "daemon/checkpoint/json_file.h"
 #include "tests/checkpoint/fixture.h"
 #include "tests/checkpoint/suites.h"
 
@@ -25,8 +25,9 @@ static uint64_t identity_in_mode(const char *folder, enum layer_mode mode)
 	size_t count;
 
 	assert_ok(checkpoint_open(folder, &opened.checkpoint, &err));
-	assert_ok(checkpoint_layer_open_as(opened.checkpoint, *checkpoint_layer_numbers(opened.checkpoint, &count),
-					   mode, &opened.layer, &err));
+	assert_ok(checkpoint_layer_open_as(opened.checkpoint,
+					   *model_config_layers(checkpoint_config(opened.checkpoint), &count), mode,
+					   &opened.layer, &err));
 	assert_ok(checkpoint_layer_identity(opened.layer, &identity, &err));
 	close_layer(opened);
 	return identity;

@@ -5,8 +5,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "checkpoint/safetensors.h"
 #include "common/util.h"
-#include "daemon/checkpoint/safetensors_write.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/checkpoint/suites.h"
 

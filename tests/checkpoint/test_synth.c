@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "client/moectl/synth_shapes.h"
+#include "checkpoint/synth/shapes.h"
 #include "common/util.h"
 #include "tests/checkpoint/fixture.h"
 #include "tests/checkpoint/suites.h"
@@ -90,7 +90,8 @@ START_TEST(custom_shape_of_each_family)
 
 	struct opened opened = open_layer("new/folder", 1);
 	const struct layer_desc *desc = &opened.layer->desc;
-	ck_assert_ptr_eq(strstr(customs[_i].shape, checkpoint_family(opened.checkpoint)), customs[_i].shape);
+	ck_assert_ptr_eq(strstr(customs[_i].shape, model_config_family(checkpoint_config(opened.checkpoint))),
+			 customs[_i].shape);
 	ck_assert(desc->hidden == HIDDEN && desc->routed.width == 40 && desc->routed.count == EXPERTS);
 	ck_assert_uint_eq(desc->router.top_k, TOP_K);
 	ck_assert_int_eq(desc->routed.gate.dtype, dtype_from_name(customs[_i].format));

@@ -8,9 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "checkpoint/safetensors.h"
 #include "client/include/moe.h"
 #include "common/util.h"
-#include "daemon/checkpoint/safetensors.h"
 #include "tests/support/daemon.h"
 
 #define CPU_TOLERANCE 1e-4

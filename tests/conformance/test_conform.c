@@ -5,8 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "checkpoint/safetensors.h"
 #include "common/util.h"
-#include "daemon/checkpoint/safetensors_write.h"
 #include "tests/checkpoint/scratch.h"
 #include "tests/support/runner.h"
 

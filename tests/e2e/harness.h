@@ -5,8 +5,8 @@
 #include <moe.h>
 #include <stdbool.h>
 
+#include "checkpoint/checkpoint.h"
 #include "common/util.h"
-#include "daemon/checkpoint/checkpoint.h"
 #include "tests/support/daemon.h"
 #include "tests/support/suite.h"
 

@@ -235,7 +235,7 @@ def test_the_example_builds_against_the_installed_library(run_layer, tmp_path):
     flags += ["-Wall", "-Wextra", "-Wpedantic", "-Werror", f"-Wl,-rpath,{library.parent}"]
     if os.environ["SANITIZE"] != "none":
         flags.append(f"-fsanitize={os.environ['SANITIZE']}")
-    run("cc", "-std=c99", ROOT / "client/example.c", *flags, "-o", tmp_path / "example")
+    run("cc", "-std=c99", ROOT / "client/examples/example.c", *flags, "-o", tmp_path / "example")
 
     expected = run_layer({"input": np.ones((1, 64), "float32")})[0]["output"][0, 0]
     assert run(tmp_path / "example") == f"layer 0: y[0] = {expected:.9g}\n"

@@ -1,8 +1,8 @@
 /* The input is a byte that chooses a case's adapter weights, and then an adapter_config.json for them. */
 #include <math.h>
 
-#include "daemon/checkpoint/adapter.h"
-#include "daemon/checkpoint/model_config.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/config/model_config.h"
 #include "tests/fuzz/fuzz.h"
 
 static struct replica *replicas;

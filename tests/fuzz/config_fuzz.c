@@ -1,6 +1,6 @@
 /* The input is a byte that chooses a case's weights, and then a config.json for them. What is accepted is loaded. */
+#include "checkpoint/checkpoint.h"
 #include "common/util.h"
-#include "daemon/checkpoint/checkpoint.h"
 #include "kernels/backend.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -42,7 +42,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (refused(checkpoint_open(replicas[data[0] % n_replicas].folder, &checkpoint, &err), &err))
 		return 0;
 
-	const uint32_t *numbers = checkpoint_layer_numbers(checkpoint, &n);
+	const uint32_t *numbers = model_config_layers(checkpoint_config(checkpoint), &n);
 	require(n > 0);
 	for (size_t i = 0; i < MIN(n, MAX_LAYERS); i++)
 		load_layer(checkpoint, numbers[i], size % 2 ? LAYER_EXACT : LAYER_QUANTIZED_ACTIVATIONS);

@@ -44,7 +44,7 @@ def conversations() -> list[bytes]:
 
 def dictionary(name: str) -> str:
     """The loader's short string literals, among which are all of the keys and values that it knows."""
-    sources = "".join(path.read_text() for path in (ROOT / "daemon/checkpoint").glob("*.c"))
+    sources = "".join(path.read_text() for path in (ROOT / "checkpoint").rglob("*.c"))
     words = set(re.findall(r'"([\w.-]{2,40})"', sources)) if name != "request" else set()
     literals = [f'\\"{word}\\"' for word in sorted(words)] + [
         "null",

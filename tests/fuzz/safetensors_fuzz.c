@@ -1,5 +1,5 @@
 /* The input is a safetensors file. What is accepted must lie within it. */
-#include "daemon/checkpoint/safetensors.h"
+#include "checkpoint/safetensors.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

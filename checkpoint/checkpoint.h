@@ -1,0 +1,115 @@
+/* The loader: turns a Hugging Face checkpoint into layer descriptions, and a PEFT LoRA adapter into updates to them.
+ *
+ * The headers in this folder are the library's whole interface. Those in its subfolders are private. */
+#pragma once
+
+#include <stddef.h>
+
+#include "kernels/layer.h"
+
+#define CHECKPOINT_MAX_LAYERS 1024
+#define ADAPTER_NAME_SIZE 128
+
+/* ---- Checkpoints ---- */
+
+struct checkpoint;
+
+/* Reads config.json and the tensor headers, and no weights. `name` is a folder or a hub id. */
+int checkpoint_open(const char *name, struct checkpoint **ret, struct error *err);
+void checkpoint_close(struct checkpoint *checkpoint);
+
+const char *checkpoint_folder(const struct checkpoint *checkpoint);
+
+/* Returns a number that changes when a checkpoint or an adapter changes on disk, without reading either. It is a hash
+ * of the inode, size and modification time of each JSON and safetensors file, or 0 if the files cannot be listed. */
+uint64_t checkpoint_files_hash(const char *name);
+
+/* ---- Configs ---- */
+
+/* What config.json says about a model's MoE layers. A config owns no memory and no files, so a copy of its
+ * model_config_size bytes stays valid within this process after the checkpoint is closed. */
+struct model_config;
+extern const size_t model_config_size;
+
+const struct model_config *checkpoint_config(const struct checkpoint *checkpoint);
+
+/* Returns NULL if memory is short. Release the copy with free(). */
+struct model_config *model_config_copy(const struct model_config *config);
+
+/* Returns the model_type, as the config spells it. */
+const char *model_config_family(const struct model_config *config);
+
+/* Returns the model's own numbers for its MoE layers, in ascending order. There is at least one. */
+const uint32_t *model_config_layers(const struct model_config *config, size_t *ret_count);
+
+/* ---- Layers ---- */
+
+enum layer_mode {
+	LAYER_EXACT,
+	/* Each matrix rounds its input as the checkpoint says, or else as layer_desc.allow_integer_inputs does. */
+	LAYER_QUANTIZED_ACTIVATIONS,
+	/* Only the fingerprint's samples are read. Every vector is zero, so a back end must not load the layer. */
+	LAYER_HEADERS_ONLY,
+};
+
+struct checkpoint_layer {
+	struct layer_desc desc;
+	uint64_t fingerprint;	 /* a hash of the layer's tensor headers and of fixed samples of their bytes */
+	uint64_t bytes;		 /* the size of its tensors on disk */
+	uint64_t resident_bytes; /* an estimate of the memory that a back end will keep */
+
+	/* The formats of the routed and of the shared experts: "BF16", "F16", "F32", "FP8", "INT8", "INT4", "MXFP4" or
+	 * "NVFP4"; "mixed" if their matrices differ; NULL if there are no such experts. The text is static. */
+	const char *format, *shared_format;
+};
+
+/* Checks every tensor of a layer and describes it. Weights are read only when a back end asks for them. Close the layer
+ * before the checkpoint. */
+int checkpoint_layer_open_as(struct checkpoint *checkpoint, uint32_t number, enum layer_mode mode,
+			     struct checkpoint_layer **ret, struct error *err);
+void checkpoint_layer_close(struct checkpoint_layer *layer);
+
+static inline int checkpoint_layer_open(struct checkpoint *checkpoint, uint32_t number, struct checkpoint_layer **ret,
+					struct error *err)
+{
+	return checkpoint_layer_open_as(checkpoint, number, LAYER_EXACT, ret, err);
+}
+
+/* Reads samples of every tensor of every expert, and hashes them with the rules of the layer's arithmetic. The result
+ * is never 0, and is the same in every mode. */
+int checkpoint_layer_identity(const struct checkpoint_layer *layer, uint64_t *ret, struct error *err);
+
+struct footprint {
+	uint64_t weights, bytes;
+};
+
+/* The size of a layer's matrices in memory, with a scale for every row. It leaves out a back end's padding and the
+ * small vectors. */
+struct layer_footprint {
+	struct footprint router, routed;
+	struct footprint dense; /* the shared expert and the latent projections, which every token goes through */
+};
+
+struct layer_footprint layer_footprint(const struct layer_desc *desc);
+
+/* ---- Adapters ---- */
+
+struct checkpoint_adapter {
+	uint32_t rank;	      /* the largest rank among the experts' updates; 0 if the adapter changes no expert */
+	uint64_t bytes;	      /* the size of the experts' updates on disk */
+	uint64_t fingerprint; /* a hash of every tensor's header, of a few samples, and of the updates' scale factors */
+	uint64_t identity;    /* a hash of samples of every expert's updates, and of their scale factors; never 0 */
+
+	/* The name of a tensor that updates another part of a MoE block, such as the router; empty if there is none. */
+	char unapplied[ADAPTER_NAME_SIZE];
+};
+
+/* Checks the adapter against every MoE layer of a model, by its config and its tensor headers. `name` is a folder or a
+ * hub id. *model must outlive the adapter. */
+int adapter_open(const struct model_config *model, const char *name, struct checkpoint_adapter **ret,
+		 struct error *err);
+void adapter_close(struct checkpoint_adapter *adapter);
+
+/* Reads a MoE layer's updates and gives them to `use`, unless the layer has none. */
+int adapter_read_layer(const struct checkpoint_adapter *adapter, uint32_t number, adapter_user *use, void *context,
+		       struct error *err);

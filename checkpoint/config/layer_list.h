@@ -1,0 +1,25 @@
+/* Which of a model's layers have experts, by its config and its family's rule. */
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/config/family.h"
+#include "common/json_reader.h"
+
+enum layer_kind {
+	LAYER_DENSE,
+	LAYER_ROUTED,
+	LAYER_HASHED, /* a token's id chooses its experts */
+};
+
+struct layer_list {
+	uint32_t count;		/* dense ones included, multi-token prediction not */
+	uint32_t first_decoder; /* of the second stack; `count` if there is only one */
+	uint32_t vocabulary;	/* 0 unless a layer is hashed */
+	enum layer_kind kinds[CHECKPOINT_MAX_LAYERS];
+
+	uint32_t n_moe;
+	uint32_t moe[CHECKPOINT_MAX_LAYERS]; /* the numbers of those that are not dense, ascending */
+};
+
+/* *list starts zeroed. */
+void layer_list_read(const struct json_reader *reader, const struct family *family, struct layer_list *list);

@@ -1,0 +1,329 @@
+#include "checkpoint/config/model_config.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "common/json_file.h"
+#include "common/util.h"
+
+#define MAX_REAL 1e6 /* of a scale or a limit: far above any in use, and far below overflow */
+#define DEFAULT_JITTER 0.01
+#define DEFAULT_NORM_EPSILON 1e-6
+
+static float read_positive(const struct json_reader *reader, const char *key, float fallback)
+{
+	return (float)key_real_or(reader, key, 1 / MAX_REAL, MAX_REAL, fallback);
+}
+
+static bool read_feature(const struct json_reader *reader, struct feature feature)
+{
+	return feature.key ? key_boolean_or(reader, feature.key, feature.on) : feature.on;
+}
+
+static bool read_optional(const struct json_reader *reader, const struct optional_tensor *tensor)
+{
+	return tensor->names[0] && read_feature(reader, (struct feature){ !tensor->off, tensor->key });
+}
+
+/* ---- Sizes ---- */
+
+static uint32_t read_expert_count(const struct json_reader *reader, const struct family *family)
+{
+	const char *key = family->experts_keys[0], *alias = family->experts_keys[1];
+
+	if (!alias || !key_present(reader, alias))
+		return key_integer(reader, key, 1, LAYER_MAX_EXPERTS);
+
+	uint32_t count = key_integer(reader, alias, 1, LAYER_MAX_EXPERTS);
+	if (key_integer_or(reader, key, 1, LAYER_MAX_EXPERTS, count) != count)
+		refuse(reader, -EINVAL, "%s and %s differ", key, alias);
+	return count;
+}
+
+static uint32_t read_shared_width(const struct json_reader *reader, const struct family *family, uint32_t routed_width)
+{
+	const struct shared_rule *rule = &family->shared;
+
+	if (!rule->module || (family->generic && !key_value(reader, rule->width_key)))
+		return 0;
+	if (rule->width_key)
+		return key_integer(reader, rule->width_key, 0, CONFIG_MAX_DIMENSION);
+	if (!rule->count_key || !key_present(reader, rule->count_key))
+		return routed_width * rule->default_count;
+	if (!key_value(reader, rule->count_key))
+		return 0;
+	return routed_width * key_integer(reader, rule->count_key, 0, CONFIG_MAX_DIMENSION / routed_width);
+}
+
+static void read_sizes(const struct json_reader *reader, const struct family *family, struct layer_desc *layer)
+{
+	layer->hidden = key_integer(reader, family->hidden_key, 1, CONFIG_MAX_DIMENSION);
+	layer->routed.count = read_expert_count(reader, family);
+	layer->routed.width = key_integer(reader, family->width_key, 1, CONFIG_MAX_DIMENSION);
+	layer->shared.width = read_shared_width(reader, family, layer->routed.width);
+	layer->shared.count = layer->shared.width > 0;
+	if (family->to_latent && key_value(reader, "moe_latent_size"))
+		layer->latent = key_integer(reader, "moe_latent_size", 1, CONFIG_MAX_DIMENSION);
+}
+
+/* ---- Activations ---- */
+
+struct activation_name {
+	const char *name;
+	enum activation_kind kind;
+};
+
+/* transformers names the function alone: the family decides whether it is applied to a gate. */
+static const struct activation_name gate_functions[] = {
+	{ "silu", ACTIVATION_SWIGLU },	       { "swish", ACTIVATION_SWIGLU },
+	{ "gelu", ACTIVATION_GEGLU },	       { "gelu_pytorch_tanh", ACTIVATION_GEGLU_TANH },
+	{ "gelu_new", ACTIVATION_GEGLU_TANH },
+};
+
+static const struct activation_name plain_functions[] = {
+	{ "relu", ACTIVATION_RELU },	      { "relu2", ACTIVATION_RELU_SQUARED },
+	{ "silu", ACTIVATION_SILU },	      { "swish", ACTIVATION_SILU },
+	{ "gelu", ACTIVATION_GELU },	      { "gelu_pytorch_tanh", ACTIVATION_GELU_TANH },
+	{ "gelu_new", ACTIVATION_GELU_TANH }, { "linear", ACTIVATION_IDENTITY },
+};
+
+static const char *const generic_activations[] = {
+	[ACTIVATION_SWIGLU] = "swiglu",	     [ACTIVATION_SWIGLU_STEP] = "swiglu_step",
+	[ACTIVATION_GEGLU] = "geglu",	     [ACTIVATION_GEGLU_TANH] = "geglu_tanh",
+	[ACTIVATION_GELU] = "gelu",	     [ACTIVATION_GELU_TANH] = "gelu_tanh",
+	[ACTIVATION_SILU] = "silu",	     [ACTIVATION_RELU] = "relu",
+	[ACTIVATION_RELU_SQUARED] = "relu2", [ACTIVATION_IDENTITY] = "identity",
+};
+
+static double read_parameter(const struct json_reader *reader, const char *key, bool used, double min, double fallback)
+{
+	if (!key_value(reader, key))
+		return fallback;
+	if (!used)
+		refuse_value(reader, -EINVAL, key, "the activation has no use for it");
+	return key_real_or(reader, key, min, MAX_REAL, fallback);
+}
+
+static struct activation read_generic_activation(const struct json_reader *reader, const char *key)
+{
+	enum activation_kind kind = KEY_WORD(reader, key, generic_activations, -1);
+	bool swiglu = kind == ACTIVATION_SWIGLU, clamps = swiglu || kind == ACTIVATION_SWIGLU_STEP;
+
+	return (struct activation){
+		.kind = kind,
+		.alpha = (float)read_parameter(reader, "swiglu_alpha", swiglu, 1 / MAX_REAL, 1),
+		.beta = (float)read_parameter(reader, "swiglu_beta", swiglu, -MAX_REAL, 0),
+		.limit = (float)read_parameter(reader, "swiglu_limit", clamps, 1 / MAX_REAL, INFINITY),
+	};
+}
+
+static struct activation read_activation(const struct json_reader *reader, const struct family *family)
+{
+	static const char *const silu[] = { "silu", "swish" };
+	struct activation activation = family->activation;
+	const char *key = family->activation_key;
+
+	if (family->generic)
+		return read_generic_activation(reader, key);
+	if (isfinite(activation.limit)) {
+		KEY_WORD(reader, key, silu, 0);
+		activation.limit = read_positive(reader, "swiglu_limit", activation.limit);
+		if (activation.alpha != 1)
+			activation.alpha = read_positive(reader, "swiglu_alpha", activation.alpha);
+	} else if (key_present(reader, key) && activation_is_gated(activation.kind)) {
+		activation.kind = gate_functions[KEY_ROW(reader, key, gate_functions, -1)].kind;
+	} else if (key_present(reader, key)) {
+		activation.kind = plain_functions[KEY_ROW(reader, key, plain_functions, -1)].kind;
+	}
+	return activation;
+}
+
+/* ---- Routing ---- */
+
+static enum router_score read_score(const struct json_reader *reader, const struct family *family)
+{
+	static const char *const names[] = {
+		[ROUTER_SOFTMAX] = "softmax",
+		[ROUTER_SIGMOID] = "sigmoid",
+		[ROUTER_SQRT_SOFTPLUS] = "sqrtsoftplus",
+		[ROUTER_SPARSE_MIXER] = "sparsemixer",
+	};
+
+	if (family->generic)
+		return KEY_WORD(reader, "scoring_func", names, ROUTER_SOFTMAX);
+	key_choice(reader, "scoring_func", &names[family->score], 0, 1, 0);
+	return family->score;
+}
+
+static uint32_t read_top_k(const struct json_reader *reader, const struct family *family, uint32_t experts)
+{
+	uint32_t top_k = key_integer_or(reader, family->top_k_key, 1, LAYER_MAX_TOP_K, family->fixed_top_k);
+
+	if (family->fixed_top_k && top_k != family->fixed_top_k)
+		refuse_value(reader, -ENOTSUP, family->top_k_key, "this family always takes %u", family->fixed_top_k);
+	if (top_k > experts)
+		refuse(reader, -EINVAL, "%s is %u, but there are only %u experts", family->top_k_key, top_k, experts);
+	return top_k;
+}
+
+static bool read_renormalize(const struct json_reader *reader, enum renormalize_rule rule)
+{
+	if (rule == RENORMALIZE_ALWAYS)
+		return true;
+
+	bool on = key_boolean_or(reader, "norm_topk_prob", rule == RENORMALIZE_DEFAULT_ON);
+	if (on && rule == RENORMALIZE_NEVER)
+		refuse(reader, -ENOTSUP, "norm_topk_prob is true, but this family is served only with false");
+	return on;
+}
+
+static void read_groups(const struct json_reader *reader, const struct family *family, uint32_t experts,
+			struct router *router)
+{
+	uint32_t leaders = family->topk_methods[KEY_ROW(reader, "topk_method", family->topk_methods, 0)].group_leaders;
+
+	router->n_groups = router->top_groups = router->group_leaders = 1;
+	if (leaders == 0)
+		return;
+
+	uint32_t groups = key_integer_or(reader, "n_group", 1, experts, family->default_groups);
+	uint32_t top = key_integer_or(reader, "topk_group", 1, groups, family->default_top_groups);
+	if (experts % groups != 0)
+		refuse(reader, -EINVAL, "n_group is %u, which does not divide the %u experts", groups, experts);
+	if (top > groups)
+		refuse(reader, -EINVAL, "topk_group is missing, and its default of %u is over n_group", top);
+	if (top >= groups) /* nothing is excluded */
+		return;
+	if (experts / groups < leaders)
+		refuse(reader, -EINVAL, "n_group is %u, which leaves fewer than %u experts in a group", groups,
+		       leaders);
+	if (router->top_k > experts / groups * top)
+		refuse(reader, -EINVAL, "num_experts_per_tok is %u, but n_group and topk_group allow only %u experts",
+		       router->top_k, experts / groups * top);
+	router->n_groups = groups;
+	router->top_groups = top;
+	router->group_leaders = leaders;
+}
+
+static void read_router(const struct json_reader *reader, struct model_config *config)
+{
+	const struct family *family = &config->family;
+	struct router *router = &config->layer.router;
+
+	router->score = read_score(reader, family);
+	router->top_k = read_top_k(reader, family, config->layer.routed.count);
+	router->renormalize = read_renormalize(reader, family->renormalize);
+	router->renormalize_epsilon = family->renormalize_epsilon;
+	router->scale =
+		family->default_scale ? read_positive(reader, "routed_scaling_factor", family->default_scale) : 1;
+	read_groups(reader, family, config->layer.routed.count, router);
+	config->logit_bias = read_optional(reader, &family->logit_bias);
+	config->select_bias = read_optional(reader, &family->select_bias);
+	if (router->score != ROUTER_SPARSE_MIXER)
+		return;
+
+	router->jitter = (float)key_real_or(reader, "router_jitter_noise", 0, MAX_REAL, DEFAULT_JITTER);
+	if (config->select_bias || router->n_groups > 1 || config->layers.vocabulary)
+		refuse_value(reader, -EINVAL, "scoring_func", "that takes no selection bias, groups or hash routing");
+}
+
+/* ---- Files ---- */
+
+static void read_model(const struct json_reader *reader, struct model_config *config)
+{
+	const struct family *family = &config->family;
+	struct layer_desc *layer = &config->layer;
+
+	/* First, so that a dense model of the family is refused as such, and not for some key that it lacks. */
+	layer_list_read(reader, family, &config->layers);
+	read_sizes(reader, family, layer);
+	read_router(reader, config);
+	layer->activation = read_activation(reader, family);
+	layer->weigh_inputs = read_feature(reader, family->weigh_inputs);
+	if (family->norms.router)
+		layer->norm_epsilon = (float)key_real_or(reader, "rms_norm_eps", 0, 1, DEFAULT_NORM_EPSILON);
+	config->expert_bias = read_feature(reader, family->expert_bias);
+	config->shared_gate = layer->shared.count && read_optional(reader, &family->shared.gate);
+}
+
+int model_config_parse(struct model_config *config, json_object *json, struct error *err)
+{
+	struct json_reader top = json_reader_start(json, err);
+	const char *model_type = json_text(key_value(&top, "model_type"));
+
+	*config = (struct model_config){ 0 };
+	if (!*model_type)
+		return error_set(err, -EINVAL, "model_type is missing or not a string");
+	int r = family_find(model_type, &config->family, err);
+	if (r < 0)
+		return r;
+	snprintf(config->model_type, sizeof config->model_type, "%s", model_type);
+
+	/* A multimodal model nests its language keys, and perhaps its quantization too. */
+	struct json_reader text = key_value(&top, "text_config") ? json_reader_enter(&top, "text_config") : top;
+	read_model(&text, config);
+	schemes_read(key_value(&top, "quantization_config") ? &top : &text, &config->schemes);
+	return err->code;
+}
+
+static int parse_model(void *config, json_object *json, struct error *err)
+{
+	return model_config_parse(config, json, err);
+}
+
+static int parse_modelopt(void *schemes, json_object *json, struct error *err)
+{
+	struct json_reader reader = json_reader_start(json, err);
+
+	schemes_read_modelopt(&reader, schemes);
+	return err->code;
+}
+
+static int check_folder(const char *folder, struct error *err)
+{
+	struct stat status;
+
+	if (stat(folder, &status) == 0 && !S_ISDIR(status.st_mode))
+		return error_set(err, -ENOTDIR, "%s is a file; name the folder that holds " CONFIG_FILE, folder);
+	if (folder_has(folder, CONFIG_FILE))
+		return 0;
+	if (folder_has(folder, "snapshots"))
+		return error_set(err, -ENOENT, "%s has no " CONFIG_FILE "; name one of the folders in its snapshots/",
+				 folder);
+	if (folder_has(folder, "adapter_config.json"))
+		return error_set(err, -ENOENT, "%s has no " CONFIG_FILE ": it holds an adapter, not a model", folder);
+	return 0;
+}
+
+int model_config_load(struct model_config *config, const char *folder, struct error *err)
+{
+	int r = check_folder(folder, err);
+
+	if (r == 0)
+		r = json_file_parse(folder, CONFIG_FILE, parse_model, config, err);
+	if (r == 0 && config->schemes.count == 0 && folder_has(folder, MODELOPT_FILE))
+		r = json_file_parse(folder, MODELOPT_FILE, parse_modelopt, &config->schemes, err);
+	return r;
+}
+
+const size_t model_config_size = sizeof(struct model_config);
+
+struct model_config *model_config_copy(const struct model_config *config)
+{
+	struct model_config *copy = malloc(sizeof *copy);
+
+	return copy ? memcpy(copy, config, sizeof *copy) : NULL;
+}
+
+const char *model_config_family(const struct model_config *config)
+{
+	return config->model_type;
+}
+
+const uint32_t *model_config_layers(const struct model_config *config, size_t *ret_count)
+{
+	*ret_count = config->layers.n_moe;
+	return config->layers.moe;
+}

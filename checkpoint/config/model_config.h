@@ -1,0 +1,24 @@
+/* What config.json says about a model's MoE layers. */
+#pragma once
+
+#include "checkpoint/config/family.h"
+#include "checkpoint/config/layer_list.h"
+#include "checkpoint/quant/scheme.h"
+
+#define CONFIG_FILE "config.json"
+#define CONFIG_MAX_DIMENSION (1 << 20) /* hidden size, or the width of an expert */
+
+struct model_config {
+	char model_type[32]; /* as the config spells it */
+	struct family family;
+	struct layer_desc layer; /* common to every MoE layer: sizes and rules, but no weights */
+	bool logit_bias, select_bias, expert_bias, shared_gate; /* which of the family's optional tensors there are */
+	struct layer_list layers;
+	struct schemes schemes;
+};
+
+/* An error names the key. */
+int model_config_parse(struct model_config *config, json_object *json, struct error *err);
+
+/* Also reads ModelOpt's own file, if config.json names no quantization. An error names the file as well. */
+int model_config_load(struct model_config *config, const char *folder, struct error *err);

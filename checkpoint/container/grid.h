@@ -1,0 +1,13 @@
+/* A two-dimensional array within a tensor, which may be transposed, strided or one of many. */
+#pragma once
+
+#include "checkpoint/safetensors.h"
+
+/* Element [row][col] is element first + row * row_step + col * col_step of the tensor. */
+struct grid {
+	const struct tensor *tensor;
+	uint64_t first, row_step, col_step;
+};
+
+/* Stores at least one row densely at `out`, in the tensor's own type. */
+int grid_read(const struct grid *grid, uint32_t first_row, uint32_t rows, uint32_t cols, void *out, struct error *err);

@@ -1,0 +1,234 @@
+#include "checkpoint/container/shards.h"
+
+#include <dirent.h>
+#include <fnmatch.h>
+#include <stdlib.h>
+
+#include "common/json_file.h"
+#include "common/util.h"
+
+/* What a folder without weights may hold instead, most telling first. */
+static const struct {
+	const char *pattern, *meaning;
+} leftovers[] = {
+	{ "*-of-*.safetensors", "the index of the shards was not downloaded" },
+	{ "*.bin", "PyTorch .bin files are not read; download or convert to safetensors" },
+	{ "*.pt", "PyTorch files are not read; download or convert to safetensors" },
+	{ "*.pth", "PyTorch files are not read; download or convert to safetensors" },
+	{ "*.gguf", "GGUF files are not read; download the safetensors release" },
+	{ "*.safetensors", "only the file names that transformers writes are read" },
+};
+
+static int explain_no_weights(const char *folder, struct error *err)
+{
+	int r = error_set(err, -ENOENT, "%s has neither " WEIGHTS_FILE " nor " WEIGHTS_INDEX_FILE, folder);
+	size_t best = ARRAY_SIZE(leftovers);
+	DIR *dir = opendir(folder);
+
+	if (!dir)
+		return r;
+	for (const struct dirent *entry; (entry = readdir(dir));)
+		for (size_t i = 0; i < best; i++)
+			if (fnmatch(leftovers[i].pattern, entry->d_name, 0) == 0) {
+				best = i;
+				r = error_set(err, -ENOENT,
+					      "%s has neither " WEIGHTS_FILE " nor " WEIGHTS_INDEX_FILE ", only %s: %s",
+					      folder, entry->d_name, leftovers[i].meaning);
+			}
+	closedir(dir);
+	return r;
+}
+
+/* By its spelling alone: links may lead anywhere, as those of the Hugging Face cache do. */
+static bool stays_in_folder(const char *name)
+{
+	if (name[0] == '/' || name[0] == '\0')
+		return false;
+	for (const char *part = name; *part; part += strspn(part, "/")) {
+		size_t length = strcspn(part, "/");
+
+		if (length == 2 && strncmp(part, "..", 2) == 0)
+			return false;
+		part += length;
+	}
+	return true;
+}
+
+static int add_file(struct shards *shards, const char *folder, const char *name, struct error *err)
+{
+	struct safetensors **files = reallocarray(shards->files, shards->n_files + 1, sizeof(struct safetensors *));
+
+	if (!files)
+		return error_no_memory(err);
+	shards->files = files;
+
+	char *path = path_join(folder, name);
+	if (!path)
+		return error_no_memory(err);
+	int r = safetensors_open(path, &files[shards->n_files], err);
+	free(path);
+	shards->n_files += r == 0;
+	return r;
+}
+
+struct index_entry {
+	const char *tensor, *file;
+};
+
+static int by_file(const void *left, const void *right)
+{
+	const struct index_entry *a = left, *b = right;
+
+	return strcmp(a->file, b->file);
+}
+
+static int list_entries(const char *path, json_object *map, struct index_entry *entries, struct error *err)
+{
+	json_object_object_foreach (map, tensor, file) {
+		if (!json_object_is_type(file, json_type_string))
+			return error_set(err, -EBADMSG, "%s: the file of tensor %s is %.80s, not a name", path, tensor,
+					 json_show(file));
+		if (!stays_in_folder(json_object_get_string(file)))
+			return error_set(err, -EBADMSG, "%s names %s, which is not a file within the folder", path,
+					 json_show(file));
+		*entries++ = (struct index_entry){ tensor, json_object_get_string(file) };
+	}
+	return 0;
+}
+
+static int open_entries(struct shards *shards, const char *folder, struct index_entry *entries, size_t count,
+			struct error *err)
+{
+	qsort(entries, count, sizeof *entries, by_file);
+	for (size_t i = 0; i < count; i++) {
+		if (i == 0 || by_file(&entries[i - 1], &entries[i]) != 0) {
+			int r = add_file(shards, folder, entries[i].file, err);
+
+			if (r == -ENOENT)
+				error_prefix(err, "a shard that the index lists was not downloaded");
+			if (r < 0)
+				return r;
+		}
+
+		const struct safetensors *file = shards->files[shards->n_files - 1];
+		if (!safetensors_find(file, entries[i].tensor))
+			return error_set(err, -EBADMSG,
+					 "%s lacks tensor %s, which the index puts there; the files may be from "
+					 "different revisions",
+					 file->file.path, entries[i].tensor);
+	}
+	return 0;
+}
+
+static int open_weight_map(struct shards *shards, const char *folder, json_object *map, struct error *err)
+{
+	size_t count = json_object_is_type(map, json_type_object) ? json_object_object_length(map) : 0;
+
+	if (count == 0)
+		return error_set(err, -EBADMSG, "%s: weight_map is missing or lists no tensors", shards->path);
+
+	struct index_entry *entries = calloc(count, sizeof *entries);
+	if (!entries)
+		return error_no_memory(err);
+	int r = list_entries(shards->path, map, entries, err);
+	if (r == 0)
+		r = open_entries(shards, folder, entries, count, err);
+	free(entries);
+	return r;
+}
+
+static int open_index(struct shards *shards, const char *folder, struct error *err)
+{
+	json_object *index;
+	int r = json_file_load(shards->path, &index, err);
+
+	if (r < 0)
+		return r;
+	r = open_weight_map(shards, folder, json_object_object_get(index, "weight_map"), err);
+	json_object_put(index);
+	return r;
+}
+
+static int by_name(const void *left, const void *right)
+{
+	const struct tensor *const *a = left, *const *b = right;
+
+	return strcmp((*a)->name, (*b)->name);
+}
+
+/* Takes what the files hold rather than what the index lists, as transformers does. */
+static int merge_files(struct shards *shards, struct error *err)
+{
+	size_t count = 0;
+
+	for (size_t i = 0; i < shards->n_files; i++)
+		count += shards->files[i]->count;
+
+	const struct tensor **all = calloc(count + 1, sizeof(struct tensor *));
+	if (!all)
+		return error_no_memory(err);
+	shards->tensors.items = all;
+	for (size_t i = 0; i < shards->n_files; i++)
+		for (size_t j = 0; j < shards->files[i]->count; j++)
+			all[shards->tensors.count++] = &shards->files[i]->tensors[j];
+
+	qsort(all, count, sizeof(struct tensor *), by_name);
+	for (size_t i = 1; i < count; i++)
+		if (by_name(&all[i - 1], &all[i]) == 0)
+			return error_set(err, -EBADMSG, "tensor %s is in both %s and %s", all[i]->name,
+					 all[i - 1]->file->path, all[i]->file->path);
+	return 0;
+}
+
+int shards_open_file(struct shards *shards, const char *folder, const char *name, struct error *err)
+{
+	shards->path = path_join(folder, name);
+
+	int r = shards->path ? add_file(shards, folder, name, err) : error_no_memory(err);
+	return r < 0 ? r : merge_files(shards, err);
+}
+
+int shards_open(struct shards *shards, const char *folder, struct error *err)
+{
+	if (folder_has(folder, WEIGHTS_FILE)) /* it wins over an index, as in transformers */
+		return shards_open_file(shards, folder, WEIGHTS_FILE, err);
+	if (!folder_has(folder, WEIGHTS_INDEX_FILE))
+		return explain_no_weights(folder, err);
+	shards->path = path_join(folder, WEIGHTS_INDEX_FILE);
+
+	int r = shards->path ? open_index(shards, folder, err) : error_no_memory(err);
+	return r < 0 ? r : merge_files(shards, err);
+}
+
+void shards_close(struct shards *shards)
+{
+	for (size_t i = 0; i < shards->n_files; i++)
+		safetensors_close(shards->files[i]);
+	free(shards->files);
+	free(shards->tensors.items);
+	free(shards->path);
+}
+
+/* How many names sort before those with the prefix or, if `inclusive`, before the end of them. */
+static size_t count_before(struct tensor_list list, const char *prefix, bool inclusive)
+{
+	size_t low = 0, high = list.count, length = strlen(prefix);
+
+	while (low < high) {
+		size_t middle = low + (high - low) / 2;
+		int order = strncmp(list.items[middle]->name, prefix, length);
+
+		if (order < 0 || (order == 0 && inclusive))
+			low = middle + 1;
+		else
+			high = middle;
+	}
+	return low;
+}
+
+struct tensor_list tensors_under(struct tensor_list list, const char *prefix)
+{
+	size_t first = count_before(list, prefix, false);
+
+	return (struct tensor_list){ list.items + first, count_before(list, prefix, true) - first };
+}

@@ -1,0 +1,28 @@
+/* The tensors of a checkpoint folder as one list, whichever files hold them. */
+#pragma once
+
+#include "checkpoint/safetensors.h"
+
+#define WEIGHTS_FILE "model.safetensors"
+#define WEIGHTS_INDEX_FILE "model.safetensors.index.json"
+
+/* Consecutive entries of a list that is sorted by name. */
+struct tensor_list {
+	const struct tensor **items;
+	size_t count;
+};
+
+struct shards {
+	char *path; /* of the index or the only file: what to blame for a missing tensor */
+	struct safetensors **files;
+	size_t n_files;
+	struct tensor_list tensors;
+};
+
+/* *shards starts zeroed, and must be closed whatever the result. */
+int shards_open(struct shards *shards, const char *folder, struct error *err);
+int shards_open_file(struct shards *shards, const char *folder, const char *name, struct error *err);
+void shards_close(struct shards *shards);
+
+/* Those whose names start with `prefix`, in logarithmic time. A tensor of that very name comes first. */
+struct tensor_list tensors_under(struct tensor_list list, const char *prefix);

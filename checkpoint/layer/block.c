@@ -1,0 +1,227 @@
+#include "checkpoint/layer/block.h"
+
+#include <fnmatch.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/util.h"
+
+/* Where a stack of layers moves to when a model gains or loses a wrapper, or transformers renames it. */
+static const char *const stacks[] = {
+	"model.layers",
+	"model.language_model.layers",
+	"language_model.model.layers",
+	"language_model.layers",
+	"backbone.layers",
+	"layers",
+};
+
+struct tensor_name block_prefix(const char *root, const char *stack, uint32_t number, const char *block)
+{
+	return tensor_name("%s%s.%u.%s%s", root, stack, number, block, *block ? "." : "");
+}
+
+/* The published one, unless another has tensors. */
+static struct tensor_name find_prefix(const struct model_config *config, struct tensor_list all, const char *root,
+				      uint32_t number)
+{
+	const struct family *family = &config->family;
+
+	if (number >= config->layers.first_decoder)
+		return block_prefix(root, family->decoder_stack, number - config->layers.first_decoder,
+				    family->decoder_block);
+	for (size_t s = 0; s <= ARRAY_SIZE(stacks); s++) {
+		for (size_t b = 0; b < FAMILY_MAX_CHOICES && family->blocks[b]; b++) {
+			struct tensor_name prefix =
+				block_prefix(root, s ? stacks[s - 1] : family->stack, number, family->blocks[b]);
+
+			if (tensors_under(all, prefix.text).count > 0)
+				return prefix;
+		}
+	}
+	return block_prefix(root, family->stack, number, family->blocks[0]);
+}
+
+static bool is_member(const struct family *family, const char *name)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(family->members) && family->members[i]; i++)
+		if (strncmp(name, family->members[i], strlen(family->members[i])) == 0)
+			return true;
+	return !family->members[0];
+}
+
+int block_open(struct block *block, const struct model_config *config, const struct shards *shards, const char *root,
+	       uint32_t number, struct error *err)
+{
+	*block = (struct block){ config, shards->path, find_prefix(config, shards->tensors, root, number) };
+
+	struct tensor_list under = tensors_under(shards->tensors, block->prefix.text);
+	block->tensors.items = calloc(under.count + 1, sizeof(struct tensor *));
+	block->taken = calloc(under.count + 1, sizeof *block->taken);
+	if (!block->tensors.items || !block->taken) {
+		block_close(block);
+		return error_no_memory(err);
+	}
+	for (size_t i = 0; i < under.count; i++)
+		if (is_member(&config->family, under.items[i]->name + strlen(block->prefix.text)))
+			block->tensors.items[block->tensors.count++] = under.items[i];
+	return 0;
+}
+
+void block_close(struct block *block)
+{
+	free(block->tensors.items);
+	free(block->taken);
+	block->tensors = (struct tensor_list){ 0 };
+	block->taken = NULL;
+}
+
+struct tensor_list block_under(const struct block *block, const char *start)
+{
+	return tensors_under(block->tensors, tensor_name("%s%s", block->prefix.text, start).text);
+}
+
+const struct tensor *block_find(const struct block *block, const char *name)
+{
+	struct tensor_list found = name ? block_under(block, name) : (struct tensor_list){ 0 };
+
+	return found.count && strcmp(found.items[0]->name + strlen(block->prefix.text), name) == 0 ? found.items[0]
+												   : NULL;
+}
+
+const struct tensor *block_find_part(const struct block *block, const char *weight)
+{
+	const struct tensor *whole = block_find(block, weight);
+	struct tensor_list parts = block_under(block, weight_part(weight, "").text);
+
+	for (size_t i = 0; !whole && i < parts.count; i++)
+		if (!dtype_is_float(parts.items[i]->dtype))
+			return parts.items[i];
+	return whole;
+}
+
+const char *block_choose(const struct block *block, const choices names)
+{
+	for (size_t i = 0; i < FAMILY_MAX_CHOICES && names[i]; i++)
+		if (block_find_part(block, names[i]))
+			return names[i];
+	return names[0];
+}
+
+bool belongs_to_one_expert(const char *name)
+{
+	return fnmatch("experts.[0-9]*", name, 0) == 0 || fnmatch("experts.expert_[0-9]*", name, 0) == 0;
+}
+
+int block_missing(const struct block *block, const char *name, struct error *err)
+{
+	return error_set(err, -ENOENT, "%s: tensor %s%s is missing", block->path, block->prefix.text, name);
+}
+
+int tensor_refuse(const struct tensor *tensor, int code, struct error *err, const char *format, ...)
+{
+	char text[sizeof err->message];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(text, sizeof text, format, arguments);
+	va_end(arguments);
+	return error_set(err, code, "%s: tensor %s %s", tensor->file->path, tensor->name, text);
+}
+
+int tensor_check_shape(const struct tensor *tensor, struct shape shape, struct error *err)
+{
+	if (shape_equal(&tensor->shape, &shape))
+		return 0;
+	return tensor_refuse(tensor, -EINVAL, err, "has shape %s, but " CONFIG_FILE " implies %s",
+			     shape_show(&tensor->shape).text, shape_show(&shape).text);
+}
+
+static struct shape squeeze(const struct shape *shape)
+{
+	struct shape squeezed = { 0 };
+
+	for (uint32_t i = 0; i < shape->rank; i++)
+		if (shape->dims[i] != 1)
+			squeezed.dims[squeezed.rank++] = shape->dims[i];
+	return squeezed;
+}
+
+int tensor_check_extent(const struct tensor *tensor, struct shape shape, struct error *err)
+{
+	struct shape found = squeeze(&tensor->shape), wanted = squeeze(&shape);
+
+	return shape_equal(&found, &wanted) ? 0 : tensor_check_shape(tensor, shape, err);
+}
+
+void block_take(struct block *block, const struct tensor *tensor)
+{
+	if (tensor)
+		block->taken[tensors_under(block->tensors, tensor->name).items - block->tensors.items] = true;
+}
+
+/* Both kinds of value take four bytes. */
+static int read_values(struct block *block, const char *name, struct shape shape, bool integers, void **ret,
+		       struct error *err)
+{
+	const struct tensor *tensor = block_find(block, name);
+	size_t n = shape_elements(&shape);
+	void *stored;
+
+	if (!tensor)
+		return block_missing(block, name, err);
+	if (integers ? !dtype_is_integer(tensor->dtype) : !dtype_is_float(tensor->dtype))
+		return tensor_refuse(tensor, -ENOTSUP, err, "is %s, but must be %s", tensor->type,
+				     integers ? "I32 or I64" : "BF16, F16 or F32");
+	int r = tensor_check_extent(tensor, shape, err);
+	if (r < 0)
+		return r;
+	block_take(block, tensor);
+	*ret = pool_alloc(block->pool, n, sizeof(float));
+	if (!*ret)
+		return error_no_memory(err);
+	if (block->mode == LAYER_HEADERS_ONLY)
+		return 0;
+
+	r = tensor_load(tensor, &stored, err);
+	if (r < 0)
+		return r;
+	if (!integers)
+		dtype_to_f32(*ret, stored, tensor->dtype, n);
+	else if (tensor->dtype == DTYPE_I32)
+		memcpy(*ret, stored, tensor->size);
+	else
+		for (size_t i = 0; i < n; i++)
+			((int32_t *)*ret)[i] = (int32_t)MAX(MIN(((int64_t *)stored)[i], INT32_MAX), INT32_MIN);
+	free(stored);
+	return 0;
+}
+
+int block_read_floats(struct block *block, const char *name, struct shape shape, float **ret, struct error *err)
+{
+	void *values = NULL;
+	int r = read_values(block, name, shape, false, &values, err);
+
+	*ret = values;
+	return r;
+}
+
+int block_read_integers(struct block *block, const char *name, struct shape shape, int32_t **ret, struct error *err)
+{
+	void *values = NULL;
+	int r = read_values(block, name, shape, true, &values, err);
+
+	*ret = values;
+	return r;
+}
+
+int block_check_all_taken(const struct block *block, struct error *err)
+{
+	for (size_t i = 0; i < block->tensors.count; i++)
+		if (!block->taken[i])
+			return tensor_refuse(block->tensors.items[i], -ENOTSUP, err,
+					     "is not expected in this family's MoE block, and ignoring it could change "
+					     "the result");
+	return 0;
+}

@@ -1,0 +1,7 @@
+/* Binds a block's tensors to the sizes and rules of the config, which gives a layer description. */
+#pragma once
+
+#include "checkpoint/layer/block.h"
+
+/* The description points into the block's pool, and outlives the block. */
+int describe_layer(struct layer_desc *desc, struct block *block, enum layer_kind kind, struct error *err);

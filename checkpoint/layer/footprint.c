@@ -1,0 +1,69 @@
+#include "checkpoint/layer/footprint.h"
+
+#include "checkpoint/quant/format.h"
+#include "common/util.h"
+
+static const char *matrix_format(const struct matrices *stack, uint32_t index)
+{
+	const struct quantization *q = matrix_quantization(stack, index);
+
+	switch (q->coding) {
+	case CODING_E4M3:
+		return "FP8";
+	case CODING_UINT8:
+		return "INT8";
+	case CODING_UINT4:
+		return "INT4";
+	case CODING_E2M1:
+		return q->scale_type == SCALE_E8M0 ? "MXFP4" : "NVFP4";
+	default:
+		return dtype_name(stack->dtype);
+	}
+}
+
+const char *experts_format(const struct experts *experts)
+{
+	const struct matrices *stacks[] = { &experts->gate, &experts->up, &experts->down };
+	const char *format = experts->count ? matrix_format(&experts->up, 0) : NULL;
+
+	for (size_t i = 0; i < ARRAY_SIZE(stacks); i++)
+		for (uint32_t index = 0; stacks[i]->read && index < experts->count; index++)
+			if (strcmp(matrix_format(stacks[i], index), format) != 0)
+				return "mixed";
+	return format;
+}
+
+static uint64_t row_bytes(const struct matrices *stack, const struct quantization *q)
+{
+	if (q->coding == CODING_FLOAT)
+		return stack->cols * dtype_size(stack->dtype);
+	return DIV_ROUND_UP(stack->cols, 8 / coding_bits(q->coding)) +
+	       DIV_ROUND_UP(stack->cols, q->group) * (scale_size(q->scale_type) + q->asymmetric);
+}
+
+/* An absent stack has no rows. */
+static void add_stack(struct footprint *sum, const struct matrices *stack, uint32_t count)
+{
+	sum->weights += (uint64_t)count * stack->rows * stack->cols;
+	for (uint32_t i = 0; i < count; i++)
+		sum->bytes += stack->rows * row_bytes(stack, matrix_quantization(stack, i));
+}
+
+static void add_experts(struct footprint *sum, const struct experts *experts)
+{
+	add_stack(sum, &experts->gate, experts->count);
+	add_stack(sum, &experts->up, experts->count);
+	add_stack(sum, &experts->down, experts->count);
+}
+
+struct layer_footprint layer_footprint(const struct layer_desc *desc)
+{
+	struct layer_footprint footprint = { 0 };
+
+	add_stack(&footprint.router, &desc->router.weight, 1);
+	add_experts(&footprint.routed, &desc->routed);
+	add_experts(&footprint.dense, &desc->shared);
+	add_stack(&footprint.dense, &desc->to_latent, 1);
+	add_stack(&footprint.dense, &desc->from_latent, 1);
+	return footprint;
+}

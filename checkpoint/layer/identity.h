@@ -1,0 +1,16 @@
+/* An identity is a 64-bit hash of samples of every tensor of every expert, and of the rules that turn those tensors
+ * into outputs. It is never 0. docs/models.md says what it covers.
+ *
+ * A client compares its own result with that of a daemon of another release, so the identity of a checkpoint that is
+ * served today must never change. A new rule may therefore be hashed only where it differs from what holds today. */
+#pragma once
+
+#include "checkpoint/layer/block.h"
+
+/* `desc` is what describe_layer() made of the block, in any mode. */
+int layer_identity(const struct block *block, const struct layer_desc *desc, uint64_t *ret, struct error *err);
+
+/* Adds layer `number` to an adapter's identity, which starts at 0. `desc` is what describe_updates() made of the block.
+ */
+int adapter_identity_add(uint64_t *identity, const struct block *block, const struct adapter_desc *desc,
+			 uint32_t number, struct error *err);

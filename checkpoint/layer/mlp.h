@@ -1,0 +1,45 @@
+/* Walks the weights that a layout gives a set of MLPs. Models, adapters and `moectl synth` all go by this. */
+#pragma once
+
+#include "checkpoint/config/model_config.h"
+#include "checkpoint/quant/weight.h"
+
+struct mlps {
+	const struct mlp_layout *layout;
+	const char *module; /* of a shared expert; NULL for the routed ones */
+	uint32_t count, hidden, width;
+	bool gated;
+};
+
+/* Both are in the family's published layout. */
+struct mlps routed_mlps(const struct model_config *config);
+struct mlps shared_mlps(const struct model_config *config);
+
+static inline uint32_t mlp_outputs(const struct mlps *mlps, enum role role)
+{
+	return role == ROLE_DOWN ? mlps->hidden : mlps->width;
+}
+
+static inline uint32_t mlp_inputs(const struct mlps *mlps, enum role role)
+{
+	return role == ROLE_DOWN ? mlps->width : mlps->hidden;
+}
+
+struct mlp_weight {
+	struct weight weight;
+	uint32_t expert;  /* the first that it holds */
+	enum role role;	  /* likewise */
+	uint32_t n_roles; /* 2 if it holds gate and up */
+	bool interleaved;
+};
+
+struct row_choice {
+	uint32_t first, step;
+};
+
+/* The rows of a weight that belong to its first or second role. */
+struct row_choice mlp_rows(const struct mlp_weight *weight, uint32_t part);
+
+/* Stops at the first result other than 0, and returns it. */
+typedef int mlp_visitor(void *context, const struct mlp_weight *weight, struct error *err);
+int mlps_visit(const struct mlps *mlps, mlp_visitor *visit, void *context, struct error *err);

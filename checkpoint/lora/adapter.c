@@ -1,0 +1,182 @@
+#include "checkpoint/checkpoint.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "checkpoint/container/hub.h"
+#include "checkpoint/layer/fingerprint.h"
+#include "checkpoint/layer/identity.h"
+#include "checkpoint/lora/updates.h"
+#include "common/hash.h"
+#include "common/util.h"
+
+#define N_UPDATES 6
+
+struct open_adapter {
+	struct checkpoint_adapter adapter;
+	const struct model_config *model;
+	struct adapter_config config;
+	struct shards shards;
+};
+
+struct layer_updates {
+	struct adapter_desc desc;
+	struct block block;
+	struct pool pool;
+};
+
+static const struct update *update_at(const struct adapter_desc *desc, size_t i)
+{
+	return (const struct update *[N_UPDATES]){ &desc->routed.gate, &desc->routed.up, &desc->routed.down,
+						   &desc->shared.gate, &desc->shared.up, &desc->shared.down }[i];
+}
+
+static uint32_t largest_rank(const struct adapter_desc *desc)
+{
+	uint32_t rank = 0;
+
+	for (size_t i = 0; i < N_UPDATES; i++)
+		rank = MAX(rank, update_at(desc, i)->rank);
+	return rank;
+}
+
+static void close_updates(struct layer_updates *layer)
+{
+	block_close(&layer->block);
+	pool_free(&layer->pool);
+}
+
+static int open_updates(struct layer_updates *layer, const struct open_adapter *open, uint32_t number,
+			enum layer_mode mode, struct error *err)
+{
+	*layer = (struct layer_updates){ 0 };
+
+	int r = block_open(&layer->block, open->model, &open->shards, ADAPTER_ROOT, number, err);
+	if (r < 0)
+		return r;
+	layer->block.mode = mode;
+	layer->block.pool = &layer->pool;
+	r = describe_updates(&layer->desc, &layer->block, &open->config, err);
+	if (r < 0)
+		close_updates(layer);
+	return r;
+}
+
+/* `taken` is for each tensor of the file. */
+static void summarize(struct open_adapter *open, const struct layer_updates *layer, bool *taken)
+{
+	struct checkpoint_adapter *adapter = &open->adapter;
+	const struct tensor_list all = open->shards.tensors;
+
+	for (size_t i = 0; i < layer->block.tensors.count; i++) {
+		const struct tensor *tensor = layer->block.tensors.items[i];
+
+		if (layer->block.taken[i]) {
+			taken[tensors_under(all, tensor->name).items - all.items] = true;
+			adapter->bytes += tensor->size;
+		} else if (!*adapter->unapplied) {
+			snprintf(adapter->unapplied, sizeof adapter->unapplied, "%s",
+				 tensor->name + strlen(ADAPTER_ROOT));
+		}
+	}
+	for (size_t i = 0; i < N_UPDATES; i++) {
+		const struct update *update = update_at(&layer->desc, i);
+		uint32_t count = i < N_UPDATES / 2 ? open->model->layer.routed.count : 1;
+
+		if (update->rank)
+			adapter->fingerprint = hash_add(adapter->fingerprint, update->factor, count * sizeof(float));
+	}
+	adapter->rank = MAX(adapter->rank, largest_rank(&layer->desc));
+}
+
+/* The rest, such as attention's, are for the client. */
+static bool is_for_experts(const char *name)
+{
+	return strstr(name, "experts.") || strstr(name, ".shared_expert.") || strstr(name, "put_linear.");
+}
+
+static int check_layers(struct open_adapter *open, bool *taken, struct error *err)
+{
+	const struct layer_list *layers = &open->model->layers;
+	const struct tensor_list all = open->shards.tensors;
+	struct layer_updates layer;
+
+	for (uint32_t i = 0; i < layers->n_moe; i++) {
+		int r = open_updates(&layer, open, layers->moe[i], LAYER_HEADERS_ONLY, err);
+
+		if (r < 0)
+			return r;
+		summarize(open, &layer, taken);
+		r = adapter_identity_add(&open->adapter.identity, &layer.block, &layer.desc, layers->moe[i], err);
+		close_updates(&layer);
+		if (r < 0)
+			return r;
+	}
+	for (size_t i = 0; i < all.count; i++)
+		if (!taken[i] && is_for_experts(all.items[i]->name))
+			return tensor_refuse(all.items[i], -ENOTSUP, err,
+					     "is not a LoRA factor of any expert of this %s", open->model->model_type);
+	return 0;
+}
+
+static int read_folder(struct open_adapter *open, const char *folder, struct error *err)
+{
+	int r = adapter_config_load(&open->config, folder, err);
+
+	if (r == 0 && !folder_has(folder, ADAPTER_WEIGHTS_FILE) && folder_has(folder, "adapter_model.bin"))
+		r = error_set(err, -ENOTSUP, "%s has only adapter_model.bin; save it as safetensors", folder);
+	if (r == 0)
+		r = shards_open_file(&open->shards, folder, ADAPTER_WEIGHTS_FILE, err);
+	if (r == 0)
+		r = fingerprint(open->shards.tensors, 0, &open->adapter.fingerprint, err);
+	if (r != 0)
+		return r;
+
+	bool *taken = calloc(open->shards.tensors.count + 1, sizeof *taken);
+	r = taken ? check_layers(open, taken, err) : error_no_memory(err);
+	free(taken);
+	return r;
+}
+
+int adapter_open(const struct model_config *model, const char *name, struct checkpoint_adapter **ret, struct error *err)
+{
+	struct open_adapter *open = calloc(1, sizeof *open);
+	char *folder = NULL;
+
+	if (!open)
+		return error_no_memory(err);
+	open->model = model;
+
+	int r = hub_resolve(name, &folder, err);
+	if (r == 0)
+		r = read_folder(open, folder, err);
+	free(folder);
+	if (r < 0)
+		adapter_close(&open->adapter);
+	else
+		*ret = &open->adapter;
+	return r;
+}
+
+void adapter_close(struct checkpoint_adapter *adapter)
+{
+	struct open_adapter *open = container_of(adapter, struct open_adapter, adapter);
+
+	shards_close(&open->shards);
+	adapter_config_free(&open->config);
+	free(open);
+}
+
+int adapter_read_layer(const struct checkpoint_adapter *adapter, uint32_t number, adapter_user *use, void *context,
+		       struct error *err)
+{
+	struct layer_updates layer;
+
+	int r = open_updates(&layer, container_of(adapter, struct open_adapter, adapter), number, LAYER_EXACT, err);
+	if (r < 0)
+		return r;
+	if (largest_rank(&layer.desc))
+		r = use(context, &layer.desc, err);
+	close_updates(&layer);
+	return r;
+}

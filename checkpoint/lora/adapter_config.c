@@ -1,0 +1,225 @@
+#include "checkpoint/lora/adapter_config.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <math.h>
+#include <pcre2.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/json_reader.h"
+#include "common/util.h"
+
+#define MAX_ALPHA 1e6
+#define DEFAULT_RANK 8
+#define DEFAULT_ALPHA 8
+#define PLAIN_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_."
+
+/* A regular expression for the end of a name. Tools write one for each module, so plain ones are matched by hand. */
+struct alpha_pattern {
+	char *text;
+	size_t length;
+	pcre2_code *code; /* NULL if it is plain */
+	double alpha;
+};
+
+/* These are read here, or matter only to training, or show in the tensors. Any other key must be off. */
+static const char *const known_keys[] = {
+	"alpha_pattern",
+	"astra_config",
+	"auto_mapping",
+	"base_model_name_or_path",
+	"bias",
+	"corda_config",
+	"ensure_weight_tying",
+	"eva_config",
+	"exclude_modules",
+	"fan_in_fan_out",
+	"inference_mode",
+	"init_lora_weights",
+	"layers_pattern",
+	"layers_to_transform",
+	"loftq_config",
+	"lora_alpha",
+	"lora_dropout",
+	"lora_ga_config",
+	"megatron_core",
+	"peft_type",
+	"peft_version",
+	"qalora_group_size",
+	"r",
+	"rank_pattern",
+	"revision",
+	"runtime_config",
+	"target_modules",
+	"target_parameters",
+	"task_type",
+	"use_rslora",
+};
+
+/* As Python's bool(). */
+static bool is_on(json_object *value)
+{
+	if (json_object_is_type(value, json_type_object))
+		return json_object_object_length(value) > 0;
+	return json_length(value) > 0 || json_object_get_boolean(value);
+}
+
+static void refuse_variants(const struct json_reader *reader)
+{
+	json_object_object_foreach (reader->json, key, value) {
+		size_t i = 0;
+
+		while (i < ARRAY_SIZE(known_keys) && strcmp(known_keys[i], key) != 0)
+			i++;
+		if (i == ARRAY_SIZE(known_keys) && is_on(value))
+			refuse_value(reader, -ENOTSUP, key, "only plain LoRA and rsLoRA are served");
+	}
+}
+
+/* The other ways, such as PiSSA, also change the base model when PEFT loads the adapter. */
+static void check_initialization(const struct json_reader *reader)
+{
+	static const char *const harmless[] = { "gaussian", "eva", "orthogonal" };
+
+	if (json_object_is_type(key_value(reader, "init_lora_weights"), json_type_string))
+		KEY_WORD(reader, "init_lora_weights", harmless, -1);
+}
+
+static int compile(struct alpha_pattern *pattern, const char *text)
+{
+	PCRE2_SIZE offset;
+	char *whole;
+	int fault;
+
+	pattern->text = strdup(text);
+	pattern->length = strlen(text);
+	if (!pattern->text)
+		return -ENOMEM;
+	if (!text[strspn(text, PLAIN_CHARACTERS)])
+		return 0;
+	if (asprintf(&whole, "(.*\\.)?(%s)$", text) < 0)
+		return -ENOMEM;
+	pattern->code = pcre2_compile((PCRE2_SPTR)whole, PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED, &fault, &offset, NULL);
+	free(whole);
+	return pattern->code ? 0 : -EINVAL;
+}
+
+static void read_patterns(const struct json_reader *top, struct adapter_config *config)
+{
+	struct json_reader reader = json_reader_enter(top, "alpha_pattern");
+
+	if (!is_on(reader.json))
+		return;
+	config->patterns = calloc(json_object_object_length(reader.json), sizeof *config->patterns);
+	if (!config->patterns) {
+		refuse(top, -ENOMEM, "alpha_pattern does not fit in memory");
+		return;
+	}
+	json_object_object_foreach (reader.json, key, value) {
+		struct alpha_pattern *pattern = &config->patterns[config->n_patterns++];
+		int r = value ? compile(pattern, key) : 0;
+
+		pattern->alpha = key_real_or(&reader, key, 0, MAX_ALPHA, NAN);
+		if (r < 0)
+			refuse(&reader, r, "%s cannot be compiled as a regular expression", key);
+	}
+}
+
+static uint64_t read_version(const struct json_reader *reader)
+{
+	char *text = (char *)json_text(key_value(reader, "peft_version"));
+	uint64_t parts[3] = { 0 };
+
+	for (size_t i = 0; i < ARRAY_SIZE(parts); i++) {
+		parts[i] = strtoul(text, &text, 10);
+		text += *text == '.';
+	}
+	return PEFT_VERSION(parts[0], parts[1], parts[2]);
+}
+
+static int parse(void *context, json_object *json, struct error *err)
+{
+	static const char *const lora[] = { "LORA" }, *const none[] = { "none" };
+	struct adapter_config *config = context;
+	struct json_reader reader = json_reader_start(json, err);
+
+	KEY_WORD(&reader, "peft_type", lora, -1);
+	KEY_WORD(&reader, "bias", none, 0);
+	check_initialization(&reader);
+	refuse_variants(&reader);
+	if (!is_on(key_value(&reader, "rank_pattern")))
+		config->rank = key_integer_or(&reader, "r", 1, UINT32_MAX, DEFAULT_RANK);
+	config->alpha = key_real_or(&reader, "lora_alpha", 0, MAX_ALPHA, DEFAULT_ALPHA);
+	config->rslora = key_boolean_or(&reader, "use_rslora", false);
+	config->peft_version = read_version(&reader);
+	config->target_parameters = json_object_get(key_value(&reader, "target_parameters"));
+	read_patterns(&reader, config);
+	return err->code;
+}
+
+int adapter_config_load(struct adapter_config *config, const char *folder, struct error *err)
+{
+	return json_file_parse(folder, ADAPTER_CONFIG_FILE, parse, config, err);
+}
+
+void adapter_config_free(struct adapter_config *config)
+{
+	for (size_t i = 0; i < config->n_patterns; i++) {
+		free(config->patterns[i].text);
+		pcre2_code_free(config->patterns[i].code);
+	}
+	free(config->patterns);
+	json_object_put(config->target_parameters);
+}
+
+/* Whether the name is the tail, or ends with a dot and the tail. With `wild`, a dot in the tail is any character. */
+static bool ends_with(const char *name, size_t name_length, const char *tail, size_t length, bool wild)
+{
+	if (length > name_length || (length < name_length && name[name_length - length - 1] != '.'))
+		return false;
+	for (name += name_length - length; *tail; name++, tail++)
+		if (*name != *tail && !(wild && *tail == '.'))
+			return false;
+	return true;
+}
+
+bool adapter_targets(const struct adapter_config *config, const char *parameter)
+{
+	for (size_t i = 0; i < json_length(config->target_parameters); i++) {
+		const char *target = json_text(json_object_array_get_idx(config->target_parameters, i));
+
+		if (ends_with(parameter, strlen(parameter), target, strlen(target), false))
+			return true;
+	}
+	return false;
+}
+
+/* Returns 1 for a match, and 0 for none. */
+static int match(const struct alpha_pattern *pattern, const char *name, size_t length, struct error *err)
+{
+	if (!pattern->code)
+		return ends_with(name, length, pattern->text, pattern->length, true);
+
+	pcre2_match_data *data = pcre2_match_data_create(1, NULL);
+	if (!data)
+		return error_no_memory(err);
+	int r = pcre2_match(pattern->code, (PCRE2_SPTR)name, length, 0, 0, data, NULL);
+	pcre2_match_data_free(data);
+	if (r < 0 && r != PCRE2_ERROR_NOMATCH)
+		return error_set(err, -EINVAL, ADAPTER_CONFIG_FILE ": alpha_pattern.%s is too costly to match",
+				 pattern->text);
+	return r >= 0;
+}
+
+int adapter_factor(const struct adapter_config *config, const char *name, uint32_t rank, float *ret, struct error *err)
+{
+	size_t length = strlen(name);
+	double alpha = config->alpha;
+	int r = 0;
+
+	for (size_t i = 0; r == 0 && i < config->n_patterns; i++)
+		if ((r = match(&config->patterns[i], name, length, err)) > 0)
+			alpha = config->patterns[i].alpha;
+	*ret = (float)(alpha / (config->rslora ? sqrt(rank) : rank));
+	return MIN(r, 0);
+}

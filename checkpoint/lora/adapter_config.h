@@ -1,0 +1,31 @@
+/* What PEFT's adapter_config.json says about a LoRA adapter. Modules and parameters go by their names in the model. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "common/json_file.h"
+
+#define ADAPTER_CONFIG_FILE "adapter_config.json"
+#define ADAPTER_WEIGHTS_FILE "adapter_model.safetensors"
+#define PEFT_VERSION(major, minor, patch) (((major)*1000 + (minor)) * 1000 + (patch))
+
+struct adapter_config {
+	uint32_t rank; /* of every update; 0 if rank_pattern lets them differ */
+	double alpha;
+	bool rslora;
+	uint64_t peft_version; /* 0 if it is not recorded, as before 0.18 */
+	struct alpha_pattern *patterns;
+	size_t n_patterns;
+	json_object *target_parameters; /* or NULL */
+};
+
+/* *config starts zeroed, and must be freed whatever the result. An error names the file and the key. */
+int adapter_config_load(struct adapter_config *config, const char *folder, struct error *err);
+void adapter_config_free(struct adapter_config *config);
+
+bool adapter_targets(const struct adapter_config *config, const char *parameter);
+
+/* What multiplies B A. */
+int adapter_factor(const struct adapter_config *config, const char *name, uint32_t rank, float *ret, struct error *err);

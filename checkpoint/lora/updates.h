@@ -1,0 +1,11 @@
+/* Binds the LoRA tensors under a block to the matrices that they update, which gives an adapter description. */
+#pragma once
+
+#include "checkpoint/layer/block.h"
+#include "checkpoint/lora/adapter_config.h"
+
+#define ADAPTER_ROOT "base_model.model." /* PEFT puts this before the model's names */
+
+/* Takes the tensors of the routed and shared experts. The description points into the block's pool. */
+int describe_updates(struct adapter_desc *desc, struct block *block, const struct adapter_config *config,
+		     struct error *err);

@@ -1,0 +1,38 @@
+checkpoint_sources = files(
+  'checkpoint.c',
+  'config/family.c',
+  'config/layer_list.c',
+  'config/model_config.c',
+  'container/files_hash.c',
+  'container/grid.c',
+  'container/hub.c',
+  'container/safetensors.c',
+  'container/safetensors_write.c',
+  'container/shards.c',
+  'layer/block.c',
+  'layer/describe.c',
+  'layer/fingerprint.c',
+  'layer/footprint.c',
+  'layer/identity.c',
+  'layer/mlp.c',
+  'layer/pool.c',
+  'lora/adapter.c',
+  'lora/adapter_config.c',
+  'lora/updates.c',
+  'quant/bind.c',
+  'quant/format.c',
+  'quant/matrix.c',
+  'quant/scheme.c',
+  'quant/weight.c',
+  'synth/config.c',
+  'synth/shapes.c',
+  'synth/synth.c',
+  'synth/values.c',
+  'synth/weights.c',
+)
+
+checkpoint_needs = [json_dep, dependency('libpcre2-8')]
+checkpoint_dep = declare_dependency(
+  link_with: static_library('checkpoint', checkpoint_sources, c_args: '-ftree-vectorize', dependencies: checkpoint_needs),
+  dependencies: checkpoint_needs,
+)

@@ -1,0 +1,262 @@
+#include "checkpoint/quant/matrix.h"
+
+#include <stdlib.h>
+
+#include "common/util.h"
+
+/* The source of a stack. */
+struct members {
+	const struct matrix *items;
+	uint32_t count;
+};
+
+/* ---- Floats ---- */
+
+static int read_floats(const struct matrices *stack, const struct matrix *matrix, uint32_t first_row, uint32_t n_rows,
+		       void *out, struct error *err)
+{
+	struct grid grid = matrix->values;
+	enum dtype dtype = grid.tensor->dtype;
+	size_t n = (size_t)n_rows * stack->cols;
+
+	grid.first += matrix->first_row * grid.row_step;
+	grid.row_step *= matrix->row_step;
+	if (dtype == stack->dtype)
+		return grid_read(&grid, first_row, n_rows, stack->cols, out, err);
+
+	void *narrow = malloc(n * dtype_size(dtype));
+	if (!narrow)
+		return error_no_memory(err);
+	int r = grid_read(&grid, first_row, n_rows, stack->cols, narrow, err);
+	if (r == 0)
+		dtype_to_f32(out, narrow, dtype, n);
+	free(narrow);
+	return r;
+}
+
+/* ---- Codes, scales and zeros ---- */
+
+/* The rows of a grid that some rows of a matrix draw on. Each serves `height` stored rows. */
+struct band {
+	uint8_t *data;
+	size_t pitch;
+	uint32_t first, height;
+};
+
+static uint32_t stored_row(const struct matrix *matrix, uint32_t row)
+{
+	return matrix->first_row + row * matrix->row_step;
+}
+
+static const uint8_t *band_row(const struct band *band, uint32_t stored)
+{
+	return band->data + (stored / band->height - band->first) * band->pitch;
+}
+
+/* Free band->data whatever the result. */
+static int band_read(struct band *band, const struct grid *grid, uint32_t height, uint32_t cols,
+		     const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, struct error *err)
+{
+	uint32_t first = stored_row(matrix, first_row) / height;
+	uint32_t rows = stored_row(matrix, first_row + n_rows - 1) / height - first + 1;
+	size_t pitch = cols * tensor_type_size(grid->tensor->type);
+
+	*band = (struct band){ malloc(rows * pitch), pitch, first, height };
+	return band->data ? grid_read(grid, first, rows, cols, band->data, err) : error_no_memory(err);
+}
+
+/* These three are left to the vectoriser. */
+static void unpack_nibbles(uint8_t *restrict out, const uint8_t *in, size_t n)
+{
+	for (size_t i = 0; i < n / 2; i++) {
+		out[2 * i] = in[i] & 15;
+		out[2 * i + 1] = in[i] >> 4;
+	}
+	if (n % 2)
+		out[n - 1] = in[n / 2] & 15;
+}
+
+static void flip_codes(uint8_t *codes, size_t n, uint8_t flip)
+{
+	for (size_t i = 0; i < n; i++)
+		codes[i] ^= flip;
+}
+
+/* Takes the same field from each of n elements. */
+static void unpack_across(uint8_t *restrict out, const uint8_t *in, size_t n, size_t element_size, uint32_t bit,
+			  uint32_t bits)
+{
+	const uint32_t mask = (1U << bits) - 1;
+	uint32_t word;
+
+	for (size_t i = 0; element_size == sizeof word && i < n; i++) {
+		memcpy(&word, in + i * sizeof word, sizeof word);
+		out[i] = word >> bit & mask;
+	}
+	for (size_t i = 0; element_size != sizeof word && i < n; i++)
+		out[i] = in[i * element_size + bit / 8] >> bit % 8 & mask;
+}
+
+/* Gives each of the [n_rows][cols] packed fields of a grid a byte. */
+static int read_fields(const struct matrix *matrix, const struct grid *grid, bool across_rows, uint32_t first_row,
+		       uint32_t n_rows, uint32_t cols, uint8_t *out, struct error *err)
+{
+	const struct format *format = matrix->scheme->format;
+	uint32_t bits = coding_bits(format->coding), size = tensor_type_size(grid->tensor->type);
+	uint32_t fields = size * 8 / bits;
+	struct band band;
+
+	int r = across_rows ? band_read(&band, grid, fields, cols, matrix, first_row, n_rows, err)
+			    : band_read(&band, grid, 1, DIV_ROUND_UP(cols, fields), matrix, first_row, n_rows, err);
+	for (uint32_t i = 0; r == 0 && i < n_rows; i++, out += cols) {
+		uint32_t row = stored_row(matrix, first_row + i);
+		uint32_t field = format->field_order ? format->field_order[row % fields] : row % fields;
+
+		if (across_rows)
+			unpack_across(out, band_row(&band, row), cols, size, field * bits, bits);
+		else if (bits == 4)
+			unpack_nibbles(out, band_row(&band, row), cols);
+		else
+			memcpy(out, band_row(&band, row), cols);
+	}
+	free(band.data);
+	return r;
+}
+
+static int reorder_columns(uint8_t *codes, uint32_t rows, uint32_t cols, const uint32_t *order, struct error *err)
+{
+	uint8_t *copy = malloc(cols);
+
+	if (!copy)
+		return error_no_memory(err);
+	for (; rows > 0; rows--, codes += cols) {
+		memcpy(copy, codes, cols);
+		for (uint32_t col = 0; col < cols; col++)
+			codes[col] = copy[order[col]];
+	}
+	free(copy);
+	return 0;
+}
+
+/* A tensor that another matrix has too holds all of them, one after another. */
+static void will_read_tensor(const struct tensor *tensor, const struct tensor *other, uint32_t index, uint32_t count)
+{
+	if (!tensor)
+		return;
+
+	const uint64_t size = tensor == other ? tensor->size / count : tensor->size;
+	file_will_read(tensor->file, tensor->offset + (tensor == other ? index * size : 0), size);
+}
+
+static void will_read(const struct matrices *stack, uint32_t index)
+{
+	const struct members *members = stack->source;
+	const struct matrix *matrix = &members->items[index], *other = &members->items[(index + 1) % members->count];
+
+	will_read_tensor(matrix->values.tensor, other->values.tensor, index, members->count);
+	will_read_tensor(matrix->scales.tensor, other->scales.tensor, index, members->count);
+	will_read_tensor(matrix->zeros.tensor, other->zeros.tensor, index, members->count);
+}
+
+static int read_rows(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
+		     struct error *err)
+{
+	const struct matrix *matrix = ((const struct members *)stack->source)->items + index;
+
+	if (n_rows == 0)
+		return 0;
+	if (!matrix->scheme)
+		return read_floats(stack, matrix, first_row, n_rows, out, err);
+
+	const struct format *format = matrix->scheme->format;
+	int r = read_fields(matrix, &matrix->values, format->across_rows, first_row, n_rows, stack->cols, out, err);
+	if (r == 0 && format->flip)
+		flip_codes(out, (size_t)n_rows * stack->cols, format->flip);
+	if (r == 0 && matrix->quantization.input_order)
+		r = reorder_columns(out, n_rows, stack->cols, matrix->quantization.input_order, err);
+	return r;
+}
+
+int matrix_read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, uint32_t groups, uint8_t *out,
+		      struct error *err)
+{
+	const struct tensor *tensor = matrix->zeros.tensor;
+	uint8_t offset = matrix->scheme->zero_offset;
+	int r = read_fields(matrix, &matrix->zeros, true, first_row, n_rows, groups, out, err);
+
+	for (size_t i = 0; r == 0 && offset && i < (size_t)n_rows * groups; i++)
+		if (__builtin_add_overflow(out[i], offset, &out[i]))
+			r = error_set(err, -ENOTSUP,
+				      "%s: tensor %s has a zero point of 256, on which decoders disagree",
+				      tensor->file->path, tensor->name);
+	return r;
+}
+
+static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
+		       uint8_t *zeros, struct error *err)
+{
+	const struct matrix *matrix = ((const struct members *)stack->source)->items + index;
+	uint32_t groups = DIV_ROUND_UP(stack->cols, matrix->quantization.group);
+	uint32_t height = matrix->scheme->block_rows ? matrix->scheme->block_rows : UINT32_MAX;
+	struct band band;
+
+	if (n_rows == 0)
+		return 0;
+	int r = band_read(&band, &matrix->scales, height, groups, matrix, first_row, n_rows, err);
+	for (uint32_t i = 0; r == 0 && i < n_rows; i++, scales += groups) {
+		const uint8_t *stored = band_row(&band, stored_row(matrix, first_row + i));
+
+		if (matrix->quantization.scale_type == SCALE_E8M0)
+			for (uint32_t group = 0; group < groups; group++)
+				scales[group] = e8m0_to_f32(stored[group]);
+		else
+			dtype_to_f32(scales, stored, matrix->scales.tensor->dtype, groups);
+	}
+	free(band.data);
+	if (r == 0 && matrix->quantization.asymmetric)
+		r = matrix_read_zeros(matrix, first_row, n_rows, groups, zeros, err);
+	return r;
+}
+
+/* ---- Stacks ---- */
+
+enum dtype matrix_common_dtype(const struct matrix *matrices, size_t count)
+{
+	enum dtype common = DTYPE_NONE;
+
+	for (size_t i = 0; i < count; i++) {
+		if (matrices[i].scheme)
+			continue;
+		if (common && matrices[i].values.tensor->dtype != common)
+			return DTYPE_F32; /* neither 16-bit type holds the other */
+		common = matrices[i].values.tensor->dtype;
+	}
+	return common ? common : DTYPE_BF16;
+}
+
+int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype, uint32_t rows, uint32_t cols,
+		 struct pool *pool, struct matrices *ret, struct error *err)
+{
+	struct members *members = pool_alloc(pool, 1, sizeof *members);
+	bool quantized = false;
+
+	if (!members)
+		return error_no_memory(err);
+	*members = (struct members){ matrices, count };
+	*ret = (struct matrices){
+		.dtype = dtype, .rows = rows, .cols = cols, .read = read_rows, .source = members, .will_read = will_read
+	};
+	for (uint32_t i = 0; i < count; i++)
+		quantized |= matrices[i].scheme != NULL;
+	if (!quantized)
+		return 0;
+
+	struct quantization *quantization = pool_alloc(pool, count, sizeof *quantization);
+	if (!quantization)
+		return error_no_memory(err);
+	for (uint32_t i = 0; i < count; i++)
+		quantization[i] = matrices[i].scheme ? matrices[i].quantization : *matrix_quantization(ret, i);
+	ret->quantization = quantization;
+	ret->read_scales = read_scales;
+	return 0;
+}

@@ -1,0 +1,167 @@
+#include "checkpoint/synth.h"
+
+#include <dirent.h>
+#include <fnmatch.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "checkpoint/container/shards.h"
+#include "checkpoint/lora/adapter_config.h"
+#include "checkpoint/synth/config.h"
+#include "checkpoint/synth/weights.h"
+#include "common/json.h"
+#include "common/util.h"
+
+#define MARK_KEY "moectl_synth" /* in the config of a folder that may be overwritten */
+
+static bool made_by_synth(const char *config_path)
+{
+	json_object *config;
+
+	if (json_file_load(config_path, &config, NULL) < 0)
+		return false;
+	bool marked = json_object_object_get_ex(config, MARK_KEY, NULL);
+	json_object_put(config);
+	return marked;
+}
+
+static int check_holds_no_checkpoint(const char *folder, struct error *err)
+{
+	static const char *const patterns[] = { CONFIG_FILE, ADAPTER_CONFIG_FILE, "*.safetensors*", "pytorch_model*",
+						"*.gguf" };
+	DIR *dir = opendir(folder);
+	int r = 0;
+
+	if (!dir)
+		return error_errno(err, "cannot open the folder %s", folder);
+	for (const struct dirent *entry; r == 0 && (entry = readdir(dir));)
+		for (size_t i = 0; i < ARRAY_SIZE(patterns); i++)
+			if (fnmatch(patterns[i], entry->d_name, 0) == 0)
+				r = error_set(err, -EEXIST,
+					      "%s holds %s, which moectl synth did not make; choose another folder",
+					      folder, entry->d_name);
+	closedir(dir);
+	return r;
+}
+
+/* As mkdir -p. */
+static int make_folder(const char *folder, struct error *err)
+{
+	char path[PATH_MAX];
+	size_t length = strlen(folder);
+
+	if (length >= sizeof path)
+		return error_set(err, -ENAMETOOLONG, "the folder's name is too long");
+	for (size_t end = 1; end <= length; end++) {
+		if (folder[end] != '/' && end < length)
+			continue;
+		snprintf(path, sizeof path, "%.*s", (int)end, folder);
+		if (mkdir(path, 0777) < 0 && errno != EEXIST)
+			return error_errno(err, "cannot make the folder %s", path);
+	}
+	return 0;
+}
+
+/* Old files are unlinked, not rewritten: they may be links, or open in a daemon. */
+static int clear_folder(const char *folder, const char *config_path, const char *weights_path, struct error *err)
+{
+	int r = make_folder(folder, err);
+
+	if (r < 0)
+		return r;
+	if (!made_by_synth(config_path))
+		return check_holds_no_checkpoint(folder, err);
+	if ((unlink(weights_path) < 0 && errno != ENOENT) || unlink(config_path) < 0)
+		return error_errno(err, "cannot replace the checkpoint in %s", folder);
+	return 0;
+}
+
+static int write_config(const char *path, json_object *config, struct error *err)
+{
+	const char *text = json_object_to_json_string_ext(config, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);
+
+	if (!text)
+		return error_no_memory(err);
+	FILE *out = fopen(path, "wxe");
+	if (!out)
+		return error_errno(err, "cannot write %s", path);
+
+	bool ok = fprintf(out, "%s\n", text) > 0;
+	if (fclose(out) == 0 && ok)
+		return 0;
+	int r = error_errno(err, "cannot write %s", path);
+	unlink(path);
+	return r;
+}
+
+/* The config goes first, so that a run which is interrupted leaves a folder that the next may overwrite. */
+static int write_folder(const char *folder, bool is_adapter, json_object *config, const struct tensor_plan *plan,
+			uint64_t *ret_bytes, struct error *err)
+{
+	char *config_path = path_join(folder, is_adapter ? ADAPTER_CONFIG_FILE : CONFIG_FILE);
+	char *weights_path = path_join(folder, is_adapter ? ADAPTER_WEIGHTS_FILE : WEIGHTS_FILE);
+	int r = config && config_path && weights_path ? 0 : error_no_memory(err);
+
+	json_add(config, MARK_KEY, NULL); /* null, since an adapter with an unknown option turned on is refused */
+	if (r == 0)
+		r = clear_folder(folder, config_path, weights_path, err);
+	if (r == 0)
+		r = write_config(config_path, config, err);
+	if (r == 0 && (r = tensor_plan_write(plan, weights_path, ret_bytes, err)) < 0)
+		unlink(config_path);
+	free(config_path);
+	free(weights_path);
+	return r;
+}
+
+static int write_adapter(const char *folder, uint32_t rank, const struct tensor_plan *plan, uint64_t *ret_bytes,
+			 struct error *err)
+{
+	json_object *config = json_object_new_object();
+
+	json_add_text(config, "peft_type", "LORA");
+	json_add_count(config, "r", rank);
+	json_add_count(config, "lora_alpha", rank);
+
+	int r = write_folder(folder, true, config, plan, ret_bytes, err);
+	json_object_put(config);
+	return r;
+}
+
+int synth_write(const char *folder, const struct synth_options *options, struct synth_result *ret, struct error *err)
+{
+	const uint32_t rank = options->lora_rank;
+	const struct synth_format *format;
+	struct synth_shape shape;
+	struct model_config config;
+
+	int r = synth_format_find(options->format, &format, err);
+	if (r == 0)
+		r = synth_shape_parse(options->shape, &shape, err);
+	if (r != 0)
+		return r;
+	if (rank && format->quantization)
+		return error_set(err, -EINVAL, "an adapter is bf16, f16 or f32, and fits the model in any format");
+
+	json_object *json = synth_config(&shape, format, options->layers);
+	struct tensor_plan *plan = tensor_plan_new(options->seed);
+
+	/* The loader's own parser judges the shape. */
+	r = json && plan ? model_config_parse(&config, json, err) : error_no_memory(err);
+	if (r < 0)
+		error_prefix(err, "shape %s", options->shape);
+	if (r == 0)
+		r = rank ? synth_adapter(plan, &config, format->dtype, rank, err)
+			 : synth_model(plan, &config, format->dtype, err);
+	if (r == 0) {
+		*ret = (struct synth_result){ shape.family.model_types[0], format->name, config.layer };
+		r = rank ? write_adapter(folder, rank, plan, &ret->bytes, err)
+			 : write_folder(folder, false, json, plan, &ret->bytes, err);
+	}
+	tensor_plan_free(plan);
+	json_object_put(json);
+	return r;
+}

@@ -1,0 +1,155 @@
+#include "checkpoint/synth/values.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "checkpoint/layer/pool.h"
+#include "common/util.h"
+
+#define MAX_TENSORS (1 << 19) /* about what the header of one file can list */
+#define LEVELS 4096	      /* of a palette, which then fits the L1 cache */
+#define DRAWS 4		      /* from one random word */
+
+/* Values that are already in their type: drawing from these is several times faster than converting floats. */
+struct palette {
+	struct palette *next;
+	struct values values;
+	uint32_t levels[LEVELS]; /* packed, if the type is narrower */
+};
+
+/* What a tensor's `data` points to. */
+struct recipe {
+	const struct palette *palette;
+	uint64_t seed;
+	char name[];
+};
+
+struct tensor_plan {
+	uint64_t seed;
+	struct pool pool;
+	struct palette *palettes;
+	size_t count;
+	struct tensor_out tensors[MAX_TENSORS]; /* only the part in use takes memory */
+};
+
+/* Word `index` of SplitMix64, which needs no state. */
+static uint64_t random_word(uint64_t seed, uint64_t index)
+{
+	uint64_t z = seed + (index + 1) * UINT64_C(0x9e3779b97f4a7c15);
+
+	z = (z ^ z >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+	z = (z ^ z >> 27) * UINT64_C(0x94d049bb133111eb);
+	return z ^ z >> 31;
+}
+
+static inline void draw(char *out, const char *levels, size_t size, uint64_t word, size_t n)
+{
+#pragma GCC unroll 4
+	for (size_t i = 0; i < n; i++, word /= LEVELS)
+		memcpy(out + i * size, levels + word % LEVELS * size, size);
+}
+
+/* Inlined, so that `size` is a constant and each copy one instruction. */
+static inline __attribute__((always_inline)) void draw_all(char *out, const struct recipe *recipe, size_t size,
+							   uint64_t word, size_t n)
+{
+	const char *levels = (const char *)recipe->palette->levels;
+
+	for (; n >= DRAWS; n -= DRAWS, out += DRAWS * size)
+		draw(out, levels, size, random_word(recipe->seed, word++), DRAWS);
+	draw(out, levels, size, random_word(recipe->seed, word), n);
+}
+
+static void fill(const struct tensor_out *tensor, uint64_t first, size_t n, void *out)
+{
+	const struct recipe *recipe = tensor->data;
+	const struct values *values = &recipe->palette->values;
+	size_t size = tensor_type_size(values->type);
+
+	if (values->group)
+		for (size_t i = 0; i < n; i++)
+			((uint32_t *)out)[i] = (first + i) * values->stride % tensor->shape.dims[0] / values->group;
+	else if (size == sizeof(uint32_t))
+		draw_all(out, recipe, sizeof(uint32_t), first / DRAWS, n);
+	else if (size == sizeof(uint16_t))
+		draw_all(out, recipe, sizeof(uint16_t), first / DRAWS, n);
+	else
+		draw_all(out, recipe, sizeof(uint8_t), first / DRAWS, n);
+}
+
+static void fill_palette(struct palette *palette)
+{
+	const struct values *values = &palette->values;
+	const enum dtype dtype = dtype_from_name(values->type);
+	const size_t size = tensor_type_size(values->type);
+
+	for (int i = 0; i < LEVELS; i++) {
+		float real = values->centre + (float)(2 * i + 1 - LEVELS) / LEVELS * sqrtf(3) * values->deviation;
+		uint32_t bits = values->base + ((uint32_t)random_word(0, i) & values->mask);
+		char *level = (char *)palette->levels + i * size;
+
+		if (dtype_is_float(dtype) || dtype == DTYPE_F8_E4M3)
+			dtype_from_f32(level, dtype, &real, 1);
+		else
+			memcpy(level, &bits, size);
+	}
+}
+
+static bool are_same(const struct values *a, const struct values *b)
+{
+	return strcmp(a->type, b->type) == 0 && a->centre == b->centre && a->deviation == b->deviation &&
+	       a->base == b->base && a->mask == b->mask && a->group == b->group && a->stride == b->stride;
+}
+
+static const struct palette *palette_for(struct tensor_plan *plan, const struct values *values)
+{
+	struct palette *palette = plan->palettes;
+
+	while (palette && !are_same(&palette->values, values))
+		palette = palette->next;
+	if (palette || !(palette = pool_alloc(&plan->pool, 1, sizeof *palette)))
+		return palette;
+	palette->next = plan->palettes;
+	palette->values = *values;
+	fill_palette(palette);
+	return plan->palettes = palette;
+}
+
+struct tensor_plan *tensor_plan_new(uint64_t seed)
+{
+	struct tensor_plan *plan = calloc(1, sizeof *plan);
+
+	if (plan)
+		plan->seed = random_word(seed, 0);
+	return plan;
+}
+
+void tensor_plan_free(struct tensor_plan *plan)
+{
+	pool_free(&plan->pool);
+	free(plan);
+}
+
+int tensor_plan_add(struct tensor_plan *plan, const char *name, struct shape shape, struct values values,
+		    struct error *err)
+{
+	if (plan->count == MAX_TENSORS)
+		return error_set(err, -EFBIG, "that makes over %d tensors; ask for fewer layers", MAX_TENSORS);
+
+	size_t name_size = strlen(name) + 1;
+	struct recipe *recipe = pool_alloc(&plan->pool, 1, sizeof *recipe + name_size);
+	if (!recipe || !(recipe->palette = palette_for(plan, &values)))
+		return error_no_memory(err);
+	recipe->seed = random_word(plan->seed, plan->count);
+	memcpy(recipe->name, name, name_size);
+	plan->tensors[plan->count++] = (struct tensor_out){ recipe->name, DTYPE_NONE, shape, recipe, values.type };
+	return 0;
+}
+
+int tensor_plan_write(const struct tensor_plan *plan, const char *path, uint64_t *ret_bytes, struct error *err)
+{
+	*ret_bytes = 0;
+	for (const struct tensor_out *tensor = plan->tensors; tensor < plan->tensors + plan->count; tensor++)
+		*ret_bytes += shape_elements(&tensor->shape) * tensor_type_size(tensor->type);
+	return safetensors_write_streamed(path, plan->tensors, plan->count, fill, err);
+}

@@ -1,0 +1,27 @@
+/* JSON objects in files, with errors that name the file. */
+#pragma once
+
+#include <json-c/json.h>
+
+#include "common/file.h"
+
+#define JSON_MAX_BYTES 100000000 /* also the limit that safetensors sets on its header */
+#define JSON_MAX_DEPTH 32
+
+/* `value` is NULL for a null, and is released after the call. */
+typedef int json_visitor(void *context, const char *key, json_object *value, struct error *err);
+
+/* Parses the object that fills a range of a file, one member at a time: the whole of a large safetensors header would
+ * take twenty times its size as a tree. Stops at the first error. */
+int json_file_visit(const struct file *file, uint64_t offset, uint64_t size, json_visitor *visit, void *context,
+		    struct error *err);
+
+/* Parses a file that holds one object. Release *ret with json_object_put(). */
+int json_file_load(const char *path, json_object **ret, struct error *err);
+
+/* Loads a file of a folder and has it parsed. A parser's error is given the file's path. */
+typedef int json_parser(void *context, json_object *json, struct error *err);
+int json_file_parse(const char *folder, const char *name, json_parser *parse, void *context, struct error *err);
+
+/* A value as an error message should show it. Valid for as long as the value. */
+const char *json_show(json_object *value);

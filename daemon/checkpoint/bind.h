@@ -1,9 +1,0 @@
-/* Finds the tensors of one weight, and from them its format. */
-#pragma once
-
-#include "daemon/checkpoint/block.h"
-#include "daemon/checkpoint/matrix.h"
-#include "daemon/checkpoint/weight.h"
-
-/* Takes and checks the tensors. `ret` has room for each stacked matrix, or for one. */
-int bind_weight(struct block *block, const struct weight *weight, struct matrix *ret, struct error *err);
