@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <numa.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +13,6 @@
 
 #define UNLIMITED UINT64_MAX
 #define LINE_SIZE 4096
-#define NODES "sys/devices/system/node/"
 
 /* Control groups of version 2, and of version 1. */
 static const struct hierarchy {
@@ -53,22 +53,6 @@ static uint64_t read_number(const char *folder, const char *name, const char *ke
 	const char *value = read_value(folder, name, key, line);
 
 	return isdigit((unsigned char)*value) ? strtoull(value, NULL, 10) : otherwise;
-}
-
-/* Reads a list of ranges, such as "0-3,8". */
-static cpu_set_t read_list(const char *folder, const char *name, const char *key)
-{
-	char line[LINE_SIZE], *at = read_value(folder, name, key, line);
-	cpu_set_t set;
-
-	CPU_ZERO(&set);
-	for (; isdigit((unsigned char)*at); at += *at == ',') {
-		const unsigned long first = strtoul(at, &at, 10), last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
-
-		for (unsigned long i = first; i <= last && i < CPU_SETSIZE; i++)
-			CPU_SET(i, &set);
-	}
-	return set;
 }
 
 /* Appends this process's group to the path of the mount. Lines read "id:controllers:group". */
@@ -137,27 +121,23 @@ static uint64_t least_of_groups(const char *root, const char *controller,
 	return least;
 }
 
-/* Returns the NUMA nodes that have memory for this process. The kernel reports what cpuset.mems leaves of them. */
-static cpu_set_t usable_nodes(const char *root)
+/* Whether a NUMA node has memory, and the cpuset lets this process use it. */
+static bool is_usable(int node)
 {
-	const cpu_set_t allowed = read_list(root, "proc/self/status", "Mems_allowed_list:");
-	cpu_set_t nodes = read_list(root, NODES "has_memory", "");
-
-	if (CPU_COUNT(&allowed))
-		CPU_AND(&nodes, &nodes, &allowed);
-	return nodes;
+	return numa_bitmask_isbitset(numa_all_nodes_ptr, node);
 }
 
-/* A node has no MemAvailable of its own, so this adds up what is free or can be reclaimed. */
-static uint64_t free_on_node(const char *root, unsigned id)
+/* A node has no MemAvailable of its own, and numa_node_size64() counts cached files as used. So this adds up what is
+ * free or can be reclaimed. */
+static uint64_t free_on_node(const char *root, int id)
 {
 	static const char *const kinds[] = { "MemFree", "Active(file)", "Inactive(file)", "SReclaimable" };
 	char name[64], key[64];
 	uint64_t sum = 0;
 
-	snprintf(name, sizeof name, NODES "node%u/meminfo", id);
+	snprintf(name, sizeof name, "sys/devices/system/node/node%d/meminfo", id);
 	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
-		snprintf(key, sizeof key, "Node %u %s:", id, kinds[i]);
+		snprintf(key, sizeof key, "Node %d %s:", id, kinds[i]);
 		sum += read_number(root, name, key, 0) << 10;
 	}
 	return sum;
@@ -165,13 +145,12 @@ static uint64_t free_on_node(const char *root, unsigned id)
 
 static uint64_t free_on_usable_nodes(const char *root)
 {
-	const cpu_set_t all = read_list(root, NODES "has_memory", ""), usable = usable_nodes(root);
 	uint64_t sum = 0;
 
-	if (CPU_EQUAL(&usable, &all))
+	if ((int)numa_bitmask_weight(numa_all_nodes_ptr) >= numa_num_configured_nodes())
 		return UNLIMITED;
-	for (unsigned id = 0; id < CPU_SETSIZE; id++)
-		sum += CPU_ISSET(id, &usable) ? free_on_node(root, id) : 0;
+	for (int id = 0; id <= numa_max_node(); id++)
+		sum += is_usable(id) ? free_on_node(root, id) : 0;
 	return sum ? sum : UNLIMITED; /* A sandbox may hide the nodes' files. */
 }
 
@@ -212,26 +191,29 @@ uint32_t machine_usable_cores(const char *root, const cpu_set_t *allowed)
 	return MAX(MIN(cores, paid), 1);
 }
 
-void machine_nodes(const char *root, const cpu_set_t *allowed, struct numa_nodes *ret)
+void machine_nodes(const cpu_set_t *allowed, struct numa_nodes *ret)
 {
-	const cpu_set_t usable = usable_nodes(root);
 	uint32_t count = 0;
 
-	*ret = (struct numa_nodes){ 0 };
-	for (unsigned id = 0; id < CPU_SETSIZE && count <= MACHINE_MAX_NODES; id++) {
-		char name[64];
+	*ret = (struct numa_nodes){ .count = 1 };
+	if (numa_num_configured_nodes() < 2)
+		return;
 
-		if (!CPU_ISSET(id, &usable))
-			continue;
-		snprintf(name, sizeof name, NODES "node%u/cpulist", id);
+	struct bitmask *cpus = numa_allocate_cpumask();
+	for (int id = 0; id <= numa_max_node() && count <= MACHINE_MAX_NODES; id++) {
+		bool has_core = false;
 
-		cpu_set_t own = read_list(root, name, "");
-		CPU_AND(&own, &own, allowed);
-		if (CPU_COUNT(&own) == 0 || count++ == MACHINE_MAX_NODES)
+		if (!is_usable(id) || numa_node_to_cpus(id, cpus) < 0)
 			continue;
-		ret->ids[count - 1] = id;
-		for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++)
-			ret->of_cpu[cpu] = CPU_ISSET(cpu, &own) ? count - 1 : ret->of_cpu[cpu];
+		for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+			if (CPU_ISSET(cpu, allowed) && numa_bitmask_isbitset(cpus, cpu)) {
+				ret->of_cpu[cpu] = count;
+				has_core = true;
+			}
+		}
+		if (has_core && count++ < MACHINE_MAX_NODES)
+			ret->ids[count - 1] = id;
 	}
+	numa_free_cpumask(cpus);
 	ret->count = count == 0 || count > MACHINE_MAX_NODES ? 1 : count;
 }

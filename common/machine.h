@@ -1,4 +1,5 @@
-/* What this process may have of the machine, by the kernel's files. `root` goes before their paths: "" but in tests. */
+/* How much of the machine this process may use. `root` goes before the paths of the kernel's files; only tests pass
+ * anything but "". */
 #pragma once
 
 #include <sched.h>
@@ -19,9 +20,9 @@ uint32_t machine_usable_cores(const char *root, const cpu_set_t *allowed);
 struct numa_nodes {
 	uint32_t count; /* at least 1 */
 	uint32_t ids[MACHINE_MAX_NODES];
-	uint8_t of_cpu[CPU_SETSIZE]; /* an index into those */
+	uint8_t of_cpu[CPU_SETSIZE]; /* for each core, an index into `ids` */
 };
 
 /* Finds the nodes that have an allowed core, and memory that this process may use. More than MACHINE_MAX_NODES count as
  * one. */
-void machine_nodes(const char *root, const cpu_set_t *allowed, struct numa_nodes *ret);
+void machine_nodes(const cpu_set_t *allowed, struct numa_nodes *ret);

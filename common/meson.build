@@ -1,3 +1,5 @@
+numa_dep = dependency('numa')
+
 common_dep = declare_dependency(
   link_with: static_library('common',
     'dtype.c', 'error.c', 'file.c', 'hash.c', 'log.c', 'machine.c', 'nvidia.c', 'source.c', 'text.c', 'thread.c',
@@ -5,9 +7,10 @@ common_dep = declare_dependency(
     # These let the loops of dtype.c inline their conversions, and become vector code.
     c_args: ['-ftree-vectorize', '-fno-semantic-interposition', '-fno-trapping-math'],
     include_directories: root_inc,
+    dependencies: numa_dep,
   ),
   include_directories: root_inc,
-  dependencies: [m_dep, threads_dep],
+  dependencies: [m_dep, numa_dep, threads_dep],
 )
 
 # This is apart from the rest, since libmoe must not need json-c.

@@ -1,14 +1,12 @@
 #include "kernels/pages.h"
 
 #include <inttypes.h>
-#include <limits.h>
-#include <linux/mempolicy.h>
+#include <numa.h>
+#include <numaif.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define MIB ((uint64_t)1 << 20)
-#define MAX_NODE_IDS 1024
 
 static int explain_failure(uint64_t size, const char *what, struct error *err)
 {
@@ -60,18 +58,17 @@ void pages_unmap(struct pages *pages)
 
 int pages_prefer_node(void *data, size_t size, unsigned node)
 {
-	unsigned long mask[MAX_NODE_IDS / LONG_BIT] = { 0 };
+	struct bitmask *nodes = numa_bitmask_setbit(numa_allocate_nodemask(), node);
+	int r = mbind(data, size, MPOL_PREFERRED, nodes->maskp, nodes->size + 1, 0) < 0 ? -errno : 0;
 
-	if (node >= MAX_NODE_IDS)
-		return -EINVAL;
-	mask[node / LONG_BIT] = 1UL << node % LONG_BIT;
-	return syscall(SYS_mbind, data, size, MPOL_PREFERRED, mask, MAX_NODE_IDS + 1, 0) < 0 ? -errno : 0;
+	numa_free_nodemask(nodes);
+	return r;
 }
 
 bool pages_have_policy(void)
 {
 	int mode = MPOL_DEFAULT;
 
-	syscall(SYS_get_mempolicy, &mode, NULL, 0, NULL, 0);
+	get_mempolicy(&mode, NULL, 0, NULL, 0);
 	return mode != MPOL_DEFAULT;
 }

@@ -3,8 +3,8 @@
 
 VENV=$PWD/.venv
 TORCH_VENV=$PWD/.venv-torch
-LIBRARIES=(libinih-dev libjson-c-dev libmicrohttpd-dev libncurses-dev libpcre2-dev libprotobuf-c-dev libpthreadpool-dev
-	libsystemd-dev libuv1-dev)
+LIBRARIES=(libinih-dev libjson-c-dev libmicrohttpd-dev libncurses-dev libnuma-dev libpcre2-dev libprotobuf-c-dev
+	libpthreadpool-dev libsystemd-dev libuv1-dev)
 
 say() {
 	printf '== %s\n' "$*" >&2

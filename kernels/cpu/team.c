@@ -164,7 +164,7 @@ int team_create(uint32_t threads, struct team **ret, struct error *err)
 	const cpu_set_t allowed = allowed_cores();
 
 	*team = (struct team){ .size = threads ? threads : machine_usable_cores("", &allowed) };
-	machine_nodes("", &allowed, &team->nodes);
+	machine_nodes(&allowed, &team->nodes);
 
 	int r = threads_check_room(team->size - 1, "the CPU back end", err);
 	if (r == 0 && !(team->pool = pthreadpool_create(team->size)))

@@ -1,5 +1,8 @@
 /* On made-up files of the kernel's. */
+#include <numa.h>
+
 #include "common/machine.h"
+#include "common/util.h"
 #include "tests/support/suite.h"
 #include "tests/unit/fake_root.h"
 
@@ -97,24 +100,47 @@ START_TEST(a_quota_of_version_1_counts_too)
 }
 END_TEST
 
+/* These stand in for libnuma's view of the machine, as bit masks. */
+static unsigned long nodes_with_memory = 1, cores_of_node[4];
+
+int numa_max_node(void)
+{
+	return ARRAY_SIZE(cores_of_node) - 1;
+}
+
+int numa_num_configured_nodes(void)
+{
+	return __builtin_popcountl(nodes_with_memory);
+}
+
+int numa_node_to_cpus(int node, struct bitmask *cpus)
+{
+	numa_bitmask_clearall(cpus)->maskp[0] = cores_of_node[node];
+	return 0;
+}
+
+static void allow_nodes(unsigned long nodes)
+{
+	numa_bitmask_clearall(numa_all_nodes_ptr)->maskp[0] = nodes;
+}
+
 /* Node 1 has no memory, and node 3 no cores. */
 START_TEST(nodes_count_if_they_have_memory_and_an_allowed_core)
 {
 	const cpu_set_t all = cores(0, 15), some = cores(4, 7);
 	struct numa_nodes nodes;
 
-	machine_nodes(root, &all, &nodes);
+	machine_nodes(&all, &nodes);
 	ck_assert_uint_eq(nodes.count, 1);
 
-	put("sys/devices/system/node/has_memory", "0,2-3\n");
-	put("sys/devices/system/node/node0/cpulist", "0-3,8-11\n");
-	put("sys/devices/system/node/node1/cpulist", "15\n");
-	put("sys/devices/system/node/node2/cpulist", "4-7,12-14\n");
-	put("sys/devices/system/node/node3/cpulist", "\n");
-	machine_nodes(root, &all, &nodes);
+	allow_nodes(nodes_with_memory = 0xd);
+	cores_of_node[0] = 0x0f0f;
+	cores_of_node[1] = 0x8000;
+	cores_of_node[2] = 0x70f0;
+	machine_nodes(&all, &nodes);
 	ck_assert(nodes.count == 2 && nodes.ids[0] == 0 && nodes.ids[1] == 2);
 	ck_assert(nodes.of_cpu[9] == 0 && nodes.of_cpu[4] == 1 && nodes.of_cpu[14] == 1);
-	machine_nodes(root, &some, &nodes);
+	machine_nodes(&some, &nodes);
 	ck_assert(nodes.count == 1 && nodes.ids[0] == 2 && nodes.of_cpu[4] == 0);
 }
 END_TEST
@@ -124,19 +150,18 @@ START_TEST(only_the_nodes_that_the_cpuset_allows_count)
 	const cpu_set_t all = cores(0, 7);
 	struct numa_nodes nodes;
 
-	put("sys/devices/system/node/has_memory", "0-1\n");
-	put("sys/devices/system/node/node0/cpulist", "0-3\n");
-	put("sys/devices/system/node/node1/cpulist", "4-7\n");
+	cores_of_node[0] = 0x0f;
+	cores_of_node[1] = 0xf0;
 	put("sys/devices/system/node/node0/meminfo", "Node 0 MemFree:   5000 kB\n");
 	put("sys/devices/system/node/node1/meminfo",
 	    "Node 1 MemTotal:   4000 kB\nNode 1 MemFree:   100 kB\nNode 1 Active(anon):  3000 kB\n"
 	    "Node 1 Active(file):   20 kB\nNode 1 Inactive(file):   3 kB\n");
-	put("proc/self/status", "Name:\tmoed\nMems_allowed:\t00000003\nMems_allowed_list:\t0-1\n");
-	machine_nodes(root, &all, &nodes);
+	allow_nodes(nodes_with_memory = 0x3);
+	machine_nodes(&all, &nodes);
 	ck_assert(nodes.count == 2 && machine_free_memory(root) == UINT64_C(8000) * 1024);
 
-	put("proc/self/status", "Name:\tmoed\nMems_allowed:\t00000002\nMems_allowed_list:\t1\n");
-	machine_nodes(root, &all, &nodes);
+	allow_nodes(0x2);
+	machine_nodes(&all, &nodes);
 	ck_assert(nodes.count == 1 && nodes.ids[0] == 1);
 	ck_assert_uint_eq(machine_free_memory(root), 123 * 1024);
 }
