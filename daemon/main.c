@@ -3,6 +3,7 @@
 #include "common/log.h"
 #include "daemon/catalog/change.h"
 #include "daemon/catalog/fit.h"
+#include "daemon/loop/service.h"
 #include "daemon/process.h"
 #include "daemon/profiler/profiler.h"
 #include "daemon/ranks/ranks.h"

@@ -6,33 +6,30 @@
 #include <unistd.h>
 
 #include "common/log.h"
-#include "common/util.h"
+#include "daemon/loop/service.h"
 #include "daemon/loop/thread_pool.h"
-#include "daemon/net/closer.h"
-#include "daemon/net/connection.h"
 
 #define ABORT_TIMEOUT_MS 15000
+
+/* ---- Stopping ---- */
 
 static void on_stage_limit(uv_timer_t *timer);
 
 /* The loop ends by itself once the last connection has closed and its last buffer is released. */
 static void enter_stage(struct server *server, enum server_stage stage)
 {
-	struct connection *connection;
 	uint64_t limit_ms = stage == STAGE_DRAINING ? server->config->drain_timeout_ms : ABORT_TIMEOUT_MS;
 
 	server->stage = stage;
 	service_stopping(stage == STAGE_DRAINING ? "Finishing the requests in flight" : "Stopping",
 			 limit_ms + 2 * ABORT_TIMEOUT_MS);
-	acceptor_stop(&server->acceptor);
-	steward_cancel(&server->steward, NULL, 0, &server->stop);
+	admin_queue_cancel(&server->admin_queue, NULL, 0, &server->stop);
+	net_stop(&server->net, &server->stop, stage == STAGE_ABORTING);
 	uv_timer_start(&server->stage_limit, on_stage_limit, limit_ms, 0);
 	uv_unref((uv_handle_t *)&server->stage_limit);
-	TAILQ_FOREACH (connection, &server->connections, link)
-		connection_stop(connection);
 }
 
-static void stop_harder(struct server *server)
+static void advance_stop(struct server *server)
 {
 	if (server->stage < STAGE_DRAINING) {
 		server->stop = (struct error){ -ESHUTDOWN, "the daemon is shutting down" };
@@ -49,7 +46,7 @@ static void stop_harder(struct server *server)
 
 static void on_stage_limit(uv_timer_t *timer)
 {
-	stop_harder(timer->loop->data);
+	advance_stop(timer->loop->data);
 }
 
 static void on_signal(uv_signal_t *handle, int signal)
@@ -58,9 +55,10 @@ static void on_signal(uv_signal_t *handle, int signal)
 
 	if (signal != SIGHUP) {
 		log_info("stopping: %s", strsignal(signal));
-		stop_harder(server);
+		advance_stop(server);
 	} else if (server->stage < STAGE_DRAINING) {
-		steward_reload(&server->steward);
+		if (admin_queue_add(&server->admin_queue, &(struct admin_request){ ADMIN_RELOAD }, NULL) < 0)
+			log_error("cannot reload: out of memory");
 	}
 }
 
@@ -72,9 +70,11 @@ static void fail(struct server *server, const struct error *failure)
 	enter_stage(server, STAGE_ABORTING);
 }
 
-void server_check_device(struct server *server, const struct error *failure)
+static void on_device_lost(struct watchdog *watchdog, const struct error *failure)
 {
-	if (failure->code == -ENOTRECOVERABLE && !server->failure.code)
+	struct server *server = container_of(watchdog, struct server, watchdog);
+
+	if (!server->failure.code)
 		fail(server, failure);
 }
 
@@ -85,36 +85,101 @@ static void on_alarm(uv_poll_t *poll, int status, int events)
 
 	uv_poll_stop(poll);
 	link_check(server->devices->link, &failure);
-	server_check_device(server, &failure);
+	watchdog_check_error(&server->watchdog, &failure);
 }
 
-/* So that a rank that is lost ends the job even while it is idle. */
+/* A rank that is lost must stop the daemon even while no batch runs. */
 static int watch_ranks(struct server *server)
 {
-	int r = uv_poll_init(&server->loop, &server->alarm, link_alarm(server->devices->link));
+	int r = uv_poll_init(&server->loop, &server->rank_alarm, link_alarm(server->devices->link));
 	if (r < 0)
 		return r;
-	uv_unref((uv_handle_t *)&server->alarm);
-	return uv_poll_start(&server->alarm, UV_READABLE, on_alarm);
+	uv_unref((uv_handle_t *)&server->rank_alarm);
+	return uv_poll_start(&server->rank_alarm, UV_READABLE, on_alarm);
 }
 
-void server_started(struct server *server, const struct error *failure)
+/* ---- Following the catalog ---- */
+
+static struct server *server_of(struct admin_queue *queue)
 {
-	if (server->stage != STAGE_STARTING)
-		return;
-	if (failure) {
-		fail(server, failure);
-		return;
-	}
+	return container_of(queue, struct server, admin_queue);
+}
+
+static void on_model_added(struct admin_queue *queue, struct model *model)
+{
+	executor_add_model(&server_of(queue)->executor, model);
+}
+
+static void on_model_removed(struct admin_queue *queue, struct model *model)
+{
+	executor_remove_model(&server_of(queue)->executor, model);
+}
+
+static void update_quotas(struct admin_queue *queue)
+{
+	quota_limits_follow_weights(server_of(queue)->net.quotas, queue->config, queue->devices);
+}
+
+static void announce(const struct server *server, const struct error *reload_failure)
+{
+	struct name_list names = { "" };
+	const struct model *model;
+
+	TAILQ_FOREACH (model, &server->admin_queue.catalog.models, link)
+		name_list_add(&names, model->entry.source.name);
+	if (server->stage == STAGE_SERVING)
+		service_ready(names.text, server->devices->buffers->device, reload_failure);
+}
+
+static void start_serving(struct server *server)
+{
 	server->stage = STAGE_SERVING;
 	meter_init(&server->stats.meter, server->config->recent_ms * NS_PER_MS, now_ns());
-	acceptor_start(&server->acceptor);
-	if (TAILQ_EMPTY(&server->catalog.models))
+	acceptor_start(&server->net.acceptor);
+	if (TAILQ_EMPTY(&server->admin_queue.catalog.models))
 		log_warning("%s names no model; add a line `model = DIR` and reload", server->config->file);
 	log_info("ready on %s", server->listeners->clients.address.sun_path);
-	service_announce(server, NULL);
+	announce(server, NULL);
 	watchdog_start(&server->watchdog, &server->loop);
 }
+
+static void adopt_config(struct server *server, struct config *wanted)
+{
+	const char *option;
+
+	for (size_t at = 0; (option = config_next_fixed_change(server->config, wanted, &at));)
+		log_warning("the option %s changes only with a restart", option);
+	log_info("reloaded");
+	config_adopt(server->config, wanted);
+	log_set_level(server->config->log_level);
+	server->stats.load_balance_alpha = server->config->load_balance_alpha;
+}
+
+static void on_job_ended(struct admin_queue *queue, struct admin_job *job, const struct error *failure)
+{
+	struct server *server = server_of(queue);
+	const enum admin_kind kind = job->request.kind;
+
+	if (kind == ADMIN_RELOAD && !failure)
+		adopt_config(server, &job->config);
+	update_quotas(queue);
+	if (kind != ADMIN_START) {
+		++*(failure ? &server->stats.changes_failed : &server->stats.changes_made);
+		if (failure)
+			log_error("%s; nothing has changed", failure->message);
+		watchdog_check_error(&server->watchdog, &job->error);
+		announce(server, kind == ADMIN_RELOAD ? failure : NULL);
+	} else if (server->stage == STAGE_STARTING) {
+		if (failure)
+			fail(server, failure);
+		else
+			start_serving(server);
+	}
+}
+
+static const struct admin_listener admin_listener = { on_model_added, on_model_removed, update_quotas, on_job_ended };
+
+/* ---- Setting up ---- */
 
 static int watch_signal(struct server *server, uv_signal_t *handle, int signal)
 {
@@ -135,19 +200,13 @@ static void before_sleep(uv_prepare_t *prepare)
 	struct server *server = prepare->loop->data;
 
 	if (uv_backend_timeout(&server->loop) != 0)
-		spin_until(server->dispatcher.busy ? &server->engine_spin : &server->client_spin, has_events,
+		spin_until(server->stats.busy_devices ? &server->engine_spin : &server->client_spin, has_events,
 			   &server->loop);
 }
 
-static int set_up(struct server *server, struct error *err)
+static int set_up_loop(struct server *server, struct error *err)
 {
-	const struct listeners *listeners = server->listeners;
-
-	int r = acceptor_init(&server->acceptor, &server->loop, listeners);
-	if (r == 0)
-		r = uv_timer_init(&server->loop, &server->stage_limit);
-	if (r == 0)
-		r = uv_idle_init(&server->loop, &server->turn);
+	int r = uv_timer_init(&server->loop, &server->stage_limit);
 	if (r == 0)
 		r = uv_prepare_init(&server->loop, &server->before_sleep);
 	if (r == 0)
@@ -163,17 +222,21 @@ static int set_up(struct server *server, struct error *err)
 	if (r < 0)
 		return error_set(err, r, "cannot set up the event loop: %s", uv_strerror(r));
 	uv_unref((uv_handle_t *)&server->before_sleep);
+	return 0;
+}
 
-	r = closer_start(err);
-	if (r == 0)
-		r = timeouts_init(&server->timeouts, &server->loop, err);
+static int open_parts(struct server *server, struct error *err)
+{
+	const struct listeners *listeners = server->listeners;
+
+	admin_queue_init(&server->admin_queue, &server->loop, server->config, server->devices, &admin_listener);
+	resource_pool_init(&server->resources, &server->loop, server->devices->buffers, &server->stats,
+			   &server->watchdog);
+
+	int r = net_open(&server->net, &server->loop, listeners, &server->watchdog, err);
 	if (r == 0 && listeners->metrics >= 0)
 		r = exporter_start(&server->exporter, &server->loop, listeners->metrics, &server->stats, err);
-	if (r == 0)
-		r = dispatcher_init(&server->dispatcher, server, err);
-	if (r == 0)
-		r = thread_pool_check(err);
-	return r < 0 ? r : steward_start(&server->steward, err);
+	return r < 0 ? r : executor_open(&server->executor, &server->loop, server->devices, &server->watchdog, err);
 }
 
 static void close_handle(uv_handle_t *handle, void *unused)
@@ -184,12 +247,10 @@ static void close_handle(uv_handle_t *handle, void *unused)
 
 void server_close(struct server *server)
 {
-	dispatcher_destroy(&server->dispatcher);
-	steward_destroy(&server->steward);
+	executor_close(&server->executor);
+	admin_queue_destroy(&server->admin_queue);
 	exporter_stop(&server->exporter);
-	timeouts_close(&server->timeouts);
-	acceptor_close(&server->acceptor);
-	closer_stop();
+	net_close(&server->net);
 	uv_walk(&server->loop, close_handle, NULL);
 	uv_run(&server->loop, UV_RUN_DEFAULT);
 	uv_loop_close(&server->loop);
@@ -199,31 +260,33 @@ int server_open(struct server *server, struct config *config, struct devices *de
 		const struct listeners *listeners, struct error *err)
 {
 	struct backend *backend = devices->buffers;
+	struct catalog *catalog = &server->admin_queue.catalog;
 
 	*server = (struct server){
 		.config = config,
 		.listeners = listeners,
 		.devices = devices,
-		.backend = backend,
-		.stats = { &server->catalog, devices, server->gpu_uuid.text, config->load_balance_alpha },
+		.watchdog = { on_device_lost },
+		.stats = { catalog, devices, server->gpu_uuid.text, config->load_balance_alpha },
+		.executor = { config, catalog, &server->stats },
+		.net = { config, &server->stats, &server->executor, &server->resources, &server->admin_queue },
 	};
 
 	int r = uv_loop_init(&server->loop);
 	if (r < 0)
 		return error_set(err, r, "cannot make the event loop: %s", uv_strerror(r));
 	server->loop.data = server;
-	TAILQ_INIT(&server->connections);
-	TAILQ_INIT(&server->turns);
-	document_queue_init(&server->client_documents, server);
-	document_queue_init(&server->operator_documents, server);
-	reaper_init(&server->reaper);
-	steward_init(&server->steward, server);
 	meter_init(&server->stats.meter, config->recent_ms * NS_PER_MS, now_ns());
-	allowances_init(server->allowances, config);
 	if (backend->ops->create_vmm)
 		server->gpu_uuid = uuid_format(backend->uuid);
 
-	r = set_up(server, err);
+	r = open_parts(server, err);
+	if (r == 0)
+		r = set_up_loop(server, err);
+	if (r == 0)
+		r = thread_pool_check(err);
+	if (r == 0)
+		r = admin_queue_add(&server->admin_queue, &(struct admin_request){ ADMIN_START }, err);
 	if (r < 0)
 		server_close(server);
 	return r;

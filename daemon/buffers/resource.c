@@ -1,79 +1,49 @@
 #include "daemon/buffers/resource.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "common/util.h"
-#include "daemon/server.h"
+#include "daemon/buffers/memfd.h"
 
-int resource_create(struct connection *connection, enum quota quota, uint64_t size, struct client_resource **ret,
-		    struct error *err)
-{
-	int r = quota_check(connection, QUOTA_RESOURCES, 1, err);
-	if (r == 0)
-		r = quota_check(connection, quota, size, err);
-	if (r < 0)
-		return r;
-
-	struct client_resource *resource = *ret = malloc(sizeof *resource);
-	if (!resource)
-		return error_no_memory(err);
-	*resource = (struct client_resource){ connection_get(connection), .references = 1, .quota = quota,
-					      .charged = size };
-	quota_take(connection, QUOTA_RESOURCES, 1);
-	quota_take(connection, quota, size);
-	return 0;
-}
-
-static void resource_free(struct client_resource *resource)
-{
-	struct connection *connection = resource->connection;
-
-	quota_give_back(connection, QUOTA_RESOURCES, 1);
-	quota_give_back(connection, resource->quota, resource->charged);
-	free(resource);
-	connection_put(connection);
-}
-
-static void count_buffer(const struct client_resource *resource, int change)
-{
-	struct stats *stats = &resource->connection->server->stats;
-	uint64_t *bytes = resource->memory.kind == MEMORY_HOST ? &stats->host_buffer_bytes : &stats->gpu_buffer_bytes;
-
-	if (resource->event || !resource->id)
-		return;
-	stats->buffers += (uint64_t)change;
-	*bytes += (uint64_t)change * resource->memory.size;
-}
-
-void resource_publish(struct client_resource *resource, uint64_t id)
-{
-	resource->id = resource->connection->last_resource_id = id;
-	TAILQ_INSERT_TAIL(&resource->connection->resources, resource, link);
-	count_buffer(resource, 1);
-}
-
-/* ---- Host buffers, on a pool thread ---- */
+/* ---- Opening and closing, on a pool thread ---- */
 
 static uint64_t piece_size(const struct backend *backend)
 {
 	return backend->host_piece_bytes ? backend->host_piece_bytes : UINT64_MAX;
 }
 
-int resource_share_piece(struct client_resource *resource, struct error *err)
+static int map_memfd(struct client_resource *resource, struct resource_source *source, struct error *err)
 {
-	struct backend *backend = resource->connection->server->backend;
-	const uint64_t done = resource->memory.size, size = MIN(resource->charged - done, piece_size(backend));
+	int fd = source->client_fd >= 0 ? source->client_fd : memfd_make(source->size, err);
+	if (fd < 0)
+		return fd;
+
+	void *data = mmap(NULL, source->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	int r = data == MAP_FAILED ? error_errno(err, "cannot map the buffer for reading and writing") : 0;
+	if (r == 0)
+		resource->mapping = data;
+	if (fd == source->client_fd)
+		close(fd);
+	else
+		source->new_fd = fd;
+	source->client_fd = -1;
+	return r;
+}
+
+static int share_next_piece(struct client_resource *resource, struct backend *backend, struct error *err)
+{
+	const uint64_t done = resource->shared_bytes, size = MIN(resource->size - done, piece_size(backend));
 	struct memory piece;
 
 	int r = backend->ops->share_host(backend, (char *)resource->mapping + done, size, &piece, err);
-	if (r == 0 && done == 0)
+	if (r < 0)
+		return r;
+	if (done == 0)
 		resource->memory = piece;
-	else if (r == 0)
-		resource->memory.size += size;
-	resource->shared_bytes = resource->memory.size;
-	return r;
+	resource->shared_bytes = resource->memory.size = done + size;
+	return resource->shared_bytes < resource->size;
 }
 
 static void release_last_piece(struct client_resource *resource, struct backend *backend)
@@ -86,18 +56,27 @@ static void release_last_piece(struct client_resource *resource, struct backend 
 	resource->shared_bytes = start;
 }
 
-/* ---- Closing ---- */
-
-void reaper_init(struct reaper *reaper)
+int resource_open_step(struct client_resource *resource, struct resource_source *source, struct error *err)
 {
-	TAILQ_INIT(&reaper->queue);
+	struct backend *backend = resource->table->pool->backend;
+
+	if (source->kind == RESOURCE_IPC_BUFFER)
+		return backend->ops->import_ipc(backend, source->handle, source->offset, source->size,
+						&resource->memory, err);
+	if (source->kind == RESOURCE_VMM_BUFFER)
+		return backend->ops->create_vmm(backend, source->size, &resource->memory, &source->new_fd, err);
+	if (source->kind == RESOURCE_EVENT)
+		return backend->ops->event_open(backend, source->handle, &resource->event, err);
+
+	int r = resource->mapping ? 0 : map_memfd(resource, source, err);
+	return r < 0 ? r : share_next_piece(resource, backend, err);
 }
 
-/* On a pool thread. A host buffer may need several steps. */
+/* A host buffer needs one step for each piece. */
 static void close_step(uv_work_t *work)
 {
 	struct client_resource *resource = work->data;
-	struct backend *backend = resource->connection->server->backend;
+	struct backend *backend = resource->table->pool->backend;
 
 	if (resource->event)
 		backend->ops->event_close(backend, resource->event);
@@ -106,41 +85,68 @@ static void close_step(uv_work_t *work)
 	else if (resource->memory.size)
 		backend->ops->release(backend, &resource->memory);
 	if (resource->mapping && !resource->shared_bytes)
-		munmap(resource->mapping, resource->charged);
+		munmap(resource->mapping, resource->size);
 }
 
-static void reap_first(struct server *server);
+/* ---- References ---- */
 
-static void end_closing(struct client_resource *resource)
+struct client_resource *resource_new(struct resource_table *table, const struct resource_source *source)
+{
+	struct client_resource *resource = malloc(sizeof *resource);
+
+	if (resource)
+		*resource =
+			(struct client_resource){ table, .kind = source->kind, .size = source->size, .references = 1 };
+	return resource;
+}
+
+static void count_buffer(const struct client_resource *resource, int change)
+{
+	struct stats *stats = resource->table->pool->stats;
+	uint64_t *bytes = resource->kind == RESOURCE_HOST_BUFFER ? &stats->host_buffer_bytes : &stats->gpu_buffer_bytes;
+
+	if (resource->event || !resource->id)
+		return;
+	stats->buffers += (uint64_t)change;
+	*bytes += (uint64_t)change * resource->memory.size;
+}
+
+static void resource_free(struct client_resource *resource)
 {
 	count_buffer(resource, -1);
-	if (resource->release_command) {
-		connection_reply(resource->connection, DONE(resource->release_command));
-		connection_settle(resource->connection);
-	}
-	resource_free(resource);
+	resource->table->on_closed(resource);
+	free(resource);
+}
+
+static void on_step_done(uv_work_t *work, int status);
+
+static void close_first(struct resource_pool *pool)
+{
+	pool->progress.begun++;
+	pool->work.data = TAILQ_FIRST(&pool->closing);
+	uv_queue_work(pool->loop, &pool->work, close_step, on_step_done);
 }
 
 static void on_step_done(uv_work_t *work, int status)
 {
+	struct resource_pool *pool = container_of(work, struct resource_pool, work);
 	struct client_resource *resource = work->data;
-	struct server *server = resource->connection->server;
 
-	server->watchdog.closings.ended++;
-	TAILQ_REMOVE(&server->reaper.queue, resource, link);
+	pool->progress.ended++;
+	TAILQ_REMOVE(&pool->closing, resource, link);
 	if (resource->shared_bytes)
-		TAILQ_INSERT_TAIL(&server->reaper.queue, resource, link);
+		TAILQ_INSERT_TAIL(&pool->closing, resource, link);
 	else
-		end_closing(resource);
-	if (!TAILQ_EMPTY(&server->reaper.queue))
-		reap_first(server);
+		resource_free(resource);
+	if (!TAILQ_EMPTY(&pool->closing))
+		close_first(pool);
 }
 
-static void reap_first(struct server *server)
+struct client_resource *resource_get(struct client_resource *resource)
 {
-	server->watchdog.closings.begun++;
-	server->reaper.work.data = TAILQ_FIRST(&server->reaper.queue);
-	uv_queue_work(&server->loop, &server->reaper.work, close_step, on_step_done);
+	if (resource)
+		resource->references++;
+	return resource;
 }
 
 void resource_put(struct client_resource *resource)
@@ -153,54 +159,56 @@ void resource_put(struct client_resource *resource)
 		return;
 	}
 
-	struct server *server = resource->connection->server;
-	TAILQ_INSERT_TAIL(&server->reaper.queue, resource, link);
-	if (TAILQ_FIRST(&server->reaper.queue) == resource)
-		reap_first(server);
+	struct resource_pool *pool = resource->table->pool;
+	TAILQ_INSERT_TAIL(&pool->closing, resource, link);
+	if (TAILQ_FIRST(&pool->closing) == resource)
+		close_first(pool);
 }
 
-static struct client_resource *find(struct connection *connection, uint64_t id)
+void resource_pool_init(struct resource_pool *pool, uv_loop_t *loop, struct backend *backend, struct stats *stats,
+			struct watchdog *watchdog)
+{
+	*pool = (struct resource_pool){ loop, backend, stats };
+	TAILQ_INIT(&pool->closing);
+	watchdog_watch(watchdog, &pool->progress, "the closing of a buffer or event");
+}
+
+/* ---- Tables ---- */
+
+void resource_table_init(struct resource_table *table, struct resource_pool *pool,
+			 void (*on_closed)(const struct client_resource *resource))
+{
+	*table = (struct resource_table){ pool, on_closed };
+	TAILQ_INIT(&table->published);
+}
+
+void resource_publish(struct client_resource *resource)
+{
+	resource->id = ++resource->table->last_id;
+	TAILQ_INSERT_TAIL(&resource->table->published, resource, link);
+	count_buffer(resource, 1);
+}
+
+struct client_resource *resource_find(const struct resource_table *table, uint64_t id)
 {
 	struct client_resource *resource;
 
-	TAILQ_FOREACH (resource, &connection->resources, link)
+	TAILQ_FOREACH (resource, &table->published, link)
 		if (resource->id == id)
 			break;
 	return resource;
 }
 
-struct client_resource *resource_get(struct connection *connection, uint64_t id)
+void resource_remove(struct client_resource *resource)
 {
-	struct client_resource *resource = find(connection, id);
-
-	if (resource)
-		resource->references++;
-	return resource;
-}
-
-static void unlist(struct client_resource *resource)
-{
-	TAILQ_REMOVE(&resource->connection->resources, resource, link);
+	TAILQ_REMOVE(&resource->table->published, resource, link);
 	resource_put(resource);
 }
 
-int resource_release(struct connection *connection, uint64_t command, uint64_t id, struct error *err)
+void resource_table_clear(struct resource_table *table)
 {
-	struct client_resource *resource = find(connection, id);
-
-	if (!resource)
-		return error_because(err, -ENOENT, REASON_NO_RESOURCE,
-				     "this connection has no buffer or event %" PRIu64, id);
-	resource->release_command = command;
-	connection_owe(connection);
-	unlist(resource);
-	return 0;
-}
-
-void resources_drop(struct connection *connection)
-{
-	for (struct client_resource *resource = TAILQ_FIRST(&connection->resources), *next; resource; resource = next) {
+	for (struct client_resource *resource = TAILQ_FIRST(&table->published), *next; resource; resource = next) {
 		next = TAILQ_NEXT(resource, link);
-		unlist(resource);
+		resource_remove(resource);
 	}
 }

@@ -1,52 +1,85 @@
-/* The buffers and events that a client shares with the daemon. opening.c opens them. Closing one may
- * block in the GPU driver, so it happens on libuv's thread pool. */
+/* A resource is a buffer or a CUDA event that a client shares with the daemon. Opening or closing one can block in the
+ * GPU driver, so both happen in steps on libuv's thread pool. Everything else here belongs to the event loop. */
 #pragma once
 
-#include <sys/queue.h>
-#include <uv.h>
+#include "daemon/loop/watchdog.h"
+#include "daemon/telemetry/stats.h"
 
-#include "daemon/net/connection.h"
-#include "kernels/backend.h"
+enum resource_kind {
+	RESOURCE_HOST_BUFFER,
+	RESOURCE_IPC_BUFFER,
+	RESOURCE_VMM_BUFFER,
+	RESOURCE_EVENT,
+};
+
+/* Describes what is to be opened. */
+struct resource_source {
+	enum resource_kind kind;
+	uint64_t size;			 /* in bytes; 0 for an event */
+	uint8_t handle[IPC_HANDLE_SIZE]; /* names an IPC buffer's allocation, or an event */
+	uint64_t offset;		 /* where an IPC buffer starts in its allocation */
+	int client_fd;			 /* the client's memfd, or -1. Opening closes it and sets this to -1 */
+	int new_fd; /* -1 at first. If opening makes new memory, the client can map it by this descriptor */
+};
 
 struct client_resource {
-	struct connection *connection;
-	TAILQ_ENTRY(client_resource) link; /* in the connection's list, and later in the reaper's */
-	uint64_t id;			   /* 0 until it is published */
-	unsigned references;		   /* the list's, and one for each use by a request */
-	uint64_t release_command;	   /* to answer when it is gone, or 0 */
-	enum quota quota;
-	uint64_t charged; /* bytes, against that */
+	struct resource_table *table;
+	TAILQ_ENTRY(client_resource) link; /* in its table's list, and later in the pool's queue */
+	enum resource_kind kind;
+	uint64_t size;		  /* as in its source. The memory of a VMM buffer may be larger */
+	uint64_t id;		  /* 0 until it is published */
+	unsigned references;	  /* one for the table, and one for each use by a request */
+	uint64_t release_command; /* the id of the command that waits for it to be closed, or 0 */
 
 	struct backend_event *event; /* NULL in a buffer */
 	struct memory memory;
-	void *mapping;	       /* of a memfd */
-	uint64_t shared_bytes; /* at the start of the mapping, which the back end has taken */
+	void *mapping;	       /* where a host buffer is mapped; otherwise NULL */
+	uint64_t shared_bytes; /* how much of the mapping, from its start, the device can reach */
 };
 
-/* Closes one resource at a time, so that a driver call that hangs ties up only one thread of the pool. */
-struct reaper {
-	TAILQ_HEAD(, client_resource) queue; /* the first is being closed */
+/* The pool is what all clients' resources have in common. It closes one resource at a time, so that a driver call that
+ * hangs ties up only one thread. */
+struct resource_pool {
+	uv_loop_t *loop;
+	struct backend *backend;
+	struct stats *stats;
+	TAILQ_HEAD(, client_resource) closing; /* the first is being closed */
 	uv_work_t work;
+	struct progress progress;
 };
 
-void reaper_init(struct reaper *reaper);
+/* A table holds the resources that one client can name. It must last until the last of them has been freed. */
+struct resource_table {
+	struct resource_pool *pool;
+	void (*on_closed)(const struct client_resource *resource); /* is called just before each is freed */
+	TAILQ_HEAD(, client_resource) published;
+	uint64_t last_id;
+};
 
-/* Makes a resource that is not open yet, with one reference, and charges `size` to the connection's quota. */
-int resource_create(struct connection *connection, enum quota quota, uint64_t size, struct client_resource **ret,
-		    struct error *err);
+void resource_pool_init(struct resource_pool *pool, uv_loop_t *loop, struct backend *backend, struct stats *stats,
+			struct watchdog *watchdog);
 
-/* Hands the back end the next piece of the mapping. It may block, so it is for a pool thread. */
-int resource_share_piece(struct client_resource *resource, struct error *err);
+void resource_table_init(struct resource_table *table, struct resource_pool *pool,
+			 void (*on_closed)(const struct client_resource *resource));
 
-/* Lets commands name it. The connection's list takes over the caller's reference. */
-void resource_publish(struct client_resource *resource, uint64_t id);
+/* Removes every resource from the table. */
+void resource_table_clear(struct resource_table *table);
 
-/* The Release command. */
-int resource_release(struct connection *connection, uint64_t command, uint64_t id, struct error *err);
+/* Returns a resource that is not open yet and has one reference, or NULL if memory is short. */
+struct client_resource *resource_new(struct resource_table *table, const struct resource_source *source);
 
-/* Releases all that a closed connection had. */
-void resources_drop(struct connection *connection);
+/* Takes the next step of opening a resource, on a pool thread. Returns 1 if a further step is needed, and 0 if not. */
+int resource_open_step(struct client_resource *resource, struct resource_source *source, struct error *err);
 
-/* Returns a new reference, or NULL. */
-struct client_resource *resource_get(struct connection *connection, uint64_t id);
+/* Gives the resource the id table->last_id + 1. The table takes over the caller's reference. */
+void resource_publish(struct client_resource *resource);
+
+/* Takes a resource out of its table. It is closed once no request uses it. */
+void resource_remove(struct client_resource *resource);
+
+/* Returns NULL if the table has no such id. It takes no reference. */
+struct client_resource *resource_find(const struct resource_table *table, uint64_t id);
+
+/* Both accept NULL. */
+struct client_resource *resource_get(struct client_resource *resource);
 void resource_put(struct client_resource *resource);

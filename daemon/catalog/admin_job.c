@@ -6,121 +6,61 @@
 #include "daemon/catalog/tuning.h"
 #include "daemon/loop/service.h"
 
-struct order *order_new(enum order_kind kind, const struct devices *devices)
+struct admin_job *admin_job_new(const struct admin_request *request, const struct devices *devices)
 {
-	struct order *order = calloc(1, sizeof *order);
+	struct admin_job *job = calloc(1, sizeof *job);
 
-	if (order) {
-		order->kind = kind;
-		load_init(&order->change.load, devices);
+	if (job) {
+		job->request = *request;
+		load_init(&job->change.load, devices);
 	}
-	return order;
+	return job;
 }
 
-void order_free(struct order *order)
+void admin_job_free(struct admin_job *job)
 {
-	source_list_free(&order->sources);
-	config_free(&order->config);
-	free(order->summary);
-	free(order);
+	source_list_free(&job->sources);
+	config_free(&job->config);
+	free(job->summary);
+	free(job);
 }
 
-static int read_model(struct source_list_entry *subject, const char *name, struct error *err)
+static int plan_reload(struct admin_job *job, const struct config *running, struct error *err)
 {
-	if ((size_t)snprintf(subject->model, sizeof subject->model, "%s", name) >= sizeof subject->model)
-		return error_set(err, -EINVAL, "a name has 1 to %d bytes", SOURCE_NAME_SIZE - 1);
-	return 0;
-}
-
-/* An unload has no folder, and a model without a name is named after its folder. */
-static int read_subject(struct source_list_entry *subject, const Moe__Source *given, bool unload, struct error *err)
-{
-	subject->is_adapter = *given->adapter != '\0';
-	if (unload && *given->folder)
-		return error_set(err, -EINVAL, "an unload takes names, and no folder");
-	if (unload && !subject->is_adapter && !*given->model)
-		return error_set(err, -EINVAL, "name the model or adapter to unload");
-
-	int r = read_model(subject, given->model, err);
+	int r = config_read(&job->config, running->argc, running->argv, err);
 	if (r < 0)
 		return r;
-	return source_init(&subject->source, subject->is_adapter ? given->adapter : given->model,
-			   unload ? "-" : given->folder, err);
-}
-
-static int read_command(struct order *order, const Moe__Command *command, struct error *err)
-{
-	switch (command->body_case) {
-	case MOE__COMMAND__BODY_LOAD:
-		order->kind = ORDER_LOAD;
-		return read_subject(&order->subject, command->load, false, err);
-	case MOE__COMMAND__BODY_UNLOAD:
-		order->kind = ORDER_UNLOAD;
-		return read_subject(&order->subject, command->unload, true, err);
-	case MOE__COMMAND__BODY_TUNE:
-		order->kind = ORDER_TUNE;
-		return read_model(&order->subject, command->tune->model, err);
-	default:
-		return 0;
-	}
-}
-
-int order_from_command(const Moe__Command *command, const struct devices *devices, struct order **ret,
-		       struct error *err)
-{
-	struct order *order = order_new(ORDER_RELOAD, devices);
-
-	if (!order)
-		return error_no_memory(err);
-	order->id = command->id;
-
-	int r = read_command(order, command, err);
-	if (r < 0)
-		order_free(order);
-	else
-		*ret = order;
-	return r;
-}
-
-/* ---- Preparing ---- */
-
-static int plan_reload(struct order *order, const struct config *running, struct error *err)
-{
-	int r = config_read(&order->config, running->argc, running->argv, err);
-	if (r < 0)
-		return r;
-	if (order->config.sources.count == 0 &&
-	    running->sources.count) /* the file is more likely cut short than meant */
+	if (job->config.sources.count == 0 && running->sources.count) /* the file is more likely cut short than meant */
 		return error_set(err, -EINVAL, "%.300s names no model any more; to serve none, unload them or restart",
 				 running->file);
-	order->change.wanted = &order->config.sources;
-	order->change.former = &running->sources;
-	order->change.load.options = order->config.loading;
+	job->change.wanted = &job->config.sources;
+	job->change.former = &running->sources;
+	job->change.load.options = job->config.loading;
 	return 0;
 }
 
-static int plan_subject(struct order *order, const struct catalog *catalog, struct error *err)
+static int plan_subject(struct admin_job *job, const struct catalog *catalog, struct error *err)
 {
-	const struct source_list_entry *subject = &order->subject;
+	const struct source_list_entry *subject = &job->request.subject;
 	struct adapter *adapter = NULL;
 	struct model *model = NULL;
 	int r = 0;
 
-	if (subject->is_adapter || order->kind == ORDER_UNLOAD)
+	if (subject->is_adapter || job->request.kind == ADMIN_UNLOAD)
 		r = catalog_find_name(catalog, subject->model, &model, err);
-	if (r == 0 && subject->is_adapter && order->kind == ORDER_UNLOAD)
+	if (r == 0 && subject->is_adapter && job->request.kind == ADMIN_UNLOAD)
 		r = model_find_adapter_name(model, subject->source.name, &adapter, err);
 	if (r != 0)
 		return r;
 
-	if (order->kind == ORDER_UNLOAD) {
-		order->change.former = &order->sources;
-		order->serial = adapter ? adapter->entry.serial : model->entry.serial;
+	if (job->request.kind == ADMIN_UNLOAD) {
+		job->change.former = &job->sources;
+		job->serial = adapter ? adapter->entry.serial : model->entry.serial;
 	} else {
-		order->change.wanted = &order->sources;
-		order->change.afresh = true;
+		job->change.wanted = &job->sources;
+		job->change.afresh = true;
 	}
-	return source_list_add(&order->sources, &subject->source, subject->is_adapter ? model->entry.source.name : NULL,
+	return source_list_add(&job->sources, &subject->source, subject->is_adapter ? model->entry.source.name : NULL,
 			       err);
 }
 
@@ -134,9 +74,9 @@ static json_object *add_name(json_object *list, const char *model, const char *a
 	return out;
 }
 
-static char *summarize(const struct order *order, const struct config *running, const struct catalog *catalog)
+static char *summarize(const struct admin_job *job, const struct config *running, const struct catalog *catalog)
 {
-	const struct change *change = &order->change;
+	const struct change *change = &job->change;
 	json_object *root = json_start(), *list = json_add(root, "loaded", json_object_new_array());
 	const struct adapter *adapter;
 	const struct model *model;
@@ -155,14 +95,14 @@ static char *summarize(const struct order *order, const struct config *running, 
 
 	list = json_add(root, "needs_restart", json_object_new_array());
 	for (size_t at = 0;
-	     order->kind == ORDER_RELOAD && (option = config_next_fixed_change(running, &order->config, &at));)
+	     job->request.kind == ADMIN_RELOAD && (option = config_next_fixed_change(running, &job->config, &at));)
 		json_add_text(list, NULL, option);
 	return json_finish(root);
 }
 
-static int tune(struct order *order, const struct config *config, const struct catalog *catalog, struct error *err)
+static int tune(struct admin_job *job, const struct config *config, const struct catalog *catalog, struct error *err)
 {
-	const struct devices *devices = order->change.load.devices;
+	const struct devices *devices = job->change.load.devices;
 	const struct backend *backend = devices->items->backend;
 	unsigned tactics = 0;
 	struct tuning_results results = { 0 };
@@ -176,48 +116,49 @@ static int tune(struct order *order, const struct config *config, const struct c
 		return error_set(err, -ENOTSUP, "there are no tactics to choose from on %s: %s", backend->device,
 				 backend->description);
 
-	int r = *order->subject.model ? catalog_find_name(catalog, order->subject.model, &named, err) : 0;
+	int r = *job->request.subject.model ? catalog_find_name(catalog, job->request.subject.model, &named, err) : 0;
 	TAILQ_FOREACH (model, &catalog->models, link)
 		if (r == 0 && (!named || model == named))
-			r = tuning_try(&order->change.load, model, &results, err);
+			r = tuning_try(&job->change.load, model, &results, err);
 	if (r == 0)
 		r = tuning_adopt(&results, err);
 	if (r == 0) {
 		json_object *root = json_start();
 
 		tuning_describe(json_add(root, "tuned", json_object_new_array()), &results, config->max_batch_tokens);
-		r = (order->summary = json_finish(root)) ? 0 : error_no_memory(err);
+		r = (job->summary = json_finish(root)) ? 0 : error_no_memory(err);
 	}
 	free(results.items);
 	return r;
 }
 
-static int prepare(struct order *order, const struct config *config, const struct catalog *catalog, struct error *err)
+static int prepare(struct admin_job *job, const struct config *config, const struct catalog *catalog, struct error *err)
 {
-	struct load *load = &order->change.load;
+	struct load *load = &job->change.load;
 
 	load->options = config->loading;
 	load->config = config;
-	load->may_profile = order->kind == ORDER_START;
-	load->report = order->kind == ORDER_START || order->kind == ORDER_RELOAD ? service_progress : service_status;
-	if (order->kind == ORDER_TUNE)
-		return tune(order, config, catalog, err);
+	load->may_profile = job->request.kind == ADMIN_START;
+	load->progress.report = job->request.kind == ADMIN_START || job->request.kind == ADMIN_RELOAD ? service_progress
+												      : service_status;
+	if (job->request.kind == ADMIN_TUNE)
+		return tune(job, config, catalog, err);
 
 	int r = 0;
-	if (order->kind == ORDER_START)
-		order->change.wanted = &config->sources;
+	if (job->request.kind == ADMIN_START)
+		job->change.wanted = &config->sources;
 	else
-		r = order->kind == ORDER_RELOAD ? plan_reload(order, config, err) : plan_subject(order, catalog, err);
+		r = job->request.kind == ADMIN_RELOAD ? plan_reload(job, config, err) : plan_subject(job, catalog, err);
 	if (r == 0)
-		r = change_prepare(&order->change, catalog, err);
-	if (r == 0 && order->connection && !(order->summary = summarize(order, config, catalog))) {
+		r = change_prepare(&job->change, catalog, err);
+	if (r == 0 && job->request.client && !(job->summary = summarize(job, config, catalog))) {
 		weight_set_clear(&load->loaded);
 		r = error_no_memory(err);
 	}
 	return r;
 }
 
-void order_prepare(struct order *order, const struct config *config, const struct catalog *catalog)
+void admin_job_prepare(struct admin_job *job, const struct config *config, const struct catalog *catalog)
 {
-	order->error.code = prepare(order, config, catalog, &order->error);
+	job->error.code = prepare(job, config, catalog, &job->error);
 }

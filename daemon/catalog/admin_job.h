@@ -1,39 +1,47 @@
-/* One wish to change what is served, and what it takes to prepare it. */
+/* A job is one change to what the daemon serves: the first load, a reload, a load, an unload or a tuning. */
 #pragma once
 
 #include "daemon/catalog/change.h"
-#include "daemon/net/connection.h"
 
-struct order {
-	TAILQ_ENTRY(order) link;
-	enum order_kind {
-		ORDER_START,
-		ORDER_RELOAD,
-		ORDER_LOAD,
-		ORDER_UNLOAD,
-		ORDER_TUNE,
+struct admin_request {
+	enum admin_kind {
+		ADMIN_START,
+		ADMIN_RELOAD,
+		ADMIN_LOAD,
+		ADMIN_UNLOAD,
+		ADMIN_TUNE,
 	} kind;
-	struct connection *connection; /* NULL unless a command gave it */
-	uint64_t id;
-	struct source_list_entry subject; /* of a command. Its model may be empty: for the only one, or to tune all */
-	const struct error *abort;	  /* why it was cancelled while it ran */
 
-	/* Set by order_prepare(). */
+	/* The model or adapter to load, unload or tune. An empty model name selects the only model, or tunes all. */
+	struct source_list_entry subject;
+
+	/* These are zero unless a client asked for the job. answer() is called once, on the event loop, with either a
+	 * JSON summary or a failure. */
+	void (*answer)(const struct admin_request *request, const char *summary, const struct error *failure);
+	void *client;
+	uint64_t id;
+};
+
+struct admin_job {
+	TAILQ_ENTRY(admin_job) link;
+	struct admin_request request;
+	const struct error *abort; /* is set if the job was cancelled while it ran */
+
+	/* admin_job_prepare() sets these. */
 	struct change change;
-	struct source_list sources; /* of the subject alone */
-	struct config config;	    /* of a reload */
-	char *summary;		    /* JSON */
-	uint64_t serial;	    /* of what an unload removes */
+	struct source_list sources; /* holds just the subject */
+	struct config config;	    /* what a reload has read */
+	char *summary;
+	uint64_t serial; /* identifies the weights that an unload removes */
 	struct error error;
 };
 
-TAILQ_HEAD(orders, order);
+TAILQ_HEAD(admin_jobs, admin_job);
 
-struct order *order_new(enum order_kind kind, const struct devices *devices);
-void order_free(struct order *order);
+/* Returns NULL if memory is short. */
+struct admin_job *admin_job_new(const struct admin_request *request, const struct devices *devices);
+void admin_job_free(struct admin_job *job);
 
-int order_from_command(const Moe__Command *command, const struct devices *devices, struct order **ret,
-		       struct error *err);
-
-/* Beside the loop, which must change neither the config nor the catalog's lists meanwhile. Sets order->error. */
-void order_prepare(struct order *order, const struct config *config, const struct catalog *catalog);
+/* Does the slow part of the job, and sets job->error. It runs on a pool thread, and meanwhile the event loop must
+ * change neither the config nor the catalog's lists. */
+void admin_job_prepare(struct admin_job *job, const struct config *config, const struct catalog *catalog);

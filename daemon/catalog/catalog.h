@@ -73,8 +73,8 @@ struct model {
 	LIST_HEAD(, adapter)
 	adapter_buckets[ADAPTER_BUCKETS]; /* the same, hashed by handle: a request may name hundreds */
 
-	struct sched_model lane;
-	uint64_t outcomes[N_OUTCOMES]; /* of the requests for its name */
+	struct sched_model lanes[MAX_DEVICES]; /* its state in the scheduler of each device that has layers of it */
+	uint64_t outcomes[N_OUTCOMES];	       /* of the requests for its name */
 };
 
 TAILQ_HEAD(models, model);

@@ -1,6 +1,5 @@
 #include "daemon/catalog/load.h"
 
-#include <stdarg.h>
 #include <stdlib.h>
 
 #include "checkpoint/checkpoint.h"
@@ -65,21 +64,6 @@ void load_close(struct load *load)
 	TAILQ_INIT(&load->opened);
 	json_object_put(load->placement);
 	load->placement = NULL;
-}
-
-int load_report(struct load *load, struct error *err, const char *format, ...)
-{
-	char text[512];
-	va_list args;
-
-	if (load->cancelled)
-		return error_set(err, -ECANCELED, "the load was cancelled");
-	va_start(args, format);
-	vsnprintf(text, sizeof text, format, args);
-	va_end(args);
-	if (load->report)
-		load->report(text);
-	return 0;
 }
 
 static int blame(const char *model, const char *adapter, int result, struct error *err)
@@ -232,7 +216,8 @@ static int open_model(struct load *load, const struct source *source, const stru
 	if (r == 0)
 		r = read_placement(load, model, err);
 	for (size_t i = 0; r == 0 && i < model->n_layers; i++) {
-		r = load_report(load, err, "Checking %s: layer %zu of %zu", source->name, i + 1, model->n_layers);
+		r = load_report(&load->progress, err, "Checking %s: layer %zu of %zu", source->name, i + 1,
+				model->n_layers);
 		if (r == 0)
 			r = with_layer(load, opened, &model->layers[i], measure_layer, err);
 	}
@@ -280,7 +265,7 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 		 model_config_family(model->config));
 	fit_log_split(model, load->devices);
 	for (size_t i = 0; i < model->n_layers; i++) {
-		int r = load_report(load, err, "Loading %s: layer %zu of %zu", name, i + 1, model->n_layers);
+		int r = load_report(&load->progress, err, "Loading %s: layer %zu of %zu", name, i + 1, model->n_layers);
 		if (r == 0)
 			r = with_layer(load, opened, &model->layers[i], fill_layer, err);
 		if (r < 0)
@@ -315,7 +300,7 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 	adapter->model = opened->model = model;
 	TAILQ_INSERT_TAIL(&load->loaded.adapters, adapter, link);
 
-	int r = load_report(load, err, "Checking the adapter %s", source->name);
+	int r = load_report(&load->progress, err, "Checking the adapter %s", source->name);
 	if (r == 0)
 		r = adapter_open(model->config, source->folder, &opened->updates, err);
 	if (r != 0)
@@ -357,7 +342,7 @@ static int fill_adapter(struct load *load, const struct opened *opened, struct e
 	const char *name = adapter->entry.source.name;
 
 	for (size_t i = 0; i < model->n_layers; i++) {
-		int r = load_report(load, err, "Loading the adapter %s: layer %zu of %zu", name, i + 1,
+		int r = load_report(&load->progress, err, "Loading the adapter %s: layer %zu of %zu", name, i + 1,
 				    model->n_layers);
 		if (r == 0)
 			r = adapter_read_layer(
@@ -385,7 +370,7 @@ static int move_to_cpu(struct load *load, const struct model *model, struct laye
 		opened = TAILQ_NEXT(opened, link);
 	put_on(load, layer, (struct device_choice){ DEVICE_CPU });
 
-	int r = load_report(load, err, "Placing %s: layer %u", model->entry.source.name, layer->number);
+	int r = load_report(&load->progress, err, "Placing %s: layer %u", model->entry.source.name, layer->number);
 	return blame(model->entry.source.name, NULL, r < 0 ? r : with_layer(load, opened, layer, measure_layer, err),
 		     err);
 }

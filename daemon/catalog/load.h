@@ -2,29 +2,24 @@
  * and to fit. It may run beside the event loop. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "checkpoint/checkpoint.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/catalog/load_progress.h"
 
 struct load {
 	const struct devices *devices; /* NULL if the files are only to be checked */
 	struct load_options options;
-	const struct config *config;	      /* for the options that only a restart changes */
-	bool may_profile;		      /* never unasked beside clients, whose batches it would slow */
-	void (*report)(const char *progress); /* at least once a layer; or NULL */
-	atomic_bool cancelled;
+	const struct config *config; /* for the options that only a restart changes */
+	bool may_profile;	     /* never unasked beside clients, whose batches it would slow */
+	struct load_progress progress;
 
 	struct weight_set loaded; /* what has been added, with its weights after load_fill() */
 	TAILQ_HEAD(, opened) opened;
 	struct json_object *placement; /* NULL without one */
 };
 
-/* Set the fields before `cancelled` next. */
+/* After this call, the caller sets `options`, `config`, `may_profile` and `progress`. */
 void load_init(struct load *load, const struct devices *devices);
-
-/* Also the place where a load can be stopped. */
-__attribute__((format(printf, 3, 4))) int load_report(struct load *load, struct error *err, const char *format, ...);
 
 static inline enum layer_mode layer_mode_of(const struct load_options *options)
 {

@@ -48,7 +48,7 @@ static int tick(void *context, const char *step, struct error *err)
 {
 	const struct tuning_target *target = context;
 
-	return load_report(target->load, err, "Trying tactics on layer %u of %s: %s", target->job.layer,
+	return load_report(&target->load->progress, err, "Trying tactics on layer %u of %s: %s", target->job.layer,
 			   target->model->entry.source.name, step);
 }
 

@@ -1,7 +1,59 @@
-/* Checks a client's call, and turns its names into addresses. Whatever passes is safe to hand to a back end. */
+/* The two ends of a request, as its source sees them: the call that goes in, and the sink that its answers come out
+ * of. Neither says how the source talks to the client. */
 #pragma once
 
-#include "daemon/engine/request.h"
+#include "daemon/telemetry/routing.h"
 
-/* Fills in what the request asks for. What it takes or allocates is the request's, also on failure. */
-int call_resolve(struct request *request, const Moe__Submit *submit, struct error *err);
+#define CALL_MAX_ADAPTER_RANGES 512
+
+struct call_tensor {
+	bool given;
+	enum dtype dtype;
+	uint64_t buffer;     /* the id of one of the client's buffers */
+	uint64_t offset;     /* in bytes */
+	uint64_t row_stride; /* in elements; 0 means that the rows are dense */
+	float scale;	     /* only F8_E4M3 takes one */
+};
+
+struct call_adapter {
+	uint64_t handle, first_row, rows;
+};
+
+/* A call holds what the client asked for, and none of it has been checked. */
+struct layer_call {
+	uint64_t model, layer; /* the model's handle, and the layer's number */
+	int op;		       /* an enum op, if it is valid */
+	uint64_t rows;
+	uint64_t top_k; /* 0 selects the layer's */
+	struct call_tensor tensors[N_TENSORS];
+	const struct call_adapter *adapters; /* is not read if there are more than CALL_MAX_ADAPTER_RANGES */
+	size_t n_adapters;
+	uint64_t ready_event; /* the id of an event that fires when the inputs are complete, or 0 */
+	int priority;	      /* an enum priority, if it is valid */
+	uint64_t deadline_us; /* counts from the call's arrival; 0 means none */
+	bool report;	      /* the result is to describe the routing */
+	double load_balance_alpha;
+};
+
+struct request_result {
+	uint64_t queue_ns, compute_ns;	    /* the time outside batches, and in them */
+	uint32_t batches;		    /* how many batches had some of its rows */
+	uint32_t batch_rows, batch_clients; /* the most that any of those had */
+	struct routing_tally *routing;	    /* NULL unless the call asked for a report */
+	double load_balance_alpha;
+};
+
+/* All callbacks run on the event loop. */
+struct request_sink {
+	/* Is called once the call has passed its checks, and may still refuse it. If it does not, finish() is called
+	 * exactly once, perhaps before executor_submit() returns. */
+	int (*admit)(const struct request_sink *sink, struct error *err);
+	void (*progress)(const struct request_sink *sink, uint32_t rows_done);
+
+	/* `failure` is NULL if the request succeeded. The callback may free the requester. */
+	void (*finish)(const struct request_sink *sink, const struct request_result *result,
+		       const struct error *failure);
+
+	void *context;
+	uint64_t id; /* requests_cancel() finds the request by this */
+};

@@ -4,7 +4,6 @@
 
 #include "common/util.h"
 #include "daemon/engine/request_metrics.h"
-#include "daemon/server.h"
 
 static struct segment slice(struct segment segment, uint32_t first_row, uint32_t rows)
 {
@@ -45,7 +44,7 @@ static void fill_batch(struct dispatcher *dispatcher)
 
 		request->state = REQUEST_RUNNING;
 		batch->segments[i] = slice(request->whole, part->first_row, part->rows);
-		batch->reports[i] = request->report;
+		batch->reports[i] = request->result.routing;
 		if (request->n_ranges) {
 			list_adapters(adapters, request, part);
 			batch->segments[i].adapters = adapters;
@@ -69,7 +68,7 @@ static void refuse_id(struct request *request, const struct sched_part *part, si
 			     part->first_row + slot / top_k, slot % top_k, id, saturated ? " or beyond" : "",
 			     request->layer->experts - 1);
 	err.reason = REASON_BAD_ID;
-	request_fail(request, &err);
+	request_finish(request, &err);
 }
 
 static void finish_part(struct dispatcher *dispatcher, size_t i)
@@ -82,11 +81,11 @@ static void finish_part(struct dispatcher *dispatcher, size_t i)
 
 	request->state = REQUEST_QUEUED;
 	if (batch->error.code < 0) {
-		request_fail(request, &batch->error);
+		request_finish(request, &batch->error);
 		return;
 	}
 	if (request->deadline_ns <= dispatcher->launched_ns) { /* too many expired at once to fail them all first */
-		request_fail(request, &request_overdue);
+		request_finish(request, &request_overdue);
 		return;
 	}
 	if (batch->bad_ids[i]) {
@@ -94,18 +93,18 @@ static void finish_part(struct dispatcher *dispatcher, size_t i)
 		return;
 	}
 
-	request->compute_ns += batch->compute_ns;
-	request->batches++;
-	request->batch_rows = MAX(request->batch_rows, plan->rows);
-	request->batch_clients = MAX(request->batch_clients, plan->clients);
+	request->result.compute_ns += batch->compute_ns;
+	request->result.batches++;
+	request->result.batch_rows = MAX(request->result.batch_rows, plan->rows);
+	request->result.batch_clients = MAX(request->result.batch_clients, plan->clients);
 
 	uint32_t rows_done = part->first_row + part->rows;
 	if (rows_done == request->whole.rows)
-		request_complete(request);
+		request_finish(request, NULL);
 	else if (request->abort)
-		request_fail(request, request->abort);
+		request_finish(request, request->abort);
 	else
-		request_report_progress(request, rows_done);
+		request->sink.progress(&request->sink, rows_done);
 }
 
 static void launch(uv_idle_t *idle)
@@ -114,21 +113,21 @@ static void launch(uv_idle_t *idle)
 	uint64_t now = dispatcher->launched_ns = now_ns(), wake_ns;
 
 	uv_idle_stop(idle);
-	timeouts_run(&dispatcher->deadlines, now);
+	timeouts_run(dispatcher->deadlines, now);
 	if (!sched_next(&dispatcher->sched, now, &dispatcher->plan, &wake_ns)) {
 		timer_fire_by(&dispatcher->hold, wake_ns);
 		return;
 	}
 	fill_batch(dispatcher);
-	account_batch_start(dispatcher);
+	count_batch_start(dispatcher, now);
 	dispatcher->busy = true;
-	dispatcher->server->watchdog.batches.begun++;
+	dispatcher->progress.begun++;
 	uv_ref((uv_handle_t *)&dispatcher->done);
 	engine_start(dispatcher->engine, &dispatcher->batch);
 	timer_stop(&dispatcher->hold);
 }
 
-/* Not at once: requests that the loop has yet to read in this turn should join the batch. */
+/* The launch waits for the loop's next turn, so that requests which are still to be read in this turn can join. */
 static void launch_soon(struct dispatcher *dispatcher)
 {
 	if (!dispatcher->busy)
@@ -146,20 +145,20 @@ static void on_done(uv_async_t *async)
 	uint64_t now = now_ns();
 
 	engine_collect(dispatcher->engine);
-	dispatcher->server->watchdog.batches.ended++;
+	dispatcher->progress.ended++;
 	sched_finish(&dispatcher->sched, &dispatcher->plan, now);
-	account_batch_end(dispatcher, now);
+	count_batch_end(dispatcher, now);
 	for (size_t i = 0; i < dispatcher->plan.n_parts; i++)
 		finish_part(dispatcher, i);
-	account_routing(dispatcher, now_ns());
-	server_check_device(dispatcher->server, &dispatcher->batch.error);
+	count_batch_routing(dispatcher, now_ns());
+	watchdog_check_error(dispatcher->watchdog, &dispatcher->batch.error);
 
 	dispatcher->busy = false;
 	uv_unref((uv_handle_t *)async);
 	launch_soon(dispatcher);
 }
 
-/* On the engine's thread. */
+/* This runs on the engine's thread. */
 static void signal_done(void *async)
 {
 	uv_async_send(async);
@@ -170,7 +169,7 @@ void dispatcher_add(struct dispatcher *dispatcher, struct request *request)
 	request->state = REQUEST_QUEUED;
 	request->job = (struct sched_job){
 		.queue = &request->layer->queue,
-		.client = &request->connection->sched,
+		.client = &request->requester->sched[request->layer->device],
 		.rows = request->whole.rows,
 		.top_k = request->whole.top_k,
 		.route_only = request->whole.op == OP_ROUTE,
@@ -181,45 +180,27 @@ void dispatcher_add(struct dispatcher *dispatcher, struct request *request)
 	launch_soon(dispatcher);
 }
 
-void dispatcher_add_model(struct dispatcher *dispatcher, struct model *model)
+int dispatcher_open(struct dispatcher *dispatcher, uv_loop_t *loop, const struct config *config, struct error *err)
 {
-	bool time_sliced = true;
-
-	for (size_t i = 0; i < model->n_layers; i++)
-		time_sliced &= model->layers[i].backend->time_sliced;
-	sched_add_model(&dispatcher->sched, &model->lane, time_sliced);
-	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
-		double slot_flop = 2.0 * (double)layer->meter.footprint.routed.weights / layer->experts;
-		struct cost_shape shape = { layer->experts, layer->top_k, layer->backend->knee, slot_flop };
-
-		sched_add_queue(&model->lane, &layer->queue, shape, layer->weights->max_slots);
-	}
-}
-
-int dispatcher_init(struct dispatcher *dispatcher, struct server *server, struct error *err)
-{
-	dispatcher->server = server;
-	sched_init(&dispatcher->sched, server->config->max_batch_tokens, !server->config->no_batching);
-	dispatcher->row_adapters = calloc(server->config->max_batch_tokens, sizeof(struct backend_adapter *));
+	watchdog_watch(dispatcher->watchdog, &dispatcher->progress, "a batch");
+	sched_init(&dispatcher->sched, config->max_batch_tokens, !config->no_batching);
+	dispatcher->row_adapters = calloc(config->max_batch_tokens, sizeof(struct backend_adapter *));
 	if (!dispatcher->row_adapters)
 		return error_no_memory(err);
 
-	int r = uv_idle_init(&server->loop, &dispatcher->launch);
+	int r = uv_idle_init(loop, &dispatcher->launch);
 	if (r == 0)
-		r = uv_async_init(&server->loop, &dispatcher->done, on_done);
+		r = uv_async_init(loop, &dispatcher->done, on_done);
 	if (r < 0)
 		return error_set(err, r, "cannot set up the dispatcher: %s", uv_strerror(r));
 	uv_unref((uv_handle_t *)&dispatcher->done);
-	r = timeouts_init(&dispatcher->deadlines, &server->loop, err);
-	if (r == 0)
-		r = timer_init(&dispatcher->hold, &server->loop, on_hold_over, err);
+	r = timer_init(&dispatcher->hold, loop, on_hold_over, err);
 	return r < 0 ? r : engine_create(signal_done, &dispatcher->done, &dispatcher->engine, err);
 }
 
-void dispatcher_destroy(struct dispatcher *dispatcher)
+void dispatcher_close(struct dispatcher *dispatcher)
 {
 	engine_destroy(dispatcher->engine);
 	timer_close(&dispatcher->hold);
-	timeouts_close(&dispatcher->deadlines);
 	free(dispatcher->row_adapters);
 }

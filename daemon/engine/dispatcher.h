@@ -1,38 +1,34 @@
-/* Feeds the devices: asks the scheduler for a batch whenever the engine is idle, and answers its requests afterwards.
- */
+/* A dispatcher feeds one device. Whenever the device's engine is idle, it asks the device's scheduler for a batch, and
+ * when the batch has run, it answers the requests in it. */
 #pragma once
 
-#include <uv.h>
-
 #include "daemon/engine/engine.h"
-#include "daemon/loop/timeout.h"
-#include "daemon/sched/sched.h"
-
-struct model;
-struct request;
-struct server;
+#include "daemon/engine/request.h"
 
 struct dispatcher {
-	struct server *server;
+	struct timeouts *deadlines; /* hold the requests' deadlines, which are checked before each batch */
+	struct stats *stats;
+	struct watchdog *watchdog;
+
 	struct sched sched;
 	struct engine *engine;
+	uv_idle_t launch;  /* is active while the engine is idle and work may be waiting */
+	uv_async_t done;   /* the engine's thread signals this after each batch */
+	struct timer hold; /* ends a wait that the scheduler asked for */
+	struct progress progress;
 
-	uv_idle_t launch;	   /* active while the engine is idle and work may wait */
-	uv_async_t done;	   /* the engine's thread signals this */
-	struct timer hold;	   /* for a scheduler that keeps the device idle */
-	struct timeouts deadlines; /* of all requests, whether they wait for an event, are queued or are running */
+	/* These describe the running batch, or else the latest one. */
 	bool busy;
-	uint64_t launched_ns; /* when the latest batch was chosen */
+	uint64_t launched_ns;
+	double launched_share_ns; /* stats->share_clock_ns at that time */
 	struct sched_batch plan;
 	struct engine_batch batch;
-	const struct backend_adapter **row_adapters; /* what its segments' `adapters` point into */
+	const struct backend_adapter **row_adapters; /* the segments' `adapters` point into this array */
 };
 
-int dispatcher_init(struct dispatcher *dispatcher, struct server *server, struct error *err);
-void dispatcher_destroy(struct dispatcher *dispatcher);
+/* Set the first three fields, and zero the rest, before this call. Call dispatcher_close() whatever the result. */
+int dispatcher_open(struct dispatcher *dispatcher, uv_loop_t *loop, const struct config *config, struct error *err);
+void dispatcher_close(struct dispatcher *dispatcher);
 
-/* The model's layers are loaded. */
-void dispatcher_add_model(struct dispatcher *dispatcher, struct model *model);
-
-/* The request's input is ready, and it has at least one row. */
+/* Queues a request that has at least one row, and whose input is ready. */
 void dispatcher_add(struct dispatcher *dispatcher, struct request *request);

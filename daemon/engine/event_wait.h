@@ -2,10 +2,14 @@
  * for it instead, a stuck client would stall everybody. */
 #pragma once
 
-struct request;
+#include "daemon/engine/request.h"
 
-/* Passes the request to the dispatcher when its input is ready, or fails it after the input timeout. */
-void event_wait_begin(struct request *request);
+struct event_waiter {
+	const struct config *config; /* has the input timeout, which a reload can change */
+	struct backend *backend;     /* the one that opened the events */
+	struct watchdog *watchdog;
+	struct timeouts polls;
+};
 
-/* For a request that ends while it waits. */
-void event_wait_end(struct request *request);
+/* Passes the request to its dispatcher when its input is ready, or fails it after the input timeout. */
+void event_wait_begin(struct event_waiter *waiter, struct request *request);

@@ -1,71 +1,76 @@
-/* A submitted call, from its checks to its one final reply. It waits for its CUDA event if it names one, and then
- * belongs to the dispatcher. */
+/* A request is a call that has been submitted and has not had its final answer yet. It first waits for its CUDA event,
+ * if it names one, and then belongs to the dispatcher of its layer's device. */
 #pragma once
 
 #include "daemon/buffers/resource.h"
-#include "daemon/catalog/catalog.h"
+#include "daemon/engine/call.h"
 #include "daemon/loop/timeout.h"
-#include "daemon/net/connection.h"
+
+/* A requester is one client, as the engines know it. It must last until the last of its requests has finished. */
+struct requester {
+	struct catalog *catalog;
+	struct stats *stats;
+	const struct resource_table *resources; /* the buffers and events that its calls can name */
+
+	TAILQ_HEAD(, request) requests;
+	unsigned event_waits; /* how many of those wait for their CUDA event */
+	struct meter meter;
+	struct sched_client sched[MAX_DEVICES]; /* its state in each device's scheduler */
+};
 
 struct adapter_range {
-	struct adapter *adapter; /* a reference, like the request's model, buffers and event */
-	const struct backend_adapter *part;
+	struct adapter *adapter;
+	const struct backend_adapter *part; /* the adapter's weights for the request's layer */
 	uint32_t first_row, rows;
 };
 
 struct request {
-	struct connection *connection;
+	struct requester *requester;
 	TAILQ_ENTRY(request) link;
-	uint64_t id;
+	struct request_sink sink;
 
-	struct model *model; /* NULL in a request that is refused for naming none */
+	/* request_resolve() sets these. The request holds a reference to its model, adapters, buffers and event. */
+	struct model *model; /* NULL in a request that is refused because its model is not served */
 	struct layer *layer;
-	struct segment whole; /* all of its rows */
+	struct segment whole; /* covers all of its rows */
 	struct client_resource *buffers[N_TENSORS];
 	struct client_resource *event;
-	struct adapter_range *ranges; /* ascending and apart */
+	struct adapter_range *ranges; /* are in ascending order, and do not overlap */
 	size_t n_ranges;
 	enum priority priority;
 	uint64_t deadline_ns;
-	struct routing_tally *report; /* NULL unless asked for */
-	double alpha;
 
 	enum {
 		REQUEST_NEW,
 		REQUEST_AWAITING_EVENT,
 		REQUEST_QUEUED,
-		REQUEST_RUNNING, /* some of its rows are in the engine's batch, so it cannot end yet */
+		REQUEST_RUNNING, /* some of its rows are in an engine's batch, so it cannot end yet */
 	} state;
-	const struct error *abort; /* why it is to end after the batch that it is running in */
+	struct dispatcher *dispatcher;
+	struct event_waiter *event_waiter;
+	const struct error *abort; /* if this is set, the request fails with it after the running batch */
 	struct timeout deadline, event_poll;
 	struct sched_job job;
 
-	uint64_t arrived_ns, compute_ns;
-	uint32_t batches, batch_rows, batch_clients;
+	uint64_t arrived_ns;
+	struct request_result result;
 };
+
+/* A request fails with this error when its deadline passes. */
+extern const struct error request_overdue;
 
 static inline struct request *request_of(const struct sched_part *part)
 {
 	return container_of(part->job, struct request, job);
 }
 
-static inline uint64_t request_queue_ns(const struct request *request, uint64_t now)
-{
-	return now - request->arrived_ns - request->compute_ns;
-}
+/* Frees a request that was never admitted. */
+void request_free(struct request *request, struct catalog *catalog);
 
-int request_submit(struct connection *connection, uint64_t id, const Moe__Submit *submit, struct error *err);
+/* Gives the sink the final answer and frees the request, which must not be running. A NULL failure means success. */
+void request_finish(struct request *request, const struct error *failure);
 
-void request_report_progress(struct request *request, uint32_t rows_done);
-
-/* Send the final reply and free the request, which is not running. */
-void request_complete(struct request *request);
-void request_fail(struct request *request, const struct error *failure);
-
-/* These fail a request now, or after its batch if it is running. The reason must last until then. */
+/* These fail requests at once, or after the batch that they are running in. The reason must last until then. */
 void request_abort(struct request *request, const struct error *reason);
-void request_cancel(struct connection *connection, uint64_t id, const struct error *reason);
-void requests_abort(struct connection *connection, const struct error *reason);
-
-/* Why a request fails when its deadline passes. */
-extern const struct error request_overdue;
+void requests_cancel(struct requester *requester, uint64_t id, const struct error *reason);
+void requests_abort(struct requester *requester, const struct error *reason);

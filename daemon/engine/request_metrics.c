@@ -1,18 +1,16 @@
 #include "daemon/engine/request_metrics.h"
 
-#include "daemon/server.h"
-
 static struct meter *own_meter(const struct request *request)
 {
-	return &request->connection->meter;
+	return &request->requester->meter;
 }
 
 static struct meter *whole_meter(const struct request *request)
 {
-	return &request->connection->server->stats.meter;
+	return &request->requester->stats->meter;
 }
 
-void account_admission(const struct request *request)
+void count_request_start(const struct request *request)
 {
 	own_meter(request)->in_flight++;
 	whole_meter(request)->in_flight++;
@@ -21,61 +19,77 @@ void account_admission(const struct request *request)
 static void count_outcome(const struct request *request, int code, uint64_t now)
 {
 	struct meter *meters[] = { own_meter(request), whole_meter(request) };
-	struct server *server = request->connection->server;
+	struct stats *stats = request->requester->stats;
 
-	/* By name, since the request's own model may have been replaced. */
+	/* The model is looked up by name, since a reload may have replaced the request's own. */
 	struct model *model =
-		request->model ? models_find(&server->catalog.models, request->model->entry.source.name) : NULL;
-	uint64_t *outcomes = model ? model->outcomes : server->stats.outcomes_without_model;
+		request->model ? models_find(&stats->catalog->models, request->model->entry.source.name) : NULL;
+	uint64_t *outcomes = model ? model->outcomes : stats->outcomes_without_model;
 
 	outcomes[outcome_of(code)]++;
 	for (size_t i = 0; i < ARRAY_SIZE(meters); i++)
 		if (code == 0)
-			meter_add_success(meters[i], request_queue_ns(request, now), request->compute_ns, now);
+			meter_add_success(meters[i], request->result.queue_ns, request->result.compute_ns, now);
 		else
 			meter_add_failure(meters[i], now);
 }
 
-void account_refusal(const struct request *request, int code)
+void count_request_refusal(const struct request *request, int code)
 {
 	count_outcome(request, code, request->arrived_ns);
 }
 
-void account_end(const struct request *request, int code, uint64_t now)
+void count_request_end(const struct request *request, int code, uint64_t now)
 {
 	own_meter(request)->in_flight--;
 	whole_meter(request)->in_flight--;
 	count_outcome(request, code, now);
 }
 
-void account_batch_start(const struct dispatcher *dispatcher)
+/* Advances the share clock to the present, and returns its reading. */
+static double advance_share_clock(struct stats *stats, uint64_t now)
+{
+	if (stats->busy_devices)
+		stats->share_clock_ns += (double)(now - stats->share_clock_set_ns) / stats->busy_devices;
+	stats->share_clock_set_ns = now;
+	return stats->share_clock_ns;
+}
+
+void count_batch_start(struct dispatcher *dispatcher, uint64_t now)
 {
 	for (size_t i = 0; i < dispatcher->plan.n_parts; i++)
 		own_meter(request_of(&dispatcher->plan.parts[i]))->running++;
-	dispatcher->server->stats.meter.running = dispatcher->plan.n_parts;
+	dispatcher->stats->meter.running += dispatcher->plan.n_parts;
+	dispatcher->launched_share_ns = advance_share_clock(dispatcher->stats, now);
+	dispatcher->stats->busy_devices++;
 }
 
-void account_batch_end(const struct dispatcher *dispatcher, uint64_t now)
+void count_batch_end(const struct dispatcher *dispatcher, uint64_t now)
 {
 	const struct sched_batch *plan = &dispatcher->plan;
 	const struct engine_batch *batch = &dispatcher->batch;
-	const struct batch_outline outline = { dispatcher->sched.batches, plan->rows, plan->clients };
+	struct stats *stats = dispatcher->stats;
+	const double own_ns = advance_share_clock(stats, now) - dispatcher->launched_share_ns;
+	const struct batch_outline outline = { ++stats->last_batch, plan->rows, plan->clients };
 	struct work shares[BATCH_MAX_SEGMENTS];
 
+	stats->busy_devices--;
+	stats->meter.running -= plan->n_parts;
 	if (batch->error.code == 0)
 		layer_meter_divide(&layer_of(plan)->meter, batch->segments, plan->n_parts, batch->compute_ns, shares);
 	for (size_t i = 0; i < plan->n_parts; i++) {
-		const struct request *request = request_of(&plan->parts[i]);
+		struct meter *meter = own_meter(request_of(&plan->parts[i]));
 
-		own_meter(request)->running = whole_meter(request)->running = 0;
+		meter->running--;
 		if (batch->error.code < 0)
 			continue;
-		meter_add_work(own_meter(request), &outline, &shares[i], now);
-		meter_add_work(whole_meter(request), &outline, &shares[i], now);
+		shares[i].wall_ns = shares[i].busy_ns * own_ns / (double)MAX(now - dispatcher->launched_ns, 1);
+		meter_add_work(meter, &outline, &shares[i], now);
+		meter_add_work(&stats->meter, &outline, &shares[i], now);
 	}
 }
 
-void account_routing(const struct dispatcher *dispatcher, uint64_t now)
+void count_batch_routing(const struct dispatcher *dispatcher, uint64_t now)
 {
 	const struct engine_batch *batch = &dispatcher->batch;
 

@@ -1,16 +1,15 @@
-/* Enters what happens to requests and batches into the meters: the daemon's, the client's and the layer's. */
+/* Records what happens to requests and batches in the meters of the daemon, the client and the layer. */
 #pragma once
 
 #include "daemon/engine/dispatcher.h"
-#include "daemon/engine/request.h"
 
-void account_admission(const struct request *request);
+/* A request is either refused, or it starts and later ends. `code` is 0 or a negative errno. */
+void count_request_refusal(const struct request *request, int code);
+void count_request_start(const struct request *request);
+void count_request_end(const struct request *request, int code, uint64_t now);
 
-/* `code` is 0 or a negative errno. A request that is refused has not been admitted. */
-void account_refusal(const struct request *request, int code);
-void account_end(const struct request *request, int code, uint64_t now);
-
-/* For the dispatcher's batch. The last does not need its requests, so it can wait until they have their replies. */
-void account_batch_start(const struct dispatcher *dispatcher);
-void account_batch_end(const struct dispatcher *dispatcher, uint64_t now);
-void account_routing(const struct dispatcher *dispatcher, uint64_t now);
+/* These count the dispatcher's batch. count_batch_routing() does not look at the requests, so it can be called after
+ * they have been answered. */
+void count_batch_start(struct dispatcher *dispatcher, uint64_t now);
+void count_batch_end(const struct dispatcher *dispatcher, uint64_t now);
+void count_batch_routing(const struct dispatcher *dispatcher, uint64_t now);

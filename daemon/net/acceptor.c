@@ -5,8 +5,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/util.h"
 #include "daemon/net/limits.h"
-#include "daemon/server.h"
 
 #define PAUSE_MS 100
 
@@ -35,8 +35,7 @@ static void resume(uv_timer_t *timer);
 static void on_connection(uv_poll_t *poll, int status, int events)
 {
 	struct accepting_socket *socket = container_of(poll, struct accepting_socket, poll);
-	struct server *server = poll->loop->data;
-	struct acceptor *acceptor = &server->acceptor;
+	struct acceptor *acceptor = poll->data;
 	bool admin = socket == &acceptor->admin;
 
 	if (acceptor->spare_fd < 0)
@@ -48,9 +47,10 @@ static void on_connection(uv_poll_t *poll, int status, int events)
 		fd = accept_from(poll);
 	}
 	if (fd >= 0) {
-		connection_open(server, fd, admin, admin ? INT_MAX : first_reserved_fd());
+		acceptor->on_accept(acceptor, fd, admin, admin ? INT_MAX : first_reserved_fd());
 	} else if (errno != EAGAIN && errno != ECONNABORTED) {
-		/* Out of descriptors or memory. The socket stays readable, so without a pause the loop would spin. */
+		/* Descriptors or memory are short. The socket stays readable, so without a pause the loop would spin.
+		 */
 		log_limited(&acceptor->log_limit, "cannot accept a client: %s", strerror(errno));
 		uv_poll_stop(poll);
 		uv_timer_start(&socket->pause, resume, PAUSE_MS, 0);
@@ -87,8 +87,11 @@ static int init(struct accepting_socket *socket, uv_loop_t *loop, int fd)
 	return r < 0 ? r : uv_poll_init(loop, &socket->poll, fd);
 }
 
-int acceptor_init(struct acceptor *acceptor, uv_loop_t *loop, const struct listeners *listeners)
+int acceptor_init(struct acceptor *acceptor, uv_loop_t *loop, const struct listeners *listeners,
+		  accept_handler *on_accept)
 {
+	acceptor->on_accept = on_accept;
+	acceptor->clients.poll.data = acceptor->admin.poll.data = acceptor;
 	acceptor->spare_fd = fcntl(uv_backend_fd(loop), F_DUPFD_CLOEXEC, 0);
 
 	int r = init(&acceptor->clients, loop, listeners->clients.fd);

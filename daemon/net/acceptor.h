@@ -7,7 +7,13 @@
 #include "common/log.h"
 #include "daemon/net/listener.h"
 
+struct acceptor;
+
+/* Takes over an accepted socket. The client may be given only descriptors with numbers below `fd_limit`. */
+typedef void accept_handler(struct acceptor *acceptor, int fd, bool admin, int fd_limit);
+
 struct acceptor {
+	accept_handler *on_accept;
 	struct accepting_socket {
 		uv_poll_t poll;
 		uv_timer_t pause;
@@ -16,8 +22,9 @@ struct acceptor {
 	struct log_limit log_limit;
 };
 
-/* The loop's data is the server. Whatever the result, call acceptor_close(). */
-int acceptor_init(struct acceptor *acceptor, uv_loop_t *loop, const struct listeners *listeners);
+/* Whatever the result, call acceptor_close(). */
+int acceptor_init(struct acceptor *acceptor, uv_loop_t *loop, const struct listeners *listeners,
+		  accept_handler *on_accept);
 void acceptor_close(struct acceptor *acceptor);
 
 void acceptor_start(struct acceptor *acceptor);

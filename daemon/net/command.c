@@ -4,13 +4,10 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
-#include "common/log.h"
-#include "common/util.h"
-#include "daemon/engine/request.h"
+#include "daemon/net/admin.h"
 #include "daemon/net/closer.h"
-#include "daemon/net/opening.h"
-#include "daemon/net/topic.h"
-#include "daemon/server.h"
+#include "daemon/net/net.h"
+#include "daemon/net/submit.h"
 
 /* A hostile frame can unpack to 60 times its size, and an honest one to far less than this. */
 #define ARENA_SIZE (2 * COMMAND_MAX_SIZE)
@@ -72,8 +69,8 @@ static int refuse_unknown_fields(const ProtobufCMessage *message, struct error *
 
 static int greet(struct connection *connection, uint64_t id, const Moe__Hello *hello, struct error *err)
 {
-	const struct server *server = connection->server;
-	ProtobufCBinaryData uuid = { DEVICE_UUID_SIZE, server->backend->uuid };
+	const struct net *net = net_of(connection);
+	ProtobufCBinaryData uuid = { DEVICE_UUID_SIZE, net->resources->backend->uuid };
 	Moe__Welcome welcome = MOE__WELCOME__INIT;
 
 	if (connection->state != CONNECTION_GREETING)
@@ -89,9 +86,9 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 				 hello->min_version, hello->max_version, PROTOCOL_VERSION);
 
 	welcome.features = MOE__FEATURE__FEATURE_REASONS | MOE__FEATURE__FEATURE_IDENTITY;
-	if (server->backend->ops->create_vmm) {
+	if (*net->stats->gpu_uuid) {
 		welcome.features |= MOE__FEATURE__FEATURE_CUDA_VMM;
-		if (!server->config->no_cuda_ipc)
+		if (!net->config->no_cuda_ipc)
 			welcome.features |= MOE__FEATURE__FEATURE_CUDA_IPC;
 		welcome.n_gpu_uuids = 1;
 		welcome.gpu_uuids = &uuid;
@@ -107,7 +104,7 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 	return 0;
 }
 
-static void describe_layer(Moe__Layer *out, struct layer *layer, struct server *server)
+static void describe_layer(Moe__Layer *out, struct layer *layer, const struct net *net)
 {
 	moe__layer__init(out);
 	out->number = layer->number;
@@ -117,7 +114,7 @@ static void describe_layer(Moe__Layer *out, struct layer *layer, struct server *
 	out->top_k = layer->top_k;
 	out->shared_width = layer->shared_width;
 	out->max_top_k = LAYER_MAX_TOP_K;
-	out->chunk_rows = server->config->max_batch_tokens;
+	out->chunk_rows = net->config->max_batch_tokens;
 	out->weight_bytes = layer->weights->bytes;
 	out->fingerprint = layer->fingerprint;
 	out->identity = layer->identity;
@@ -125,7 +122,7 @@ static void describe_layer(Moe__Layer *out, struct layer *layer, struct server *
 	out->format = layer->format;
 	out->expert_hidden = layer->expert_hidden;
 	out->vocabulary = layer->vocabulary;
-	out->gpu_uuid = server->gpu_uuid.text;
+	out->gpu_uuid = (char *)net->stats->gpu_uuid;
 }
 
 static int open_model(struct connection *connection, uint64_t id, const char *name, struct error *err)
@@ -133,7 +130,7 @@ static int open_model(struct connection *connection, uint64_t id, const char *na
 	Moe__Model out = MOE__MODEL__INIT;
 	struct model *model;
 
-	int r = catalog_find_name(&connection->server->catalog, name, &model, err);
+	int r = catalog_find_name(net_of(connection)->stats->catalog, name, &model, err);
 	if (r < 0)
 		return r;
 
@@ -145,7 +142,7 @@ static int open_model(struct connection *connection, uint64_t id, const char *na
 		out.family = (char *)model_config_family(model->config);
 		out.n_layers = model->n_layers;
 		for (size_t i = 0; i < model->n_layers; i++)
-			describe_layer(out.layers[i] = &layers[i], &model->layers[i], connection->server);
+			describe_layer(out.layers[i] = &layers[i], &model->layers[i], net_of(connection));
 		connection_reply(connection, REPLY(id, MODEL, model, &out));
 	} else {
 		r = error_no_memory(err);
@@ -161,7 +158,7 @@ static int open_adapter(struct connection *connection, uint64_t id, const Moe__O
 	struct adapter *adapter;
 	struct model *model;
 
-	int r = catalog_find_handle(&connection->server->catalog, open->model, &model, err);
+	int r = catalog_find_handle(net_of(connection)->stats->catalog, open->model, &model, err);
 	if (r == 0)
 		r = model_find_adapter_name(model, open->name, &adapter, err);
 	if (r != 0)
@@ -180,10 +177,10 @@ static int cancel(struct connection *connection, uint64_t id, uint64_t command)
 {
 	static const struct error cancelled = { -ECANCELED, "cancelled by the client" };
 
-	request_cancel(connection, command, &cancelled);
+	requests_cancel(&connection->requester, command, &cancelled);
 	recipient_cancel(connection, command, &cancelled);
 	if (command)
-		steward_cancel(&connection->server->steward, connection, command, &cancelled);
+		admin_queue_cancel(net_of(connection)->admin_queue, connection, command, &cancelled);
 	connection_reply(connection, DONE(id));
 	return 0;
 }
@@ -191,6 +188,9 @@ static int cancel(struct connection *connection, uint64_t id, uint64_t command)
 /* A handler that returns 0 has answered the command, or will. */
 static int execute(struct connection *connection, const Moe__Command *command, int fd, struct error *err)
 {
+	struct net *net = net_of(connection);
+	struct document_queue *documents = connection->admin ? &net->operator_documents : &net->client_documents;
+
 	/* A hello may hold what this daemon does not know: that is how a newer client finds out. */
 	if (command->body_case == MOE__COMMAND__BODY_HELLO)
 		return greet(connection, command->id, command->hello, err);
@@ -200,26 +200,25 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 		return r;
 
 	/* A client may still make the stop quicker, and learn when its memory is free. */
-	const struct error *stop = &connection->server->stop;
-	if (stop->code && command->body_case != MOE__COMMAND__BODY_CANCEL &&
-	    command->body_case != MOE__COMMAND__BODY_RELEASE)
+	const struct error *stop = connection->set->stop;
+	if (stop && command->body_case != MOE__COMMAND__BODY_CANCEL && command->body_case != MOE__COMMAND__BODY_RELEASE)
 		return error_set(err, stop->code, "%s", stop->message);
 
 	switch (command->body_case) {
 	case MOE__COMMAND__BODY_SUBMIT:
-		return request_submit(connection, command->id, command->submit, err);
+		return submit_command(net->executor, connection, command->id, command->submit, err);
 	case MOE__COMMAND__BODY_OPEN_MODEL:
 		return open_model(connection, command->id, command->open_model->name, err);
 	case MOE__COMMAND__BODY_ADD_BUFFER:
-		return opening_add_buffer(connection, command->id, command->add_buffer, fd, err);
+		return opening_add_buffer(&net->opener, connection, command->id, command->add_buffer, fd, err);
 	case MOE__COMMAND__BODY_ADD_EVENT:
-		return opening_add_event(connection, command->id, command->add_event, err);
+		return opening_add_event(&net->opener, connection, command->id, command->add_event, err);
 	case MOE__COMMAND__BODY_RELEASE:
-		return resource_release(connection, command->id, command->release->resource, err);
+		return opening_release(connection, command->id, command->release->resource, err);
 	case MOE__COMMAND__BODY_QUERY:
-		return topic_query(connection, command->id, command->query->topic, err);
+		return topic_query(documents, connection, command->id, command->query->topic, err);
 	case MOE__COMMAND__BODY_SUBSCRIBE:
-		return topic_subscribe(connection, command->id, command->subscribe, err);
+		return topic_subscribe(documents, connection, command->id, command->subscribe, err);
 	case MOE__COMMAND__BODY_OPEN_ADAPTER:
 		return open_adapter(connection, command->id, command->open_adapter, err);
 	case MOE__COMMAND__BODY_CANCEL:
@@ -228,7 +227,7 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 	case MOE__COMMAND__BODY_UNLOAD:
 	case MOE__COMMAND__BODY_RELOAD:
 	case MOE__COMMAND__BODY_TUNE:
-		return steward_command(connection, command, err);
+		return admin_command(net->admin_queue, connection, command, err);
 	default:
 		return error_set(err, -EINVAL, "the command is empty");
 	}

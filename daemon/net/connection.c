@@ -7,15 +7,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/log.h"
 #include "common/util.h"
-#include "daemon/engine/request.h"
 #include "daemon/net/closer.h"
-#include "daemon/net/command.h"
 #include "daemon/net/limits.h"
-#include "daemon/net/opening.h"
-#include "daemon/net/topic.h"
-#include "daemon/server.h"
 
 /* A connection's turn ends when its commands have cost this much, and the others then have theirs. A request that is
  * admitted costs least, so that a burst of them can share a batch. Any other command is paid for with its reply. */
@@ -23,10 +17,9 @@
 #define REQUEST_COST 1
 #define COMMAND_COST 8
 
-struct connection *connection_get(struct connection *connection)
+void connection_get(struct connection *connection)
 {
 	connection->references++;
-	return connection;
 }
 
 /* The socket closes last, so that its end tells the client that the daemon has let go of its memory. */
@@ -34,7 +27,7 @@ void connection_put(struct connection *connection)
 {
 	if (--connection->references)
 		return;
-	sched_client_leave(&connection->sched);
+	requester_destroy(&connection->requester);
 	channel_close(&connection->channel);
 	free(connection);
 }
@@ -50,38 +43,33 @@ static void count_unsent(struct connection *connection)
 	bool leaving = connection->state == CONNECTION_CLOSED || connection->fault;
 	size_t memory = leaving || connection->admin ? 0 : connection->channel.unsent_memory;
 
-	connection->server->unsent_memory += memory - connection->counted_unsent;
+	connection->set->unsent_memory += memory - connection->counted_unsent;
 	connection->counted_unsent = memory;
 }
 
 static void close_connection(struct connection *connection)
 {
-	static const struct error gone = { -ECONNRESET, "the client is gone" };
-	struct server *server = connection->server;
+	struct connection_set *set = connection->set;
 
 	if (connection->state == CONNECTION_CLOSED)
 		return;
 	connection->state = CONNECTION_CLOSED;
 	shutdown(connection->channel.socket, SHUT_RD);
-	TAILQ_REMOVE(&server->connections, connection, link);
+	TAILQ_REMOVE(&set->open, connection, link);
 	if (connection->awaits_turn)
-		TAILQ_REMOVE(&server->turns, connection, turn_link);
-	server->stats.clients--;
+		TAILQ_REMOVE(&set->turns, connection, turn_link);
+	set->stats->clients--;
 	count_unsent(connection);
 	log_debug("client %" PRIu64 " (%s) has left", connection->id, connection->name);
 
-	steward_cancel(&server->steward, connection, 0, &gone);
-	recipients_end(connection, &gone);
-	openings_abort(connection, &gone);
-	requests_abort(connection, &gone);
-	resources_drop(connection);
+	set->on_close(connection);
 	uv_close((uv_handle_t *)&connection->poll, on_closed);
 }
 
 static void drop(struct connection *connection, const struct error *cause)
 {
 	if (cause->code != -ECONNRESET) {
-		log_limited(&connection->server->drop_log_limit, "dropping client %" PRIu64 " (%s, pid %d): %s",
+		log_limited(&connection->set->drop_log_limit, "dropping client %" PRIu64 " (%s, pid %d): %s",
 			    connection->id, connection->name, (int)connection->pid, cause->message);
 		connection_refuse(connection, 0, cause);
 	}
@@ -105,17 +93,17 @@ static int handle_commands(struct connection *connection, struct error *err)
 
 	connection->backlog = true;
 	for (unsigned cost = 0; cost < TURN_COST && takes_commands(connection);) {
-		const uint64_t requests = connection->held[QUOTA_REQUESTS];
+		const uint64_t requests = connection->quota.held[QUOTA_REQUESTS];
 
 		int r = channel_next(&connection->channel, &frame, err);
 		if (r == 0)
 			connection->backlog = false;
 		if (r <= 0)
 			return r;
-		r = command_handle(connection, &frame, err);
+		r = connection->set->on_frame(connection, &frame, err);
 		if (r < 0)
 			return r;
-		cost += connection->held[QUOTA_REQUESTS] > requests ? REQUEST_COST : COMMAND_COST;
+		cost += connection->quota.held[QUOTA_REQUESTS] > requests ? REQUEST_COST : COMMAND_COST;
 	}
 	return 0;
 }
@@ -134,16 +122,15 @@ static void on_idle(uv_idle_t *idle);
 
 static bool is_drained(const struct connection *connection)
 {
-	const struct server *server = connection->server;
+	const struct connection_set *set = connection->set;
 
-	return server->stage >= STAGE_DRAINING && connection->owed == 0 &&
-	       (!connection->channel.unsent || server->stage != STAGE_DRAINING);
+	return set->stop && connection->unanswered == 0 && (!connection->channel.unsent || set->aborting);
 }
 
-/* Arranges for whatever the connection should do next. What needs no I/O gets a turn from the idle handle. */
-static void watch(struct connection *connection)
+/* Work that needs no I/O gets a turn from the idle handle. */
+void connection_update(struct connection *connection)
 {
-	struct server *server = connection->server;
+	struct connection_set *set = connection->set;
 	bool reading = takes_commands(connection);
 	int events =
 		(reading && !connection->backlog ? UV_READABLE : 0) | (connection->channel.unsent ? UV_WRITABLE : 0);
@@ -156,8 +143,8 @@ static void watch(struct connection *connection)
 	if (!connection->awaits_turn &&
 	    ((reading && connection->backlog) || connection->fault || is_drained(connection))) {
 		connection->awaits_turn = true;
-		TAILQ_INSERT_TAIL(&server->turns, connection, turn_link);
-		uv_idle_start(&server->turn, on_idle);
+		TAILQ_INSERT_TAIL(&set->turns, connection, turn_link);
+		uv_idle_start(&set->turn, on_idle);
 	}
 }
 
@@ -170,10 +157,10 @@ static void take_turn(struct connection *connection, int events)
 	} else if (connection->fault) {
 		drop(connection, connection->fault);
 	} else if (is_drained(connection)) {
-		connection_refuse(connection, 0, &connection->server->stop);
+		connection_refuse(connection, 0, connection->set->stop);
 		close_connection(connection);
 	}
-	watch(connection);
+	connection_update(connection);
 }
 
 static void on_socket(uv_poll_t *poll, int status, int events)
@@ -186,39 +173,39 @@ static void on_socket(uv_poll_t *poll, int status, int events)
 		take_turn(connection, events);
 }
 
-/* One turn at a time, with a look at the sockets in between. */
+/* Only one connection gets its turn, so that the loop polls the sockets before the next does. */
 static void on_idle(uv_idle_t *idle)
 {
-	struct server *server = container_of(idle, struct server, turn);
-	struct connection *connection = TAILQ_FIRST(&server->turns);
+	struct connection_set *set = container_of(idle, struct connection_set, turn);
+	struct connection *connection = TAILQ_FIRST(&set->turns);
 
 	if (!connection) {
 		uv_idle_stop(idle);
 		return;
 	}
-	TAILQ_REMOVE(&server->turns, connection, turn_link);
+	TAILQ_REMOVE(&set->turns, connection, turn_link);
 	connection->awaits_turn = false;
 	take_turn(connection, 0);
 }
 
-static void drop_largest_backlog(struct server *server)
+static void drop_largest_backlog(struct connection_set *set)
 {
 	static const struct error unread = { -ENOBUFS,
 					     "the daemon holds too many unread replies, and this client had the most",
 					     REASON_DAEMON_LIMIT };
-	struct connection *largest = TAILQ_FIRST(&server->connections), *connection;
+	struct connection *largest = TAILQ_FIRST(&set->open), *connection;
 
-	TAILQ_FOREACH (connection, &server->connections, link)
+	TAILQ_FOREACH (connection, &set->open, link)
 		if (connection->counted_unsent > largest->counted_unsent)
 			largest = connection;
 	largest->fault = &unread;
-	watch(largest);
+	connection_update(largest);
 }
 
 void connection_reply(struct connection *connection, const Moe__Reply *reply)
 {
 	static const struct error lost = { -ENOMEM, "the daemon is out of memory for replies" };
-	struct server *server = connection->server;
+	struct connection_set *set = connection->set;
 
 	/* A client that is about to be dropped gets only the reply that says why. */
 	if (connection->state == CONNECTION_CLOSED || (connection->fault && reply->id))
@@ -229,9 +216,9 @@ void connection_reply(struct connection *connection, const Moe__Reply *reply)
 	/* A socket that was full is left to the poll, which also sees any failure. */
 	if (!(connection->events & UV_WRITABLE))
 		channel_flush(&connection->channel, NULL);
-	watch(connection);
-	while (server->unsent_memory > MAX_UNSENT_BYTES_IN_ALL)
-		drop_largest_backlog(server);
+	connection_update(connection);
+	while (set->unsent_memory > MAX_UNSENT_BYTES_IN_ALL)
+		drop_largest_backlog(set);
 }
 
 int connection_pass_fd(struct connection *connection, const Moe__Reply *reply, int fd, struct error *err)
@@ -243,7 +230,7 @@ int connection_pass_fd(struct connection *connection, const Moe__Reply *reply, i
 		return error_set(err, -EAGAIN, "the client has not read its replies");
 
 	int r = channel_send(&connection->channel, &reply->base, fd, err);
-	watch(connection);
+	connection_update(connection);
 	return r;
 }
 
@@ -258,43 +245,40 @@ void connection_refuse(struct connection *connection, uint64_t id, const struct 
 	connection_reply(connection, REPLY(id, ERROR, error, &error));
 }
 
-void connection_owe(struct connection *connection)
+void connection_begin_command(struct connection *connection)
 {
-	connection->owed++;
+	connection_get(connection);
+	connection->unanswered++;
 }
 
-void connection_settle(struct connection *connection)
+void connection_end_command(struct connection *connection)
 {
-	connection->owed--;
-	watch(connection);
+	connection->unanswered--;
+	connection_update(connection);
+	connection_put(connection);
 }
 
-void connection_stop(struct connection *connection)
+void connection_set_init(struct connection_set *set, uv_loop_t *loop)
 {
-	const struct server *server = connection->server;
-
-	recipients_end(connection, &server->stop);
-	openings_abort(connection, &server->stop);
-	if (server->stage != STAGE_DRAINING)
-		requests_abort(connection, &server->stop);
-	watch(connection);
+	TAILQ_INIT(&set->open);
+	TAILQ_INIT(&set->turns);
+	uv_idle_init(loop, &set->turn);
 }
 
-void connection_open(struct server *server, int fd, bool admin, int fd_limit)
+struct connection *connection_new(struct connection_set *set, int fd, bool admin, int fd_limit)
 {
 	struct connection *connection = calloc(1, sizeof *connection);
 	struct ucred peer = { 0 };
-	struct error err;
 
-	if (!connection || uv_poll_init(&server->loop, &connection->poll, fd) < 0) {
-		log_limited(&server->drop_log_limit, "cannot accept a client: out of memory");
+	if (!connection || uv_poll_init(set->turn.loop, &connection->poll, fd) < 0) {
+		log_limited(&set->drop_log_limit, "cannot accept a client: out of memory");
 		free(connection);
 		close(fd);
-		return;
+		return NULL;
 	}
 	getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof peer });
-	connection->server = server;
-	connection->id = ++server->last_connection_id;
+	connection->set = set;
+	connection->id = ++set->last_id;
 	connection->pid = peer.pid;
 	connection->uid = peer.uid;
 	connection->admin = admin;
@@ -303,20 +287,23 @@ void connection_open(struct server *server, int fd, bool admin, int fd_limit)
 	channel_init(&connection->channel, fd, COMMAND_MAX_SIZE);
 	connection->channel.discard = close_later;
 	connection->channel.fd_limit = fd_limit;
-	sched_client_init(&connection->sched);
-	meter_init(&connection->meter, server->config->recent_ms * NS_PER_MS, now_ns());
-	TAILQ_INIT(&connection->requests);
-	TAILQ_INIT(&connection->resources);
 	TAILQ_INIT(&connection->openings);
 	TAILQ_INIT(&connection->recipients);
-	TAILQ_INSERT_TAIL(&server->connections, connection, link);
+	TAILQ_INSERT_TAIL(&set->open, connection, link);
+	set->stats->clients++;
+	return connection;
+}
 
-	if (++server->stats.clients > MAX_CONNECTIONS && !admin) {
+void connection_start(struct connection *connection)
+{
+	struct error err;
+
+	if (connection->set->stats->clients > MAX_CONNECTIONS && !connection->admin) {
 		error_format(&err, -EAGAIN, "the daemon has its limit of %d clients", MAX_CONNECTIONS);
 		err.reason = REASON_DAEMON_LIMIT;
 		drop(connection, &err);
-	} else if (fd >= fd_limit) {
+	} else if (connection->channel.socket >= connection->channel.fd_limit) {
 		drop(connection, &(struct error){ -EAGAIN, OUT_OF_DESCRIPTORS, REASON_DAEMON_LIMIT });
 	}
-	watch(connection);
+	connection_update(connection);
 }

@@ -20,7 +20,7 @@
 #define ASSURED_RESOURCES 4
 #define MAX_SUBSCRIPTIONS_IN_ALL 256
 #define ASSURED_SUBSCRIPTIONS 1
-#define MAX_ORDERS 256
+#define MAX_ADMIN_JOBS 256
 #define MAX_IPC_BYTES_IN_ALL (UINT64_C(16) << 40)
 #define MAX_UNSENT_BYTES_IN_ALL (64u << 20) /* beyond this, the client that has the most is dropped */
 #define HOST_BUFFER_SHARE 0.75		    /* by default, of the memory that the weights leave */

@@ -1,150 +1,111 @@
 #include "daemon/net/opening.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
-#include "common/util.h"
 #include "daemon/buffers/memfd.h"
 #include "daemon/net/closer.h"
-#include "daemon/server.h"
 #include "proto/uuid.h"
 
 struct opening {
-	TAILQ_ENTRY(opening) link;
-	struct client_resource *resource;
+	struct opener *opener;
+	struct connection *connection;
 	uint64_t command;
-	enum quota quota; /* that the size counts against */
-	uint64_t offset, size;
-	uint8_t handle[IPC_HANDLE_SIZE];
-	int client_fd, reply_fd;
+	struct resource_source source;
+	struct client_resource *resource;
+	TAILQ_ENTRY(opening) link;
 
 	uv_work_t work;
 	bool in_pool;
-	int (*step)(struct opening *opening, struct backend *backend); /* the next, for a pool thread */
+	int result; /* what the latest step returned */
 	struct error error;
 	const struct error *abort;
 
-	/* While reply_fd waits for the client to read its earlier replies. */
+	/* A reply that carries a descriptor is retried until the client has read its earlier replies. */
 	struct timeout retry;
 	uint64_t opened_ns;
 };
 
-/* ---- Steps, on a pool thread ---- */
+/* A resource's size counts against this quota. An event has no size. */
+static const enum quota size_quotas[] = {
+	[RESOURCE_HOST_BUFFER] = QUOTA_HOST_BYTES,
+	[RESOURCE_IPC_BUFFER] = QUOTA_IPC_BYTES,
+	[RESOURCE_VMM_BUFFER] = QUOTA_VMM_BYTES,
+	[RESOURCE_EVENT] = QUOTA_IPC_BYTES,
+};
 
-static int share_piece(struct opening *opening, struct backend *backend)
+void opener_init(struct opener *opener, struct timeouts *timeouts, struct watchdog *watchdog)
 {
-	return resource_share_piece(opening->resource, &opening->error);
+	*opener = (struct opener){ timeouts, watchdog };
+	watchdog_watch(watchdog, &opener->progress, "the opening of a buffer or event");
 }
 
-static int map_memfd(struct opening *opening, struct backend *backend, int fd)
-{
-	void *data = mmap(NULL, opening->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-	if (data == MAP_FAILED)
-		return error_errno(&opening->error, "cannot map the buffer for reading and writing");
-	opening->resource->mapping = data;
-	opening->step = share_piece;
-	return share_piece(opening, backend);
-}
+/* ---- Steps ---- */
 
-static int open_client_memfd(struct opening *opening, struct backend *backend)
-{
-	return map_memfd(opening, backend, opening->client_fd);
-}
-
-static int open_new_memfd(struct opening *opening, struct backend *backend)
-{
-	int fd = memfd_make(opening->size, &opening->error);
-
-	return fd < 0 ? fd : map_memfd(opening, backend, opening->reply_fd = fd);
-}
-
-static int open_cuda_ipc(struct opening *opening, struct backend *backend)
-{
-	return backend->ops->import_ipc(backend, opening->handle, opening->offset, opening->size,
-					&opening->resource->memory, &opening->error);
-}
-
-static int open_cuda_vmm(struct opening *opening, struct backend *backend)
-{
-	return backend->ops->create_vmm(backend, opening->size, &opening->resource->memory, &opening->reply_fd,
-					&opening->error);
-}
-
-static int open_event(struct opening *opening, struct backend *backend)
-{
-	return backend->ops->event_open(backend, opening->handle, &opening->resource->event, &opening->error);
-}
-
+/* This runs on a pool thread. */
 static void run_step(uv_work_t *work)
 {
 	struct opening *opening = container_of(work, struct opening, work);
 
-	opening->error.code = opening->step(opening, opening->resource->connection->server->backend);
-	if (opening->client_fd >= 0)
-		close(opening->client_fd);
-	opening->client_fd = -1;
+	opening->result = resource_open_step(opening->resource, &opening->source, &opening->error);
 }
-
-/* ---- On the loop ---- */
 
 static void on_step_done(uv_work_t *work, int status);
 
 static void queue_step(struct opening *opening)
 {
-	struct server *server = opening->resource->connection->server;
-
 	opening->in_pool = true;
-	server->watchdog.openings.begun++;
-	uv_queue_work(&server->loop, &opening->work, run_step, on_step_done);
+	opening->opener->progress.begun++;
+	uv_queue_work(opening->connection->poll.loop, &opening->work, run_step, on_step_done);
 }
 
 /* Frees the opening, and starts the connection's next if it is its turn. A NULL failure stands for success. */
 static void finish(struct opening *opening, const struct error *failure)
 {
-	struct connection *connection = opening->resource->connection;
+	struct connection *connection = opening->connection;
 	struct opening *next = opening == TAILQ_FIRST(&connection->openings) ? TAILQ_NEXT(opening, link) : NULL;
 
 	TAILQ_REMOVE(&connection->openings, opening, link);
 	timeout_clear(&opening->retry);
 	connection->queued--;
-	connection_settle(connection);
 	if (failure) {
 		connection_refuse(connection, opening->command, failure);
 		resource_put(opening->resource);
 	}
-	if (opening->client_fd >= 0)
-		close_later(opening->client_fd);
-	if (opening->reply_fd >= 0)
-		close(opening->reply_fd);
+	if (opening->source.client_fd >= 0)
+		close_later(opening->source.client_fd);
+	if (opening->source.new_fd >= 0)
+		close(opening->source.new_fd);
 	free(opening);
 	if (next)
 		queue_step(next);
+	connection_end_command(connection);
 }
 
 static void answer(struct timeout *retry)
 {
 	struct opening *opening = container_of(retry, struct opening, retry);
-	struct connection *connection = opening->resource->connection;
+	struct connection *connection = opening->connection;
 	Moe__Resource out = MOE__RESOURCE__INIT;
 	const Moe__Reply *reply = REPLY(opening->command, RESOURCE, resource, &out);
 	int r = 0;
 
-	out.id = connection->last_resource_id + 1;
+	out.id = connection->resources.last_id + 1;
 	out.size = opening->resource->memory.size;
-	if (opening->reply_fd < 0)
+	if (opening->source.new_fd < 0)
 		connection_reply(connection, reply);
 	else
-		r = connection_pass_fd(connection, reply, opening->reply_fd, &opening->error);
+		r = connection_pass_fd(connection, reply, opening->source.new_fd, &opening->error);
 
 	if (r == -EAGAIN) {
 		uint64_t now = now_ns();
 
-		timeout_set(retry, &connection->server->timeouts, now + poll_pause_ns(now - opening->opened_ns));
+		timeout_set(retry, opening->opener->timeouts, now + poll_pause_ns(now - opening->opened_ns));
 	} else {
 		if (r == 0)
-			resource_publish(opening->resource, out.id);
+			resource_publish(opening->resource);
 		finish(opening, r < 0 ? &opening->error : NULL);
 	}
 }
@@ -152,20 +113,20 @@ static void answer(struct timeout *retry)
 static void on_step_done(uv_work_t *work, int status)
 {
 	struct opening *opening = container_of(work, struct opening, work);
-	const struct client_resource *resource = opening->resource;
-	struct server *server = resource->connection->server;
-	const struct error error = opening->error;
+	struct opener *opener = opening->opener;
 
 	opening->in_pool = false;
-	server->watchdog.openings.ended++;
-	if (error.code < 0) {
+	opener->progress.ended++;
+	if (opening->result < 0) {
+		const struct error error = opening->error;
+
 		finish(opening, &error);
-		server_check_device(server, &error);
+		watchdog_check_error(opener->watchdog, &error);
 	} else if (opening->abort) {
 		finish(opening, opening->abort);
-	} else if (opening->reply_fd >= resource->connection->channel.fd_limit) {
+	} else if (opening->source.new_fd >= opening->connection->channel.fd_limit) {
 		finish(opening, &(struct error){ -EMFILE, OUT_OF_DESCRIPTORS, REASON_DAEMON_LIMIT });
-	} else if (resource->mapping && resource->shared_bytes < opening->size) {
+	} else if (opening->result > 0) {
 		queue_step(opening);
 	} else {
 		opening->opened_ns = now_ns();
@@ -173,7 +134,7 @@ static void on_step_done(uv_work_t *work, int status)
 	}
 }
 
-/* From the last to the first, so that none is started only to be aborted. */
+/* The openings end from the last to the first, so that none is started only to be aborted. */
 void openings_abort(struct connection *connection, const struct error *reason)
 {
 	for (struct opening *opening = TAILQ_LAST(&connection->openings, openings), *before; opening;
@@ -200,18 +161,47 @@ static int keep_fd(const struct connection *connection, int fd, struct error *er
 	return error_because(err, -EMFILE, REASON_DAEMON_LIMIT, OUT_OF_DESCRIPTORS);
 }
 
-static int start_opening(struct connection *connection, const struct opening *plan, struct error *err)
+static int new_resource(struct connection *connection, const struct resource_source *source,
+			struct client_resource **ret, struct error *err)
+{
+	int r = quota_check(&connection->quota, QUOTA_RESOURCES, 1, err);
+	if (r == 0)
+		r = quota_check(&connection->quota, size_quotas[source->kind], source->size, err);
+	if (r < 0)
+		return r;
+	*ret = resource_new(&connection->resources, source);
+	if (!*ret)
+		return error_no_memory(err);
+	quota_take(&connection->quota, QUOTA_RESOURCES, 1);
+	quota_take(&connection->quota, size_quotas[source->kind], source->size);
+	connection_get(connection);
+	return 0;
+}
+
+void opening_on_resource_closed(const struct client_resource *resource)
+{
+	struct connection *connection = container_of(resource->table, struct connection, resources);
+
+	quota_give_back(&connection->quota, QUOTA_RESOURCES, 1);
+	quota_give_back(&connection->quota, size_quotas[resource->kind], resource->size);
+	if (resource->release_command) {
+		connection_reply(connection, DONE(resource->release_command));
+		connection_end_command(connection);
+	}
+	connection_put(connection);
+}
+
+static int start_opening(struct opener *opener, struct connection *connection, uint64_t command,
+			 const struct resource_source *source, struct error *err)
 {
 	struct opening *opening = malloc(sizeof *opening);
 	if (!opening)
 		return error_no_memory(err);
-	*opening = *plan;
-	opening->reply_fd = -1;
-	opening->retry.fire = answer;
+	*opening = (struct opening){ opener, connection, command, *source, .retry = { answer } };
 
-	int r = resource_create(connection, plan->quota, plan->size, &opening->resource, err);
-	if (r == 0 && plan->client_fd >= 0)
-		r = opening->client_fd = keep_fd(connection, plan->client_fd, err);
+	int r = new_resource(connection, source, &opening->resource, err);
+	if (r == 0 && source->client_fd >= 0)
+		r = opening->source.client_fd = keep_fd(connection, source->client_fd, err);
 	if (r < 0) {
 		resource_put(opening->resource);
 		free(opening);
@@ -220,7 +210,7 @@ static int start_opening(struct connection *connection, const struct opening *pl
 
 	TAILQ_INSERT_TAIL(&connection->openings, opening, link);
 	connection->queued++;
-	connection_owe(connection);
+	connection_begin_command(connection);
 	if (opening == TAILQ_FIRST(&connection->openings))
 		queue_step(opening);
 	return 0;
@@ -229,7 +219,7 @@ static int start_opening(struct connection *connection, const struct opening *pl
 static int check_gpu(const struct connection *connection, Moe__Feature feature, const ProtobufCBinaryData *uuid,
 		     struct error *err)
 {
-	const struct backend *backend = connection->server->backend;
+	const struct backend *backend = connection->resources.pool->backend;
 
 	if (!(connection->features & feature))
 		return error_set(err, -ENOTSUP, "%s was not agreed in the hello",
@@ -243,62 +233,72 @@ static int check_gpu(const struct connection *connection, Moe__Feature feature, 
 }
 
 static int take_ipc_handle(const struct connection *connection, const ProtobufCBinaryData *uuid,
-			   const ProtobufCBinaryData *handle, struct opening *plan, struct error *err)
+			   const ProtobufCBinaryData *handle, struct resource_source *source, struct error *err)
 {
 	int r = check_gpu(connection, MOE__FEATURE__FEATURE_CUDA_IPC, uuid, err);
 	if (r < 0)
 		return r;
 	if (handle->len != IPC_HANDLE_SIZE)
 		return error_set(err, -EINVAL, "a CUDA IPC handle has %d bytes, not %zu", IPC_HANDLE_SIZE, handle->len);
-	memcpy(plan->handle, handle->data, IPC_HANDLE_SIZE);
+	memcpy(source->handle, handle->data, IPC_HANDLE_SIZE);
 	return 0;
 }
 
-static int plan_buffer(const struct connection *connection, const Moe__AddBuffer *add, int fd, struct opening *plan,
-		       struct error *err)
+static int read_buffer_source(const struct connection *connection, const Moe__AddBuffer *add, int fd,
+			      struct resource_source *source, struct error *err)
 {
 	switch (add->source_case) {
 	case MOE__ADD_BUFFER__SOURCE_CLIENT_MEMFD:
-		plan->step = open_client_memfd;
-		plan->client_fd = fd;
-		return memfd_check(fd, &plan->size, err);
+		source->client_fd = fd;
+		return memfd_check(fd, &source->size, err);
 	case MOE__ADD_BUFFER__SOURCE_NEW_MEMFD:
-		plan->step = open_new_memfd;
-		plan->size = add->new_memfd->size;
+		source->size = add->new_memfd->size;
 		return 0;
 	case MOE__ADD_BUFFER__SOURCE_CUDA_IPC:
-		plan->step = open_cuda_ipc;
-		plan->quota = QUOTA_IPC_BYTES;
-		plan->offset = add->cuda_ipc->offset;
-		plan->size = add->cuda_ipc->size;
-		return take_ipc_handle(connection, &add->cuda_ipc->gpu_uuid, &add->cuda_ipc->handle, plan, err);
+		source->kind = RESOURCE_IPC_BUFFER;
+		source->offset = add->cuda_ipc->offset;
+		source->size = add->cuda_ipc->size;
+		return take_ipc_handle(connection, &add->cuda_ipc->gpu_uuid, &add->cuda_ipc->handle, source, err);
 	case MOE__ADD_BUFFER__SOURCE_NEW_CUDA_VMM:
-		plan->step = open_cuda_vmm;
-		plan->quota = QUOTA_VMM_BYTES;
-		plan->size = add->new_cuda_vmm->size;
+		source->kind = RESOURCE_VMM_BUFFER;
+		source->size = add->new_cuda_vmm->size;
 		return check_gpu(connection, MOE__FEATURE__FEATURE_CUDA_VMM, &add->new_cuda_vmm->gpu_uuid, err);
 	default:
 		return error_set(err, -EINVAL, "the buffer has no source");
 	}
 }
 
-int opening_add_buffer(struct connection *connection, uint64_t command, const Moe__AddBuffer *add, int fd,
-		       struct error *err)
+int opening_add_buffer(struct opener *opener, struct connection *connection, uint64_t command,
+		       const Moe__AddBuffer *add, int fd, struct error *err)
 {
-	struct opening plan = { .command = command, .quota = QUOTA_HOST_BYTES, .client_fd = -1 };
+	struct resource_source source = { RESOURCE_HOST_BUFFER, .client_fd = -1, .new_fd = -1 };
 
-	int r = plan_buffer(connection, add, fd, &plan, err);
+	int r = read_buffer_source(connection, add, fd, &source, err);
 	if (r < 0)
 		return r;
-	if (plan.size == 0)
+	if (source.size == 0)
 		return error_set(err, -EINVAL, "a buffer cannot be empty");
-	return start_opening(connection, &plan, err);
+	return start_opening(opener, connection, command, &source, err);
 }
 
-int opening_add_event(struct connection *connection, uint64_t command, const Moe__AddEvent *add, struct error *err)
+int opening_add_event(struct opener *opener, struct connection *connection, uint64_t command, const Moe__AddEvent *add,
+		      struct error *err)
 {
-	struct opening plan = { .step = open_event, .command = command, .quota = QUOTA_IPC_BYTES, .client_fd = -1 };
+	struct resource_source source = { RESOURCE_EVENT, .client_fd = -1, .new_fd = -1 };
 
-	int r = take_ipc_handle(connection, &add->gpu_uuid, &add->handle, &plan, err);
-	return r < 0 ? r : start_opening(connection, &plan, err);
+	int r = take_ipc_handle(connection, &add->gpu_uuid, &add->handle, &source, err);
+	return r < 0 ? r : start_opening(opener, connection, command, &source, err);
+}
+
+int opening_release(struct connection *connection, uint64_t command, uint64_t id, struct error *err)
+{
+	struct client_resource *resource = resource_find(&connection->resources, id);
+
+	if (!resource)
+		return error_because(err, -ENOENT, REASON_NO_RESOURCE,
+				     "this connection has no buffer or event %" PRIu64, id);
+	resource->release_command = command;
+	connection_begin_command(connection);
+	resource_remove(resource);
+	return 0;
 }

@@ -1,13 +1,27 @@
-/* Opens the buffers and events that a client asks for. That may block in the GPU driver, so it happens on libuv's
- * thread pool. A connection has one step there at a time, so clients take turns in the pool's queue. */
+/* Handles the commands that open and release buffers and events. A connection has one step of one opening on libuv's
+ * thread pool at a time, so clients take turns in the pool's queue. */
 #pragma once
 
 #include "daemon/net/connection.h"
 
-/* The commands. `fd` remains the caller's. */
-int opening_add_buffer(struct connection *connection, uint64_t command, const Moe__AddBuffer *add, int fd,
-		       struct error *err);
-int opening_add_event(struct connection *connection, uint64_t command, const Moe__AddEvent *add, struct error *err);
+/* The opener is what all connections' openings have in common. */
+struct opener {
+	struct timeouts *timeouts;
+	struct watchdog *watchdog;
+	struct progress progress;
+};
+
+void opener_init(struct opener *opener, struct timeouts *timeouts, struct watchdog *watchdog);
+
+/* These handle AddBuffer, AddEvent and Release. `fd` remains the caller's. */
+int opening_add_buffer(struct opener *opener, struct connection *connection, uint64_t command,
+		       const Moe__AddBuffer *add, int fd, struct error *err);
+int opening_add_event(struct opener *opener, struct connection *connection, uint64_t command, const Moe__AddEvent *add,
+		      struct error *err);
+int opening_release(struct connection *connection, uint64_t command, uint64_t id, struct error *err);
+
+/* Is the on_closed() of a connection's resource table. It returns the quota, and answers a Release that waits. */
+void opening_on_resource_closed(const struct client_resource *resource);
 
 /* Fails the connection's openings: the one in the pool after its step, and the others now. The reason must last. */
 void openings_abort(struct connection *connection, const struct error *reason);

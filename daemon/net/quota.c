@@ -3,26 +3,27 @@
 #include <inttypes.h>
 
 #include "common/machine.h"
+#include "common/util.h"
 #include "daemon/net/limits.h"
-#include "daemon/server.h"
 
-void allowances_init(struct allowance allowances[N_QUOTAS], const struct config *config)
+void quota_limits_init(struct quota_limit limits[N_QUOTAS], const struct config *config)
 {
 	uint64_t host = (uint64_t)config->max_host_buffer_mib << 20, gpu = (uint64_t)config->max_gpu_buffer_mib << 20;
 
-	const struct allowance table[N_QUOTAS] = {
+	const struct quota_limit table[N_QUOTAS] = {
 		[QUOTA_REQUESTS] = { "requests in flight", -EAGAIN, MAX_REQUESTS, MAX_REQUESTS_IN_ALL,
 				     ASSURED_REQUESTS },
 		[QUOTA_RESOURCES] = { "buffers and events", -ENOSPC, MAX_RESOURCES, MAX_RESOURCES_IN_ALL,
 				      ASSURED_RESOURCES },
 		[QUOTA_SUBSCRIPTIONS] = { "subscriptions", -ENOSPC, MAX_SUBSCRIPTIONS, MAX_SUBSCRIPTIONS_IN_ALL,
 					  ASSURED_SUBSCRIPTIONS },
-		[QUOTA_ORDERS] = { "loads, unloads and reloads under way", -EAGAIN, MAX_ORDERS, MAX_ORDERS },
+		[QUOTA_ADMIN_JOBS] = { "loads, unloads and reloads under way", -EAGAIN, MAX_ADMIN_JOBS,
+				       MAX_ADMIN_JOBS },
 		[QUOTA_HOST_BYTES] = { "bytes of host buffers", -ENOSPC, host / 2, host, 0, "--max-host-buffer-mib" },
 		[QUOTA_IPC_BYTES] = { "bytes of CUDA IPC buffers", -ENOSPC, MAX_IPC_BYTES, MAX_IPC_BYTES_IN_ALL },
 		[QUOTA_VMM_BYTES] = { "bytes of CUDA VMM buffers", -ENOSPC, gpu / 2, gpu, 0, "--max-gpu-buffer-mib" },
 	};
-	memcpy(allowances, table, sizeof table);
+	memcpy(limits, table, sizeof table);
 }
 
 static uint64_t host_bytes_held(const struct devices *devices)
@@ -40,43 +41,42 @@ static uint64_t host_bytes_held(const struct devices *devices)
 	return bytes;
 }
 
-void allowances_follow_weights(struct allowance allowances[N_QUOTAS], const struct config *config,
-			       const struct devices *devices)
+void quota_limits_follow_weights(struct quota_limit limits[N_QUOTAS], const struct config *config,
+				 const struct devices *devices)
 {
 	if (config->max_host_buffer_mib)
 		return;
 
-	const uint64_t limit = machine_memory_limit(""), held = host_bytes_held(devices);
-	struct allowance *host = &allowances[QUOTA_HOST_BYTES];
+	const uint64_t memory = machine_memory_limit(""), held = host_bytes_held(devices);
+	struct quota_limit *host = &limits[QUOTA_HOST_BYTES];
 
-	host->in_all = (uint64_t)(HOST_BUFFER_SHARE * (double)(limit - MIN(held, limit)));
+	host->in_all = (uint64_t)(HOST_BUFFER_SHARE * (double)(memory - MIN(held, memory)));
 	host->each = host->in_all / 2;
 }
 
-int quota_check(const struct connection *connection, enum quota quota, uint64_t amount, struct error *err)
+int quota_check(const struct quota_usage *usage, enum quota quota, uint64_t amount, struct error *err)
 {
-	const struct allowance *allowance = &connection->server->allowances[quota];
-	uint64_t own = connection->held[quota];
-	bool over_own = amount > allowance->each - MIN(own, allowance->each);
-	bool is_assured = own + amount <= allowance->assured || (connection->admin && allowance->assured);
+	const struct quota_limit *limit = &usage->limits[quota];
+	uint64_t own = usage->held[quota];
+	bool over_own = amount > limit->each - MIN(own, limit->each);
+	bool is_assured = own + amount <= limit->assured || (usage->is_operator && limit->assured);
 
-	if (!over_own && (is_assured || allowance->held + amount <= allowance->in_all))
+	if (!over_own && (is_assured || limit->held + amount <= limit->in_all))
 		return 0;
-	return error_because(err, allowance->refusal, over_own ? REASON_CONNECTION_LIMIT : REASON_DAEMON_LIMIT,
+	return error_because(err, limit->refusal, over_own ? REASON_CONNECTION_LIMIT : REASON_DAEMON_LIMIT,
 			     "%s may have %" PRIu64 " %s; %" PRIu64 " are in use, and %" PRIu64 " more asked for%s%s",
-			     over_own ? "a connection" : "all clients together",
-			     over_own ? allowance->each : allowance->in_all, allowance->what,
-			     over_own ? own : allowance->held, amount, allowance->flag ? "; see moed " : "",
-			     allowance->flag ? allowance->flag : "");
+			     over_own ? "a connection" : "all clients together", over_own ? limit->each : limit->in_all,
+			     limit->what, over_own ? own : limit->held, amount, limit->flag ? "; see moed " : "",
+			     limit->flag ? limit->flag : "");
 }
 
-void quota_take(struct connection *connection, enum quota quota, uint64_t amount)
+void quota_take(struct quota_usage *usage, enum quota quota, uint64_t amount)
 {
-	connection->held[quota] += amount;
-	connection->server->allowances[quota].held += amount;
+	usage->held[quota] += amount;
+	usage->limits[quota].held += amount;
 }
 
-void quota_give_back(struct connection *connection, enum quota quota, uint64_t amount)
+void quota_give_back(struct quota_usage *usage, enum quota quota, uint64_t amount)
 {
-	quota_take(connection, quota, -amount);
+	quota_take(usage, quota, -amount);
 }

@@ -4,12 +4,12 @@
 
 #include "common/util.h"
 #include "daemon/net/limits.h"
-#include "daemon/server.h"
 #include "daemon/telemetry/documents.h"
 
-/* A query, or a subscription. */
+/* A recipient is a query or a subscription. */
 struct recipient {
 	struct connection *connection;
+	struct document_queue *queue;
 	TAILQ_ENTRY(recipient) link, queue_link;
 	uint64_t id;
 	Moe__Topic topic;
@@ -23,14 +23,14 @@ struct recipient {
 static void add_client(json_object *list, const struct connection *connection, uint64_t now)
 {
 	json_object *out = json_add(list, NULL, json_object_new_object());
-	const uint64_t *held = connection->held;
+	const uint64_t *held = connection->quota.held;
 
 	json_add_count(out, "id", connection->id);
 	json_add_text(out, "name", connection->name);
 	json_add_count(out, "pid", connection->pid);
 	json_add_count(out, "uid", connection->uid);
 	json_add_count(out, "buffer_bytes", held[QUOTA_HOST_BYTES] + held[QUOTA_IPC_BYTES] + held[QUOTA_VMM_BYTES]);
-	document_add_meter(out, &connection->meter, now);
+	document_add_meter(out, &connection->requester.meter, now);
 }
 
 static char *clients_document(const struct connection *asker)
@@ -40,17 +40,15 @@ static char *clients_document(const struct connection *asker)
 	uint64_t now = now_ns();
 
 	json_add(root, "complete", json_object_new_boolean(asker->admin));
-	TAILQ_FOREACH (connection, &asker->server->connections, link)
+	TAILQ_FOREACH (connection, &asker->set->open, link)
 		if (asker->admin || connection == asker)
 			add_client(list, connection, now);
 	return json_finish(root);
 }
 
 /* Returns NULL if memory is short. */
-static char *make_document(Moe__Topic topic, const struct connection *asker)
+static char *make_document(const struct stats *stats, Moe__Topic topic, const struct connection *asker)
 {
-	const struct stats *stats = &asker->server->stats;
-
 	if (topic == MOE__TOPIC__TOPIC_STATS)
 		return stats_document(stats, now_ns());
 	return topic == MOE__TOPIC__TOPIC_MODELS ? models_document(stats) : clients_document(asker);
@@ -58,19 +56,14 @@ static char *make_document(Moe__Topic topic, const struct connection *asker)
 
 /* ---- Recipients ---- */
 
-static struct document_queue *queue_of(const struct connection *connection)
-{
-	return connection->admin ? &connection->server->operator_documents : &connection->server->client_documents;
-}
-
 static void stop_waiting(struct recipient *recipient)
 {
 	if (recipient->is_waiting)
-		TAILQ_REMOVE(&queue_of(recipient->connection)->waiting, recipient, queue_link);
+		TAILQ_REMOVE(&recipient->queue->waiting, recipient, queue_link);
 	recipient->is_waiting = false;
 }
 
-/* The recipient has had its final reply. */
+/* The recipient must have had its final reply. */
 static void recipient_free(struct recipient *recipient)
 {
 	struct connection *connection = recipient->connection;
@@ -79,10 +72,10 @@ static void recipient_free(struct recipient *recipient)
 	timeout_clear(&recipient->next_sample);
 	TAILQ_REMOVE(&connection->recipients, recipient, link);
 	if (recipient->interval_ms) {
-		quota_give_back(connection, QUOTA_SUBSCRIPTIONS, 1);
+		quota_give_back(&connection->quota, QUOTA_SUBSCRIPTIONS, 1);
 	} else {
 		connection->queued--;
-		connection_settle(connection);
+		connection_end_command(connection);
 	}
 	free(recipient);
 }
@@ -97,11 +90,11 @@ static void recipient_fail(struct recipient *recipient, const struct error *reas
 static void await_next_sample(struct recipient *recipient, uint64_t cost_ns)
 {
 	struct connection *connection = recipient->connection;
-	uint64_t subscriptions = connection->admin ? connection->held[QUOTA_SUBSCRIPTIONS]
-						   : connection->server->allowances[QUOTA_SUBSCRIPTIONS].held;
+	uint64_t subscriptions = connection->admin ? connection->quota.held[QUOTA_SUBSCRIPTIONS]
+						   : connection->quota.limits[QUOTA_SUBSCRIPTIONS].held;
 	uint64_t rest_ns = (uint64_t)((double)cost_ns * (double)subscriptions / SAMPLING_SHARE);
 
-	timeout_set(&recipient->next_sample, &connection->server->timeouts,
+	timeout_set(&recipient->next_sample, recipient->queue->timeouts,
 		    now_ns() + MAX(recipient->interval_ms * NS_PER_MS, rest_ns));
 }
 
@@ -135,7 +128,7 @@ static void answer_first(struct document_queue *queue, struct recipient *first)
 	const Moe__Topic topic = first->topic;
 	const bool is_private = topic == MOE__TOPIC__TOPIC_CLIENTS && !asker->admin;
 	const uint64_t start = thread_ns();
-	char *json = make_document(topic, asker);
+	char *json = make_document(queue->stats, topic, asker);
 	const uint64_t cost_ns = thread_ns() - start, until = now_ns() + cost_ns + NS_PER_MS;
 
 	for (struct recipient *recipient = first, *next; recipient; recipient = next) {
@@ -157,12 +150,12 @@ static void serve_queue(struct timeout *wake)
 	if (!TAILQ_EMPTY(&queue->waiting) && budget_ready_ns(&queue->budget) <= now_ns())
 		answer_first(queue, TAILQ_FIRST(&queue->waiting));
 	if (!TAILQ_EMPTY(&queue->waiting))
-		timeout_set(wake, &queue->server->timeouts, MAX(budget_ready_ns(&queue->budget), now_ns()));
+		timeout_set(wake, queue->timeouts, MAX(budget_ready_ns(&queue->budget), now_ns()));
 }
 
 static void start_waiting(struct recipient *recipient)
 {
-	struct document_queue *queue = queue_of(recipient->connection);
+	struct document_queue *queue = recipient->queue;
 	bool is_first = TAILQ_EMPTY(&queue->waiting);
 
 	recipient->is_waiting = true;
@@ -171,9 +164,9 @@ static void start_waiting(struct recipient *recipient)
 		serve_queue(&queue->wake);
 }
 
-void document_queue_init(struct document_queue *queue, struct server *server)
+void document_queue_init(struct document_queue *queue, const struct stats *stats, struct timeouts *timeouts)
 {
-	*queue = (struct document_queue){ server, .budget = { DOCUMENT_SHARE, DOCUMENT_BURST_NS },
+	*queue = (struct document_queue){ stats, timeouts, .budget = { DOCUMENT_SHARE, DOCUMENT_BURST_NS },
 					  .wake = { serve_queue } };
 	TAILQ_INIT(&queue->waiting);
 }
@@ -191,8 +184,8 @@ static void on_interval(struct timeout *timeout)
 		start_waiting(recipient);
 }
 
-static int add_recipient(struct connection *connection, uint64_t id, Moe__Topic topic, uint32_t interval_ms,
-			 struct error *err)
+static int add_recipient(struct document_queue *queue, struct connection *connection, uint64_t id, Moe__Topic topic,
+			 uint32_t interval_ms, struct error *err)
 {
 	if (topic < MOE__TOPIC__TOPIC_STATS || topic > MOE__TOPIC__TOPIC_CLIENTS)
 		return error_set(err, -ENOTSUP, "unknown topic %d", (int)topic);
@@ -200,32 +193,35 @@ static int add_recipient(struct connection *connection, uint64_t id, Moe__Topic 
 	struct recipient *recipient = malloc(sizeof *recipient);
 	if (!recipient)
 		return error_no_memory(err);
-	*recipient = (struct recipient){ connection, .id = id, .topic = topic, .interval_ms = interval_ms,
-					 .next_sample = { on_interval } };
+	*recipient = (struct recipient){
+		connection, queue, .id = id, .topic = topic, .interval_ms = interval_ms, .next_sample = { on_interval }
+	};
 	TAILQ_INSERT_TAIL(&connection->recipients, recipient, link);
 	if (interval_ms) {
-		quota_take(connection, QUOTA_SUBSCRIPTIONS, 1);
+		quota_take(&connection->quota, QUOTA_SUBSCRIPTIONS, 1);
 	} else {
 		connection->queued++;
-		connection_owe(connection);
+		connection_begin_command(connection);
 	}
 	start_waiting(recipient);
 	return 0;
 }
 
-int topic_query(struct connection *connection, uint64_t id, Moe__Topic topic, struct error *err)
+int topic_query(struct document_queue *queue, struct connection *connection, uint64_t id, Moe__Topic topic,
+		struct error *err)
 {
-	return add_recipient(connection, id, topic, 0, err);
+	return add_recipient(queue, connection, id, topic, 0, err);
 }
 
-int topic_subscribe(struct connection *connection, uint64_t id, const Moe__Subscribe *subscribe, struct error *err)
+int topic_subscribe(struct document_queue *queue, struct connection *connection, uint64_t id,
+		    const Moe__Subscribe *subscribe, struct error *err)
 {
 	if (subscribe->interval_ms < MIN_SUBSCRIPTION_INTERVAL_MS)
 		return error_set(err, -EINVAL, "an interval of %u ms is under the limit of %d", subscribe->interval_ms,
 				 MIN_SUBSCRIPTION_INTERVAL_MS);
 
-	int r = quota_check(connection, QUOTA_SUBSCRIPTIONS, 1, err);
-	return r < 0 ? r : add_recipient(connection, id, subscribe->topic, subscribe->interval_ms, err);
+	int r = quota_check(&connection->quota, QUOTA_SUBSCRIPTIONS, 1, err);
+	return r < 0 ? r : add_recipient(queue, connection, id, subscribe->topic, subscribe->interval_ms, err);
 }
 
 void recipient_cancel(struct connection *connection, uint64_t id, const struct error *reason)

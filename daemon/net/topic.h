@@ -10,16 +10,19 @@
 #include "daemon/net/connection.h"
 
 struct document_queue {
-	struct server *server;
+	const struct stats *stats;
+	struct timeouts *timeouts;
 	TAILQ_HEAD(, recipient) waiting;
 	struct budget budget;
-	struct timeout wake; /* set while recipients wait */
+	struct timeout wake; /* is set while recipients wait */
 };
 
-void document_queue_init(struct document_queue *queue, struct server *server);
+void document_queue_init(struct document_queue *queue, const struct stats *stats, struct timeouts *timeouts);
 
-int topic_query(struct connection *connection, uint64_t id, Moe__Topic topic, struct error *err);
-int topic_subscribe(struct connection *connection, uint64_t id, const Moe__Subscribe *subscribe, struct error *err);
+int topic_query(struct document_queue *queue, struct connection *connection, uint64_t id, Moe__Topic topic,
+		struct error *err);
+int topic_subscribe(struct document_queue *queue, struct connection *connection, uint64_t id,
+		    const Moe__Subscribe *subscribe, struct error *err);
 
 /* These end one query or subscription, if it exists, or all of the connection's. */
 void recipient_cancel(struct connection *connection, uint64_t id, const struct error *reason);

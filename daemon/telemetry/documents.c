@@ -37,7 +37,8 @@ static void add_usage(json_object *out, struct usage usage)
 
 	json_add_real(out, "seconds", seconds);
 	json_add_real(out, "busy_seconds", busy_seconds);
-	json_add_real(out, "busy_share", fmin(ratio(busy_seconds, seconds), 1)); /* a batch counts when it ends */
+	/* A batch counts when it ends, so a long one can bring more time than the period has. */
+	json_add_real(out, "busy_share", fmin(ratio(usage.work.wall_ns / NS_PER_S, seconds), 1));
 	json_add_count(out, "requests_completed", usage.histograms[MEASURE_REQUEST].count);
 	json_add_count(out, "requests_failed", usage.requests_failed);
 	json_add_count(out, "tokens", usage.work.tokens);

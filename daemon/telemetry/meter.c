@@ -18,6 +18,7 @@ static void add_work(struct work *sum, const struct work *part)
 {
 	sum->tokens += part->tokens;
 	sum->busy_ns += part->busy_ns;
+	sum->wall_ns += part->wall_ns;
 	sum->bytes += part->bytes;
 	sum->flop += part->flop;
 }

@@ -22,6 +22,7 @@ extern const struct measure_info {
 struct work {
 	uint64_t tokens;
 	double busy_ns, bytes, flop;
+	double wall_ns; /* like busy_ns, but a time in which n devices were busy counts 1/n for each */
 };
 
 struct usage {

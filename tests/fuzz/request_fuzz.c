@@ -59,7 +59,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 		uv_run(&server.loop, UV_RUN_ONCE);
 	require(server.stage == STAGE_SERVING && fchdir(here) == 0);
 	close(here);
-	server.client_documents.budget.share = 1; /* or the fuzzer would spend its time waiting */
+	server.net.client_documents.budget.share = 1; /* or the fuzzer would spend its time waiting */
 	uv_signal_stop(&server.sigint);
 	uv_signal_stop(&server.sigterm);
 	return 0;
@@ -91,7 +91,7 @@ static void take_replies(struct client *client)
 
 static void await_replies(struct client *client)
 {
-	const uint64_t *subscriptions = &server.allowances[QUOTA_SUBSCRIPTIONS].held;
+	const uint64_t *subscriptions = &server.net.quotas[QUOTA_SUBSCRIPTIONS].held;
 
 	while (!client->dropped && client->final_replies + *subscriptions < client->commands)
 		take_replies(client);
@@ -154,7 +154,7 @@ static void converse(struct client *client, const uint8_t *data, size_t size)
 static bool holds_anything(void)
 {
 	for (size_t i = 0; i < N_QUOTAS; i++)
-		if (server.allowances[i].held)
+		if (server.net.quotas[i].held)
 			return true;
 	return server.stats.clients || server.stats.buffers || server.stats.meter.in_flight;
 }
@@ -167,7 +167,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (size == 0)
 		return 0;
 	require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends) == 0);
-	connection_open(&server, ends[0], false, INT_MAX);
+	server.net.acceptor.on_accept(&server.net.acceptor, ends[0], false, INT_MAX);
 	channel_init(&client.channel, ends[1], REPLY_MAX_SIZE);
 	if (data[0] % 2 == 0) {
 		converse(&client, data + 1, size - 1);
@@ -181,6 +181,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	do
 		uv_run(&server.loop, UV_RUN_NOWAIT);
 	while (holds_anything());
-	require(TAILQ_FIRST(&server.catalog.models)->entry.references == 2); /* the list's, and its adapter's */
+	require(TAILQ_FIRST(&server.admin_queue.catalog.models)->entry.references ==
+		2); /* the list's, and its adapter's */
 	return 0;
 }

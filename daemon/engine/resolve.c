@@ -1,11 +1,10 @@
-#include "daemon/engine/call.h"
+#include "daemon/engine/resolve.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "common/util.h"
-#include "daemon/server.h"
 
 enum use {
 	UNUSED,
@@ -51,33 +50,33 @@ static enum use use_of(const struct request *request, int which)
 	return op == OP_EXPERTS ? role->in_experts : op == OP_LAYER ? role->in_layer : role->in_route;
 }
 
-static int resolve_shape(struct request *request, const Moe__Submit *submit, struct error *err)
+static int resolve_shape(struct request *request, const struct layer_call *call, struct error *err)
 {
-	uint64_t top_k = submit->top_k ? submit->top_k : request->layer->top_k;
-	int op = (int)submit->op;
+	uint64_t top_k = call->top_k ? call->top_k : request->layer->top_k;
+	int op = call->op;
 
 	if (op < OP_EXPERTS || op > OP_ROUTE)
 		return error_set(err, -ENOTSUP, "unknown operation %d", op);
-	if (submit->rows > UINT32_MAX)
-		return error_set(err, -EINVAL, "%" PRIu64 " rows are more than the limit of %u", submit->rows,
+	if (call->rows > UINT32_MAX)
+		return error_set(err, -EINVAL, "%" PRIu64 " rows are more than the limit of %u", call->rows,
 				 UINT32_MAX);
 	if (top_k > LAYER_MAX_TOP_K)
 		return error_set(err, -EINVAL, "top_k is %" PRIu64 ", and the limit is %d", top_k, LAYER_MAX_TOP_K);
 	if (op != OP_EXPERTS && top_k != request->layer->top_k)
 		return error_set(err, -EINVAL, "top_k is %" PRIu64 ", but the layer's router chooses %u experts", top_k,
 				 request->layer->top_k);
-	request->whole = (struct segment){ .op = op, .rows = (uint32_t)submit->rows, .top_k = (uint32_t)top_k };
+	request->whole = (struct segment){ .op = op, .rows = (uint32_t)call->rows, .top_k = (uint32_t)top_k };
 	return 0;
 }
 
-static int locate(const struct request *request, int which, const Moe__Tensor *tensor, const struct memory *memory,
-		  struct view *ret, struct error *err)
+static int locate(const struct request *request, int which, const struct call_tensor *tensor,
+		  const struct memory *memory, struct view *ret, struct error *err)
 {
 	const struct layer *layer = request->layer;
 	const struct widths widths = { layer->hidden, layer->expert_hidden, layer->experts };
 	const uint32_t rows = request->whole.rows, cols = segment_columns(&request->whole, which, widths);
 	const bool on_host = layer->backend->is_relay && memory->kind == MEMORY_HOST;
-	enum dtype dtype = (enum dtype)tensor->dtype;
+	enum dtype dtype = tensor->dtype;
 	uint64_t element = dtype_size(dtype), row_bytes = cols * element;
 	uint64_t stride = rows > 1 && tensor->row_stride ? tensor->row_stride : cols;
 	uint64_t address = (on_host ? (uintptr_t)memory->host : memory->address) + tensor->offset;
@@ -85,7 +84,7 @@ static int locate(const struct request *request, int which, const Moe__Tensor *t
 	if (stride < cols)
 		return error_set(err, -EINVAL, "a row stride of %" PRIu64 " is less than its %u columns", stride, cols);
 
-	/* By division, since a product of what the client chose can overflow. */
+	/* The test divides, since a product of numbers that the client chose can overflow. */
 	if (tensor->offset > memory->size || row_bytes > memory->size - tensor->offset ||
 	    rows - 1 > (memory->size - tensor->offset - row_bytes) / element / stride)
 		return error_set(err, -ERANGE,
@@ -100,9 +99,9 @@ static int locate(const struct request *request, int which, const Moe__Tensor *t
 	return 0;
 }
 
-static int check_dtype(const Moe__Tensor *tensor, enum kind kind, struct error *err)
+static int check_dtype(const struct call_tensor *tensor, enum kind kind, struct error *err)
 {
-	enum dtype dtype = (enum dtype)tensor->dtype;
+	enum dtype dtype = tensor->dtype;
 	bool scaled = kind == KIND_ACTIVATION && dtype == DTYPE_F8_E4M3;
 
 	if (kind == KIND_INTEGER ? !dtype_is_integer(dtype) : !dtype_is_float(dtype) && !scaled)
@@ -115,16 +114,16 @@ static int check_dtype(const Moe__Tensor *tensor, enum kind kind, struct error *
 	return 0;
 }
 
-static int resolve_tensor(struct request *request, int which, const Moe__Tensor *tensor, struct view *ret,
+static int resolve_tensor(struct request *request, int which, const struct call_tensor *tensor, struct view *ret,
 			  struct error *err)
 {
 	const struct segment *whole = &request->whole;
 	enum use use = use_of(request, which);
 
-	if (!tensor && use == REQUIRED && whole->rows)
+	if (!tensor->given && use == REQUIRED && whole->rows)
 		return error_set(err, -EINVAL, "missing, and the %s operation needs it%s", op_names[whole->op],
 				 which == TENSOR_TOKEN_IDS ? " in a hash-routed layer" : "");
-	if (!tensor || use == IGNORED)
+	if (!tensor->given || use == IGNORED)
 		return 0;
 	if (use == UNUSED)
 		return error_set(err, -EINVAL, "the %s operation has no use for it", op_names[whole->op]);
@@ -134,21 +133,19 @@ static int resolve_tensor(struct request *request, int which, const Moe__Tensor 
 		return r;
 
 	const struct client_resource *buffer = request->buffers[which] =
-		resource_get(request->connection, tensor->buffer);
+		resource_get(resource_find(request->requester->resources, tensor->buffer));
 	if (!buffer || buffer->event)
 		return error_because(err, -ENOENT, REASON_NO_RESOURCE, "this connection has no buffer %" PRIu64,
 				     tensor->buffer);
 	return whole->rows ? locate(request, which, tensor, &buffer->memory, ret, err) : 0;
 }
 
-static int resolve_tensors(struct request *request, const Moe__Submit *submit, struct error *err)
+static int resolve_tensors(struct request *request, const struct layer_call *call, struct error *err)
 {
-	const Moe__Tensor *tensors[N_TENSORS] = { submit->x,	   submit->y,	      submit->ids,
-						  submit->weights, submit->token_ids, submit->logits };
 	struct segment *whole = &request->whole;
 
 	for (int which = 0; which < N_TENSORS; which++) {
-		int r = resolve_tensor(request, which, tensors[which], segment_view(whole, which), err);
+		int r = resolve_tensor(request, which, &call->tensors[which], segment_view(whole, which), err);
 		if (r < 0) {
 			error_prefix(err, "%s", roles[which].name);
 			return r;
@@ -165,12 +162,12 @@ static int resolve_tensors(struct request *request, const Moe__Submit *submit, s
 	return 0;
 }
 
-static int resolve_range(struct request *request, struct model *model, const Moe__AdapterRange *range,
+static int resolve_range(struct request *request, struct model *model, const struct call_adapter *range,
 			 uint64_t first_free_row, struct error *err)
 {
 	struct adapter *adapter;
 
-	int r = model_find_adapter_handle(model, range->adapter, &adapter, err);
+	int r = model_find_adapter_handle(model, range->handle, &adapter, err);
 	if (r < 0)
 		return r;
 	if (range->first_row > request->whole.rows || range->rows > request->whole.rows - range->first_row)
@@ -195,65 +192,63 @@ static int resolve_range(struct request *request, struct model *model, const Moe
 	return 0;
 }
 
-static int resolve_adapters(struct request *request, struct model *model, const Moe__Submit *submit, struct error *err)
+static int resolve_adapters(struct request *request, struct model *model, const struct layer_call *call,
+			    struct error *err)
 {
 	uint64_t first_free_row = 0;
 
-	if (submit->n_adapters > MAX_ADAPTER_RANGES)
-		return error_set(err, -E2BIG, "a request may have %d adapter ranges, not %zu", MAX_ADAPTER_RANGES,
-				 submit->n_adapters);
-	if (submit->n_adapters && !(request->ranges = calloc(submit->n_adapters, sizeof *request->ranges)))
+	if (call->n_adapters > CALL_MAX_ADAPTER_RANGES)
+		return error_set(err, -E2BIG, "a request may have %d adapter ranges, not %zu", CALL_MAX_ADAPTER_RANGES,
+				 call->n_adapters);
+	if (call->n_adapters && !(request->ranges = calloc(call->n_adapters, sizeof *request->ranges)))
 		return error_no_memory(err);
 
-	for (size_t i = 0; i < submit->n_adapters; i++) {
-		int r = resolve_range(request, model, submit->adapters[i], first_free_row, err);
+	for (size_t i = 0; i < call->n_adapters; i++) {
+		int r = resolve_range(request, model, &call->adapters[i], first_free_row, err);
 		if (r < 0) {
 			error_prefix(err, "adapter range %zu", i);
 			return r;
 		}
-		first_free_row = submit->adapters[i]->first_row + submit->adapters[i]->rows;
+		first_free_row = call->adapters[i].first_row + call->adapters[i].rows;
 	}
 	return 0;
 }
 
-static int resolve_options(struct request *request, const Moe__Submit *submit, struct error *err)
+static int resolve_options(struct request *request, const struct layer_call *call, struct error *err)
 {
-	bool own_alpha = submit->alpha_case == MOE__SUBMIT__ALPHA_LOAD_BALANCE_ALPHA;
+	const double alpha = request->result.load_balance_alpha = call->load_balance_alpha;
 
-	request->alpha =
-		own_alpha ? submit->load_balance_alpha : request->connection->server->config->load_balance_alpha;
-	if (!isfinite(request->alpha) || request->alpha < 0)
-		return error_set(err, -EINVAL, "load_balance_alpha is %g, and must be finite and at least 0",
-				 request->alpha);
-	if (submit->priority < PRIORITY_LOW || submit->priority > PRIORITY_HIGH)
-		return error_set(err, -ENOTSUP, "unknown priority %d; they are -1, 0 and 1", submit->priority);
-	request->priority = submit->priority;
+	if (!isfinite(alpha) || alpha < 0)
+		return error_set(err, -EINVAL, "load_balance_alpha is %g, and must be finite and at least 0", alpha);
+	if (call->priority < PRIORITY_LOW || call->priority > PRIORITY_HIGH)
+		return error_set(err, -ENOTSUP, "unknown priority %d; they are -1, 0 and 1", call->priority);
+	request->priority = call->priority;
 
 	request->deadline_ns = NEVER;
-	if (submit->deadline_us && submit->deadline_us < (NEVER - request->arrived_ns) / NS_PER_US)
-		request->deadline_ns = request->arrived_ns + submit->deadline_us * NS_PER_US;
-	if (!submit->ready_event)
+	if (call->deadline_us && call->deadline_us < (NEVER - request->arrived_ns) / NS_PER_US)
+		request->deadline_ns = request->arrived_ns + call->deadline_us * NS_PER_US;
+	if (!call->ready_event)
 		return 0;
 
-	request->event = resource_get(request->connection, submit->ready_event);
+	request->event = resource_get(resource_find(request->requester->resources, call->ready_event));
 	if (!request->event || !request->event->event)
 		return error_because(err, -ENOENT, REASON_NO_RESOURCE, "this connection has no event %" PRIu64,
-				     submit->ready_event);
+				     call->ready_event);
 	return 0;
 }
 
-int call_resolve(struct request *request, const Moe__Submit *submit, struct error *err)
+int request_resolve(struct request *request, const struct layer_call *call, struct error *err)
 {
-	int r = catalog_find_handle(&request->connection->server->catalog, submit->model, &request->model, err);
+	int r = catalog_find_handle(request->requester->catalog, call->model, &request->model, err);
 	if (r != 0)
 		return r;
 	request->model->entry.references++;
-	r = model_find_layer(request->model, submit->layer, &request->layer, err);
+	r = model_find_layer(request->model, call->layer, &request->layer, err);
 	if (r == 0)
-		r = resolve_shape(request, submit, err);
+		r = resolve_shape(request, call, err);
 	if (r == 0)
-		r = resolve_tensors(request, submit, err);
+		r = resolve_tensors(request, call, err);
 	if (r == 0)
-		r = resolve_adapters(request, request->model, submit, err);
-	return r < 0 ? r : resolve_options(request, submit, err);
+		r = resolve_adapters(request, request->model, call, err);
+	return r < 0 ? r : resolve_options(request, call, err);
 }

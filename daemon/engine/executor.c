@@ -1,0 +1,109 @@
+#include "daemon/engine/executor.h"
+
+#include <stdlib.h>
+
+#include "daemon/engine/request_metrics.h"
+#include "daemon/engine/resolve.h"
+
+int executor_open(struct executor *executor, uv_loop_t *loop, const struct devices *devices, struct watchdog *watchdog,
+		  struct error *err)
+{
+	executor->event_waiter = (struct event_waiter){ executor->config, devices->buffers, watchdog };
+
+	int r = timeouts_init(&executor->deadlines, loop, err);
+	if (r == 0)
+		r = timeouts_init(&executor->event_waiter.polls, loop, err);
+	while (r == 0 && executor->n_dispatchers < devices->count) {
+		struct dispatcher *dispatcher = &executor->dispatchers[executor->n_dispatchers++];
+
+		*dispatcher = (struct dispatcher){ &executor->deadlines, executor->stats, watchdog };
+		r = dispatcher_open(dispatcher, loop, executor->config, err);
+	}
+	return r;
+}
+
+void executor_close(struct executor *executor)
+{
+	for (size_t i = 0; i < executor->n_dispatchers; i++)
+		dispatcher_close(&executor->dispatchers[i]);
+	timeouts_close(&executor->event_waiter.polls);
+	timeouts_close(&executor->deadlines);
+}
+
+void executor_add_model(struct executor *executor, struct model *model)
+{
+	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
+		struct sched_model *lane = &model->lanes[layer->device];
+		double slot_flop = 2.0 * (double)layer->meter.footprint.routed.weights / layer->experts;
+		struct cost_shape shape = { layer->experts, layer->top_k, layer->backend->knee, slot_flop };
+
+		if (lane->n_layers == 0)
+			sched_add_model(&executor->dispatchers[layer->device].sched, lane, layer->backend->time_sliced);
+		sched_add_queue(lane, &layer->queue, shape, layer->weights->max_slots);
+	}
+}
+
+void executor_remove_model(struct executor *executor, struct model *model)
+{
+	for (size_t i = 0; i < executor->n_dispatchers; i++)
+		if (model->lanes[i].n_layers)
+			sched_remove_model(&executor->dispatchers[i].sched, &model->lanes[i]);
+}
+
+void requester_init(struct requester *requester, struct executor *executor, const struct resource_table *resources)
+{
+	*requester = (struct requester){ executor->catalog, executor->stats, resources };
+	TAILQ_INIT(&requester->requests);
+	meter_init(&requester->meter, executor->config->recent_ms * NS_PER_MS, now_ns());
+	for (size_t i = 0; i < MAX_DEVICES; i++)
+		sched_client_init(&requester->sched[i]);
+}
+
+void requester_destroy(struct requester *requester)
+{
+	for (size_t i = 0; i < MAX_DEVICES; i++)
+		sched_client_leave(&requester->sched[i]);
+}
+
+static void on_deadline(struct timeout *timeout)
+{
+	request_abort(container_of(timeout, struct request, deadline), &request_overdue);
+}
+
+static int admit(struct request *request, const struct layer_call *call, struct error *err)
+{
+	int r = request_resolve(request, call, err);
+	if (r < 0)
+		return r;
+	if (call->report && !(request->result.routing = routing_tally_new(request->layer->experts)))
+		return error_no_memory(err);
+	return request->sink.admit(&request->sink, err);
+}
+
+int executor_submit(struct executor *executor, struct requester *requester, const struct layer_call *call,
+		    const struct request_sink *sink, struct error *err)
+{
+	struct request *request = malloc(sizeof *request);
+	if (!request)
+		return error_no_memory(err);
+	*request = (struct request){ requester, .sink = *sink, .deadline = { on_deadline }, .arrived_ns = now_ns() };
+
+	int r = admit(request, call, err);
+	if (r < 0) {
+		count_request_refusal(request, r);
+		request_free(request, executor->catalog);
+		return r;
+	}
+
+	request->dispatcher = &executor->dispatchers[request->layer->device];
+	TAILQ_INSERT_TAIL(&requester->requests, request, link);
+	count_request_start(request);
+	timeout_set(&request->deadline, &executor->deadlines, request->deadline_ns);
+	if (request->whole.rows == 0)
+		request_finish(request, NULL);
+	else if (request->event)
+		event_wait_begin(&executor->event_waiter, request);
+	else
+		dispatcher_add(request->dispatcher, request);
+	return 0;
+}
