@@ -56,7 +56,7 @@ void requester_init(struct requester *requester, struct executor *executor, cons
 	TAILQ_INIT(&requester->requests);
 	meter_init(&requester->meter, executor->config->recent_ms * NS_PER_MS, now_ns());
 	for (size_t i = 0; i < MAX_DEVICES; i++)
-		sched_client_init(&requester->sched[i]);
+		sched_client_init(&requester->sched[i], &requester->pauses);
 }
 
 void requester_destroy(struct requester *requester)

@@ -16,6 +16,7 @@ struct requester {
 	unsigned event_waits; /* how many of those wait for their CUDA event */
 	struct meter meter;
 	struct sched_client sched[MAX_DEVICES]; /* its state in each device's scheduler */
+	struct sched_pauses pauses;
 };
 
 struct adapter_range {

@@ -4,35 +4,38 @@
 
 #include "common/util.h"
 
-/* A round is the time to run each client by itself. One outside the convoy gets a turn in every so many. With a turn in
- * each it would keep pace with the convoy, which would never catch it. */
+/* A round is the time that it takes to run each client by itself. A client outside the convoy gets one turn in this
+ * many rounds. With a turn in every round it would keep pace with the convoy, which would never catch up with it. */
 #define ROUNDS_PER_TURN 2
-#define SAVED_TURNS 2 /* so that a client which has missed a step can catch up at once */
+#define SAVED_TURNS 2 /* a client may save up this many, so that one which has missed a step can rejoin at once */
 
-/* Clients that keep to different layers never meet. After a chase of so many steps for each layer, the convoy loses its
- * precedence until the next period. */
+/* Clients that keep to different layers never meet. So once the convoy has gone CHASE_LAPS times through the layers
+ * without gaining a client, it loses its precedence for the rest of the period. */
 #define CHASE_LAPS 4
 #define CHASE_PERIOD_LAPS 32
 
+/* Sums up the clients of a lane. */
 struct survey {
 	const struct sched_client *waiter; /* any client that waits, or NULL */
-	double weight;			   /* the highest */
-	double round_ns;		   /* each client's part times its weight */
-	double together_ns;		   /* one batch for all */
-	double gain_ns;			   /* of that over one for each */
+	double weight;			   /* the highest weight of a client */
+	double round_ns;		   /* the time to run each client by itself, multiplied by its weight */
+	double together_ns;		   /* the time to run them all in one batch */
+	double gain_ns;			   /* what one batch for all saves over one for each */
 
-	/* The clients aboard that have yet to come back. */
+	/* These describe the members of the convoy that have yet to come back. */
 	double absent_weight, heaviest_absent;
 	uint64_t shortest_pause_ns;
-	uint64_t due_ns, hope_ns; /* the first is expected then, and the last given up */
+	uint64_t due_ns;     /* when the first is expected */
+	uint64_t give_up_ns; /* until when the lane's waiting clients may be held back for the last */
+	uint64_t release_ns; /* until when other lanes may be. It is sooner for a client that stays on another device */
 };
 
-/* Clients that wait. `head` is NULL if none of them is aboard. */
-struct choices {
-	const struct sched_client *head;    /* where most of the convoy is */
-	const struct sched_client *crowded; /* where most are */
-	const struct sched_client *urgent;  /* the longest wait, by weight */
-	const struct sched_client *owed;    /* the earliest turn */
+/* Holds the waiting client that is best by each of four measures. */
+struct candidates {
+	const struct sched_client *head; /* is at the layer where most of the convoy waits; NULL if none of it does */
+	const struct sched_client *crowded; /* is at the layer where most clients wait */
+	const struct sched_client *urgent;  /* has waited longest, multiplied by its weight */
+	const struct sched_client *owed;    /* has the earliest turn */
 };
 
 static struct sched_job *job_of(const struct sched_client *client)
@@ -45,26 +48,26 @@ static struct queue_totals *totals_of(const struct sched_client *client)
 	return &job_of(client)->queue->totals;
 }
 
-static bool is_aboard(const struct sched_client *client)
+static bool is_member(const struct sched_client *client)
 {
 	return client->step == client->model->step;
 }
 
 /* ---- Clients ---- */
 
-static void note_pause(struct sched_client *client, uint64_t pause_ns)
+static void note_pause(struct sched_pauses *pauses, uint64_t pause_ns)
 {
 	uint64_t sorted[SCHED_PAUSES] = { 0 };
 
-	client->pauses[client->n_pauses++ % SCHED_PAUSES] = pause_ns;
+	pauses->recent[pauses->count++ % SCHED_PAUSES] = pause_ns;
 
-	size_t n = MIN(client->n_pauses, SCHED_PAUSES);
+	size_t n = MIN(pauses->count, SCHED_PAUSES);
 	for (size_t i = 0, at; i < n; i++) {
-		for (at = i; at > 0 && sorted[at - 1] > client->pauses[i]; at--)
+		for (at = i; at > 0 && sorted[at - 1] > pauses->recent[i]; at--)
 			sorted[at] = sorted[at - 1];
-		sorted[at] = client->pauses[i];
+		sorted[at] = pauses->recent[i];
 	}
-	client->pause_ns = sorted[(n - 1) / 2];
+	pauses->median_ns = sorted[(n - 1) / 2];
 }
 
 void convoy_forget(struct sched_client *client)
@@ -88,9 +91,9 @@ void convoy_place(struct sched_client *client, uint64_t now)
 		client->model->fruitless_steps = 0;
 		client->turn_ns = (double)now; /* a new client has saved no turns, or reconnecting would pay */
 	}
-	if (client->answered_ns)
-		note_pause(client, now - client->answered_ns);
-	client->answered_ns = 0;
+	if (client->pauses->since_ns)
+		note_pause(client->pauses, now - client->pauses->since_ns);
+	client->answered_ns = client->pauses->since_ns = 0;
 	client->waiting_ns = now;
 	client->weight = priority_weight(job->priority);
 	client->loads = job_loads(job, job->rows);
@@ -110,21 +113,21 @@ static double next_turn(const struct sched_client *client, double round_ns, uint
 {
 	double interval = turn_interval(client, round_ns);
 
-	if (totals_of(client)->weight_aboard > 0)
+	if (totals_of(client)->convoy_weight > 0)
 		return (double)client->waiting_ns + interval;
 	return fmax(client->turn_ns, (double)now - SAVED_TURNS * interval) + interval;
 }
 
-/* ---- Looking around ---- */
+/* ---- Surveying the lane ---- */
 
 /* Forgets the clients that neither wait nor are expected, and clears the totals. */
-static void tidy(struct sched_model *model)
+static void prune_lane(struct sched_model *model)
 {
 	for (struct sched_client *client = TAILQ_FIRST(&model->lane.clients), *next; client; client = next) {
 		next = TAILQ_NEXT(client, link);
 		if (job_of(client))
-			*totals_of(client) = (struct queue_totals){ .patience_ns = NEVER };
-		else if (!is_aboard(client) || !client->answered_ns || !client->n_pauses)
+			*totals_of(client) = (struct queue_totals){ .hold_limit_ns = NEVER };
+		else if (!is_member(client) || !client->answered_ns || !client->pauses->count)
 			convoy_forget(client);
 	}
 }
@@ -134,28 +137,34 @@ static void count_waiting(const struct sched_client *client)
 	struct queue_totals *totals = totals_of(client);
 
 	totals->weight += client->weight;
-	totals->weight_aboard += is_aboard(client) ? client->weight : 0;
+	totals->convoy_weight += is_member(client) ? client->weight : 0;
 	totals->loads += client->loads;
 	totals->latest_ns = MAX(totals->latest_ns, client->waiting_ns);
-	totals->patience_ns = MIN(totals->patience_ns, client->waiting_ns / 2 + job_of(client)->deadline_ns / 2);
+	totals->hold_limit_ns = MIN(totals->hold_limit_ns, client->waiting_ns / 2 + job_of(client)->deadline_ns / 2);
 }
 
-static void count_absent(struct survey *survey, const struct sched_client *client, double alone_ns)
+/* A client that is busy on another device may be back after its next pause, so it counts as having just begun that. */
+static void count_absent(struct survey *survey, const struct sched_client *client, double alone_ns, uint64_t now)
 {
+	const uint64_t pause_ns = client->pauses->median_ns, grace_ns = 2 * pause_ns + (uint64_t)alone_ns;
+	const uint64_t since_ns = client->pauses->since_ns ? client->pauses->since_ns : now;
+	const uint64_t lap_end_ns = client->answered_ns + (uint64_t)(client->model->n_layers * alone_ns);
+
 	survey->absent_weight += client->weight;
 	survey->heaviest_absent = fmax(survey->heaviest_absent, client->weight);
-	survey->shortest_pause_ns = MIN(survey->shortest_pause_ns, client->pause_ns);
-	survey->due_ns = MIN(survey->due_ns, client->answered_ns + client->pause_ns);
-	survey->hope_ns = MAX(survey->hope_ns, client->answered_ns + 2 * client->pause_ns + (uint64_t)alone_ns);
+	survey->shortest_pause_ns = MIN(survey->shortest_pause_ns, pause_ns);
+	survey->due_ns = MIN(survey->due_ns, since_ns + pause_ns);
+	survey->give_up_ns = MAX(survey->give_up_ns, since_ns + grace_ns);
+	survey->release_ns = MAX(survey->release_ns, MIN(since_ns, lap_end_ns) + grace_ns);
 }
 
-static struct survey take_survey(struct sched_model *model)
+static struct survey take_survey(struct sched_model *model, uint64_t now)
 {
 	struct survey survey = { .shortest_pause_ns = NEVER, .due_ns = NEVER };
 	const struct sched_client *client;
 	double loads = 0, apart_ns = 0;
 
-	tidy(model);
+	prune_lane(model);
 	TAILQ_FOREACH (client, &model->lane.clients, link) {
 		double alone_ns = cost_ns(&model->cost, client->work);
 
@@ -167,7 +176,7 @@ static struct survey take_survey(struct sched_model *model)
 			count_waiting(client);
 			survey.waiter = client;
 		} else {
-			count_absent(&survey, client, alone_ns);
+			count_absent(&survey, client, alone_ns, now);
 		}
 	}
 	if (survey.waiter)
@@ -176,35 +185,35 @@ static struct survey take_survey(struct sched_model *model)
 	return survey;
 }
 
-struct contest {
+struct maximum {
 	const struct sched_client **winner;
 	double best;
 };
 
-static void compete(struct contest *contest, const struct sched_client *client, double merit)
+static void keep_if_better(struct maximum *maximum, const struct sched_client *client, double merit)
 {
-	if (merit <= contest->best)
+	if (merit <= maximum->best)
 		return;
-	*contest->winner = client;
-	contest->best = merit;
+	*maximum->winner = client;
+	maximum->best = merit;
 }
 
-static struct choices compare_clients(const struct survey *survey, uint64_t now)
+static struct candidates compare_clients(const struct survey *survey, uint64_t now)
 {
-	struct choices choices = { NULL, survey->waiter, survey->waiter, survey->waiter };
-	struct contest head = { &choices.head }, crowded = { &choices.crowded }, urgent = { &choices.urgent };
-	struct contest owed = { &choices.owed, -INFINITY };
+	struct candidates candidates = { NULL, survey->waiter, survey->waiter, survey->waiter };
+	struct maximum head = { &candidates.head }, crowded = { &candidates.crowded }, urgent = { &candidates.urgent };
+	struct maximum owed = { &candidates.owed, -INFINITY };
 	const struct sched_client *client;
 
 	TAILQ_FOREACH (client, &survey->waiter->model->lane.clients, link) {
 		if (!job_of(client))
 			continue;
-		compete(&head, client, totals_of(client)->weight_aboard);
-		compete(&crowded, client, totals_of(client)->weight);
-		compete(&urgent, client, client->weight * (double)(now - client->waiting_ns + 1));
-		compete(&owed, client, -next_turn(client, survey->round_ns, now));
+		keep_if_better(&head, client, totals_of(client)->convoy_weight);
+		keep_if_better(&crowded, client, totals_of(client)->weight);
+		keep_if_better(&urgent, client, client->weight * (double)(now - client->waiting_ns + 1));
+		keep_if_better(&owed, client, -next_turn(client, survey->round_ns, now));
 	}
-	return choices;
+	return candidates;
 }
 
 /* ---- Deciding ---- */
@@ -217,13 +226,15 @@ static struct proposal serve(const struct sched_client *client, enum run_kind ki
 	return (struct proposal){ .job = job, .kind = kind, .cost_ns = cost_ns(&client->model->cost, work) };
 }
 
-/* In step, the clients all pause at once and the device stands idle. Apart, it works for one while others pause. */
+/* Clients that are in step all pause at once, and the device stands idle. When they are apart, it works for one while
+ * the others pause. */
 static bool pays_to_wait(const struct survey *survey)
 {
 	return (double)survey->shortest_pause_ns < survey->gain_ns;
 }
 
-/* k clients that take a step in time T lose by waiting longer than T / k for one more. */
+/* Some of the convoy is back, and may wait for the rest. k clients that take a step in time T lose by waiting longer
+ * than T / k for one more. */
 static struct proposal gather(const struct sched_client *head, const struct survey *survey)
 {
 	const struct queue_totals *totals = totals_of(head);
@@ -233,13 +244,14 @@ static struct proposal gather(const struct sched_client *head, const struct surv
 	double worth_ns = step_ns * survey->heaviest_absent / totals->weight;
 	uint64_t until_ns = latest_ns + (uint64_t)fmin(worth_ns, fmin(survey->gain_ns, survey->together_ns));
 
-	until_ns = MIN(until_ns, totals->patience_ns);
+	until_ns = MIN(until_ns, totals->hold_limit_ns);
 	if (survey->due_ns < until_ns && (pays_to_wait(survey) || head->model->shares_device))
 		proposal.hold_ns = until_ns;
 	return proposal;
 }
 
-/* Nobody aboard is back. Other work would delay them, and advance clients that the convoy is trying to catch. */
+/* No member of the convoy is back. Other work would delay them, and advance clients that the convoy is trying to catch.
+ */
 static struct proposal await(const struct sched_client *urgent, const struct survey *survey, uint64_t now)
 {
 	const struct sched_model *model = urgent->model;
@@ -251,30 +263,30 @@ static struct proposal await(const struct sched_client *urgent, const struct sur
 
 	struct proposal proposal = serve(urgent, RUN_FILLER);
 	if (pays_to_wait(survey))
-		proposal.hold_ns = MIN(survey->hope_ns, totals_of(urgent)->patience_ns);
+		proposal.hold_ns = MIN(survey->give_up_ns, totals_of(urgent)->hold_limit_ns);
 	return proposal;
 }
 
-static struct proposal steer(const struct choices *best, const struct survey *survey, uint64_t now)
+static struct proposal choose(const struct candidates *best, const struct survey *survey, uint64_t now)
 {
-	double convoy_weight = survey->absent_weight + (best->head ? totals_of(best->head)->weight_aboard : 0);
+	double whole_convoy = survey->absent_weight + (best->head ? totals_of(best->head)->convoy_weight : 0);
 
 	if (next_turn(best->owed, survey->round_ns, now) <= (double)now)
-		return serve(best->owed, totals_of(best->owed)->weight_aboard > 0 ? RUN_STEP : RUN_TURN);
-	if (totals_of(best->crowded)->weight_aboard == 0 && totals_of(best->crowded)->weight > convoy_weight)
+		return serve(best->owed, totals_of(best->owed)->convoy_weight > 0 ? RUN_STEP : RUN_TURN);
+	if (totals_of(best->crowded)->convoy_weight == 0 && totals_of(best->crowded)->weight > whole_convoy)
 		return serve(best->crowded, RUN_STEP);
 	return best->head ? gather(best->head, survey) : await(best->urgent, survey, now);
 }
 
-struct proposal convoy_proposal(struct sched_model *model, bool merge, uint64_t now)
+struct proposal convoy_propose(struct sched_model *model, bool merge, uint64_t now)
 {
-	struct survey survey = take_survey(model);
-	struct proposal proposal = { .hold_ns = survey.hope_ns };
+	struct survey survey = take_survey(model, now);
+	struct proposal proposal = { .hold_ns = survey.release_ns };
 
 	if (survey.waiter) {
-		struct choices best = compare_clients(&survey, now);
+		struct candidates best = compare_clients(&survey, now);
 
-		proposal = merge && survey.gain_ns > 0 ? steer(&best, &survey, now) : serve(best.urgent, RUN_STEP);
+		proposal = merge && survey.gain_ns > 0 ? choose(&best, &survey, now) : serve(best.urgent, RUN_STEP);
 	}
 	proposal.lane = &model->lane;
 	proposal.weight = survey.weight;
@@ -283,7 +295,7 @@ struct proposal convoy_proposal(struct sched_model *model, bool merge, uint64_t 
 	return proposal;
 }
 
-/* ---- Moving on ---- */
+/* ---- Following the batches ---- */
 
 static void take_step(struct sched_queue *queue, bool grows)
 {
@@ -299,24 +311,25 @@ static void take_step(struct sched_queue *queue, bool grows)
 	model->stepped_ns = NEVER;
 }
 
-void convoy_board(const struct proposal *proposal, const struct sched_batch *batch, uint64_t now)
+void convoy_start(const struct proposal *proposal, const struct sched_batch *batch, uint64_t now)
 {
 	struct sched_model *model = batch->queue->model;
-	struct sched_client *riders[BATCH_MAX_SEGMENTS];
-	size_t n = 0, aboard = 0;
+	struct sched_client *served[BATCH_MAX_SEGMENTS];
+	size_t n = 0, members = 0;
 
 	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++)
 		if (part->job == job_of(part->job->client))
-			aboard += is_aboard(riders[n++] = part->job->client);
+			members += is_member(served[n++] = part->job->client);
 
-	/* Each pays for a whole turn, or a group would have a turn for each of its clients, and never be caught. */
+	/* Each client pays for a whole turn, or a group would have a turn for each of its clients, and never be caught.
+	 */
 	for (size_t i = 0; i < n && proposal->kind == RUN_TURN; i++)
-		riders[i]->turn_ns = fmin(next_turn(riders[i], proposal->round_ns, now), (double)now);
+		served[i]->turn_ns = fmin(next_turn(served[i], proposal->round_ns, now), (double)now);
 
-	if (proposal->kind == RUN_STEP || aboard)
-		take_step(batch->queue, aboard && aboard < n);
+	if (proposal->kind == RUN_STEP || members)
+		take_step(batch->queue, members && members < n);
 	for (size_t i = 0; i < n && batch->queue == model->passed; i++)
-		riders[i]->step = model->step;
+		served[i]->step = model->step;
 }
 
 void convoy_finish(const struct sched_batch *batch, uint64_t now)
@@ -326,5 +339,5 @@ void convoy_finish(const struct sched_batch *batch, uint64_t now)
 	model->stepped_ns = MIN(model->stepped_ns, now);
 	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++)
 		if (!part->job->bulk && !job_of(part->job->client))
-			part->job->client->answered_ns = now;
+			part->job->client->answered_ns = part->job->client->pauses->since_ns = now;
 }

@@ -1,22 +1,25 @@
-/* What a batch will cost. Its shape gives the work; how long work takes is learned from the batches that have run. */
+/* Estimates what a batch will cost. Its shape gives the work; how long work takes is learned from the batches that have
+ * run. */
 #pragma once
 
 #include <stdint.h>
 
 struct cost_shape {
 	uint32_t experts, top_k;
-	uint32_t knee;	  /* as in struct backend */
-	double slot_flop; /* of one row in one expert */
+	uint32_t knee;	  /* the rows for one expert that take as long to compute as its weights take to read */
+	double slot_flop; /* the arithmetic for one row in one expert */
 };
 
-/* In reads of one expert: those that uniform routing of the slots would touch, plus the arithmetic. */
+/* Returns the work of a batch, in units of reading one expert's weights. It is the number of experts that uniform
+ * routing of the slots would touch, plus the arithmetic. */
 double cost_work(const struct cost_shape *shape, double slots);
 
-/* A line through the recent batches, by least squares. It starts zeroed, and then everything is free. */
+/* The model is a least-squares line through the recent batches of one model on one device. It starts zeroed, and then
+ * estimates every batch at 0. */
 struct cost_model {
 	double overhead_ns; /* launches, wake-ups, dense weights, and a GPU's switches between processes */
 	double ns_per_work;
-	double weight, work, time, work_work, work_time; /* fading sums */
+	double weight, work, time, work_work, work_time; /* sums in which older batches count less and less */
 };
 
 void cost_learn(struct cost_model *model, double work, double ns);

@@ -6,7 +6,7 @@
 /* A batch ends at about this many times the knee. Reading the weights again is then a small part of its cost. */
 #define CHUNK_KNEES 12
 
-/* Less than this is quick whatever the knee, since a batch's overhead is then what counts. */
+/* A job with less arithmetic than this is quick whatever the knee, since a batch's overhead is then what counts. */
 #define QUICK_FLOP 1e8
 
 void sched_init(struct sched *sched, uint32_t max_rows, bool merge)
@@ -48,9 +48,9 @@ void sched_add_queue(struct sched_model *model, struct sched_queue *queue, struc
 	model->n_layers++;
 }
 
-void sched_client_init(struct sched_client *client)
+void sched_client_init(struct sched_client *client, struct sched_pauses *pauses)
 {
-	*client = (struct sched_client){ 0 };
+	*client = (struct sched_client){ pauses };
 	TAILQ_INIT(&client->quick);
 	TAILQ_INIT(&client->bulk);
 }
@@ -67,7 +67,7 @@ static uint64_t slots_of(const struct sched_job *job, uint32_t rows)
 	return (uint64_t)rows * job->top_k;
 }
 
-/* Puts it behind its client's jobs of the same or a higher priority. */
+/* Puts the job behind its client's jobs of the same or a higher priority. */
 static void line_up(struct sched_job *job)
 {
 	struct sched_jobs *jobs = job->bulk ? &job->client->bulk : &job->client->quick;
@@ -100,7 +100,7 @@ void sched_add(struct sched *sched, struct sched_job *job, uint64_t now)
 	if (job->bulk) {
 		client->bulk_jobs++;
 		if (!client->overlaps && !client->quick_slots)
-			convoy_forget(client); /* or it would wait for itself to come back */
+			convoy_forget(client); /* or the convoy would delay this job to wait for its own client */
 		return;
 	}
 	client->quick_slots = quick_slots;
@@ -134,7 +134,8 @@ void sched_remove(struct sched *sched, struct sched_job *job, uint64_t now)
 
 /* ---- Cutting a batch ---- */
 
-/* Of equal chunks, so that no short last one reads all of the weights for a few rows. */
+/* Returns the size of the job's next chunk. Chunks are equal, so that no short last one reads all of the weights for a
+ * few rows. */
 static uint32_t chunk_rows(const struct sched_job *job)
 {
 	uint32_t left = job->rows - job->rows_issued, chunk = job->queue->chunk_slots;
@@ -197,7 +198,7 @@ static void issue(struct sched *sched, const struct proposal *proposal, struct s
 		sched->bulk_clock = MAX(sched->bulk_clock, sched->bulk_pass);
 	}
 
-	convoy_board(proposal, batch, now);
+	convoy_start(proposal, batch, now);
 	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++) {
 		if (part->job->bulk)
 			rotate(part->job);
@@ -209,7 +210,7 @@ static void issue(struct sched *sched, const struct proposal *proposal, struct s
 
 /* ---- Sharing the device ---- */
 
-/* For the client that has had least. */
+/* Proposes a job of the bulk client that has had the least time. */
 static struct proposal bulk_proposal(struct sched *sched)
 {
 	struct proposal proposal = { .lane = &sched->bulk };
@@ -233,7 +234,7 @@ static struct proposal bulk_proposal(struct sched *sched)
 	return proposal;
 }
 
-/* The best proposal of the lanes that have work, and of those that only expect some. */
+/* Holds the best proposal of the lanes that have work, and the best of those that only expect some. */
 struct best_proposals {
 	struct proposal ready, expecting;
 };
@@ -281,7 +282,7 @@ bool sched_next(struct sched *sched, uint64_t now, struct sched_batch *ret, uint
 	hand_over(sched, NULL, now);
 	consider(sched, &best, bulk_proposal(sched), now);
 	TAILQ_FOREACH (model, &sched->models, link)
-		consider(sched, &best, convoy_proposal(model, sched->merge, now), now);
+		consider(sched, &best, convoy_propose(model, sched->merge, now), now);
 	*ret_wake_ns = NEVER;
 	if (!best.ready.job)
 		return false;

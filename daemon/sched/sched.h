@@ -1,8 +1,9 @@
-/* Decides which rows run next. Pure logic: no I/O, no allocation, and the time is passed in. docs/scheduling.md gives
- * the policy and its reasons.
+/* Decides which rows run next on one device. It does no I/O, allocates nothing, and is told the time.
+ * docs/internals/scheduling.md gives the policy and its reasons.
  *
  * A job is quick while reading the weights is most of its cost, and bulk beyond that. Each model's quick jobs are one
- * lane, which convoy.c steers, and all bulk jobs are another. Lanes share the device's time by priority. */
+ * lane, for which convoy.c decides, and all bulk jobs are another. Lanes share the device's time by priority, as in
+ * stride scheduling: a "pass" is the time that something has had, divided by its weight, and the lowest goes next. */
 #pragma once
 
 #include <stdbool.h>
@@ -26,72 +27,81 @@ TAILQ_HEAD(sched_jobs, sched_job);
 
 struct sched_lane {
 	TAILQ_HEAD(, sched_client) clients;
-	double pass; /* the time that it has had, over its weight. The lane with the least goes next */
+	double pass;
 };
 
+/* Holds the state of one model on one device. */
 struct sched_model {
 	TAILQ_ENTRY(sched_model) link;
-	struct sched_lane lane; /* the clients whose first quick job is for it, and those that its convoy expects */
+	struct sched_lane lane; /* has the clients whose first quick job is here, and those that the convoy expects */
 	struct cost_model cost;
-	uint32_t n_layers;
+	uint32_t n_layers; /* on this device */
 	bool shares_device;
 
-	/* The convoy's latest step. */
+	/* A step is one batch of the convoy. These describe the latest. */
 	uint64_t step;
-	const struct sched_queue *passed;
-	uint64_t stepped_ns;	  /* when it ended; NEVER until then */
-	uint32_t fruitless_steps; /* that left someone waiting, since it last grew or a new client came */
+	const struct sched_queue *passed; /* the layer that it ran */
+	uint64_t stepped_ns;		  /* when it ended; NEVER until then */
+	uint32_t fruitless_steps; /* how many left someone waiting, since the convoy last grew or a new client came */
 };
 
-/* The jobs that may share a batch: one queue for each layer. */
+/* A queue holds the jobs for one layer, which may share a batch. */
 struct sched_queue {
 	struct sched_model *model;
 	struct cost_shape shape;
-	uint32_t max_slots;   /* of a batch */
-	uint32_t chunk_slots; /* a batch that has these takes no further job */
-	uint32_t quick_slots; /* a client's jobs beyond these are bulk */
+	uint32_t max_slots;   /* the most that a batch may have */
+	uint32_t chunk_slots; /* a batch that has this many takes no further job */
+	uint32_t quick_slots; /* a client's jobs beyond this many are bulk */
 	struct sched_jobs quick, bulk;
 
-	/* The convoy's scratch: sums over the clients whose first quick job is here. */
+	/* Before each decision, convoy.c sums these over the clients whose first quick job is here. */
 	struct queue_totals {
-		double weight, weight_aboard, loads;
-		uint64_t latest_ns;   /* arrival */
-		uint64_t patience_ns; /* the first is halfway to its deadline then */
+		double weight, convoy_weight, loads;
+		uint64_t latest_ns;	/* when the last of them arrived */
+		uint64_t hold_limit_ns; /* when the first of them is halfway to its deadline */
 	} totals;
 };
 
+/* A pause lasts from the answer to a client's quick job until its next one, on whatever devices the two run. So all
+ * schedulers share this record of a client. It starts zeroed. */
+struct sched_pauses {
+	uint64_t since_ns; /* when the present pause began, or 0 if the client is not pausing */
+	uint64_t recent[SCHED_PAUSES], count;
+	uint64_t median_ns;
+};
+
+/* Holds the state of one client on one device. */
 struct sched_client {
-	struct sched_jobs quick, bulk; /* that have rows to issue, by priority and then by age */
-	uint64_t quick_slots;	       /* of its quick jobs, issued or not */
-	uint64_t bulk_jobs;	       /* likewise */
+	struct sched_pauses *pauses;
+	struct sched_jobs quick, bulk; /* hold the jobs with rows left to issue, by priority and then by age */
+	uint64_t quick_slots;	       /* the slots of its quick jobs, issued or not */
+	uint64_t bulk_jobs;	       /* the number of its bulk jobs, issued or not */
 	bool overlaps;		       /* its latest quick job came while it had a bulk one */
 	uint64_t last_batch;
 
-	/* In a model's lane. */
-	struct sched_model *model; /* or NULL */
+	/* These apply while it is in a model's lane. */
+	struct sched_model *model; /* NULL while it is in none */
 	TAILQ_ENTRY(sched_client) link;
-	double weight, loads, work; /* of its first quick job, or else of its last */
+	double weight, loads, work; /* describe its first quick job, or else the last that it had */
 	uint64_t waiting_ns;	    /* since when that job has been its first */
-	uint64_t step;		    /* it is aboard the convoy while this is the model's */
-	double turn_ns;		    /* its turns outside the convoy are paid for up to this time */
-	uint64_t answered_ns;	    /* when its pause began; 0 outside one */
-	uint64_t pauses[SCHED_PAUSES], n_pauses;
-	uint64_t pause_ns; /* their median */
+	uint64_t step;		    /* it is a member of the convoy while this equals the model's */
+	double turn_ns;		    /* it has used its turns outside the convoy up to this time */
+	uint64_t answered_ns;	    /* when its last quick job here ended, or 0 if it has sent one since */
 
-	/* In the bulk lane. */
+	/* These apply while it is in the bulk lane. */
 	TAILQ_ENTRY(sched_client) bulk_link;
-	double bulk_pass; /* the device's time that it has had, over its weight */
+	double bulk_pass;
 };
 
 struct sched_job {
-	/* Set by the caller. */
+	/* The caller sets these. */
 	struct sched_queue *queue;
 	struct sched_client *client;
 	uint32_t rows; /* at least 1 */
 	uint32_t top_k;
 	bool route_only;
 	enum priority priority;
-	uint64_t deadline_ns; /* or NEVER. The scheduler hurries; it is the caller who ends a job that is late */
+	uint64_t deadline_ns; /* may be NEVER. The scheduler hurries a job, but only the caller ends a late one */
 
 	bool bulk;
 	uint32_t rows_issued;
@@ -116,15 +126,17 @@ struct sched {
 	struct sched_lane bulk;
 	uint64_t batches;
 
-	/* The lane that has the device, to run a batch or to keep it idle; or NULL. */
+	/* The owner is the lane that has the device, to run a batch or to keep it idle. It may be NULL. */
 	struct sched_lane *owner;
 	double owner_weight;
 	uint64_t owned_ns;
 
-	double pass, bulk_pass; /* of the lane and of the bulk client chosen last. Nobody saves up from before these */
+	/* These are the passes of the lane and of the bulk client that were chosen last. One that has been idle is
+	 * raised to them, so that it cannot save up time. */
+	double pass, bulk_pass;
 
-	/* The pass that each bulk client would have now if the device could serve them all at once. A new client starts
-	 * here. bulk_pass would not do, since it stands still while only new clients are chosen. */
+	/* This is the pass that each bulk client would have now if the device could serve them all at once. A new
+	 * client starts here. bulk_pass would not do, since it stands still while only new clients are chosen. */
 	double bulk_clock;
 	double bulk_weight; /* the sum over the bulk clients that were waiting when the running batch was chosen */
 };
@@ -135,13 +147,13 @@ void sched_init(struct sched *sched, uint32_t max_rows, bool merge);
 /* `shares_device` says that the clients' pauses are work for the same device, so that it is never idle during one. */
 void sched_add_model(struct sched *sched, struct sched_model *model, bool shares_device);
 
-/* It has no jobs. */
+/* The model must have no jobs. */
 void sched_remove_model(struct sched *sched, struct sched_model *model);
 
 /* max_slots is at least the top_k of any job. */
 void sched_add_queue(struct sched_model *model, struct sched_queue *queue, struct cost_shape shape, uint32_t max_slots);
 
-void sched_client_init(struct sched_client *client);
+void sched_client_init(struct sched_client *client, struct sched_pauses *pauses);
 
 /* Forgets a client, whose jobs have all been removed. */
 void sched_client_leave(struct sched_client *client);
@@ -151,8 +163,8 @@ void sched_add(struct sched *sched, struct sched_job *job, uint64_t now);
 /* Ends a job that is not running, whether or not all of its rows have run. */
 void sched_remove(struct sched *sched, struct sched_job *job, uint64_t now);
 
-/* For an idle device. Returns true and issues a batch, or returns false and says when to ask again if no job is added
- * before: perhaps NEVER. */
+/* Call this while the device is idle. It returns true and issues a batch, or returns false and says when to ask again
+ * unless a job is added sooner. That time may be NEVER. */
 bool sched_next(struct sched *sched, uint64_t now, struct sched_batch *ret, uint64_t *ret_wake_ns);
 
 /* Says that the batch has run. Its jobs are still there; remove those that have no rows left. */

@@ -1,4 +1,5 @@
 /* What the scheduler promises, in simulated time. Each test runs with several seeds. */
+#include "common/util.h"
 #include "tests/sim/sim.h"
 #include "tests/support/suite.h"
 
@@ -225,6 +226,103 @@ START_TEST(a_crowd_merges_on_a_shared_gpu)
 }
 END_TEST
 
+/* ---- Two devices ---- */
+
+static struct sim_machine two_cpus(uint64_t first_model, uint64_t second_model)
+{
+	struct sim_machine machine = sim_cpu;
+
+	machine.second = &sim_cpu;
+	machine.second_layers[0] = first_model;
+	machine.second_layers[1] = second_model;
+	return machine;
+}
+
+/* A scheduler for each device must do as well as one for both, which sees every request of the model. */
+static void expect_clients_in_step(struct sim_setup setup)
+{
+	const struct sim_score own = simulate(setup);
+
+	setup.one_scheduler = true;
+	const struct sim_score common = simulate(setup);
+	ck_assert_double_gt(own.clients_per_batch, 0.9 * setup.groups[0].clients);
+	ck_assert_double_gt(own.clients_per_batch, 0.95 * common.clients_per_batch);
+	ck_assert_double_gt(own.groups[0].rate, 0.97 * common.groups[0].rate);
+}
+
+START_TEST(clients_stay_in_step_across_a_gpu_and_the_cpu)
+{
+	/* The CPU has the last layer, the last 8, the second half, or every sixth. */
+	static const uint64_t on_cpu[] = { 0x800000000000, 0xff0000000000, 0xffffff000000, 0x820820820820 };
+
+	for (size_t i = 0; i < ARRAY_SIZE(on_cpu); i++) {
+		struct sim_setup setup = {
+			sim_h100_and_cpu, { { 8, 1, 150 } }, .warm_up_s = 10, .seconds = 10, .seed = _i
+		};
+
+		setup.machine.second_layers[0] = on_cpu[i];
+		expect_clients_in_step(setup);
+	}
+}
+END_TEST
+
+START_TEST(clients_stay_in_step_across_equal_devices)
+{
+	static const uint64_t on_second[] = { 0xfc0, 0xc00, 0xaaa };
+
+	for (size_t i = 0; i < ARRAY_SIZE(on_second); i++)
+		expect_clients_in_step(
+			(struct sim_setup){ two_cpus(on_second[i], 0), { DECODERS(8) }, .warm_up_s = 1, .seed = _i });
+}
+END_TEST
+
+START_TEST(a_lone_client_never_waits_between_devices)
+{
+	ck_assert_double_eq(SIMULATE(.machine = sim_h100_and_cpu, .groups = { DECODERS(1) }).held_us, 0);
+}
+END_TEST
+
+START_TEST(a_model_on_the_cpu_does_not_slow_one_on_the_gpu)
+{
+	struct sim_setup setup = { sim_h100_and_cpu, { DECODERS(8, .model = 1) }, .warm_up_s = 1, .seed = _i };
+
+	setup.machine.second_layers[0] = UINT64_MAX;
+	const double alone = simulate(setup).groups[0].rate;
+
+	setup.groups[1] = (struct sim_group){ 1, 64, 200 };
+	const struct sim_score both = simulate(setup);
+	ck_assert_double_gt(both.groups[0].rate / alone, 0.95);
+	ck_assert_double_gt(both.groups[1].rate, 0);
+
+	setup.one_scheduler = true;
+	ck_assert_double_lt(simulate(setup).groups[0].rate / alone, 0.6);
+}
+END_TEST
+
+START_TEST(no_device_is_held_for_clients_that_have_moved_to_another)
+{
+	struct sim_score score = SIMULATE(.machine = two_cpus(0, UINT64_MAX),
+					  .groups = { PREFILL(), DECODERS(1, .moves_us = 1e6) }, .warm_up_s = 2);
+
+	ck_assert_double_eq(score.held_us, 0);
+	ck_assert(score.groups[0].rate > 0 && score.groups[1].rate > 0);
+}
+END_TEST
+
+START_TEST(prefill_does_not_starve_the_decoding_of_a_split_model)
+{
+	struct sim_setup setup = {
+		sim_h100_and_cpu, { { 4, 1, 150 }, PREFILL() }, .warm_up_s = 5, .seconds = 60, .seed = _i
+	};
+	const struct sim_score own = simulate(setup);
+
+	setup.one_scheduler = true;
+	const struct sim_score common = simulate(setup);
+	for (int i = 0; i < 2; i++)
+		ck_assert_double_gt(own.groups[i].rate, 0.95 * common.groups[i].rate);
+}
+END_TEST
+
 int main(void)
 {
 	const TTest *const all[] = {
@@ -245,6 +343,12 @@ int main(void)
 		a_deadline_that_would_hold_without_batching_holds,
 		deadlines_buy_no_more_than_a_fair_share,
 		a_crowd_merges_on_a_shared_gpu,
+		clients_stay_in_step_across_a_gpu_and_the_cpu,
+		clients_stay_in_step_across_equal_devices,
+		a_lone_client_never_waits_between_devices,
+		a_model_on_the_cpu_does_not_slow_one_on_the_gpu,
+		no_device_is_held_for_clients_that_have_moved_to_another,
+		prefill_does_not_starve_the_decoding_of_a_split_model,
 		NULL,
 	};
 	Suite *suite = suite_create("policy");

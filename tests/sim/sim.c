@@ -10,7 +10,8 @@
 #define START_NS NS_PER_S
 
 struct client {
-	struct sched_client sched;
+	struct sched_client sched[SIM_MAX_DEVICES];
+	struct sched_pauses pauses;
 	const struct sim_group *group;
 	uint64_t requests;
 };
@@ -19,6 +20,7 @@ struct client {
 struct walk {
 	struct client *client;
 	struct sched_job job;
+	struct sim_dispatcher *dispatcher; /* that has the job */
 	uint32_t position;
 	enum {
 		WALK_ANSWERED,
@@ -27,6 +29,15 @@ struct walk {
 	} state;
 	uint64_t next_ns; /* when that ends; for a queued job, its deadline */
 	uint64_t arrived_ns;
+	uint32_t model;
+};
+
+struct sim_dispatcher {
+	struct sched sched;
+	struct sched_model models[SIM_MAX_MODELS];
+	struct sched_batch batch;
+	bool busy;
+	uint64_t next_ns; /* when the batch ends, or else the scheduler wants to be asked */
 };
 
 struct sim {
@@ -34,17 +45,13 @@ struct sim {
 	unsigned short random[3];
 	uint64_t now, scored_ns; /* the score counts from then */
 
-	struct sched sched;
-	struct sched_model models[SIM_MAX_MODELS];
-	struct sched_queue queues[SIM_MAX_MODELS][SIM_MAX_LAYERS];
+	struct sim_dispatcher dispatchers[SIM_MAX_DEVICES];
+	struct sched_queue queues[SIM_MAX_MODELS * SIM_MAX_LAYERS];
 	struct client clients[SIM_MAX_CLIENTS];
 	struct walk walks[SIM_MAX_CLIENTS + SIM_MAX_DEPTH];
 	size_t n_clients, n_walks;
 
-	struct sched_batch batch;
-	bool busy;
-	uint64_t next_ns;     /* when the batch ends, or else the scheduler wants to be asked */
-	const void *resident; /* the process that the device ran last */
+	const void *resident; /* the process that the first device ran last */
 	uint64_t free_ns;
 
 	struct sim_score score;
@@ -80,16 +87,33 @@ static uint32_t route_length(const struct sim *sim, const struct sim_group *grou
 	return group->n_layers ? group->n_layers : sim->setup->machine.n_layers;
 }
 
+static const struct sim_machine *device_of(const struct sim *sim, const struct sched_queue *queue)
+{
+	const struct sim_machine *machine = &sim->setup->machine;
+	const size_t index = (size_t)(queue - sim->queues);
+
+	return machine->second_layers[index / SIM_MAX_LAYERS] >> index % SIM_MAX_LAYERS & 1 ? machine->second : machine;
+}
+
+static size_t dispatcher_index(const struct sim *sim, const struct sched_queue *queue)
+{
+	return !sim->setup->one_scheduler && device_of(sim, queue) != &sim->setup->machine;
+}
+
 static void answer(struct sim *sim, struct walk *walk)
 {
 	const struct sim_group *group = walk->client->group;
 	bool stops = group->stop_us && sim->now >= START_NS + ns(group->stop_us);
 
-	sched_remove(&sim->sched, &walk->job, sim->now);
-	if (group->reconnects) {
-		sched_client_leave(&walk->client->sched);
-		sched_client_init(&walk->client->sched);
+	sched_remove(&walk->dispatcher->sched, &walk->job, sim->now);
+	for (size_t i = 0; group->reconnects && i < SIM_MAX_DEVICES; i++) {
+		sched_client_leave(&walk->client->sched[i]);
+		sched_client_init(&walk->client->sched[i], &walk->client->pauses);
 	}
+	if (group->reconnects)
+		walk->client->pauses = (struct sched_pauses){ 0 };
+	if (group->moves_us && sim->now >= START_NS + ns(group->moves_us))
+		walk->model = 1;
 	walk->state = WALK_ANSWERED;
 	walk->next_ns = stops ? NEVER : sim->now + roughly(sim, sim->setup->machine.socket_us);
 	walk->position = (walk->position + 1) % route_length(sim, group);
@@ -106,33 +130,38 @@ static void advance(struct sim *sim, struct walk *walk)
 		walk->state = WALK_PAUSING;
 		walk->next_ns = machine->shared ? occupy(sim, walk->client, pause_ns) : sim->now + pause_ns;
 	} else if (walk->state == WALK_PAUSING) {
+		struct sched_queue *queue =
+			&sim->queues[walk->model * SIM_MAX_LAYERS + group->first_layer + walk->position];
+
+		walk->dispatcher = &sim->dispatchers[dispatcher_index(sim, queue)];
 		walk->state = WALK_QUEUED;
 		walk->arrived_ns = sim->now;
 		walk->next_ns = group->deadline_us ? sim->now + ns(group->deadline_us) : NEVER;
 		walk->job = (struct sched_job){
-			.queue = &sim->queues[group->model][group->first_layer + walk->position],
-			.client = &walk->client->sched,
+			.queue = queue,
+			.client = &walk->client->sched[dispatcher_index(sim, queue)],
 			.rows = group->rows,
 			.top_k = machine->shape.top_k,
 			.priority = group->priority,
 			.deadline_ns = walk->next_ns,
 		};
-		sched_add(&sim->sched, &walk->job, sim->now);
+		sched_add(&walk->dispatcher->sched, &walk->job, sim->now);
 	} else {
 		score_of(sim, walk->client)->dropped += sim->now >= sim->scored_ns;
 		answer(sim, walk);
 	}
 }
 
-static void finish(struct sim *sim)
+static void finish(struct sim *sim, struct sim_dispatcher *dispatcher)
 {
+	const struct sched_batch *batch = &dispatcher->batch;
 	bool scored = sim->now >= sim->scored_ns;
 
-	sched_finish(&sim->sched, &sim->batch, sim->now);
-	sim->busy = false;
+	sched_finish(&dispatcher->sched, batch, sim->now);
+	dispatcher->busy = false;
 	sim->batches += scored;
-	sim->score.clients_per_batch += scored * sim->batch.clients;
-	for (const struct sched_part *part = sim->batch.parts; part < sim->batch.parts + sim->batch.n_parts; part++) {
+	sim->score.clients_per_batch += scored * batch->clients;
+	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++) {
 		struct walk *walk = container_of(part->job, struct walk, job);
 		struct sim_group_score *score = score_of(sim, walk->client);
 		double latency_us = scored * (double)(sim->now - walk->arrived_ns) / NS_PER_US;
@@ -148,35 +177,63 @@ static void finish(struct sim *sim)
 	}
 }
 
-static void launch(struct sim *sim)
+static void launch(struct sim *sim, struct sim_dispatcher *dispatcher)
 {
-	const struct sim_machine *machine = &sim->setup->machine;
+	struct sched_batch *batch = &dispatcher->batch;
 
-	sim->busy = sched_next(&sim->sched, sim->now, &sim->batch, &sim->next_ns);
-	if (!sim->busy)
+	dispatcher->busy = sched_next(&dispatcher->sched, sim->now, batch, &dispatcher->next_ns);
+	if (!dispatcher->busy)
 		return;
-	sim->next_ns = occupy(sim, sim, roughly(sim, machine->layer_us(&machine->shape, sim->batch.rows)));
-	for (size_t i = 0; i < sim->batch.n_parts; i++)
-		container_of(sim->batch.parts[i].job, struct walk, job)->next_ns = NEVER;
+
+	const struct sim_machine *device = device_of(sim, batch->queue);
+	const uint64_t work_ns = roughly(sim, device->layer_us(&device->shape, batch->rows));
+	dispatcher->next_ns = device == &sim->setup->machine ? occupy(sim, sim, work_ns) : sim->now + work_ns;
+	for (size_t i = 0; i < batch->n_parts; i++)
+		container_of(batch->parts[i].job, struct walk, job)->next_ns = NEVER;
 }
 
 static void take_event(struct sim *sim)
 {
+	struct sim_dispatcher *first = sim->dispatchers, *end = first + SIM_MAX_DEVICES;
 	struct walk *walk = NULL;
-	uint64_t when = sim->next_ns;
 
+	for (struct sim_dispatcher *d = sim->dispatchers; d < end; d++)
+		if (d->next_ns < first->next_ns)
+			first = d;
+
+	uint64_t when = first->next_ns;
 	for (struct walk *w = sim->walks; w < sim->walks + sim->n_walks; w++)
 		if (w->next_ns < when)
 			when = (walk = w)->next_ns;
-	if (!sim->busy && sim->next_ns != NEVER && sim->now >= sim->scored_ns)
-		sim->score.held_us += (double)(when - sim->now) / NS_PER_US;
+	for (const struct sim_dispatcher *d = sim->dispatchers; d < end; d++)
+		if (!d->busy && d->next_ns != NEVER && sim->now >= sim->scored_ns)
+			sim->score.held_us += (double)(when - sim->now) / NS_PER_US;
 	sim->now = when;
 	if (walk)
 		advance(sim, walk);
-	else if (sim->busy)
-		finish(sim);
-	if (!sim->busy && when != NEVER)
-		launch(sim);
+	else if (first->busy)
+		finish(sim, first);
+
+	struct sim_dispatcher *concerned = walk ? walk->dispatcher : first;
+	if (concerned && !concerned->busy && when != NEVER)
+		launch(sim, concerned);
+}
+
+static void add_model(struct sim *sim, size_t model)
+{
+	const struct sim_machine *machine = &sim->setup->machine;
+	const bool is_mixed = sim->setup->one_scheduler && machine->second_layers[model];
+
+	for (size_t i = 0; i < machine->n_layers; i++) {
+		struct sched_queue *queue = &sim->queues[model * SIM_MAX_LAYERS + i];
+		const struct sim_machine *device = device_of(sim, queue);
+		struct sim_dispatcher *dispatcher = &sim->dispatchers[dispatcher_index(sim, queue)];
+		struct sched_model *lane = &dispatcher->models[model];
+
+		if (lane->n_layers == 0)
+			sched_add_model(&dispatcher->sched, lane, device->shared && !is_mixed);
+		sched_add_queue(lane, queue, device->shape, MAX_ROWS * device->shape.top_k);
+	}
 }
 
 static void add_group(struct sim *sim, const struct sim_group *group)
@@ -184,11 +241,13 @@ static void add_group(struct sim *sim, const struct sim_group *group)
 	for (uint32_t i = 0; i < group->clients; i++) {
 		struct client *client = &sim->clients[sim->n_clients++];
 
-		sched_client_init(&client->sched);
+		for (size_t d = 0; d < SIM_MAX_DEVICES; d++)
+			sched_client_init(&client->sched[d], &client->pauses);
 		client->group = group;
 		for (uint32_t d = 0; d < MAX(group->depth, 1); d++)
 			sim->walks[sim->n_walks++] = (struct walk){
 				.client = client,
+				.model = group->model,
 				.position = (uint32_t)nrand48(sim->random) % route_length(sim, group),
 				.next_ns = START_NS + ns(group->start_us) + roughly(sim, 1000),
 			};
@@ -215,21 +274,18 @@ static void total_up(struct sim *sim)
 struct sim_score sim_run(const struct sim_setup *setup)
 {
 	static struct sim sim;
-	const struct sim_machine *machine = &setup->machine;
 
 	sim = (struct sim){
 		.setup = setup,
 		.random = { 0x330e, setup->seed, 1 },
 		.scored_ns = START_NS + (uint64_t)(setup->warm_up_s * NS_PER_S),
-		.next_ns = NEVER,
 	};
-	sched_init(&sim.sched, MAX_ROWS, !setup->no_batching);
-	for (size_t m = 0; m < SIM_MAX_MODELS; m++) {
-		sched_add_model(&sim.sched, &sim.models[m], machine->shared);
-		for (size_t i = 0; i < machine->n_layers; i++)
-			sched_add_queue(&sim.models[m], &sim.queues[m][i], machine->shape,
-					MAX_ROWS * machine->shape.top_k);
+	for (size_t i = 0; i < SIM_MAX_DEVICES; i++) {
+		sched_init(&sim.dispatchers[i].sched, MAX_ROWS, !setup->no_batching);
+		sim.dispatchers[i].next_ns = NEVER;
 	}
+	for (size_t i = 0; i < SIM_MAX_MODELS; i++)
+		add_model(&sim, i);
 	for (size_t i = 0; i < ARRAY_SIZE(setup->groups); i++)
 		add_group(&sim, &setup->groups[i]);
 

@@ -13,6 +13,7 @@ static struct sched sched;
 static struct sched_model model;
 static struct sched_queue layers[3];
 static struct sched_client clients[BATCH_MAX_SEGMENTS + 5];
+static struct sched_pauses pauses[ARRAY_SIZE(clients)];
 static struct sched_job jobs[600];
 static size_t n_jobs;
 static enum priority priority; /* of the next jobs */
@@ -26,7 +27,7 @@ static void start(uint32_t max_rows, bool merge)
 	for (size_t i = 0; i < ARRAY_SIZE(layers); i++)
 		sched_add_queue(&model, &layers[i], shape, max_rows * TOP_K);
 	for (size_t i = 0; i < ARRAY_SIZE(clients); i++)
-		sched_client_init(&clients[i]);
+		sched_client_init(&clients[i], &pauses[i]);
 }
 
 static struct sched_job *add(long layer, long client, uint32_t rows, uint32_t top_k)
@@ -229,7 +230,8 @@ static void leave(struct sched_client *client)
 		}
 	}
 	sched_client_leave(client);
-	sched_client_init(client);
+	*client->pauses = (struct sched_pauses){ 0 };
+	sched_client_init(client, client->pauses);
 }
 
 START_TEST(every_row_runs_once_in_order_and_within_the_limits)
