@@ -33,7 +33,7 @@ struct survey {
 /* Holds the waiting client that is best by each of four measures. */
 struct candidates {
 	const struct sched_client *head; /* is at the layer where most of the convoy waits; NULL if none of it does */
-	const struct sched_client *crowded; /* is at the layer where most clients wait */
+	const struct sched_client *crowded; /* is at the layer where most clients wait; NULL if all are new */
 	const struct sched_client *urgent;  /* has waited longest, multiplied by its weight */
 	const struct sched_client *owed;    /* has the earliest turn */
 };
@@ -87,10 +87,12 @@ void convoy_place(struct sched_client *client, uint64_t now)
 		client->model = job->queue->model;
 		TAILQ_INSERT_TAIL(&client->model->lane.clients, client, link);
 	}
-	if (!client->waiting_ns) {
+	/* A new client has saved no turns, and renews the chase only when it comes back. Otherwise it would pay to
+	 * reconnect for each request. */
+	if (!client->waiting_ns)
+		client->turn_ns = (double)now;
+	if (client->pauses->since_ns && !client->pauses->count)
 		client->model->fruitless_steps = 0;
-		client->turn_ns = (double)now; /* a new client has saved no turns, or reconnecting would pay */
-	}
 	if (client->pauses->since_ns)
 		note_pause(client->pauses, now - client->pauses->since_ns);
 	client->answered_ns = client->pauses->since_ns = 0;
@@ -200,7 +202,7 @@ static void keep_if_better(struct maximum *maximum, const struct sched_client *c
 
 static struct candidates compare_clients(const struct survey *survey, uint64_t now)
 {
-	struct candidates candidates = { NULL, survey->waiter, survey->waiter, survey->waiter };
+	struct candidates candidates = { NULL, NULL, survey->waiter, survey->waiter };
 	struct maximum head = { &candidates.head }, crowded = { &candidates.crowded }, urgent = { &candidates.urgent };
 	struct maximum owed = { &candidates.owed, -INFINITY };
 	const struct sched_client *client;
@@ -209,7 +211,8 @@ static struct candidates compare_clients(const struct survey *survey, uint64_t n
 		if (!job_of(client))
 			continue;
 		keep_if_better(&head, client, totals_of(client)->convoy_weight);
-		keep_if_better(&crowded, client, totals_of(client)->weight);
+		if (client->pauses->count) /* a client that has never come back is not likely to lead a convoy */
+			keep_if_better(&crowded, client, totals_of(client)->weight);
 		keep_if_better(&urgent, client, client->weight * (double)(now - client->waiting_ns + 1));
 		keep_if_better(&owed, client, -next_turn(client, survey->round_ns, now));
 	}
@@ -273,7 +276,8 @@ static struct proposal choose(const struct candidates *best, const struct survey
 
 	if (next_turn(best->owed, survey->round_ns, now) <= (double)now)
 		return serve(best->owed, totals_of(best->owed)->convoy_weight > 0 ? RUN_STEP : RUN_TURN);
-	if (totals_of(best->crowded)->convoy_weight == 0 && totals_of(best->crowded)->weight > whole_convoy)
+	if (best->crowded && totals_of(best->crowded)->convoy_weight == 0 &&
+	    totals_of(best->crowded)->weight > whole_convoy)
 		return serve(best->crowded, RUN_STEP);
 	return best->head ? gather(best->head, survey) : await(best->urgent, survey, now);
 }
