@@ -9,7 +9,7 @@
 #include "daemon/ranks/ranks.h"
 #include "daemon/server.h"
 
-#define EXIT_USAGE 2 /* for which the service is not restarted */
+#define EXIT_USAGE 2 /* systemd does not restart the service after this status */
 
 static int serve_on(struct config *config, const struct rank_setup *ranks, const struct listeners *listeners,
 		    struct error *err)
@@ -57,7 +57,7 @@ static int serve_as_rank(struct config *config, struct error *err)
 	return r;
 }
 
-/* Touches no socket and no device, so it is safe beside a running daemon. */
+/* The check touches no socket and no device, so it is safe beside a running daemon. */
 static int check(const struct config *config, struct error *err)
 {
 	struct change change = { .wanted = &config->sources };

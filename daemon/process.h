@@ -1,4 +1,4 @@
-/* What the daemon's process needs around its event loop: standard streams, limits and signals. */
+/* Sets up what the daemon's process needs around its event loop: standard streams, limits and signals. */
 #pragma once
 
 #include "daemon/net/listener.h"
@@ -9,7 +9,7 @@ void process_fill_standard_streams(void);
 /* Each client costs a descriptor, and the usual soft limit of 1024 exists only for select(). */
 void process_raise_file_limit(void);
 
-/* For the times when no event loop takes signals. SIGTERM and SIGINT then remove the socket files and exit with
+/* Handles signals while no event loop does. SIGTERM and SIGINT then remove the socket files and exit with
  * `status`, even if a driver is hanging. SIGHUP and SIGPIPE are ignored. */
 void process_exit_on_signal(int status);
 

@@ -1,4 +1,4 @@
-/* Host memory shared with a client. */
+/* A memfd is the host memory that the daemon shares with a client. */
 #pragma once
 
 #include <stdint.h>

@@ -36,7 +36,7 @@ static void free_model(struct model *model)
 	free(model);
 }
 
-/* Adapters go before their models. */
+/* Adapters are freed first, since they refer to their models. */
 void weight_set_clear(struct weight_set *set)
 {
 	for (struct adapter *adapter = TAILQ_FIRST(&set->adapters), *next; adapter; adapter = next) {

@@ -1,6 +1,6 @@
-/* The models and adapters being served, with their weights resident in a back end.
+/* The catalog lists the models and adapters that are served, whose weights are resident in a back end.
  *
- * Only the event loop changes the lists of a catalog, and never while a load runs, so that may read them. */
+ * Only the event loop changes the lists of a catalog, and never while a load runs, so a load may read them. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
@@ -21,11 +21,11 @@ struct layer {
 	uint64_t fingerprint, identity;
 
 	size_t device; /* an index into struct devices */
-	bool may_move; /* from home to the CPU, before it is loaded */
+	bool may_move; /* a load may move it from the first device to the CPU if it does not fit */
 	struct backend *backend;
 	struct backend_layer *weights;
 	struct backend_need need;
-	struct tactic_choice tactics; /* if the back end has a choice. Only loads and tunings touch it */
+	struct tactic_choice tactics; /* applies if the back end has a choice; only loads and tunings touch it */
 	struct sched_queue queue;
 	struct layer_meter meter;
 };
@@ -35,14 +35,14 @@ static inline struct layer *layer_of(const struct sched_batch *batch)
 	return container_of(batch->queue, struct layer, queue);
 }
 
-/* What models and adapters have in common. */
+/* An entry is what models and adapters have in common. */
 struct catalog_entry {
 	struct source source;
-	uint64_t files_hash; /* of its files, when they were opened */
+	uint64_t files_hash; /* changes if its files do; taken when they were opened */
 	uint64_t bytes;
-	uint64_t serial;     /* names this very copy of the weights, and is never reused */
-	uint64_t handle;     /* is what clients call it: the serial of the first of a run of equal copies */
-	unsigned references; /* the list's, and each request's. A model also has its adapters' */
+	uint64_t serial;     /* identifies this copy of the weights, and is never reused */
+	uint64_t handle;     /* is how clients name it; a reload of equal weights keeps the handle */
+	unsigned references; /* one for the catalog, one for each request, and one for each adapter of a model */
 };
 
 struct adapter {
@@ -50,11 +50,11 @@ struct adapter {
 	TAILQ_ENTRY(adapter) link;
 	LIST_ENTRY(adapter) bucket_link;
 	struct model *model;
-	uint32_t rank;		 /* the largest */
-	uint64_t layer_estimate; /* of the bytes in each part */
+	uint32_t rank;		 /* the largest rank of its updates */
+	uint64_t layer_estimate; /* about how many bytes it takes in each layer */
 	uint64_t fingerprint, identity;
 
-	/* A module of the MoE block that it updates and back ends do not, such as the router; empty if there is none.
+	/* Names a module that the adapter updates but back ends do not apply, such as the router, or is empty.
 	 * A client that holds such modules can still run the experts. */
 	char unapplied[128];
 	struct backend_adapter *parts[]; /* one for each of the model's layers; NULL where it changes nothing */
@@ -71,15 +71,15 @@ struct model {
 	size_t n_layers;
 	struct adapters adapters;
 	LIST_HEAD(, adapter)
-	adapter_buckets[ADAPTER_BUCKETS]; /* the same, hashed by handle: a request may name hundreds */
+	adapter_buckets[ADAPTER_BUCKETS]; /* hash the adapters by handle, since a request may name hundreds */
 
 	struct sched_model lanes[MAX_DEVICES]; /* its state in the scheduler of each device that has layers of it */
-	uint64_t outcomes[N_OUTCOMES];	       /* of the requests for its name */
+	uint64_t outcomes[N_OUTCOMES];	       /* count the requests for a model of this name */
 };
 
 TAILQ_HEAD(models, model);
 
-/* Weights that are not served: not yet, or no longer. */
+/* A weight set holds models and adapters that are not served yet, or no longer. */
 struct weight_set {
 	struct models models;
 	struct adapters adapters;
@@ -87,17 +87,17 @@ struct weight_set {
 
 void weight_set_init(struct weight_set *set);
 
-/* Frees them all, which may block in a back end. */
+/* Frees everything in the set, which may block in a back end. */
 void weight_set_clear(struct weight_set *set);
 
-/* Adds the bytes that its weights hold to each device's. */
+/* Adds the bytes that the set holds on each device to that device's sum. */
 void weight_set_tally(const struct weight_set *set, struct occupancy sums[MAX_DEVICES]);
 
 struct catalog {
 	struct models models;
 	uint64_t last_serial;
 
-	/* What has lost its last reference. */
+	/* Whatever loses its last reference moves here, and on_unused() is called. */
 	struct weight_set unused;
 	void (*on_unused)(struct catalog *catalog);
 };
@@ -108,11 +108,11 @@ void catalog_init(struct catalog *catalog, void (*on_unused)(struct catalog *cat
  * the two apart. Calls on that handle then go on to the new copy. */
 void catalog_pass_on_handles(const struct catalog *catalog, struct weight_set *set);
 
-/* Each takes the place of any with the same name. */
+/* A new model or adapter replaces any that has the same name. */
 void catalog_add_model(struct catalog *catalog, struct model *model);
 void catalog_add_adapter(struct catalog *catalog, struct adapter *adapter);
 
-/* Their handles are stale from now on, unless they were passed on. A model takes its adapters with it. */
+/* The handle of what is removed becomes stale, unless it was passed on. A model takes its adapters with it. */
 void catalog_remove_model(struct catalog *catalog, struct model *model);
 void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter);
 
@@ -120,7 +120,7 @@ void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter);
 void catalog_put_model(struct catalog *catalog, struct model *model);
 void catalog_put_adapter(struct catalog *catalog, struct adapter *adapter);
 
-/* Or NULL. */
+/* These return NULL if nothing has that name. */
 struct model *models_find(const struct models *models, const char *name);
 struct adapter *adapters_find(const struct adapters *adapters, const char *name);
 

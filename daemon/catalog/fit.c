@@ -23,7 +23,7 @@ struct occupancy fit_need(const struct weight_set *set, size_t device)
 	return need;
 }
 
-/* What a load asks of a device and what there is, once of the free memory and once of a limit. */
+/* Compares what a load needs on a device with the free memory, and with what a limit leaves. */
 struct balance {
 	uint64_t weights;
 	uint64_t scratch, free; /* a larger scratch is allocated whole, before the old one goes */
@@ -117,7 +117,7 @@ int fit_check(const struct weight_set *set, const struct devices *devices, struc
 	return 0;
 }
 
-/* In the form that --place takes. */
+/* The log uses the form that --place takes. */
 void fit_log_split(const struct model *model, const struct devices *devices)
 {
 	const struct layer *end = model->layers + model->n_layers;

@@ -12,7 +12,7 @@
 
 #define LOG_INTERVAL_NS NS_PER_S
 
-/* A model or an adapter of the set, and its files. */
+/* Pairs a model or an adapter that is being loaded with its open files. */
 struct opened {
 	TAILQ_ENTRY(opened) link;
 	struct model *model;
@@ -31,7 +31,7 @@ void load_init(struct load *load, const struct devices *devices)
 
 static struct opened *new_opened(struct load *load)
 {
-	static uint64_t last_serial; /* loads take turns */
+	static uint64_t last_serial; /* needs no lock, since only one load runs at a time */
 	struct opened *opened = calloc(1, sizeof *opened);
 
 	if (opened) {
@@ -41,7 +41,7 @@ static struct opened *new_opened(struct load *load)
 	return opened;
 }
 
-/* Points at *origin. */
+/* The result points at *origin. */
 static struct blob describe_origin(const struct opened *opened, const struct layer *layer, uint64_t identity,
 				   struct origin *origin)
 {
@@ -392,7 +392,7 @@ int load_fill(struct load *load, struct error *err)
 	int r = make_fit(load, err);
 	struct model *model;
 
-	/* First, while the memory is free. */
+	/* Tactics are tried first, while the device's memory is still free. */
 	TAILQ_FOREACH (model, &load->loaded.models, link)
 		if (r == 0)
 			r = tuning_choose(load, model, err);

@@ -1,5 +1,5 @@
 /* Reads checkpoints into back ends, in two steps: nothing large is allocated until all of them are known to be sound
- * and to fit. It may run beside the event loop. */
+ * and to fit. A load may run on a pool thread. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
@@ -9,13 +9,13 @@
 struct load {
 	const struct devices *devices; /* NULL if the files are only to be checked */
 	struct load_options options;
-	const struct config *config; /* for the options that only a restart changes */
-	bool may_profile;	     /* never unasked beside clients, whose batches it would slow */
+	const struct config *config; /* supplies the options that only a restart changes */
+	bool may_profile;	     /* it may try tactics, which would slow the batches of any clients */
 	struct load_progress progress;
 
-	struct weight_set loaded; /* what has been added, with its weights after load_fill() */
+	struct weight_set loaded; /* holds what has been added; load_fill() reads its weights */
 	TAILQ_HEAD(, opened) opened;
-	struct json_object *placement; /* NULL without one */
+	struct json_object *placement; /* the contents of the --placement file, or NULL */
 };
 
 /* After this call, the caller sets `options`, `config`, `may_profile` and `progress`. */
@@ -32,5 +32,5 @@ int load_add_adapter(struct load *load, struct model *model, const struct source
 
 int load_fill(struct load *load, struct error *err);
 
-/* Closes the files, and leaves the set. */
+/* Closes the files. What has been loaded stays in `loaded`. */
 void load_close(struct load *load);

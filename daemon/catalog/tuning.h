@@ -1,4 +1,4 @@
-/* Which tactics a model's layers use, where the back end has a choice. One layer is tried for all of its kind. */
+/* Chooses the tactics of a model's layers, where the back end has a choice. One layer is tried for all of its kind. */
 #pragma once
 
 #include "common/json.h"
@@ -8,10 +8,10 @@
  * trials. Without either, mma-sync serves, so this fails only if the load is cancelled. */
 int tuning_choose(struct load *load, struct model *model, struct error *err);
 
-/* For a layer whose weights have just been loaded. */
+/* Gives the back end the tactics of a layer whose weights have just been loaded. */
 int tuning_apply(struct layer *layer, struct error *err);
 
-/* What new trials of models in service have shown. Starts zeroed; free() the items. */
+/* Holds what new trials of served models have shown. It starts zeroed, and the caller frees the items. */
 struct tuning_results {
 	size_t count;
 	struct tuning_result {
@@ -23,7 +23,8 @@ struct tuning_results {
 
 int tuning_try(struct load *load, struct model *model, struct tuning_results *results, struct error *err);
 
-/* A layer keeps its bits. Tactics that would change them wait for its next load. */
+/* Switches the layers to the best tactics that give the same outputs. Tactics that round differently take over at the
+ * model's next load. */
 int tuning_adopt(const struct tuning_results *results, struct error *err);
 
 void tuning_describe(json_object *list, const struct tuning_results *results, uint32_t max_rows);

@@ -17,12 +17,12 @@ struct layer_ranges {
 	} items[CONFIG_MAX_LAYER_RANGES];
 };
 
-/* Gives the index of the first range that has the layer, or their count. */
+/* Returns the index of the first range that has the layer, or ranges->count if none has. */
 uint32_t layer_ranges_find(const struct layer_ranges *ranges, uint32_t layer);
 
-/* How a checkpoint is loaded. Unused bytes are zero, so that memcmp() compares two. */
+/* These options say how a checkpoint is loaded. Unused bytes are zero, so that memcmp() compares two. */
 struct load_options {
-	struct layer_ranges layers; /* none selects every layer */
+	struct layer_ranges layers; /* an empty list selects every layer */
 	uint32_t activations;
 };
 
@@ -47,22 +47,22 @@ struct device_choice {
 };
 
 struct placement {
-	struct layer_ranges layers; /* that do not overlap */
+	struct layer_ranges layers; /* these ranges do not overlap */
 	struct device_choice of_range[CONFIG_MAX_LAYER_RANGES];
 	bool has_rest;
 	struct device_choice rest;
 };
 
-/* Of a GPU's memory. At most one is not 0. */
+/* Gives a part of a GPU's memory, in bytes or as a percentage. At most one of the fields is not 0. */
 struct memory_share {
 	uint64_t bytes;
 	double percent;
 };
 
 struct config {
-	int argc; /* what it was read from, for reading it again */
+	int argc; /* the command line is kept so that a reload can read it again */
 	char **argv;
-	char file[PATH_MAX]; /* empty for none, like every text here */
+	char file[PATH_MAX]; /* is empty if it is not set, like every text here */
 
 	struct source_list sources;
 	struct load_options loading;
@@ -89,21 +89,21 @@ struct config {
 	bool check, help, version;
 };
 
-/* Keeps argv. Call config_free() whatever the result. An error names the flag, or the file and line. */
+/* The config keeps argv. Call config_free() whatever the result. An error names the flag, or the file and line. */
 int config_read(struct config *config, int argc, char **argv, struct error *err);
 void config_free(struct config *config);
 
-/* Gives the name of the next option, from *cursor = 0, that differs and that only a restart changes; or NULL. */
+/* Returns the name of the next option that differs and that only a restart changes, or NULL. Start *cursor at 0. */
 const char *config_next_fixed_change(const struct config *running, const struct config *wanted, size_t *cursor);
 
-/* Takes over the other options. */
+/* Moves the options that a reload can change from `wanted` to `running`. */
 void config_adopt(struct config *running, struct config *wanted);
 
 struct backend_options config_backend_options(const struct config *config, uint32_t ordinal);
 
 struct device_choice config_device_of(const struct config *config, uint32_t layer);
 
-/* Where clients connect, unless systemd passes the socket in. */
+/* Returns the path at which clients connect, unless systemd passes the socket in. */
 const char *config_socket(const struct config *config);
 
 void config_print_help(FILE *out);

@@ -12,7 +12,7 @@
 
 struct assignment {
 	const struct setting *setting;
-	void *field; /* zeroed, unless it is the list */
+	void *field; /* has been zeroed, unless it is the list of sources */
 	const char *base;
 };
 
@@ -45,7 +45,7 @@ static int parse_switch(const struct assignment *to, const char *text, struct er
 	return index < 0 ? error_set(err, -EINVAL, "expected yes or no") : 0;
 }
 
-/* Returns its index. */
+/* Returns the word's index. */
 static int choose_word(const struct assignment *to, const char *text, struct error *err)
 {
 	int index = find_word(to->setting->words, text);

@@ -13,15 +13,15 @@ struct setting {
 	const char *initial;
 	const char *help;
 	enum {
-		SETTING_FIXED,	  /* while the daemon runs */
+		SETTING_FIXED,	  /* only a restart changes it */
 		SETTING_LIVE,	  /* a reload changes it */
-		SETTING_LIST,	  /* likewise, and each use adds to the list */
-		SETTING_FLAG_ONLY /* not for the file */
+		SETTING_LIST,	  /* a reload changes it, and each use adds a model or an adapter */
+		SETTING_FLAG_ONLY /* the file cannot set it */
 	} kind;
 	int (*parse)(const struct assignment *assignment, const char *text, struct error *err);
 	size_t offset, size; /* of its field in struct config */
 	uint32_t min, max;
-	const char *const *words; /* that it may be, ending with NULL */
+	const char *const *words; /* the values that it may have, ending with NULL */
 };
 
 extern const struct setting settings[N_SETTINGS];

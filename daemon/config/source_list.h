@@ -6,12 +6,12 @@
 
 #include "common/source.h"
 
-/* Starts zeroed. */
+/* A list starts zeroed. */
 struct source_list {
 	struct source_list_entry {
 		struct source source;
 		bool is_adapter;
-		char model[SOURCE_NAME_SIZE]; /* an adapter's, or a model's own name */
+		char model[SOURCE_NAME_SIZE]; /* the name of the model, or of the adapter's model */
 	} * entries;
 	size_t count;
 };
@@ -29,7 +29,7 @@ static inline const struct source_list_entry *source_list_next(const struct sour
 	return list && next < list->count ? &list->entries[next] : NULL;
 }
 
-/* With the name of a model, it adds an adapter of that. */
+/* Adds a model, or an adapter if `adapter_of` is the name of a model. */
 int source_list_add(struct source_list *list, const struct source *source, const char *adapter_of, struct error *err);
 void source_list_free(struct source_list *list);
 

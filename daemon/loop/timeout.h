@@ -1,4 +1,4 @@
-/* Any number of timeouts behind one timer, ordered by when they are due. Setting one allocates nothing. */
+/* Keeps any number of timeouts behind one timer, ordered by when they are due. Setting one allocates nothing. */
 #pragma once
 
 #include <uv/tree.h>
@@ -6,7 +6,7 @@
 #include "common/util.h"
 #include "daemon/loop/timer.h"
 
-/* Starts zeroed, but for `fire`. */
+/* A timeout starts zeroed, except for `fire`. */
 struct timeout {
 	void (*fire)(struct timeout *timeout);
 	struct timeouts *queue; /* NULL unless it is set */
@@ -21,7 +21,7 @@ struct timeouts {
 
 int timeouts_init(struct timeouts *queue, uv_loop_t *loop, struct error *err);
 
-/* Also for a zeroed queue. */
+/* This also accepts a zeroed queue. */
 void timeouts_close(struct timeouts *queue);
 
 /* Fires the earliest few of those that are due. The others fire in later iterations of the loop, so that a crowd of
@@ -32,7 +32,7 @@ void timeouts_run(struct timeouts *queue, uint64_t now);
 void timeout_set(struct timeout *timeout, struct timeouts *queue, uint64_t due_ns);
 void timeout_clear(struct timeout *timeout);
 
-/* The pause before the next look at something that sends no notice, and that has been awaited for `waited_ns`. */
+/* Returns how long to pause before polling again for something that has been awaited for `waited_ns`. */
 static inline uint64_t poll_pause_ns(uint64_t waited_ns)
 {
 	return MIN(MAX(waited_ns / 16, 10 * NS_PER_US), 20 * NS_PER_MS);

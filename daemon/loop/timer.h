@@ -1,4 +1,4 @@
-/* A timer that counts nanoseconds, where libuv's count whole milliseconds. It does not keep the loop alive. */
+/* This timer counts nanoseconds, whereas libuv's count whole milliseconds. It does not keep the loop alive. */
 #pragma once
 
 #include <uv.h>
@@ -14,9 +14,10 @@ struct timer {
 
 int timer_init(struct timer *timer, uv_loop_t *loop, void (*fire)(struct timer *timer), struct error *err);
 
-/* Also for a zeroed one. */
+/* This also accepts a zeroed timer. */
 void timer_close(struct timer *timer);
 
-/* Makes it fire no later than that time of now_ns(). It may fire sooner, for an earlier call: then call this again. */
+/* Makes the timer fire no later than that time of now_ns(). If an earlier call makes it fire sooner, call this again.
+ */
 void timer_fire_by(struct timer *timer, uint64_t due_ns);
 void timer_stop(struct timer *timer);

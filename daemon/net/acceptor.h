@@ -18,7 +18,7 @@ struct acceptor {
 		uv_poll_t poll;
 		uv_timer_t pause;
 	} clients, admin;
-	int spare_fd; /* closed to make room for an operator when the daemon has no descriptor left at all; or -1 */
+	int spare_fd; /* is closed to let an operator in when no descriptor is left at all, and is then -1 */
 	struct log_limit log_limit;
 };
 

@@ -4,10 +4,10 @@
 
 #include "common/error.h"
 
-/* There is one for the process. */
+/* A process has only one such thread. */
 int closer_start(struct error *err);
 
-/* Does not wait for it. */
+/* This does not wait for the thread to end. */
 void closer_stop(void);
 
 /* Takes over the descriptor. */

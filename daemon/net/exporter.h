@@ -14,9 +14,9 @@ struct exporter {
 	uv_timer_t timer;
 	struct budget budget;
 	const struct stats *stats;
-	char *text; /* made once for all scrapers of a run of the library; otherwise NULL */
+	char *text; /* the page that all scrapers get during one MHD_run(); NULL outside that */
 
-	/* The open connections, the oldest first. */
+	/* These are the open connections, with the oldest first. */
 	size_t n_scrapers;
 	struct scraper {
 		struct MHD_Connection *connection;
@@ -27,5 +27,5 @@ struct exporter {
 /* Listens on a copy of the descriptor. */
 int exporter_start(struct exporter *exporter, uv_loop_t *loop, int fd, const struct stats *stats, struct error *err);
 
-/* Also for a zeroed one. */
+/* This also accepts a zeroed exporter. */
 void exporter_stop(struct exporter *exporter);

@@ -1,29 +1,29 @@
-/* What clients may hold of the daemon. docs/protocol.md lists these. */
+/* These limit what clients may hold of the daemon. docs/internals/protocol.md lists them. */
 #pragma once
 
 #include <stdint.h>
 
 #define MAX_CONNECTIONS 4096
 
-/* For each connection. */
+/* These apply to each connection. */
 #define MAX_REQUESTS 1024
 #define MAX_RESOURCES 1024
 #define MAX_SUBSCRIPTIONS 8
 #define MAX_IPC_BYTES (UINT64_C(256) << 30)
-#define MAX_UNSENT_BYTES (1u << 20) /* of memory. Beyond this, its commands wait until it reads its replies */
-#define MAX_QUEUED_COMMANDS 8	    /* queries and openings. With so many unanswered, its next command waits */
+#define MAX_UNSENT_BYTES (1u << 20) /* while its unsent replies take more memory, its commands wait */
+#define MAX_QUEUED_COMMANDS 8	    /* while this many queries and openings are unanswered, its commands wait */
 
-/* For all together. A connection gets its assured few even so, which keeps greedy clients from locking others out. */
+/* These apply to all together. Each connection still gets its assured few, so greedy clients cannot lock others out. */
 #define MAX_REQUESTS_IN_ALL 65536
 #define ASSURED_REQUESTS 8
-#define MAX_RESOURCES_IN_ALL 32768 /* with the assured ones, under the kernel's 65530 mappings for a process */
+#define MAX_RESOURCES_IN_ALL 32768 /* with the assured ones, this stays under the kernel's 65530 mappings */
 #define ASSURED_RESOURCES 4
 #define MAX_SUBSCRIPTIONS_IN_ALL 256
 #define ASSURED_SUBSCRIPTIONS 1
 #define MAX_ADMIN_JOBS 256
 #define MAX_IPC_BYTES_IN_ALL (UINT64_C(16) << 40)
 #define MAX_UNSENT_BYTES_IN_ALL (64u << 20) /* beyond this, the client that has the most is dropped */
-#define HOST_BUFFER_SHARE 0.75		    /* by default, of the memory that the weights leave */
+#define HOST_BUFFER_SHARE 0.75		    /* the default share of the memory that the weights leave */
 
 /* Clients cannot take the last quarter of the daemon's descriptors, or the last 1024 if that is fewer. */
 #define RESERVED_FDS_DIVISOR 4
@@ -31,12 +31,12 @@
 
 #define MIN_SUBSCRIPTION_INTERVAL_MS 10
 
-/* Shares of the loop's time. Clients together, operators together and the metrics port each have a DOCUMENT_SHARE. */
+/* These are shares of the loop's time. All clients, all operators and the metrics port each get a DOCUMENT_SHARE. */
 #define DOCUMENT_SHARE 0.05
 #define DOCUMENT_BURST_NS (10 * NS_PER_MS)
 #define SAMPLING_SHARE 0.01 /* for all clients' subscriptions, and again for each operator's */
 
-/* For the metrics port. */
+/* These apply to the metrics port. */
 #define MAX_SCRAPERS 32u
 #define SCRAPE_TIMEOUT_S 10u
 #define SCRAPE_GRACE_MS 1000 /* while the port is full, a connection that has been open for this long is closed */

@@ -1,4 +1,4 @@
-/* The listening sockets: those that systemd passed in, or else those of the config. */
+/* Opens the listening sockets: those that systemd passed in, or else those of the config. */
 #pragma once
 
 #include "daemon/config/config.h"
@@ -14,5 +14,5 @@ int listeners_check(const struct config *config, struct error *err);
 
 int listeners_open(struct listeners *listeners, const struct config *config, struct error *err);
 
-/* Safe in a signal handler, and harmless a second time. */
+/* This is safe to call from a signal handler, and to call twice. */
 void listeners_close(struct listeners *listeners);

@@ -9,14 +9,14 @@
 struct socket_file {
 	int fd; /* -1 unless it is open */
 	struct sockaddr_un address;
-	ino_t inode; /* of a file that this process made; otherwise 0 */
+	ino_t inode; /* identifies the file if this process made it; otherwise 0 */
 };
 
 /* Replaces a socket that a dead daemon left, but never a live one or another kind of file. A group of -1 leaves the
  * daemon's own. */
 int socket_file_open(struct socket_file *file, const char *path, mode_t mode, gid_t group, struct error *err);
 
-/* For one that was passed in. Its file is not this process's to remove. */
+/* Takes over a socket that was passed in. Closing it will not remove its file. */
 int socket_file_adopt(struct socket_file *file, int fd, struct error *err);
 
 void socket_file_close(struct socket_file *file);

@@ -79,7 +79,7 @@ int cache_read(const struct cache_key *key, struct trial ret[TACTIC_COUNT], stru
 	return 0;
 }
 
-/* What fails here shows when the file is made. */
+/* Errors are ignored here, since making the file will report them. */
 static void make_folders(char *path)
 {
 	for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
@@ -89,7 +89,7 @@ static void make_folders(char *path)
 	}
 }
 
-/* By way of a rename, since several daemons may share the folder. */
+/* The file is written under another name and then renamed, since several daemons may share the folder. */
 int cache_write(const struct cache_key *key, const struct trial trials[TACTIC_COUNT], struct error *err)
 {
 	char path[PATH_MAX], temporary[PATH_MAX + sizeof ".XXXXXX"];

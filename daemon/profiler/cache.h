@@ -1,5 +1,5 @@
-/* The results of trials on disk: a file for each GPU and each kind of layer. Only the build that wrote a file believes
- * it, so its format is no promise. */
+/* Keeps the results of trials on disk, in a file for each GPU and kind of layer. Only the build that wrote a file reads
+ * it, so its format may change at any time. */
 #pragma once
 
 #include "kernels/backend.h"

@@ -13,14 +13,14 @@
 
 #define TICK_MS 200
 
-/* For the driver to take a killed child's work off the GPU. */
+/* The driver gets this long to take a killed child's work off the GPU. */
 #define DYING_NS (20 * NS_PER_S)
 #define DYING_POLL_US 5000
 
 struct child {
 	pid_t pid;
 	int socket;
-	enum tactic trying; /* TACTIC_COUNT between two */
+	enum tactic trying; /* TACTIC_COUNT between two trials */
 	int status;
 };
 
@@ -56,7 +56,7 @@ static int start(struct child *child, const struct profiler_job *job, struct err
 	return error_set(err, -code, "cannot start a process: %s", strerror(code));
 }
 
-/* It has nothing to save, and after a fault its own way out may hang. Returns whether it has gone. */
+/* The child is killed, since it has nothing to save and may hang after a fault. Returns whether it has gone. */
 static bool stop(struct child *child)
 {
 	const uint64_t deadline = now_ns() + DYING_NS;
@@ -92,7 +92,7 @@ static int receive(const struct profiler *profiler, const struct child *child, s
 	return ret->error.code ? error_set(err, ret->error.code, "%s", ret->error.message) : 0;
 }
 
-/* Until every tactic has a verdict, or one has a bad one. */
+/* Reads messages until every tactic has a verdict, or one has failed. */
 static int follow(const struct profiler *profiler, struct child *child, unsigned *pending, struct trial *trials,
 		  struct error *err)
 {

@@ -1,4 +1,4 @@
-/* Has tactics tried in a child process, so that one which faults or hangs takes only that with it. The child is this
+/* Tries tactics in a child process, so that one which faults or hangs cannot harm the daemon. The child is this
  * same program, started afresh: a process that has used CUDA cannot fork. */
 #pragma once
 
@@ -16,7 +16,7 @@ struct profiler_job {
 	enum layer_mode mode;
 };
 
-/* From the child, on its standard input, which is a socket. The job goes the other way. */
+/* The child's standard input is a socket. It reads its job there, and answers with these messages. */
 struct profiler_message {
 	enum tactic tactic;
 	struct trial trial;
@@ -24,7 +24,7 @@ struct profiler_message {
 };
 
 struct profiler {
-	uint64_t limit_ns; /* for loading the layer, and then for each tactic */
+	uint64_t limit_ns; /* applies to loading the layer, and then to each tactic */
 
 	/* Is called several times a second with what the child is doing, and stops it by failing. */
 	int (*tick)(void *context, const char *step, struct error *err);
@@ -35,5 +35,5 @@ struct profiler {
 int profiler_run(const struct profiler *profiler, const struct profiler_job *job, struct trial ret[TACTIC_COUNT],
 		 struct error *err);
 
-/* For a process that was started with PROFILER_CHILD_FLAG. Returns its exit status. */
+/* Is the main function of a process that was started with PROFILER_CHILD_FLAG, and returns its exit status. */
 int profiler_child(void);

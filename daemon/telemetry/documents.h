@@ -1,4 +1,4 @@
-/* The JSON that clients can ask for. docs/telemetry.md lists the keys. */
+/* Makes the JSON documents that clients can ask for. */
 #pragma once
 
 #include "common/json.h"

@@ -1,4 +1,4 @@
-/* Counts of values in fixed buckets. */
+/* A histogram counts values in fixed buckets. */
 #pragma once
 
 #include <stddef.h>
@@ -10,13 +10,13 @@
 struct scale {
 	const uint64_t *bounds;
 	size_t n_bounds;
-	double per_unit; /* values in the unit that is reported */
+	double per_unit; /* a value is divided by this when it is reported */
 };
 
 extern const struct scale duration_scale; /* nanoseconds, reported as seconds */
 extern const struct scale size_scale;
 
-/* Starts zeroed. */
+/* A histogram starts zeroed. */
 struct histogram {
 	uint64_t count, min, max;
 	double sum;
@@ -26,8 +26,8 @@ struct histogram {
 void histogram_observe(struct histogram *histogram, const struct scale *scale, uint64_t value);
 void histogram_add(struct histogram *sum, const struct histogram *part);
 
-/* In the reported unit, and interpolated within a bucket. NaN if the histogram is empty. */
+/* Returns a quantile in the reported unit, interpolated within its bucket, or NaN if the histogram is empty. */
 double histogram_quantile(const struct histogram *histogram, const struct scale *scale, double fraction);
 
-/* In the reported unit; infinite for the last bucket. */
+/* Returns a bucket's upper bound in the reported unit. That of the last bucket is infinite. */
 double scale_bound(const struct scale *scale, size_t bucket);

@@ -1,4 +1,4 @@
-/* What a layer has run: its routing since the start and recently, and the work that each batch amounts to. */
+/* Records a layer's routing, since the start and recently, and works out how much work each of its batches was. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
@@ -17,10 +17,10 @@ bool layer_meter_init(struct layer_meter *meter, struct layer_footprint footprin
 		      uint64_t window_ns);
 void layer_meter_destroy(struct layer_meter *meter);
 
-/* For a segment that has run, with no bad id. */
+/* The segment must have run, and have no bad id. */
 void layer_meter_add(struct layer_meter *meter, const struct segment *segment, uint64_t now);
 
-/* Valid until the next reading. */
+/* The result is valid until the next call. */
 const struct routing_tally *layer_meter_read(const struct layer_meter *meter, enum period period, uint64_t now);
 
 /* Divides a batch that has run among its segments: each gets its own FLOP, and its rows' part of the time and of the

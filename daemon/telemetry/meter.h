@@ -1,4 +1,4 @@
-/* What one client, or all of them, have had of the device: since the start, and recently. */
+/* A meter records the work done for one client or for all of them, since the start and recently. */
 #pragma once
 
 #include "daemon/telemetry/histogram.h"
@@ -18,7 +18,7 @@ extern const struct measure_info {
 	const struct scale *scale;
 } measures[N_MEASURES];
 
-/* A batch, or a client's share of one. */
+/* Measures a batch, or a client's share of one. */
 struct work {
 	uint64_t tokens;
 	double busy_ns, bytes, flop;
@@ -29,11 +29,11 @@ struct usage {
 	uint64_t elapsed_ns; /* set by meter_read() */
 	uint64_t requests_failed;
 	struct work work;
-	struct histogram histograms[N_MEASURES]; /* those of durations count the requests that completed */
+	struct histogram histograms[N_MEASURES]; /* the histograms of durations count only completed requests */
 };
 
 struct meter {
-	uint64_t in_flight, running; /* requests, now */
+	uint64_t in_flight, running; /* are the numbers of requests at present */
 	uint64_t last_batch;
 
 	uint64_t started_ns;
@@ -44,11 +44,11 @@ struct meter {
 void meter_init(struct meter *meter, uint64_t window_ns, uint64_t now);
 
 struct batch_outline {
-	uint64_t number; /* from 1 */
+	uint64_t number; /* counts from 1 */
 	uint32_t tokens, clients;
 };
 
-/* Several shares of one batch count the batch once. */
+/* A batch is counted once, however many shares of it are added. */
 void meter_add_work(struct meter *meter, const struct batch_outline *batch, const struct work *share, uint64_t now);
 void meter_add_success(struct meter *meter, uint64_t queue_ns, uint64_t compute_ns, uint64_t now);
 void meter_add_failure(struct meter *meter, uint64_t now);

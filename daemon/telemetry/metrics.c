@@ -3,12 +3,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* Names and values in turn. */
+/* The labels are given as names and values in turn. */
 #define LABELS(...) ((const char *const[]){ __VA_ARGS__, NULL })
 
 struct page {
 	FILE *out;
-	const char *metric; /* that the next samples belong to */
+	const char *metric; /* the next samples belong to this metric */
 };
 
 static void begin(struct page *page, const char *type, const char *metric, const char *help)
@@ -66,11 +66,12 @@ static void put_usage(struct page *page, const struct meter *meter, uint64_t now
 {
 	struct usage usage = meter_read(meter, PERIOD_ALL, now);
 
-	single(page, "gauge", "requests_waiting", "Requests in flight outside the running batch.",
+	single(page, "gauge", "requests_waiting", "Requests in flight outside the running batches.",
 	       (double)(meter->in_flight - meter->running));
-	single(page, "gauge", "requests_running", "Requests in the running batch.", (double)meter->running);
+	single(page, "gauge", "requests_running", "Requests in the running batches.", (double)meter->running);
 	single(page, "counter", "tokens_total", "Tokens run, counted at each layer.", (double)usage.work.tokens);
-	single(page, "counter", "busy_seconds_total", "Time spent running batches.", usage.work.busy_ns / NS_PER_S);
+	single(page, "counter", "busy_seconds_total", "Time spent running batches, summed over the devices.",
+	       usage.work.busy_ns / NS_PER_S);
 	single(page, "counter", "read_bytes_total", "Weights that batches needed.", usage.work.bytes);
 	single(page, "counter", "flop_total", "Arithmetic that batches needed.", usage.work.flop);
 	for (size_t i = 0; i < N_MEASURES; i++)

@@ -1,4 +1,4 @@
-/* The statistics in Prometheus's text format. */
+/* Writes the statistics in Prometheus's text format. */
 #pragma once
 
 #include "daemon/telemetry/stats.h"

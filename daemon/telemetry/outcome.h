@@ -1,4 +1,4 @@
-/* How requests end, as the metrics count them. */
+/* The metrics sort requests into these classes by how they ended. */
 #pragma once
 
 #include <errno.h>
@@ -20,7 +20,7 @@ static inline const char *outcome_name(enum request_outcome outcome)
 	}[outcome];
 }
 
-/* Of a negative errno, or of 0. */
+/* `code` is 0 or a negative errno. */
 static inline enum request_outcome outcome_of(int code)
 {
 	switch (-code) {

@@ -1,17 +1,17 @@
-/* How evenly tokens spread over a layer's experts, and how healthy its router is. */
+/* Measures how evenly tokens spread over a layer's experts, and how healthy its router is. */
 #pragma once
 
 #include <stddef.h>
 
 #include "kernels/backend.h"
 
-/* Running sums over any number of rows. */
+/* A tally holds running sums over any number of rows. */
 struct routing_tally {
 	uint32_t n_experts;
 	uint64_t rows;
 	uint64_t *counts; /* [n_experts] */
 
-	/* Over the rows whose logits were seen, and finite. */
+	/* These cover only the rows whose logits were seen and were finite. */
 	uint64_t scored_rows;
 	uint64_t *scored_counts; /* [n_experts] */
 	double *probability;	 /* [n_experts]: each row's scores, normalised to add up to 1 */
@@ -22,7 +22,7 @@ struct routing_report {
 	uint32_t most_loaded, least_loaded; /* the lowest id on a tie */
 	double imbalance;		    /* population standard deviation over mean; 0 if nothing was routed */
 	const char *level;
-	double chance_imbalance;	  /* its root mean square under uniform routing of as many rows and slots */
+	double chance_imbalance; /* the root mean square of the imbalance if as many rows were routed at random */
 	double load_balance_loss, z_loss; /* NaN if no row was scored */
 };
 

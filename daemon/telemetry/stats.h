@@ -1,4 +1,4 @@
-/* The daemon's own counters. Those of a model or a layer are in the catalog. */
+/* Holds the daemon's own counters. Those of a model or a layer are in the catalog. */
 #pragma once
 
 #include "daemon/catalog/catalog.h"

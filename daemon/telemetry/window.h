@@ -1,4 +1,4 @@
-/* The recent past, as a ring of slices. This keeps the time; the owner keeps what happened in each slice. */
+/* A window is the recent past, as a ring of slices. It keeps the time, and its owner keeps what happened in each. */
 #pragma once
 
 #include <stdbool.h>
@@ -33,7 +33,7 @@ static inline bool window_covers(const struct window *window, size_t slice, uint
 	return now / window->slice_ns - window->ticks[slice] < WINDOW_SLICES;
 }
 
-/* How far back it reaches: the span, less what the present slice has yet to run. */
+/* Returns how far back the window reaches: its full length, less what the present slice has yet to run. */
 static inline uint64_t window_length_ns(const struct window *window, uint64_t now)
 {
 	return (WINDOW_SLICES - 1) * window->slice_ns + now % window->slice_ns;
