@@ -90,7 +90,7 @@ void layer_meter_divide(const struct layer_meter *meter, const struct segment *s
 		double routed =
 			(double)mark_experts(&live, segment, n_experts) * (double)parts->routed.weights / n_experts;
 
-		ret_shares[i].tokens = segment->rows;
+		ret_shares[i] = (struct work){ .tokens = segment->rows };
 		ret_shares[i].flop = 2 * (routed + (double)(router.weights + dense.weights) * segment->rows);
 		router_bytes = MAX(router_bytes, router.bytes);
 		dense_bytes = MAX(dense_bytes, dense.bytes);
