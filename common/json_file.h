@@ -6,7 +6,6 @@
 #include "common/file.h"
 
 #define JSON_MAX_BYTES 100000000 /* also the limit that safetensors sets on its header */
-#define JSON_MAX_DEPTH 32
 
 /* `value` is NULL for a null, and is released after the call. */
 typedef int json_visitor(void *context, const char *key, json_object *value, struct error *err);

@@ -62,6 +62,14 @@ json_object *key_value(const struct json_reader *reader, const char *key)
 	return json_object_object_get(reader->json, key);
 }
 
+json_object *key_of_type(const struct json_reader *reader, const char *key, json_type type)
+{
+	if (json_object_is_type(key_value(reader, key), type))
+		return key_value(reader, key);
+	refuse_value(reader, -EINVAL, key, "must be a JSON %s", json_type_to_name(type));
+	return NULL;
+}
+
 uint32_t key_integer(const struct json_reader *reader, const char *key, uint32_t min, uint32_t max)
 {
 	json_object *value = key_value(reader, key);

@@ -31,6 +31,9 @@ bool key_present(const struct json_reader *reader, const char *key);
 /* NULL for a key that is absent or null. */
 json_object *key_value(const struct json_reader *reader, const char *key);
 
+/* Returns the value of a required key, or NULL if it is refused. */
+json_object *key_of_type(const struct json_reader *reader, const char *key, json_type type);
+
 uint32_t key_integer(const struct json_reader *reader, const char *key, uint32_t min, uint32_t max);
 
 /* A fallback below `min` means that there is none. */

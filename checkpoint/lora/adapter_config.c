@@ -14,7 +14,9 @@
 #define DEFAULT_ALPHA 8
 #define PLAIN_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_."
 
-/* A regular expression for the end of a name. Tools write one for each module, so plain ones are matched by hand. */
+/* A key of alpha_pattern, which is a regular expression for the end of a module's name. Tools write a key for each
+ * module, so every one of thousands of names meets thousands of keys. PCRE2 takes over 15 times as long for that as a
+ * comparison of suffixes does, so it gets only the keys that hold more than PLAIN_CHARACTERS. */
 struct alpha_pattern {
 	char *text;
 	size_t length;

@@ -1,86 +1,67 @@
 #include "daemon/ranks/placement.h"
 
+#include <stdio.h>
+
 #include "common/json_file.h"
+#include "common/json_reader.h"
 #include "proto/placement.h"
 
-static int get(const json_object *object, const char *key, json_type type, json_object **ret, struct error *err)
-{
-	if (!json_object_object_get_ex(object, key, ret) || !json_object_is_type(*ret, type))
-		return error_set(err, -EINVAL, "'%s' is missing, or is no %s", key, json_type_to_name(type));
-	return 0;
-}
-
-static int64_t number(const json_object *object, const char *key)
-{
-	return json_object_get_int64(json_object_object_get(object, key));
-}
-
-/* Gives the first entry for a layer, or NULL. All before it have been checked. */
+/* Returns the first entry for a layer, or NULL. */
 static json_object *find_entry(const json_object *placement, const char *model, int64_t layer)
 {
-	const json_object *layers = json_object_object_get(placement, "layers");
+	json_object *layers = json_object_object_get(placement, "layers");
 
-	for (size_t i = 0; i < json_object_array_length(layers); i++) {
+	for (size_t i = 0; i < json_length(layers); i++) {
 		json_object *entry = json_object_array_get_idx(layers, i);
 
-		if (number(entry, "layer") == layer &&
-		    strcmp(json_object_get_string(json_object_object_get(entry, "model")), model) == 0)
+		if (json_object_get_int64(json_object_object_get(entry, "layer")) == layer &&
+		    strcmp(json_text(json_object_object_get(entry, "model")), model) == 0)
 			return entry;
 	}
 	return NULL;
 }
 
-static int check_entry(const json_object *placement, const json_object *entry, struct error *err)
+static void check_entry(const struct json_reader *entry, const json_object *placement, uint32_t groups)
 {
-	const int64_t groups = number(placement, "groups");
-	json_object *model, *layer, *owners;
+	const char *model = json_text(key_of_type(entry, "model", json_type_string));
+	json_object *layer = key_of_type(entry, "layer", json_type_int);
+	json_object *owners = key_of_type(entry, "expert_groups", json_type_array);
 
-	if (get(entry, "model", json_type_string, &model, err) < 0 ||
-	    get(entry, "layer", json_type_int, &layer, err) < 0 ||
-	    get(entry, "expert_groups", json_type_array, &owners, err) < 0)
-		return -EINVAL;
-	if (find_entry(placement, json_object_get_string(model), json_object_get_int64(layer)) != entry)
-		return error_set(err, -EINVAL, "layer %s is placed twice", json_show(layer));
-	for (size_t e = 0; e < json_object_array_length(owners); e++) {
+	if (find_entry(placement, model, json_object_get_int64(layer)) != entry->json)
+		refuse(entry, -EINVAL, "layer %s is placed twice", json_show(layer));
+	for (size_t e = 0; e < json_length(owners); e++) {
 		json_object *owner = json_object_array_get_idx(owners, e);
 
-		if (!json_object_is_type(owner, json_type_int) ||
-		    (uint64_t)json_object_get_int64(owner) >= (uint64_t)groups)
-			return error_set(err, -EINVAL, "expert %zu is in group %.40s, but there are 0 to %d", e,
-					 json_show(owner), (int)groups - 1);
+		if (!json_is_integer_in(owner, 0, groups - 1))
+			refuse(entry, -EINVAL, "expert %zu is in group %.40s, but there are 0 to %u", e,
+			       json_show(owner), groups - 1);
 	}
-	return 0;
 }
 
-static int check(const json_object *placement, uint32_t groups, struct error *err)
+static int check(json_object *placement, uint32_t job_groups, struct error *err)
 {
-	json_object *version, *count, *layers;
+	const struct json_reader file = json_reader_start(placement, err);
+	json_object *version = key_of_type(&file, "version", json_type_int);
 
-	if (get(placement, "version", json_type_int, &version, err) < 0)
-		return -EINVAL;
 	if (json_object_get_int64(version) != PLACEMENT_VERSION)
-		return error_set(err, -ENOTSUP, "it has version %s, and this moed reads %d", json_show(version),
-				 PLACEMENT_VERSION);
-	if (get(placement, "groups", json_type_int, &count, err) < 0 ||
-	    get(placement, "layers", json_type_array, &layers, err) < 0)
-		return -EINVAL;
+		refuse(&file, -ENOTSUP, "it has version %s, and this moed reads %d", json_show(version),
+		       PLACEMENT_VERSION);
 
-	const int64_t n = json_object_get_int64(count);
-	if (n < 1 || n > PLACEMENT_MAX_GROUPS)
-		return error_set(err, -EINVAL, "'groups' is %s, but must be from 1 to %d", json_show(count),
-				 PLACEMENT_MAX_GROUPS);
-	if (groups && n != groups)
-		return error_set(err, -EINVAL,
-				 "it is for %d groups of ranks, and this job has %u; make another with moectl "
-				 "placement --groups %u",
-				 (int)n, groups, groups);
-	for (size_t i = 0; i < json_object_array_length(layers); i++) {
-		if (check_entry(placement, json_object_array_get_idx(layers, i), err) < 0) {
-			error_prefix(err, "layers[%zu]", i);
-			return -EINVAL;
-		}
+	const uint32_t groups = key_integer(&file, "groups", 1, PLACEMENT_MAX_GROUPS);
+	json_object *layers = key_of_type(&file, "layers", json_type_array);
+
+	if (job_groups && groups != job_groups)
+		refuse(&file, -EINVAL,
+		       "it is for %u groups of ranks, and this job has %u; make another with moectl placement --groups "
+		       "%u",
+		       groups, job_groups, job_groups);
+	for (size_t i = 0; err->code == 0 && i < json_length(layers); i++) {
+		struct json_reader entry = { json_object_array_get_idx(layers, i), .err = err };
+
+		snprintf(entry.path, sizeof entry.path, "layers[%zu]: ", i);
+		check_entry(&entry, placement, groups);
 	}
-	return 0;
+	return err->code;
 }
 
 int placement_read(const char *path, uint32_t groups, json_object **ret, struct error *err)

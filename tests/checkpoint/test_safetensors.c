@@ -72,6 +72,11 @@ static const struct {
 } bad_headers[] = {
 	{ "[]", PATH ": expected one JSON object" },
 	{ "{'a': nonsense}", PATH ": invalid JSON" },
+	{ "{'a' 1}", PATH ": invalid JSON on line 1: expected a colon" },
+	{ "{'__metadata__': {} 'a': 1}", PATH ": invalid JSON on line 1: expected a comma" },
+	{ "{'__metadata__': {},}", PATH ": invalid JSON on line 1: expected a quoted name" },
+	{ "{'__metadata__': {}", PATH ": the JSON ends early" },
+	{ "{} {}", PATH ": invalid JSON on line 1: text follows the object" },
 	{ "{'a': 1}", PATH ": tensor a: it has no dtype" },
 	{ "{'a': null}", PATH ": tensor a: it has no dtype" },
 	{ "{" ENTRY("a", "4", "[0, 16]") "}", "tensor a: its shape is not" },

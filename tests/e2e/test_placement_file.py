@@ -59,9 +59,9 @@ def test_version_1_is_written_and_read(model, tmp_path):
     ("change", "cause"),
     [
         ({"version": 2}, "file: it has version 2"),
-        ({"groups": 0}, "'groups' is 0"),
-        ({"layers": {}}, "'layers' is missing, or is no array"),
-        ({"layers": [None]}, "layers[0]: 'model' is missing"),
+        ({"groups": 0}, "groups is 0, but must be an integer from 1 to"),
+        ({"layers": {}}, "layers is {}, but must be a JSON array"),
+        ({"layers": [None]}, "layers[0]: model is missing"),
         ({"layers": [ENTRY, ENTRY]}, "layers[1]: layer 2 is placed twice"),
         *(({"layers": [ENTRY | {"expert_groups": [0, bad]}]}, "expert 1 is in group") for bad in (2, -1, 0.5, None)),
         (
