@@ -3,17 +3,16 @@
 
 static int order(struct moe_client *client, Moe__Command *command, char **ret, struct error *err)
 {
-	struct exchange exchange = EXCHANGE_INIT;
+	struct rpc rpc = RPC_INIT;
 
-	int r = exchange_start(client, &exchange, command, -1, err);
+	int r = rpc_start(client, &rpc, command, -1, err);
 	if (r == 0)
 		do
-			r = exchange_wait(client, &exchange, MOE__REPLY__BODY_DOCUMENT, UNTIL_FINAL_REPLY, MOE_FOREVER,
-					  err);
-		while (r == -EINTR && exchange.in_flight);
+			r = rpc_wait(client, &rpc, MOE__REPLY__BODY_DOCUMENT, UNTIL_FINAL_REPLY, MOE_FOREVER, err);
+		while (r == -EINTR && rpc.in_flight);
 	if (r == 0 && ret)
-		r = copy_json(exchange.reply->document, ret, err);
-	exchange_clear(client, &exchange);
+		r = copy_json(rpc.reply->document, ret, err);
+	rpc_clear(client, &rpc);
 	return r;
 }
 

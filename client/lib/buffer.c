@@ -8,25 +8,25 @@
 /* CUDA leaves it undefined what happens if exported memory is freed under the importer, so rather leak it. */
 static void buffer_free(struct moe_buffer *buffer, bool daemon_holds_it)
 {
-	struct gpu *gpu = buffer->resource.handle.client->gpu;
+	struct client_gpu *gpu = buffer->resource.handle.client->gpu;
 
 	if (buffer->data && buffer->kind == MOE_BUFFER_HOST)
 		munmap(buffer->data, buffer->mapped);
 	else if (buffer->data && buffer->kind == MOE_BUFFER_CUDA_VMM)
-		gpu_unmap(gpu, buffer->data, buffer->mapped);
+		client_gpu_unmap(gpu, buffer->data, buffer->mapped);
 	else if (buffer->data && !buffer->wrapped && !daemon_holds_it)
-		gpu_free(gpu, buffer->data);
-	exchange_clear(buffer->resource.handle.client, &buffer->resource.release);
+		client_gpu_free(gpu, buffer->data);
+	rpc_clear(buffer->resource.handle.client, &buffer->resource.release);
 	free(buffer);
 }
 
-static void destroy_buffer(struct handle *handle)
+static void destroy_buffer(struct client_handle *handle)
 {
 	struct moe_buffer *buffer = container_of(handle, struct moe_buffer, resource.handle);
 
-	handle_remove(handle);
-	buffer_free(buffer,
-		    buffer->kind != MOE_BUFFER_CUDA_IPC || resource_release(&buffer->resource, NULL) == -ETIMEDOUT);
+	client_handle_remove(handle);
+	buffer_free(buffer, buffer->kind != MOE_BUFFER_CUDA_IPC ||
+				    remote_resource_release(&buffer->resource, NULL) == -ETIMEDOUT);
 }
 
 static int map_shared(struct moe_buffer *buffer, int fd, struct error *err)
@@ -34,7 +34,7 @@ static int map_shared(struct moe_buffer *buffer, int fd, struct error *err)
 	if (fd < 0)
 		return error_set(err, -EMFILE, "cannot take the buffer's descriptor: too many files are open");
 	if (buffer->kind == MOE_BUFFER_CUDA_VMM)
-		return gpu_map(buffer->resource.handle.client->gpu, fd, buffer->mapped, &buffer->data, err);
+		return client_gpu_map(buffer->resource.handle.client->gpu, fd, buffer->mapped, &buffer->data, err);
 
 	void *data = mmap(NULL, buffer->mapped, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	if (data == MAP_FAILED)
@@ -46,16 +46,16 @@ static int map_shared(struct moe_buffer *buffer, int fd, struct error *err)
 /* The memory is behind a descriptor: `fd`, or else the one in the reply. */
 static int add_shared(struct moe_buffer *buffer, Moe__Command *command, int fd, struct error *err)
 {
-	struct exchange exchange;
+	struct rpc rpc;
 
-	int r = resource_add(&buffer->resource, command, fd, &exchange, err);
+	int r = remote_resource_add(&buffer->resource, command, fd, &rpc, err);
 	if (r < 0)
 		return r;
-	buffer->mapped = exchange.reply->resource->size;
+	buffer->mapped = rpc.reply->resource->size;
 	if (fd >= 0)
 		buffer->size = buffer->mapped;
-	r = map_shared(buffer, fd >= 0 ? fd : exchange.fd, err);
-	exchange_clear(buffer->resource.handle.client, &exchange);
+	r = map_shared(buffer, fd >= 0 ? fd : rpc.fd, err);
+	rpc_clear(buffer->resource.handle.client, &rpc);
 	return r;
 }
 
@@ -77,7 +77,7 @@ static int add_cuda_vmm(struct moe_buffer *buffer, struct error *err)
 
 	vmm.gpu_uuid = GPU_UUID(client);
 	vmm.size = buffer->size;
-	int r = need_gpu(client, MOE__FEATURE__FEATURE_CUDA_VMM, err);
+	int r = client_need_gpu(client, MOE__FEATURE__FEATURE_CUDA_VMM, err);
 	return r < 0 ? r : add_shared(buffer, ADD_BUFFER(NEW_CUDA_VMM, new_cuda_vmm, &vmm), -1, err);
 }
 
@@ -86,21 +86,21 @@ static int add_cuda_ipc(struct moe_buffer *buffer, struct error *err)
 	struct moe_client *client = buffer->resource.handle.client;
 	Moe__CudaIpc ipc = MOE__CUDA_IPC__INIT;
 	uint8_t handle[GPU_HANDLE_SIZE];
-	struct exchange exchange;
+	struct rpc rpc;
 
 	ipc.gpu_uuid = GPU_UUID(client);
 	ipc.handle = (ProtobufCBinaryData){ sizeof handle, handle };
 	ipc.size = buffer->size;
 
-	int r = need_gpu(client, MOE__FEATURE__FEATURE_CUDA_IPC, err);
+	int r = client_need_gpu(client, MOE__FEATURE__FEATURE_CUDA_IPC, err);
 	if (r == 0 && !buffer->wrapped)
-		r = gpu_alloc(client->gpu, buffer->size, &buffer->data, err);
+		r = client_gpu_alloc(client->gpu, buffer->size, &buffer->data, err);
 	if (r == 0)
-		r = gpu_export(client->gpu, buffer->data, buffer->size, handle, &ipc.offset, err);
+		r = client_gpu_export(client->gpu, buffer->data, buffer->size, handle, &ipc.offset, err);
 	if (r == 0)
-		r = resource_add(&buffer->resource, ADD_BUFFER(CUDA_IPC, cuda_ipc, &ipc), -1, &exchange, err);
+		r = remote_resource_add(&buffer->resource, ADD_BUFFER(CUDA_IPC, cuda_ipc, &ipc), -1, &rpc, err);
 	if (r == 0)
-		exchange_clear(client, &exchange);
+		rpc_clear(client, &rpc);
 	return r;
 }
 
@@ -114,7 +114,7 @@ static int buffer_new(struct moe_client *client, struct moe_buffer plan, int fd,
 	if (!buffer)
 		return error_no_memory(err);
 	*buffer = plan;
-	buffer->resource = RESOURCE_INIT(client);
+	buffer->resource = REMOTE_RESOURCE_INIT(client);
 
 	int r;
 	if (plan.kind == MOE_BUFFER_HOST)
@@ -126,10 +126,10 @@ static int buffer_new(struct moe_client *client, struct moe_buffer plan, int fd,
 	else
 		r = error_set(err, -ENOTSUP, "unknown kind of buffer %d", (int)plan.kind);
 	if (r < 0) {
-		buffer_free(buffer, resource_release(&buffer->resource, NULL) == -ETIMEDOUT || r == -ETIMEDOUT);
+		buffer_free(buffer, remote_resource_release(&buffer->resource, NULL) == -ETIMEDOUT || r == -ETIMEDOUT);
 		return r;
 	}
-	handle_add(&buffer->resource.handle, client, destroy_buffer);
+	client_handle_add(&buffer->resource.handle, client, destroy_buffer);
 	*ret = buffer;
 	return 0;
 }
@@ -160,9 +160,9 @@ int moe_buffer_release(struct moe_buffer *buffer, struct moe_error *err)
 	if (!buffer)
 		return 0;
 
-	int r = resource_release(&buffer->resource, as_error(err));
+	int r = remote_resource_release(&buffer->resource, as_error(err));
 	if (r != -ETIMEDOUT) {
-		handle_remove(&buffer->resource.handle);
+		client_handle_remove(&buffer->resource.handle);
 		buffer_free(buffer, false);
 	}
 	return r;
@@ -192,8 +192,8 @@ int moe_buffer_write(struct moe_buffer *buffer, size_t offset, const void *data,
 	if (r < 0 || size == 0)
 		return r;
 	if (buffer->kind != MOE_BUFFER_HOST)
-		return gpu_upload(buffer->resource.handle.client->gpu, (char *)buffer->data + offset, data, size,
-				  as_error(err));
+		return client_gpu_upload(buffer->resource.handle.client->gpu, (char *)buffer->data + offset, data, size,
+					 as_error(err));
 	memcpy((char *)buffer->data + offset, data, size);
 	return 0;
 }
@@ -204,8 +204,8 @@ int moe_buffer_read(struct moe_buffer *buffer, size_t offset, void *data, size_t
 	if (r < 0 || size == 0)
 		return r;
 	if (buffer->kind != MOE_BUFFER_HOST)
-		return gpu_download(buffer->resource.handle.client->gpu, data, (char *)buffer->data + offset, size,
-				    as_error(err));
+		return client_gpu_download(buffer->resource.handle.client->gpu, data, (char *)buffer->data + offset,
+					   size, as_error(err));
 	memcpy(data, (char *)buffer->data + offset, size);
 	return 0;
 }

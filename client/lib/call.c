@@ -6,7 +6,7 @@
 
 #define KNOWN_FLAGS (MOE_CALL_REPORT | MOE_CALL_ALPHA)
 
-static int check_owner(const struct moe_client *client, const struct handle *handle, const char *name,
+static int check_owner(const struct moe_client *client, const struct client_handle *handle, const char *name,
 		       struct error *err)
 {
 	if (handle->client != client)
@@ -14,7 +14,7 @@ static int check_owner(const struct moe_client *client, const struct handle *han
 	return 0;
 }
 
-static int add_tensors(struct call *call, const struct moe_client *client, const struct moe_call *from,
+static int add_tensors(struct prepared_call *call, const struct moe_client *client, const struct moe_call *from,
 		       struct error *err)
 {
 	Moe__Submit *submit = &call->submit;
@@ -110,7 +110,8 @@ static void add_scalars(Moe__Submit *submit, const struct moe_call *from)
 	}
 }
 
-int call_prepare(struct call *call, const struct moe_client *client, const struct moe_call *given, struct error *err)
+int prepared_call_init(struct prepared_call *call, const struct moe_client *client, const struct moe_call *given,
+		       struct error *err)
 {
 	struct moe_call from;
 
@@ -133,11 +134,11 @@ int call_prepare(struct call *call, const struct moe_client *client, const struc
 	if (r == 0)
 		r = add_adapters(&call->submit, client, &from, err);
 	if (r < 0)
-		call_destroy(call);
+		prepared_call_destroy(call);
 	return r;
 }
 
-void call_destroy(struct call *call)
+void prepared_call_destroy(struct prepared_call *call)
 {
 	free(call->submit.adapters);
 }

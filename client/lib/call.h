@@ -4,11 +4,12 @@
 #include "client/lib/client.h"
 
 /* It points into itself, so it cannot move. */
-struct call {
+struct prepared_call {
 	Moe__Submit submit;
 	Moe__Tensor tensors[6];
 };
 
 /* Shapes and bounds are left to the daemon, which has to check them anyway. Destroy the call after a success. */
-int call_prepare(struct call *call, const struct moe_client *client, const struct moe_call *given, struct error *err);
-void call_destroy(struct call *call);
+int prepared_call_init(struct prepared_call *call, const struct moe_client *client, const struct moe_call *given,
+		       struct error *err);
+void prepared_call_destroy(struct prepared_call *call);

@@ -1,4 +1,4 @@
-/* libmoe's insides. */
+/* libmoe's private types and functions. */
 #pragma once
 
 #include <moe.h>
@@ -12,22 +12,22 @@
 #include "proto/messages.h"
 #include "proto/uuid.h"
 
-/* The start of everything that moe_disconnect() has to free. */
-struct handle {
+/* Every object that moe_disconnect() has to free begins with one of these. */
+struct client_handle {
 	struct moe_client *client;
-	LIST_ENTRY(handle) link;
-	void (*destroy)(struct handle *handle);
+	LIST_ENTRY(client_handle) link;
+	void (*destroy)(struct client_handle *handle);
 };
 
-/* A command and, once it has come, the final reply. */
-struct exchange {
-	TAILQ_ENTRY(exchange) link;
+/* A command that was sent to the daemon, and the replies that it has had. */
+struct rpc {
+	TAILQ_ENTRY(rpc) link;
 	uint64_t id;
 	bool in_flight;
-	uint64_t progress;  /* a request's rows that are done, or the samples that a subscription has had */
-	Moe__Reply *sample; /* a subscription's newest */
-	Moe__Reply *reply;
-	int fd; /* that came with the reply, or -1 */
+	uint64_t progress;  /* how many rows of a request are done, or how many samples a subscription has had */
+	Moe__Reply *sample; /* the newest sample of a subscription */
+	Moe__Reply *reply;  /* the final reply, once it has come */
+	int fd;		    /* the descriptor that came with the final reply, or -1 */
 };
 
 struct moe_client {
@@ -39,30 +39,30 @@ struct moe_client {
 	uint8_t gpu_uuid[GPU_UUID_SIZE];
 
 	pthread_mutex_t gpu_lock;
-	struct gpu *gpu; /* opened on first use */
+	struct client_gpu *gpu; /* opened on first use */
 
-	/* Guards the rest, and exchanges in flight. It is not held while waiting. */
+	/* This lock guards the fields below it, and the RPCs in flight. A thread releases it while it waits. */
 	pthread_mutex_t lock;
 	struct channel channel;
-	TAILQ_HEAD(, exchange) exchanges;
+	TAILQ_HEAD(, rpc) rpcs;
 	uint64_t last_id;
-	LIST_HEAD(, handle) handles;
-	struct error failure; /* of the connection, for good; its code is 0 until then */
-	struct error cause;   /* what led to that */
+	LIST_HEAD(, client_handle) handles;
+	struct error failure; /* what every call reports once the connection is lost; its code is 0 until then */
+	struct error cause;   /* the error that ended the connection */
 
 	/* One waiting thread polls the socket for all, and the others wait for it to have done so. */
 	bool polling;
-	struct spin spin;   /* belongs to that thread */
-	uint32_t polls;	    /* a futex: counts those that have ended */
-	unsigned followers; /* threads asleep on it */
+	struct spin spin;   /* only the polling thread uses this */
+	uint32_t polls;	    /* a futex that counts the polls that have ended */
+	unsigned followers; /* how many threads sleep on that futex */
 
-	/* Made by moe_fd(), and -1 until then. The first watches the socket and the second, which says that replies
-	 * were taken in. */
-	int epoll_fd, news_fd;
+	/* moe_fd() makes these, which are -1 until then. epoll_fd watches the socket and wakeup_fd. wakeup_fd becomes
+	 * readable when any thread has read replies from the socket. */
+	int epoll_fd, wakeup_fd;
 };
 
 struct moe_model {
-	struct handle handle;
+	struct client_handle handle;
 	uint64_t id;
 	Moe__Reply *reply; /* owns the strings */
 	struct moe_model_info info;
@@ -70,21 +70,21 @@ struct moe_model {
 };
 
 struct moe_adapter {
-	struct handle handle;
+	struct client_handle handle;
 	uint64_t id, identity;
 	struct moe_adapter_info info;
 	char name[];
 };
 
-/* What the daemon knows by a resource id. */
-struct resource {
-	struct handle handle;
+/* A buffer or an event, which the daemon knows by an id. */
+struct remote_resource {
+	struct client_handle handle;
 	uint64_t id;
-	struct exchange release;
+	struct rpc release;
 };
 
 struct moe_buffer {
-	struct resource resource;
+	struct remote_resource resource;
 	enum moe_buffer_kind kind;
 	bool wrapped; /* the device memory is the caller's */
 	void *data;
@@ -92,7 +92,7 @@ struct moe_buffer {
 };
 
 struct moe_event {
-	struct resource resource;
+	struct remote_resource resource;
 	void *event;
 };
 
@@ -117,10 +117,24 @@ int client_check_process(const struct moe_client *client, struct error *err);
 int client_lock(struct moe_client *client, struct error *err);
 void client_unlock(struct moe_client *client);
 
-void handle_add(struct handle *handle, struct moe_client *client, void (*destroy)(struct handle *handle));
-void handle_remove(struct handle *handle);
+void client_handle_add(struct client_handle *handle, struct moe_client *client,
+		       void (*destroy)(struct client_handle *handle));
+void client_handle_remove(struct client_handle *handle);
 
-/* ---- pump.c: all but pump_close() are called with the lock held ---- */
+/* ---- reply.c ---- */
+
+/* Hands a frame to the RPC that it answers. The caller holds the lock, and ends the connection after an error. */
+int reply_deliver(struct moe_client *client, const struct frame *frame, struct error *err);
+
+/* Copies the daemon's error to *err, and returns its code. */
+int reply_error(const Moe__Error *error, struct error *err);
+
+/* Accepts NULL and -1. */
+void reply_free(Moe__Reply *reply, int fd);
+
+/* ---- pump.c: the caller holds the lock for each pump_ function but pump_close() ---- */
+
+uint64_t deadline_after(int32_t timeout_ms);
 
 /* Gives the command its id and sends what the socket will take. */
 int pump_send(struct moe_client *client, Moe__Command *command, int fd, struct error *err);
@@ -131,43 +145,36 @@ int pump_wait(struct moe_client *client, uint64_t deadline);
 /* Waits until all that was sent has left, or for the client's timeout. */
 void pump_drain(struct moe_client *client);
 
-/* Takes in whatever has come. */
+/* Delivers the replies that have come and sends what is queued, without waiting. */
 void pump_catch_up(struct moe_client *client);
 
 void pump_close(struct moe_client *client);
 
-/* ---- exchange.c ---- */
+/* ---- rpc.c ---- */
 
-#define EXCHANGE_INIT ((struct exchange){ .fd = -1 })
+#define RPC_INIT ((struct rpc){ .fd = -1 })
 #define UNTIL_FINAL_REPLY UINT64_MAX
 
-uint64_t deadline_after(int32_t timeout_ms);
+/* Returns -EBUSY if the RPC is in flight. */
+int rpc_start(struct moe_client *client, struct rpc *rpc, Moe__Command *command, int fd, struct error *err);
 
-/* Hands a frame to the exchange that it answers. Called with the lock held; an error ends the connection. */
-int exchange_deliver(struct moe_client *client, const struct frame *frame, struct error *err);
+/* Asks the daemon to end the RPC, if it is in flight. */
+int rpc_cancel(struct moe_client *client, struct rpc *rpc, struct error *err);
 
-/* Returns -EBUSY if the exchange is in flight. */
-int exchange_start(struct moe_client *client, struct exchange *exchange, Moe__Command *command, int fd,
-		   struct error *err);
-
-/* Asks the daemon to end the exchange, if it is in flight. */
-int exchange_cancel(struct moe_client *client, struct exchange *exchange, struct error *err);
-
-/* Returns 0 once it has made that much progress, or the final reply is of the expected kind. A signal ends it with
- * -EINTR. */
-int exchange_wait(struct moe_client *client, struct exchange *exchange, Moe__Reply__BodyCase expected,
-		  uint64_t progress, int32_t timeout_ms, struct error *err);
+/* Returns 0 once the RPC has made that much progress, or the final reply is of the expected kind. A signal ends the
+ * wait with -EINTR. */
+int rpc_wait(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase expected, uint64_t progress,
+	     int32_t timeout_ms, struct error *err);
 
 /* Waits for the final reply, through signals, for the client's timeout. */
-int exchange_finish(struct moe_client *client, struct exchange *exchange, Moe__Reply__BodyCase expected,
-		    struct error *err);
+int rpc_finish(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase expected, struct error *err);
 
 /* Frees the replies and their descriptor. If the final one is still to come, it will be ignored. */
-void exchange_clear(struct moe_client *client, struct exchange *exchange);
+void rpc_clear(struct moe_client *client, struct rpc *rpc);
 
-/* Starts an exchange and finishes it. Clear it after a success. */
-int exchange_call(struct moe_client *client, Moe__Command *command, int fd, Moe__Reply__BodyCase expected,
-		  struct exchange *ret, struct error *err);
+/* Starts an RPC and finishes it. Clear it after a success. */
+int rpc_call(struct moe_client *client, Moe__Command *command, int fd, Moe__Reply__BodyCase expected, struct rpc *ret,
+	     struct error *err);
 
 /* ---- topic.c ---- */
 
@@ -176,13 +183,14 @@ int copy_json(const Moe__Document *document, char **ret, struct error *err);
 /* ---- resource.c ---- */
 
 /* Opens the daemon's GPU, if the daemon offers the feature. */
-int need_gpu(struct moe_client *client, Moe__Feature feature, struct error *err);
+int client_need_gpu(struct moe_client *client, Moe__Feature feature, struct error *err);
 
 #define GPU_UUID(client) ((ProtobufCBinaryData){ GPU_UUID_SIZE, (client)->gpu_uuid })
-#define RESOURCE_INIT(client_) ((struct resource){ .handle.client = (client_), .release = EXCHANGE_INIT })
+#define REMOTE_RESOURCE_INIT(client_) ((struct remote_resource){ .handle.client = (client_), .release = RPC_INIT })
 
-/* Clear *ret after a success. */
-int resource_add(struct resource *resource, Moe__Command *command, int fd, struct exchange *ret, struct error *err);
+/* Sends the command that adds the resource, and notes its id. Call rpc_clear() on *ret after a success. */
+int remote_resource_add(struct remote_resource *resource, Moe__Command *command, int fd, struct rpc *ret,
+			struct error *err);
 
 /* Returns -ETIMEDOUT if, and only if, the daemon may still use the resource. Then it may be called again. */
-int resource_release(struct resource *resource, struct error *err);
+int remote_resource_release(struct remote_resource *resource, struct error *err);

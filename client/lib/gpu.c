@@ -11,14 +11,14 @@
 
 _Static_assert(GPU_HANDLE_SIZE == CU_IPC_HANDLE_SIZE, "the handles are CUDA's");
 
-struct gpu {
+struct client_gpu {
 	pid_t owner;
 	CUdevice device;
 	CUcontext context;
 	CUstream stream; /* for copies, so that they do not wait for the caller's work */
 };
 
-static int enter(const struct gpu *gpu, struct error *err)
+static int enter(const struct client_gpu *gpu, struct error *err)
 {
 	if (gpu->owner != getpid())
 		return error_set(err, -ECHILD, "CUDA cannot be used after fork()");
@@ -69,9 +69,9 @@ static int find_device(const uint8_t uuid[GPU_UUID_SIZE], CUdevice *ret, struct 
 			 wanted.text, found.text, count > 1 ? " and others" : "");
 }
 
-int gpu_open(const uint8_t uuid[GPU_UUID_SIZE], struct gpu **ret, struct error *err)
+int client_gpu_open(const uint8_t uuid[GPU_UUID_SIZE], struct client_gpu **ret, struct error *err)
 {
-	struct gpu *gpu = calloc(1, sizeof *gpu);
+	struct client_gpu *gpu = calloc(1, sizeof *gpu);
 	if (!gpu)
 		return error_no_memory(err);
 	gpu->owner = getpid();
@@ -84,14 +84,14 @@ int gpu_open(const uint8_t uuid[GPU_UUID_SIZE], struct gpu **ret, struct error *
 	if (r == 0)
 		r = IN_CONTEXT(gpu, err, CUDA_CALL(err, StreamCreate, &gpu->stream, CU_STREAM_NON_BLOCKING));
 	if (r < 0) {
-		gpu_close(gpu);
+		client_gpu_close(gpu);
 		return r;
 	}
 	*ret = gpu;
 	return 0;
 }
 
-void gpu_close(struct gpu *gpu)
+void client_gpu_close(struct client_gpu *gpu)
 {
 	if (gpu->stream)
 		IN_CONTEXT(gpu, NULL, CUDA_CALL(NULL, StreamDestroy, gpu->stream));
@@ -101,12 +101,12 @@ void gpu_close(struct gpu *gpu)
 }
 
 /* Completes the work that has just been queued on the GPU's stream, if queueing it succeeded. */
-static int finish(const struct gpu *gpu, int queued, struct error *err)
+static int finish(const struct client_gpu *gpu, int queued, struct error *err)
 {
 	return queued < 0 ? queued : CUDA_CALL(err, StreamSynchronize, gpu->stream);
 }
 
-static int alloc_zeroed(const struct gpu *gpu, size_t size, void **ret, struct error *err)
+static int alloc_zeroed(const struct client_gpu *gpu, size_t size, void **ret, struct error *err)
 {
 	CUdeviceptr address;
 
@@ -121,19 +121,19 @@ static int alloc_zeroed(const struct gpu *gpu, size_t size, void **ret, struct e
 	return r;
 }
 
-int gpu_alloc(struct gpu *gpu, size_t size, void **ret, struct error *err)
+int client_gpu_alloc(struct client_gpu *gpu, size_t size, void **ret, struct error *err)
 {
 	if (size > SIZE_MAX - EXPORT_UNIT)
 		return error_set(err, -ENOMEM, "no GPU has %zu bytes", size);
 	return IN_CONTEXT(gpu, err, alloc_zeroed(gpu, ROUND_UP(size, EXPORT_UNIT), ret, err));
 }
 
-void gpu_free(struct gpu *gpu, void *data)
+void client_gpu_free(struct client_gpu *gpu, void *data)
 {
 	IN_CONTEXT(gpu, NULL, CUDA_CALL(NULL, MemFree, (CUdeviceptr)data));
 }
 
-static int check_exportable(const struct gpu *gpu, CUdeviceptr address, struct error *err)
+static int check_exportable(const struct client_gpu *gpu, CUdeviceptr address, struct error *err)
 {
 	struct uuid_text ours, theirs;
 	int ordinal, capable = 0; /* the driver writes a boolean of unstated width */
@@ -155,7 +155,7 @@ static int check_exportable(const struct gpu *gpu, CUdeviceptr address, struct e
 	return error_set(err, -ENODEV, "the memory is on %s, and the daemon on %s", theirs.text, ours.text);
 }
 
-static int export_range(const struct gpu *gpu, CUdeviceptr address, size_t size, uint8_t *ret_handle,
+static int export_range(const struct client_gpu *gpu, CUdeviceptr address, size_t size, uint8_t *ret_handle,
 			uint64_t *ret_offset, struct error *err)
 {
 	CUipcMemHandle handle;
@@ -179,13 +179,13 @@ static int export_range(const struct gpu *gpu, CUdeviceptr address, size_t size,
 	return r;
 }
 
-int gpu_export(struct gpu *gpu, void *data, size_t size, uint8_t ret_handle[GPU_HANDLE_SIZE], uint64_t *ret_offset,
-	       struct error *err)
+int client_gpu_export(struct client_gpu *gpu, void *data, size_t size, uint8_t ret_handle[GPU_HANDLE_SIZE],
+		      uint64_t *ret_offset, struct error *err)
 {
 	return IN_CONTEXT(gpu, err, export_range(gpu, (CUdeviceptr)data, size, ret_handle, ret_offset, err));
 }
 
-static int map_fd(const struct gpu *gpu, int fd, size_t size, void **ret, struct error *err)
+static int map_fd(const struct client_gpu *gpu, int fd, size_t size, void **ret, struct error *err)
 {
 	CUmemGenericAllocationHandle handle;
 	CUdeviceptr address;
@@ -201,12 +201,12 @@ static int map_fd(const struct gpu *gpu, int fd, size_t size, void **ret, struct
 	return r;
 }
 
-int gpu_map(struct gpu *gpu, int fd, size_t size, void **ret, struct error *err)
+int client_gpu_map(struct client_gpu *gpu, int fd, size_t size, void **ret, struct error *err)
 {
 	return IN_CONTEXT(gpu, err, map_fd(gpu, fd, size, ret, err));
 }
 
-void gpu_unmap(struct gpu *gpu, void *data, size_t size)
+void client_gpu_unmap(struct client_gpu *gpu, void *data, size_t size)
 {
 	if (enter(gpu, NULL) < 0)
 		return;
@@ -214,14 +214,14 @@ void gpu_unmap(struct gpu *gpu, void *data, size_t size)
 	leave(0);
 }
 
-int gpu_upload(struct gpu *gpu, void *device, const void *host, size_t size, struct error *err)
+int client_gpu_upload(struct client_gpu *gpu, void *device, const void *host, size_t size, struct error *err)
 {
 	return IN_CONTEXT(
 		gpu, err,
 		finish(gpu, CUDA_CALL(err, MemcpyHtoDAsync, (CUdeviceptr)device, host, size, gpu->stream), err));
 }
 
-int gpu_download(struct gpu *gpu, void *host, const void *device, size_t size, struct error *err)
+int client_gpu_download(struct client_gpu *gpu, void *host, const void *device, size_t size, struct error *err)
 {
 	return IN_CONTEXT(
 		gpu, err,
@@ -246,7 +246,7 @@ static int create_event(void **ret, uint8_t *ret_handle, struct error *err)
 	return 0;
 }
 
-int gpu_event_create(struct gpu *gpu, void **ret, uint8_t ret_handle[GPU_HANDLE_SIZE], struct error *err)
+int client_gpu_event_create(struct client_gpu *gpu, void **ret, uint8_t ret_handle[GPU_HANDLE_SIZE], struct error *err)
 {
 	return IN_CONTEXT(gpu, err, create_event(ret, ret_handle, err));
 }
@@ -264,12 +264,12 @@ static int record_event(CUevent event, CUstream stream, struct error *err)
 	return CUDA_CALL(err, EventRecord, event, stream);
 }
 
-int gpu_event_record(struct gpu *gpu, void *event, void *stream, struct error *err)
+int client_gpu_event_record(struct client_gpu *gpu, void *event, void *stream, struct error *err)
 {
 	return IN_CONTEXT(gpu, err, record_event(event, stream, err));
 }
 
-void gpu_event_destroy(struct gpu *gpu, void *event)
+void client_gpu_event_destroy(struct client_gpu *gpu, void *event)
 {
 	IN_CONTEXT(gpu, NULL, CUDA_CALL(NULL, EventDestroy, event));
 }

@@ -4,7 +4,7 @@
 #include "client/lib/client.h"
 #include "common/util.h"
 
-static void destroy_model(struct handle *handle)
+static void destroy_model(struct client_handle *handle)
 {
 	moe_model_close(container_of(handle, struct moe_model, handle));
 }
@@ -53,22 +53,22 @@ static struct moe_model *model_from_reply(Moe__Reply *reply)
 int moe_model_open(struct moe_client *client, const char *name, struct moe_model **ret, struct moe_error *err)
 {
 	Moe__OpenModel open = MOE__OPEN_MODEL__INIT;
-	struct exchange exchange;
+	struct rpc rpc;
 
 	if (name)
 		open.name = (char *)name;
-	int r = exchange_call(client, COMMAND(OPEN_MODEL, open_model, &open), -1, MOE__REPLY__BODY_MODEL, &exchange,
-			      as_error(err));
+	int r = rpc_call(client, COMMAND(OPEN_MODEL, open_model, &open), -1, MOE__REPLY__BODY_MODEL, &rpc,
+			 as_error(err));
 	if (r < 0)
 		return r;
 
-	struct moe_model *model = model_from_reply(exchange.reply);
+	struct moe_model *model = model_from_reply(rpc.reply);
 	if (model)
-		exchange.reply = NULL;
-	exchange_clear(client, &exchange);
+		rpc.reply = NULL;
+	rpc_clear(client, &rpc);
 	if (!model)
 		return error_no_memory(as_error(err));
-	handle_add(&model->handle, client, destroy_model);
+	client_handle_add(&model->handle, client, destroy_model);
 	*ret = model;
 	return 0;
 }
@@ -77,7 +77,7 @@ void moe_model_close(struct moe_model *model)
 {
 	if (!model)
 		return;
-	handle_remove(&model->handle);
+	client_handle_remove(&model->handle);
 	moe__reply__free_unpacked(model->reply, NULL);
 	free(model);
 }
@@ -102,7 +102,7 @@ uint64_t moe_model_layer_identity(const struct moe_model *model, uint32_t number
 	return layer ? model->reply->model->layers[layer - model->layers]->identity : 0;
 }
 
-static void destroy_adapter(struct handle *handle)
+static void destroy_adapter(struct client_handle *handle)
 {
 	moe_adapter_close(container_of(handle, struct moe_adapter, handle));
 }
@@ -126,21 +126,21 @@ int moe_adapter_open(struct moe_model *model, const char *name, struct moe_adapt
 {
 	struct moe_client *client = model->handle.client;
 	Moe__OpenAdapter open = MOE__OPEN_ADAPTER__INIT;
-	struct exchange exchange;
+	struct rpc rpc;
 
 	open.model = model->id;
 	if (name)
 		open.name = (char *)name;
-	int r = exchange_call(client, COMMAND(OPEN_ADAPTER, open_adapter, &open), -1, MOE__REPLY__BODY_ADAPTER,
-			      &exchange, as_error(err));
+	int r = rpc_call(client, COMMAND(OPEN_ADAPTER, open_adapter, &open), -1, MOE__REPLY__BODY_ADAPTER, &rpc,
+			 as_error(err));
 	if (r < 0)
 		return r;
 
-	struct moe_adapter *adapter = adapter_from_reply(exchange.reply->adapter);
-	exchange_clear(client, &exchange);
+	struct moe_adapter *adapter = adapter_from_reply(rpc.reply->adapter);
+	rpc_clear(client, &rpc);
 	if (!adapter)
 		return error_no_memory(as_error(err));
-	handle_add(&adapter->handle, client, destroy_adapter);
+	client_handle_add(&adapter->handle, client, destroy_adapter);
 	*ret = adapter;
 	return 0;
 }
@@ -149,7 +149,7 @@ void moe_adapter_close(struct moe_adapter *adapter)
 {
 	if (!adapter)
 		return;
-	handle_remove(&adapter->handle);
+	client_handle_remove(&adapter->handle);
 	free(adapter);
 }
 

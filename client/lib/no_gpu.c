@@ -6,59 +6,59 @@ static int unsupported(struct error *err)
 	return error_set(err, -ENOTSUP, "libmoe was built without CUDA; use a host buffer");
 }
 
-int gpu_open(const uint8_t uuid[GPU_UUID_SIZE], struct gpu **ret, struct error *err)
+int client_gpu_open(const uint8_t uuid[GPU_UUID_SIZE], struct client_gpu **ret, struct error *err)
 {
 	return unsupported(err);
 }
 
-void gpu_close(struct gpu *gpu)
+void client_gpu_close(struct client_gpu *gpu)
 {
 }
 
-int gpu_alloc(struct gpu *gpu, size_t size, void **ret, struct error *err)
-{
-	return unsupported(err);
-}
-
-void gpu_free(struct gpu *gpu, void *data)
-{
-}
-
-int gpu_export(struct gpu *gpu, void *data, size_t size, uint8_t ret_handle[GPU_HANDLE_SIZE], uint64_t *ret_offset,
-	       struct error *err)
+int client_gpu_alloc(struct client_gpu *gpu, size_t size, void **ret, struct error *err)
 {
 	return unsupported(err);
 }
 
-int gpu_map(struct gpu *gpu, int fd, size_t size, void **ret, struct error *err)
+void client_gpu_free(struct client_gpu *gpu, void *data)
+{
+}
+
+int client_gpu_export(struct client_gpu *gpu, void *data, size_t size, uint8_t ret_handle[GPU_HANDLE_SIZE],
+		      uint64_t *ret_offset, struct error *err)
 {
 	return unsupported(err);
 }
 
-void gpu_unmap(struct gpu *gpu, void *data, size_t size)
-{
-}
-
-int gpu_upload(struct gpu *gpu, void *device, const void *host, size_t size, struct error *err)
+int client_gpu_map(struct client_gpu *gpu, int fd, size_t size, void **ret, struct error *err)
 {
 	return unsupported(err);
 }
 
-int gpu_download(struct gpu *gpu, void *host, const void *device, size_t size, struct error *err)
+void client_gpu_unmap(struct client_gpu *gpu, void *data, size_t size)
+{
+}
+
+int client_gpu_upload(struct client_gpu *gpu, void *device, const void *host, size_t size, struct error *err)
 {
 	return unsupported(err);
 }
 
-int gpu_event_create(struct gpu *gpu, void **ret, uint8_t ret_handle[GPU_HANDLE_SIZE], struct error *err)
+int client_gpu_download(struct client_gpu *gpu, void *host, const void *device, size_t size, struct error *err)
 {
 	return unsupported(err);
 }
 
-int gpu_event_record(struct gpu *gpu, void *event, void *stream, struct error *err)
+int client_gpu_event_create(struct client_gpu *gpu, void **ret, uint8_t ret_handle[GPU_HANDLE_SIZE], struct error *err)
 {
 	return unsupported(err);
 }
 
-void gpu_event_destroy(struct gpu *gpu, void *event)
+int client_gpu_event_record(struct client_gpu *gpu, void *event, void *stream, struct error *err)
+{
+	return unsupported(err);
+}
+
+void client_gpu_event_destroy(struct client_gpu *gpu, void *event)
 {
 }

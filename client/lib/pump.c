@@ -32,11 +32,11 @@ static bool take_replies(struct moe_client *client)
 
 	int received = channel_receive(&client->channel, &cause), r = received;
 	while (r >= 0 && (r = channel_next(&client->channel, &frame, &cause)) > 0)
-		r = exchange_deliver(client, &frame, &cause);
+		r = reply_deliver(client, &frame, &cause);
 	if (r < 0)
 		fail_connection(client, &cause);
-	if (received && client->news_fd >= 0)
-		eventfd_write(client->news_fd, 1);
+	if (received && client->wakeup_fd >= 0)
+		eventfd_write(client->wakeup_fd, 1);
 	return r == 0 && received;
 }
 
@@ -73,6 +73,11 @@ int pump_send(struct moe_client *client, Moe__Command *command, int fd, struct e
 		return r;
 	flush(client);
 	return client->failure.code ? error_set(err, client->failure.code, "%s", client->failure.message) : 0;
+}
+
+uint64_t deadline_after(int32_t timeout_ms)
+{
+	return timeout_ms == MOE_FOREVER ? NEVER : now_ns() + (uint64_t)timeout_ms * NS_PER_MS;
 }
 
 static struct timespec time_left(uint64_t deadline)
@@ -162,9 +167,9 @@ static void close_watchers(struct moe_client *client)
 {
 	if (client->epoll_fd >= 0)
 		close(client->epoll_fd);
-	if (client->news_fd >= 0)
-		close(client->news_fd);
-	client->epoll_fd = client->news_fd = -1;
+	if (client->wakeup_fd >= 0)
+		close(client->wakeup_fd);
+	client->epoll_fd = client->wakeup_fd = -1;
 }
 
 void pump_close(struct moe_client *client)
@@ -180,9 +185,9 @@ static int open_watchers(struct moe_client *client, struct error *err)
 	struct epoll_event readable = { .events = EPOLLIN };
 
 	if ((client->epoll_fd = epoll_create1(EPOLL_CLOEXEC)) >= 0 &&
-	    (client->news_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0 &&
+	    (client->wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0 &&
 	    epoll_ctl(client->epoll_fd, EPOLL_CTL_ADD, client->channel.socket, &readable) == 0 &&
-	    epoll_ctl(client->epoll_fd, EPOLL_CTL_ADD, client->news_fd, &readable) == 0)
+	    epoll_ctl(client->epoll_fd, EPOLL_CTL_ADD, client->wakeup_fd, &readable) == 0)
 		return 0;
 
 	int r = error_errno(err, "cannot make a descriptor to poll");
@@ -210,8 +215,8 @@ int moe_dispatch(struct moe_client *client, struct moe_error *err)
 		return r;
 
 	pump_catch_up(client);
-	if (client->news_fd >= 0)
-		eventfd_read(client->news_fd, &(eventfd_t){ 0 });
+	if (client->wakeup_fd >= 0)
+		eventfd_read(client->wakeup_fd, &(eventfd_t){ 0 });
 	if (client->failure.code)
 		r = error_set(as_error(err), client->failure.code, "%s", client->failure.message);
 	client_unlock(client);

@@ -4,14 +4,14 @@
 #include "common/util.h"
 
 struct moe_request {
-	struct handle handle;
-	struct call call;
-	struct exchange exchange;
+	struct client_handle handle;
+	struct prepared_call call;
+	struct rpc rpc;
 	struct moe_result result;
 	struct moe_routing_report report;
 };
 
-static void destroy_request(struct handle *handle)
+static void destroy_request(struct client_handle *handle)
 {
 	moe_request_free(container_of(handle, struct moe_request, handle));
 }
@@ -27,13 +27,13 @@ int moe_request_create(struct moe_client *client, const struct moe_call *call, s
 	if (!request)
 		return error_no_memory(as_error(err));
 
-	request->exchange = EXCHANGE_INIT;
-	r = call_prepare(&request->call, client, call, as_error(err));
+	request->rpc = RPC_INIT;
+	r = prepared_call_init(&request->call, client, call, as_error(err));
 	if (r < 0) {
 		free(request);
 		return r;
 	}
-	handle_add(&request->handle, client, destroy_request);
+	client_handle_add(&request->handle, client, destroy_request);
 	*ret = request;
 	return 0;
 }
@@ -42,27 +42,27 @@ void moe_request_free(struct moe_request *request)
 {
 	if (!request)
 		return;
-	exchange_clear(request->handle.client, &request->exchange);
-	handle_remove(&request->handle);
-	call_destroy(&request->call);
+	rpc_clear(request->handle.client, &request->rpc);
+	client_handle_remove(&request->handle);
+	prepared_call_destroy(&request->call);
 	free(request);
 }
 
 int moe_submit(struct moe_request *request, struct moe_error *err)
 {
-	return exchange_start(request->handle.client, &request->exchange,
-			      COMMAND(SUBMIT, submit, &request->call.submit), -1, as_error(err));
+	return rpc_start(request->handle.client, &request->rpc, COMMAND(SUBMIT, submit, &request->call.submit), -1,
+			 as_error(err));
 }
 
 int moe_cancel(struct moe_request *request, struct moe_error *err)
 {
-	return exchange_cancel(request->handle.client, &request->exchange, as_error(err));
+	return rpc_cancel(request->handle.client, &request->rpc, as_error(err));
 }
 
 int moe_wait(struct moe_request *request, int32_t timeout_ms, struct moe_error *err)
 {
-	return exchange_wait(request->handle.client, &request->exchange, MOE__REPLY__BODY_RESULT, UNTIL_FINAL_REPLY,
-			     timeout_ms, as_error(err));
+	return rpc_wait(request->handle.client, &request->rpc, MOE__REPLY__BODY_RESULT, UNTIL_FINAL_REPLY, timeout_ms,
+			as_error(err));
 }
 
 int moe_wait_rows(struct moe_request *request, uint32_t rows, int32_t timeout_ms, struct moe_error *err)
@@ -70,8 +70,8 @@ int moe_wait_rows(struct moe_request *request, uint32_t rows, int32_t timeout_ms
 	if (rows > request->call.submit.rows)
 		return error_set(as_error(err), -EINVAL, "cannot wait for %u rows of a request that has %u", rows,
 				 (uint32_t)request->call.submit.rows);
-	return exchange_wait(request->handle.client, &request->exchange, MOE__REPLY__BODY_RESULT, rows, timeout_ms,
-			     as_error(err));
+	return rpc_wait(request->handle.client, &request->rpc, MOE__REPLY__BODY_RESULT, rows, timeout_ms,
+			as_error(err));
 }
 
 /* Another thread may be taking in this request's replies. */
@@ -81,9 +81,9 @@ static const Moe__Result *outcome(const struct moe_request *request, uint32_t *r
 	if (client_lock(request->handle.client, NULL) < 0)
 		return NULL;
 
-	const Moe__Reply *reply = request->exchange.reply;
+	const Moe__Reply *reply = request->rpc.reply;
 	bool succeeded = reply && reply->body_case == MOE__REPLY__BODY_RESULT;
-	*ret_rows_done = succeeded ? (uint32_t)request->call.submit.rows : (uint32_t)request->exchange.progress;
+	*ret_rows_done = succeeded ? (uint32_t)request->call.submit.rows : (uint32_t)request->rpc.progress;
 	client_unlock(request->handle.client);
 	return succeeded ? reply->result : NULL;
 }
@@ -95,7 +95,7 @@ int moe_request_done(const struct moe_request *request)
 	if (client_lock(client, NULL) < 0)
 		return true;
 
-	bool done = !request->exchange.in_flight || client->failure.code;
+	bool done = !request->rpc.in_flight || client->failure.code;
 	client_unlock(client);
 	return done;
 }
@@ -140,16 +140,16 @@ const struct moe_result *moe_request_result(struct moe_request *request)
 
 int moe_run(struct moe_client *client, const struct moe_call *call, struct moe_error *err)
 {
-	struct moe_request request = { .handle.client = client, .exchange = EXCHANGE_INIT };
+	struct moe_request request = { .handle.client = client, .rpc = RPC_INIT };
 
-	int r = call_prepare(&request.call, client, call, as_error(err));
+	int r = prepared_call_init(&request.call, client, call, as_error(err));
 	if (r < 0)
 		return r;
 	r = moe_submit(&request, err);
 	if (r == 0)
 		while ((r = moe_wait(&request, MOE_FOREVER, err)) == -EINTR)
 			continue;
-	exchange_clear(client, &request.exchange);
-	call_destroy(&request.call);
+	rpc_clear(client, &request.rpc);
+	prepared_call_destroy(&request.call);
 	return r;
 }

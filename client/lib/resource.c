@@ -4,7 +4,7 @@
 
 #include "client/lib/client.h"
 
-int need_gpu(struct moe_client *client, Moe__Feature feature, struct error *err)
+int client_need_gpu(struct moe_client *client, Moe__Feature feature, struct error *err)
 {
 	int r = client_check_process(client, err);
 	if (r < 0)
@@ -16,7 +16,7 @@ int need_gpu(struct moe_client *client, Moe__Feature feature, struct error *err)
 				 "the daemon has CUDA IPC turned off; use a host or VMM buffer, and no event");
 
 	pthread_mutex_lock(&client->gpu_lock);
-	r = client->gpu ? 0 : gpu_open(client->gpu_uuid, &client->gpu, err);
+	r = client->gpu ? 0 : client_gpu_open(client->gpu_uuid, &client->gpu, err);
 	pthread_mutex_unlock(&client->gpu_lock);
 	return r;
 }
@@ -36,16 +36,17 @@ static int check_let_go(const struct moe_client *client, int r, struct error *er
 	return r;
 }
 
-int resource_add(struct resource *resource, Moe__Command *command, int fd, struct exchange *ret, struct error *err)
+int remote_resource_add(struct remote_resource *resource, Moe__Command *command, int fd, struct rpc *ret,
+			struct error *err)
 {
-	int r = exchange_call(resource->handle.client, command, fd, MOE__REPLY__BODY_RESOURCE, ret, err);
+	int r = rpc_call(resource->handle.client, command, fd, MOE__REPLY__BODY_RESOURCE, ret, err);
 
 	if (r == 0)
 		resource->id = ret->reply->resource->id;
 	return check_let_go(resource->handle.client, r, err);
 }
 
-int resource_release(struct resource *resource, struct error *err)
+int remote_resource_release(struct remote_resource *resource, struct error *err)
 {
 	struct moe_client *client = resource->handle.client;
 	Moe__Release release = MOE__RELEASE__INIT;
@@ -55,10 +56,10 @@ int resource_release(struct resource *resource, struct error *err)
 		return 0;
 	release.resource = resource->id;
 	if (!resource->release.id)
-		r = exchange_start(client, &resource->release, COMMAND(RELEASE, release, &release), -1, err);
+		r = rpc_start(client, &resource->release, COMMAND(RELEASE, release, &release), -1, err);
 	if (r == -ENOMEM)
 		return error_set(err, -ETIMEDOUT, "there is no memory to ask the daemon to let go");
 	if (r == 0)
-		r = exchange_finish(client, &resource->release, MOE__REPLY__BODY_DONE, err);
+		r = rpc_finish(client, &resource->release, MOE__REPLY__BODY_DONE, err);
 	return check_let_go(client, r, err);
 }

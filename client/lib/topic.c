@@ -5,8 +5,8 @@
 #include "common/util.h"
 
 struct moe_subscription {
-	struct handle handle;
-	struct exchange exchange;
+	struct client_handle handle;
+	struct rpc rpc;
 	uint64_t seen; /* samples, whether given or lost */
 };
 
@@ -23,19 +23,18 @@ int copy_json(const Moe__Document *document, char **ret, struct error *err)
 int moe_query(struct moe_client *client, enum moe_topic topic, char **ret, struct moe_error *err)
 {
 	Moe__Query query = MOE__QUERY__INIT;
-	struct exchange exchange;
+	struct rpc rpc;
 
 	query.topic = (Moe__Topic)topic;
-	int r = exchange_call(client, COMMAND(QUERY, query, &query), -1, MOE__REPLY__BODY_DOCUMENT, &exchange,
-			      as_error(err));
+	int r = rpc_call(client, COMMAND(QUERY, query, &query), -1, MOE__REPLY__BODY_DOCUMENT, &rpc, as_error(err));
 	if (r < 0)
 		return r;
-	r = copy_json(exchange.reply->document, ret, as_error(err));
-	exchange_clear(client, &exchange);
+	r = copy_json(rpc.reply->document, ret, as_error(err));
+	rpc_clear(client, &rpc);
 	return r;
 }
 
-static void destroy_subscription(struct handle *handle)
+static void destroy_subscription(struct client_handle *handle)
 {
 	moe_unsubscribe(container_of(handle, struct moe_subscription, handle));
 }
@@ -43,8 +42,8 @@ static void destroy_subscription(struct handle *handle)
 /* A subscription has no final reply but an error. */
 static int await_sample(struct moe_subscription *subscription, int32_t timeout_ms, struct error *err)
 {
-	return exchange_wait(subscription->handle.client, &subscription->exchange, MOE__REPLY__BODY_ERROR,
-			     subscription->seen + 1, timeout_ms, err);
+	return rpc_wait(subscription->handle.client, &subscription->rpc, MOE__REPLY__BODY_ERROR, subscription->seen + 1,
+			timeout_ms, err);
 }
 
 int moe_subscribe(struct moe_client *client, enum moe_topic topic, uint32_t interval_ms, struct moe_subscription **ret,
@@ -58,13 +57,12 @@ int moe_subscribe(struct moe_client *client, enum moe_topic topic, uint32_t inte
 	struct moe_subscription *subscription = malloc(sizeof *subscription);
 	if (!subscription)
 		return error_no_memory(as_error(err));
-	*subscription = (struct moe_subscription){ .exchange = EXCHANGE_INIT };
-	handle_add(&subscription->handle, client, destroy_subscription);
+	*subscription = (struct moe_subscription){ .rpc = RPC_INIT };
+	client_handle_add(&subscription->handle, client, destroy_subscription);
 
 	subscribe.topic = (Moe__Topic)topic;
 	subscribe.interval_ms = interval_ms;
-	r = exchange_start(client, &subscription->exchange, COMMAND(SUBSCRIBE, subscribe, &subscribe), -1,
-			   as_error(err));
+	r = rpc_start(client, &subscription->rpc, COMMAND(SUBSCRIBE, subscribe, &subscribe), -1, as_error(err));
 	if (r == 0)
 		while ((r = await_sample(subscription, client->timeout_ms, as_error(err))) == -EINTR)
 			continue;
@@ -79,9 +77,9 @@ void moe_unsubscribe(struct moe_subscription *subscription)
 {
 	if (!subscription)
 		return;
-	exchange_cancel(subscription->handle.client, &subscription->exchange, NULL);
-	exchange_clear(subscription->handle.client, &subscription->exchange);
-	handle_remove(&subscription->handle);
+	rpc_cancel(subscription->handle.client, &subscription->rpc, NULL);
+	rpc_clear(subscription->handle.client, &subscription->rpc);
+	client_handle_remove(&subscription->handle);
 	free(subscription);
 }
 
@@ -93,8 +91,8 @@ int moe_subscription_next(struct moe_subscription *subscription, int32_t timeout
 	if (r < 0 || (r = client_lock(client, as_error(err))) < 0)
 		return r;
 	pump_catch_up(client);
-	subscription->seen = subscription->exchange.progress;
-	r = copy_json(subscription->exchange.sample->sample, ret, as_error(err));
+	subscription->seen = subscription->rpc.progress;
+	r = copy_json(subscription->rpc.sample->sample, ret, as_error(err));
 	client_unlock(client);
 	return r;
 }

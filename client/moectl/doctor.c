@@ -1,54 +1,22 @@
 /* doctor: looks for what keeps this user from using the daemon, and says how to mend it. */
 #include "client/moectl/doctor.h"
 
-#include <stdarg.h>
-
-#include "client/moectl/document.h"
-#include "common/text.h"
-
 static bool as_json;
-
-void find(struct examination *examination, const char *check, enum verdict verdict, const char *remedy,
-	  const char *format, ...)
-{
-	static const char *const names[] = { "ok", "warning", "problem" };
-	json_object *out = json_add(examination->findings, NULL, json_object_new_object());
-	char detail[1024];
-	va_list args;
-
-	va_start(args, format);
-	vsnprintf(detail, sizeof detail, format, args);
-	va_end(args);
-	text_make_printable(detail);
-
-	examination->problems += verdict == VERDICT_PROBLEM;
-	json_add_text(out, "check", check);
-	json_add_text(out, "status", names[verdict]);
-	json_add_text(out, "detail", detail);
-	if (remedy)
-		json_add_text(out, "remedy", remedy);
-	if (as_json)
-		return;
-	printf("%-8s %-14s%s\n", names[verdict], check, detail);
-	if (remedy)
-		printf("%-23sRemedy: %s\n", "", remedy);
-	fflush(stdout); /* the next check may hang in a driver */
-}
 
 static void examine_library(struct examination *examination)
 {
 	if (strcmp(moe_version(), MOED_VERSION) == 0)
-		find_ok(examination, "versions", "moectl and libmoe %s", MOED_VERSION);
+		add_ok(examination, "versions", "moectl and libmoe %s", MOED_VERSION);
 	else
-		find(examination, "versions", VERDICT_WARNING,
-		     "remove the other libmoe; `ldd $(which moectl)` shows it",
-		     "moectl is %s, and the libmoe that it loaded %s", MOED_VERSION, moe_version());
+		add_finding(examination, "versions", VERDICT_WARNING,
+			    "remove the other libmoe; `ldd $(which moectl)` shows it",
+			    "moectl is %s, and the libmoe that it loaded %s", MOED_VERSION, moe_version());
 }
 
 static int doctor_run(const struct globals *globals, char **operands, struct error *err)
 {
 	json_object *root = json_object_new_object();
-	struct examination examination = { globals, json_add(root, "findings", json_object_new_array()) };
+	struct examination examination = { globals, json_add(root, "findings", json_object_new_array()), as_json };
 
 	examine_library(&examination);
 	if (examine_sockets(&examination))

@@ -12,15 +12,16 @@ enum verdict {
 struct examination {
 	const struct globals *globals;
 	json_object *findings;
+	bool as_json; /* findings are printed together at the end, and not as they come */
 	unsigned problems;
-	char daemon_gpu[64]; /* its UUID; empty if it is on the CPU, or unknown */
+	char daemon_gpu[64]; /* the UUID of the daemon's GPU; empty if the daemon is on the CPU, or did not say */
 };
 
 /* `remedy` is NULL only with VERDICT_OK. */
-void find(struct examination *examination, const char *check, enum verdict verdict, const char *remedy,
-	  const char *format, ...) __attribute__((format(printf, 5, 6)));
+void add_finding(struct examination *examination, const char *check, enum verdict verdict, const char *remedy,
+		 const char *format, ...) __attribute__((format(printf, 5, 6)));
 
-#define find_ok(examination, check, ...) find(examination, check, VERDICT_OK, NULL, __VA_ARGS__)
+#define add_ok(examination, check, ...) add_finding(examination, check, VERDICT_OK, NULL, __VA_ARGS__)
 
 /* Returns whether this user can reach the clients' socket. */
 bool examine_sockets(struct examination *examination);

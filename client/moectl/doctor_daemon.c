@@ -51,8 +51,8 @@ static void examine_model(struct examination *examination, struct moe_client *cl
 	struct error err;
 
 	if (moe_model_open(client, name, &session.model, MOE_ERROR(&err)) < 0) {
-		find(examination, "models", VERDICT_PROBLEM,
-		     "name one in the config file and reload, or run `moectl load DIR`", "%s", err.message);
+		add_finding(examination, "models", VERDICT_PROBLEM,
+			    "name one in the config file and reload, or run `moectl load DIR`", "%s", err.message);
 		return;
 	}
 
@@ -61,9 +61,9 @@ static void examine_model(struct examination *examination, struct moe_client *cl
 	snprintf(examination->daemon_gpu, sizeof examination->daemon_gpu, "%s", gpu ? gpu : "");
 	for (const struct way *way = ways; way < ways + (gpu ? ARRAY_SIZE(ways) : 1); way++)
 		if (run_one_token(&session, way, &err) < 0)
-			find(examination, way->check, way->failure, way->remedy, "%s", err.message);
+			add_finding(examination, way->check, way->failure, way->remedy, "%s", err.message);
 		else
-			find_ok(examination, way->check, "a token ran through %s", info->name);
+			add_ok(examination, way->check, "a token ran through %s", info->name);
 }
 
 static const char *remedy_for(int code)
@@ -97,14 +97,14 @@ void examine_daemon(struct examination *examination)
 	if (r == 0)
 		r = document_parse(json, NULL, &stats, &err);
 	if (r < 0) {
-		find(examination, "daemon", VERDICT_PROBLEM, remedy_for(r), "%s", err.message);
+		add_finding(examination, "daemon", VERDICT_PROBLEM, remedy_for(r), "%s", err.message);
 	} else {
 		bool same = strcmp(text(stats, "version"), MOED_VERSION) == 0;
 
-		find(examination, "daemon", same ? VERDICT_OK : VERDICT_WARNING,
-		     same ? NULL : "if it was upgraded, run `sudo systemctl restart moed`",
-		     "moed %s is on %s; models: %zu; clients: %" PRIu64, text(stats, "version"), text(stats, "device"),
-		     length(stats, "models"), count(stats, "clients"));
+		add_finding(examination, "daemon", same ? VERDICT_OK : VERDICT_WARNING,
+			    same ? NULL : "if it was upgraded, run `sudo systemctl restart moed`",
+			    "moed %s is on %s; models: %zu; clients: %" PRIu64, text(stats, "version"),
+			    text(stats, "device"), length(stats, "models"), count(stats, "clients"));
 		examine_model(examination, client,
 			      globals->model ? globals->model : text(item(stats, "models", 0), "name"));
 	}

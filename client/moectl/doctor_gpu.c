@@ -9,11 +9,11 @@ static void find_no_driver(struct examination *examination, const char *reason)
 	struct nvidia_fault fault;
 
 	if (nvidia_diagnose("", &fault) || *examination->daemon_gpu)
-		find(examination, "driver", VERDICT_WARNING,
-		     HAVE_CUDA ? fault.remedy : "build moed where nvcc is installed", "%s%s%s", fault.cause,
-		     *fault.cause ? "; " : "", reason);
+		add_finding(examination, "driver", VERDICT_WARNING,
+			    HAVE_CUDA ? fault.remedy : "build moed where nvcc is installed", "%s%s%s", fault.cause,
+			    *fault.cause ? "; " : "", reason);
 	else
-		find_ok(examination, "driver", "not needed, as no NVIDIA GPU shows here (%s)", reason);
+		add_ok(examination, "driver", "not needed, as no NVIDIA GPU shows here (%s)", reason);
 }
 
 #if HAVE_CUDA
@@ -39,7 +39,8 @@ static void examine_gpu(struct examination *examination, int ordinal)
 	if (CUDA_CALL(&err, DeviceGet, &device, ordinal) < 0 ||
 	    CUDA_CALL(&err, DeviceGetName, name, sizeof name, device) < 0 ||
 	    CUDA_CALL(&err, DeviceGetUuid, &uuid, device) < 0) {
-		find(examination, check, VERDICT_PROBLEM, "see `nvidia-smi` and the kernel's log", "%s", err.message);
+		add_finding(examination, check, VERDICT_PROBLEM, "see `nvidia-smi` and the kernel's log", "%s",
+			    err.message);
 		return;
 	}
 
@@ -53,11 +54,11 @@ static void examine_gpu(struct examination *examination, int ordinal)
 			     : !vmm    ? "use CUDA IPC or host buffers"
 				       : NULL;
 
-	find(examination, check, remedy ? VERDICT_WARNING : VERDICT_OK, remedy,
-	     "%s, compute capability %d.%d, %s%s; VMM %s, IPC events %s, MPS %s", name, major,
-	     attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR), id.text,
-	     strcmp(id.text, examination->daemon_gpu) == 0 ? ", the daemon's" : "", vmm ? "yes" : "no",
-	     attribute(device, CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED) ? "yes" : "no", mps ? "on" : "off");
+	add_finding(examination, check, remedy ? VERDICT_WARNING : VERDICT_OK, remedy,
+		    "%s, compute capability %d.%d, %s%s; VMM %s, IPC events %s, MPS %s", name, major,
+		    attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR), id.text,
+		    strcmp(id.text, examination->daemon_gpu) == 0 ? ", the daemon's" : "", vmm ? "yes" : "no",
+		    attribute(device, CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED) ? "yes" : "no", mps ? "on" : "off");
 }
 
 void examine_gpus(struct examination *examination)
@@ -76,10 +77,10 @@ void examine_gpus(struct examination *examination)
 	}
 
 	bool old = version / 1000 < CUDA_VERSION / 1000;
-	find(examination, "driver", old ? VERDICT_PROBLEM : VERDICT_OK,
-	     old ? "upgrade the driver, or build moed with an older toolkit" : NULL,
-	     "it is for CUDA %d.%d, and moed was built with %d.%d", version / 1000, version % 1000 / 10,
-	     CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
+	add_finding(examination, "driver", old ? VERDICT_PROBLEM : VERDICT_OK,
+		    old ? "upgrade the driver, or build moed with an older toolkit" : NULL,
+		    "it is for CUDA %d.%d, and moed was built with %d.%d", version / 1000, version % 1000 / 10,
+		    CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
 	for (int ordinal = 0; ordinal < count; ordinal++)
 		examine_gpu(examination, ordinal);
 }

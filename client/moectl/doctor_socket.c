@@ -33,9 +33,9 @@ static void explain_refusal(struct examination *examination, const char *path, c
 	else
 		snprintf(remedy, sizeof remedy, "run `sudo usermod -aG %s %s`, and log in again", group->gr_name,
 			 user->pw_name);
-	find(examination, "socket", VERDICT_PROBLEM, remedy,
-	     "%s has mode %04o and group %u, so user %u may not connect", path, status->st_mode & 07777, status->st_gid,
-	     geteuid());
+	add_finding(examination, "socket", VERDICT_PROBLEM, remedy,
+		    "%s has mode %04o and group %u, so user %u may not connect", path, status->st_mode & 07777,
+		    status->st_gid, geteuid());
 }
 
 static bool examine_client_socket(struct examination *examination, const char *path)
@@ -43,22 +43,24 @@ static bool examine_client_socket(struct examination *examination, const char *p
 	struct stat status;
 
 	if (stat(path, &status) < 0)
-		find(examination, "socket", VERDICT_PROBLEM,
-		     errno == EACCES
-			     ? "let this user search every folder above it, as with `chmod o+x FOLDER`"
-			     : "start the daemon with `sudo systemctl enable --now moed`, or name its socket with "
-			       "--socket or $MOED_SOCKET. A container must mount the socket's folder",
-		     "%s: %s", path, strerror(errno));
+		add_finding(
+			examination, "socket", VERDICT_PROBLEM,
+			errno == EACCES
+				? "let this user search every folder above it, as with `chmod o+x FOLDER`"
+				: "start the daemon with `sudo systemctl enable --now moed`, or name its socket with "
+				  "--socket or $MOED_SOCKET. A container must mount the socket's folder",
+			"%s: %s", path, strerror(errno));
 	else if (!S_ISSOCK(status.st_mode))
-		find(examination, "socket", VERDICT_PROBLEM,
-		     "remove it. Docker makes a folder when a mounted file is missing, so mount the socket's folder",
-		     "%s is not a socket", path);
+		add_finding(
+			examination, "socket", VERDICT_PROBLEM,
+			"remove it. Docker makes a folder when a mounted file is missing, so mount the socket's folder",
+			"%s is not a socket", path);
 	else if (eaccess(path, W_OK) < 0)
 		explain_refusal(examination, path, &status);
 	else {
-		find(examination, "socket", status.st_mode & S_IWOTH ? VERDICT_WARNING : VERDICT_OK,
-		     status.st_mode & S_IWOTH ? "any user may connect; set SocketMode=0660 in its unit" : NULL,
-		     "%s has mode %04o and group %u", path, status.st_mode & 07777, status.st_gid);
+		add_finding(examination, "socket", status.st_mode & S_IWOTH ? VERDICT_WARNING : VERDICT_OK,
+			    status.st_mode & S_IWOTH ? "any user may connect; set SocketMode=0660 in its unit" : NULL,
+			    "%s has mode %04o and group %u", path, status.st_mode & 07777, status.st_gid);
 		return true;
 	}
 	return false;
@@ -70,13 +72,13 @@ static void examine_admin_socket(struct examination *examination)
 	struct stat status;
 
 	if (stat(path.text, &status) < 0)
-		find_ok(examination, "admin socket", "none is in reach, which is right for a container");
+		add_ok(examination, "admin socket", "none is in reach, which is right for a container");
 	else if (status.st_mode & S_IWOTH)
-		find(examination, "admin socket", VERDICT_PROBLEM, "give it mode 0600",
-		     "any user may load and unload models through %s", path.text);
+		add_finding(examination, "admin socket", VERDICT_PROBLEM, "give it mode 0600",
+			    "any user may load and unload models through %s", path.text);
 	else
-		find_ok(examination, "admin socket", "%s has mode %04o, and this user %s use it", path.text,
-			status.st_mode & 07777, eaccess(path.text, W_OK) == 0 ? "may" : "may not");
+		add_ok(examination, "admin socket", "%s has mode %04o, and this user %s use it", path.text,
+		       status.st_mode & 07777, eaccess(path.text, W_OK) == 0 ? "may" : "may not");
 }
 
 bool examine_sockets(struct examination *examination)
