@@ -1,6 +1,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include "client/lib/client.h"
 #include "common/util.h"
@@ -33,8 +34,19 @@ static int map_shared(struct moe_buffer *buffer, int fd, struct error *err)
 {
 	if (fd < 0)
 		return error_set(err, -EMFILE, "cannot take the buffer's descriptor: too many files are open");
+	if (buffer->mapped < buffer->size)
+		return error_set(err, -EPROTO, "the daemon made a buffer of %zu bytes, but %zu were asked for",
+				 buffer->mapped, buffer->size);
 	if (buffer->kind == MOE_BUFFER_CUDA_VMM)
 		return client_gpu_map(buffer->resource.handle.client->gpu, fd, buffer->mapped, &buffer->data, err);
+
+	/* mmap() accepts a range that passes the end of a file, and a later access there would raise SIGBUS. */
+	struct stat status;
+	if (fstat(fd, &status) < 0)
+		return error_errno(err, "cannot examine the buffer's descriptor");
+	if ((size_t)status.st_size < buffer->mapped)
+		return error_set(err, -EPROTO, "the daemon reports a buffer of %zu bytes, but its memory has %zu",
+				 buffer->mapped, (size_t)status.st_size);
 
 	void *data = mmap(NULL, buffer->mapped, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	if (data == MAP_FAILED)

@@ -1,5 +1,6 @@
 foreach name : [
-  'budget', 'channel', 'config', 'dtype', 'machine', 'meter', 'nvidia', 'routing', 'sched', 'spin', 'tactic', 'transpose',
+  'budget', 'channel', 'config', 'dtype', 'libmoe', 'machine', 'meter', 'nvidia', 'routing', 'sched', 'spin',
+  'tactic', 'transpose',
 ]
   program = executable(name + '_test', name + '_test.c',
     dependencies: [check_dep, daemon_core_dep, layer_check_dep, proto_dep, support_dep],
