@@ -1,3 +1,7 @@
+# A test that takes long, or needs gigabytes, joins the suite 'slow', and then only `scripts/test --all` runs it. One that
+# spends that time in kernels, and reaches no host code that the others do not, joins 'slowest' instead. CI runs those
+# once, and not again under the sanitizers.
+
 subdir('support')
 if have_cuda
   subdir('gpusim')

@@ -11,7 +11,7 @@ if have_cuda
       args: ['--device', 'cuda', '--buffers', buffers] + case_dirs,
       env: test_env + gpusim_env,
       depends: [moed, gpusim_libs],
-      suite: buffers == 'cuda-ipc' ? 'cuda' : ['cuda', 'slow'],
+      suite: buffers == 'cuda-ipc' ? 'cuda' : ['cuda', 'slowest'],
       timeout: 900,
     )
   endforeach
@@ -27,7 +27,7 @@ if have_cuda
       args: ['--device', 'cuda', '--tactic', 'fused'] + case_dirs,
       env: test_env + gpusim_env + {'GPUSIM_HOPPER': '1'},
       depends: [moed, gpusim_libs],
-      suite: ['cuda', 'slow'],
+      suite: ['cuda', 'slowest'],
       timeout: 900,
     )
   endif
@@ -48,13 +48,13 @@ test('conformance-moectl', find_program('python3'),
   args: ['-B', files('check.py')],
   env: test_env,
   depends: [moed, moectl],
-  suite: 'cpu',
+  suite: ['cpu', 'slow'],
   timeout: 600,
 )
 
 test('conformance-cases', find_program('python3'),
   args: ['-B', files('verify.py'), meson.current_source_dir() / 'cases', '--mistakes'],
   env: {'OPENBLAS_NUM_THREADS': '1'},
-  suite: ['cpu', 'slow'],
+  suite: ['cpu', 'slowest'],
   timeout: 600,
 )

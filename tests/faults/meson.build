@@ -17,5 +17,5 @@ test('faults', fault_tests, args: ['cpu', cases], env: faults_env, depends: [moe
      timeout: 900)
 if have_cuda
   test('faults', fault_tests, args: ['cuda', cases], env: faults_env + gpusim_env,
-       depends: [moed_faulty, moectl, gpusim_libs], suite: 'cuda', timeout: 900)
+       depends: [moed_faulty, moectl, gpusim_libs], suite: ['cuda', 'slow'], timeout: 900)
 endif

@@ -27,7 +27,7 @@ test('memory', executable('memory_test', 'memory_test.c', dependencies: backend_
 
 # A family that this processor cannot run is reported as skipped.
 foreach name, flags : cpu_family_flags
-  test('backend ' + name, backend_suite, args: name, suite: name == 'portable' ? ['cpu', 'slow'] : 'cpu', timeout: 600)
+  test('backend ' + name, backend_suite, args: name, suite: name == 'portable' ? ['cpu', 'slowest'] : 'cpu', timeout: 600)
 endforeach
 test('an empty selection fails', backend_suite, args: 'best', env: {'CK_RUN_CASE': 'none'}, should_fail: true, suite: 'cpu')
-test('backend large', backend_suite, args: ['best', '--large'], suite: ['cpu', 'slow'], timeout: 600)
+test('backend large', backend_suite, args: ['best', '--large'], suite: ['cpu', 'slowest'], timeout: 600)

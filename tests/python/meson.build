@@ -10,7 +10,7 @@ pytest = [python, '-m', 'pytest', '-q', '-p', 'no:cacheprovider']
 
 foreach name : ['abi', 'client', 'derivatives', 'identity', 'lifetime', 'package', 'torch', 'transformers']
   test('python ' + name, runner, args: pytest + files('test_@0@.py'.format(name)),
-    env: python_env, depends: python_needs, suite: 'python', timeout: 900)
+    env: python_env, depends: python_needs, suite: name == 'package' ? ['python', 'slow'] : 'python', timeout: 900)
 endforeach
 if have_cuda
   test('python cuda', runner, args: pytest + files('test_cuda.py'),
@@ -18,6 +18,6 @@ if have_cuda
 endif
 
 test('python grouped_mm', runner, args: [python, files('bench_grouped_mm.py'), '--device', 'cpu', '--tiny'],
-  env: python_env, depends: python_needs, suite: 'python', timeout: 300)
+  env: python_env, depends: python_needs, suite: ['python', 'slow'], timeout: 300)
 
 benchmark('python', runner, args: [python, files('bench_call.py')], env: python_env, depends: python_needs)

@@ -2,7 +2,7 @@ shard_suite = executable('shard_suite', 'shard_suite.c', 'threads.c', dependenci
 
 test('shards', shard_suite, args: 'cpu', suite: 'cpu', timeout: 600)
 if have_cuda
-  test('shards', shard_suite, args: 'cuda', kwargs: on_stand_in + {'suite': ['cuda', 'slow']})
+  test('shards', shard_suite, args: 'cuda', kwargs: on_stand_in + {'suite': ['cuda', 'slowest']})
 endif
 
 # MPI leaks by design and is not built with the sanitizers, which cover the same code with threads for ranks.
