@@ -1,5 +1,5 @@
 /* Tells one layer's weights from another's after reading at most 4 KiB of them. Clients compute it too, so it is part
- * of the protocol: docs/models.md has the definition. */
+ * of the protocol: docs/internals/protocol.md has the definition. */
 #pragma once
 
 #include "checkpoint/container/shards.h"

@@ -18,7 +18,7 @@ IN_SDIST = HERE / "native"
 SOURCE = IN_SDIST if IN_SDIST.exists() else HERE.parents[1]
 NOT_BUILT = {"docs", "python", "scripts", "tests"}
 PROGRAMS = ("bin/moed", "bin/moectl", "lib/libmoe.so.0")
-ADVICE = "moed's C parts did not build. docs/python.md lists the system packages that they need"
+ADVICE = "moed's C parts did not build. README.md lists the system packages that they need"
 
 
 class Version(MetadataHookInterface):

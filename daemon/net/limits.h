@@ -1,4 +1,4 @@
-/* These limit what clients may hold of the daemon. docs/internals/protocol.md lists them. */
+/* These limit what clients may hold of the daemon. docs/reference.md lists them. */
 #pragma once
 
 #include <stdint.h>

@@ -1,4 +1,4 @@
-/* The CUDA back end's entry points. docs/cuda.md describes the whole. */
+/* The CUDA back end's entry points. docs/internals/cuda.md describes the whole. */
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>

@@ -1,5 +1,5 @@
 /* A back end whose routed experts are spread over ranks. Rank 0 keeps the rest of each layer, its trunk, and like every
- * other rank has a local back end for its share. docs/scaling.md describes the whole. */
+ * other rank has a local back end for its share. docs/internals/ranks.md describes the whole. */
 #pragma once
 
 #include "kernels/backend.h"

@@ -4,10 +4,12 @@ import argparse
 import json
 import re
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 Case = dict[str, Any]
+Cell = Callable[[Case, str], str]  # formats a case for one of moed's formats
 
 MARKS = re.compile(r"(?<=<!-- peers -->\n).*(?=<!-- /peers -->)", re.DOTALL)
 PEERS = ("ggml", "transformers", "floor")
@@ -34,45 +36,49 @@ def series(cases: list[Case]) -> dict[tuple[str, str], list[Case]]:
     return found
 
 
-def against_ggml(case: Case, own: str) -> str:
-    speed = ratio(case, "ggml", own)
-    missed = not own.endswith("*") and speed < (2 if case["tokens"] >= 64 else 1.1)
-    return f"{milliseconds(case, own)} ({'**' * missed}{speed:.2f}{'**' * missed})"
+def against(peer: str, spec: str) -> Cell:
+    """The peer's time over moed's. The cell is empty if the peer was too slow to be timed."""
+    return lambda case, own: format(ratio(case, peer, own), spec) if peer in case["seconds"] else ""
 
 
-def against_floor(case: Case) -> str:
-    share = ratio(case, "floor", "bf16")
-    missed = case["tokens"] <= 512 and share < (0.7 if case["tokens"] >= 64 else 0.85)
-    return f"{'**' * missed}{share:.0%}{'**' * missed}"
+def batch(case: Case) -> str:
+    return f"{case['tokens']} token{'s' * (case['tokens'] > 1)}{', skewed' * case['skewed']}"
 
 
-def against_transformers(case: Case) -> str:
-    return f"{ratio(case, 'transformers', 'bf16'):.1f}" if "transformers" in case["seconds"] else ""
-
-
-def table(shape: str, cases: list[Case]) -> str:
-    lines = series(cases)
-    first = next(iter(lines.values()))
-    rows = [[shape, "ggml's", *(f"{case['tokens']}{', skewed' * case['skewed']}" for case in first)]]
-    for (own, theirs), line in lines.items():
-        name = f"`{own.rstrip('*')}`{', quantized' * own.endswith('*')}"
-        rows.append([name, theirs + ", repacked" * line[0]["repacked"], *(against_ggml(case, own) for case in line)])
-        if own == "bf16":
-            rows.append(["Its floor / its time", "", *map(against_floor, line)])
-            rows.append(["transformers' time / its own", "", *map(against_transformers, line)])
+def table(title: str, shapes: dict[str, list[Case]], cell: Cell, *, bf16_only: bool = False, ggml: bool = False) -> str:
+    rows: list[list[str]] = []
+    for shape, cases in shapes.items():
+        for (own, theirs), line in series(cases).items():
+            if bf16_only and own != "bf16":
+                continue
+            labels = {"Shape": shape}
+            if not bf16_only:
+                labels |= {"Weights": own.rstrip("*"), "Activations": "quantized" if own.endswith("*") else "exact"}
+            if ggml:
+                labels["ggml's weights"] = theirs + ", repacked" * line[0]["repacked"]
+            rows = rows or [[*labels, *map(batch, line)]]
+            rows.append([*labels.values(), *(cell(case, own) for case in line)])
+    if not rows:
+        return ""
     text = ["| " + " | ".join(row) + " |" for row in rows]
-    return "\n".join([text[0], "|---" * len(rows[0]) + "|", *text[1:]])
+    return "\n".join([f"### {title}\n", text[0], "|---" * len(rows[0]) + "|", *text[1:]])
 
 
 def report(shapes: dict[str, list[Case]]) -> str:
     cases = sum(shapes.values(), [])
     bandwidth, flops = (statistics.median(case[key] for case in cases) / 1e9 for key in ("bandwidth", "flops"))
     rounds = sorted(case["rounds"] for case in cases)
-    head = (
-        f"{cases[0]['threads']} threads read {bandwidth:.1f} GB/s and did {flops:.0f} GFLOP/s. "
-        f"A case had {rounds[0]} to {rounds[-1]} rounds."
-    )
-    return "\n\n".join([head, *(table(shape, own) for shape, own in shapes.items())]) + "\n"
+    parts = [
+        f"In this run, {cases[0]['threads']} threads could read {bandwidth:.1f} GB/s and compute {flops:.0f} GFLOP/s. "
+        f"Each case had {rounds[0]} to {rounds[-1]} rounds.",
+        table("moed's time, in milliseconds", shapes, milliseconds),
+        table("How many times as fast as ggml", shapes, against("ggml", ".2f"), ggml=True),
+        table(
+            "How many times as fast as transformers, in BF16", shapes, against("transformers", ".1f"), bf16_only=True
+        ),
+        table("Share of the machine's peak speed, in BF16", shapes, against("floor", ".0%"), bf16_only=True),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def plot(shapes: dict[str, list[Case]], path: Path) -> None:

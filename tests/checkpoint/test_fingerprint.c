@@ -21,7 +21,7 @@ static uint64_t save_and_fingerprint(struct fixture fixture, uint32_t shards)
 	return fingerprint_of(FOLDER, 0);
 }
 
-/* These values come from the Python in docs/models.md. Clients depend on them. */
+/* These values come from the Python in docs/internals/protocol.md. Clients depend on them. */
 START_TEST(follows_the_documented_definition)
 {
 	ck_assert_uint_eq(fingerprint_of(CASE("mixtral_sharded"), 1), UINT64_C(0xb988f04ac7a9e865));

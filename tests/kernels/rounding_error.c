@@ -1,4 +1,4 @@
-/* Prints the table in docs/quantization.md: how far each mode of `--activations quantized` moves an expert's output.
+/* Prints the table in docs/performance.md: how far each mode of `--activations quantized` moves an expert's output.
  * Both sides are the float64 reference on the same quantized weights, so the figures hold for every back end. */
 #include <math.h>
 #include <stdio.h>

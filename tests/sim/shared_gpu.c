@@ -1,4 +1,4 @@
-/* Prints when it pays to share an H100 through moed, by simulation. docs/scheduling.md has the assumptions. */
+/* Prints when it pays to share an H100 through moed, by simulation. docs/performance.md has the assumptions. */
 #include <stdio.h>
 
 #include "common/util.h"
