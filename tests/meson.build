@@ -29,6 +29,7 @@ if get_option('torch_python') != ''
 else
   test('python', skip, args: '-Dtorch_python names no Python', suite: 'python')
 endif
+subdir('docs')
 if have_cuda
   subdir('bundle')
   subdir('gpusim/selftest')
