@@ -65,7 +65,7 @@ TAILQ_HEAD(adapters, adapter);
 struct model {
 	struct catalog_entry entry;
 	TAILQ_ENTRY(model) link;
-	struct model_config *config; /* a copy, so that adapters need none of its files */
+	struct model_config *config; /* is a copy, so that loading an adapter needs none of the model's files */
 	struct load_options options;
 	struct layer *layers; /* by ascending number */
 	size_t n_layers;

@@ -2,12 +2,13 @@
 
 import json
 import os
+import subprocess
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
-from programs import MOECTL, MOED, STAND_IN, load, run, save, serving, synth
+from programs import MOECTL, MOED, STAND_IN, eventually, load, run, save, serving, synth
 
 pytestmark = pytest.mark.skipif(not STAND_IN, reason="the build has no CUDA")
 
@@ -32,8 +33,7 @@ def devices(name="tiny"):
 
 
 def memory():
-    uses = json.loads(run(MOECTL, "stats", "--json"))["memory"]
-    return {(use["device"], use["kind"]): use["bytes"] for use in uses}
+    return {(use["device"], use["kind"]): use["bytes"] for use in stats()["memory"]}
 
 
 def outputs(folder, layer, *flags):
@@ -104,6 +104,40 @@ def test_a_later_model_gets_what_is_left_and_a_replacement_is_not_moved(socket, 
         run(MOECTL, "unload", "tiny")
         run(MOECTL, "load", f"third={model}")
         assert devices("third") == ["cuda:0"] * 3
+
+
+def stats():
+    return json.loads(run(MOECTL, "stats", "--json"))
+
+
+@pytest.mark.parametrize("buffers", ["host", "cuda-vmm"])
+def test_a_model_on_the_cpu_runs_while_another_is_in_a_batch_on_the_gpu(socket, model, tmp_path, sizes, buffers):
+    """Once the trigger exists, the stand-in never returns from launching a kernel, so the GPU's batch never ends."""
+    layer, scratch = sizes
+    trigger = tmp_path / "trigger"
+    hanging = environment() | {"GPUSIM_HANG": "cuLaunchKernelEx", "GPUSIM_HANG_IF": str(trigger)}
+    flags = "--model", model, "--device", "auto", *budget(scratch + 3 * layer)
+    with serving(socket, *FLAGS, *flags, env=hanging) as daemon:
+        run(MOECTL, "load", f"second={model}")
+        assert devices() == ["cuda:0"] * 3 and devices("second") == ["cpu"] * 3
+        want = outputs(tmp_path, 0, "--model", "second", "--buffers", buffers)
+
+        save(tmp_path / "stuck", {"input": X})
+        trigger.touch()
+        words = [MOECTL, "run", "--model", "tiny", "--layer", "0", tmp_path / "stuck", tmp_path / "never"]
+        with subprocess.Popen(words) as stuck:
+            try:
+                eventually(lambda: stats()["requests_running"] == 1)
+                before = stats()
+                assert outputs(tmp_path, 0, "--model", "second", "--buffers", buffers) == want
+                after = stats()
+                assert after["requests_running"] == 1 and stuck.poll() is None
+            finally:
+                daemon.kill()
+
+    # Two devices were busy, so the CPU's batches count half towards the time in which any device was.
+    any_busy = [sample["busy_share"] * sample["seconds"] for sample in (before, after)]
+    assert any_busy[1] - any_busy[0] == pytest.approx((after["busy_seconds"] - before["busy_seconds"]) / 2, rel=0.01)
 
 
 def test_without_a_gpu_auto_takes_the_cpu_for_all(socket, model, tmp_path):

@@ -145,8 +145,8 @@ def test_sockets_that_are_wrong_are_refused(manager, socket, model, names, text)
     assert text in manager.drain()[-1]["STATUS"]
 
 
-def watched(manager, model, device, **environment):
-    flags = ["--device", device, "--model", model, "--layers", 0]
+def watched(manager, model, device, *placement, **environment):
+    flags = ["--device", device, "--model", model, *(placement or ["--layers", 0])]
     return started(manager, MOED, *flags, WATCHDOG_USEC=str(int(4e6 * LOOK_SECONDS)), **environment)
 
 
@@ -185,6 +185,32 @@ def test_the_watchdog_starves_when_the_driver_hangs(manager, socket, model, tmp_
             manager.drain()
             eventually(lambda: complaints() >= 10)
             run(MOECTL, "stats")
+            assert manager.drain() == []
+
+
+@pytest.mark.skipif(not STAND_IN, reason="this build has no CUDA")
+def test_the_watchdog_starves_when_one_device_hangs_and_another_works(manager, socket, model, tmp_path, capfd):
+    trigger, log = tmp_path / "trigger", ""
+    hang = {"GPUSIM_DEVICES": "2", "GPUSIM_HANG": "cuLaunchKernelEx", "GPUSIM_HANG_IF": str(trigger)}
+
+    def has_complained():
+        nonlocal log
+        log += capfd.readouterr().err
+        return "not feeding the watchdog: a batch" in log
+
+    def stats():
+        return json.loads(run(MOECTL, "stats", "--json"))
+
+    save(tmp_path / "stuck", {"input": X})
+    with watched(manager, model, "cpu", "--place", "0=cuda:0,1=cuda:1", **hang, **STAND_IN):
+        manager.until("WATCHDOG")
+        trigger.touch()
+        with started(manager, MOECTL, "run", "--layer", 1, tmp_path / "stuck", tmp_path / "never"):
+            manager.drain_until(has_complained)
+            manager.drain()
+            for _ in range(10):
+                run(MOECTL, "run", "--layer", 2, tmp_path / "stuck", tmp_path / "out")
+            assert stats()["requests_completed"] == 10 and stats()["requests_running"] == 1
             assert manager.drain() == []
 
 
