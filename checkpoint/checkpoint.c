@@ -17,14 +17,14 @@ struct checkpoint {
 
 struct open_layer {
 	struct checkpoint_layer layer;
-	struct block block;
+	struct layer_block block;
 	struct pool pool;
 };
 
 /* Leaving such a layer out in silence would hide a config that does not belong to these weights. */
 static int check_has_no_router(const struct checkpoint *checkpoint, uint32_t number, struct error *err)
 {
-	struct block block;
+	struct layer_block block;
 	int r = block_open(&block, &checkpoint->config, &checkpoint->shards, "", number, err);
 
 	if (r < 0)
@@ -92,7 +92,7 @@ static void summarize(struct checkpoint_layer *layer, struct tensor_list tensors
 static int fill_layer(struct open_layer *open, const struct checkpoint *checkpoint, uint32_t number,
 		      enum layer_mode mode, struct error *err)
 {
-	struct block *block = &open->block;
+	struct layer_block *block = &open->block;
 	int r = block_open(block, &checkpoint->config, &checkpoint->shards, "", number, err);
 
 	if (r < 0)

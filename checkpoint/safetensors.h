@@ -7,31 +7,31 @@
 
 #define TENSOR_MAX_RANK 8
 
-struct shape {
+struct tensor_shape {
 	uint32_t rank;
 	uint64_t dims[TENSOR_MAX_RANK];
 };
 
 /* SHAPE(rows, cols) */
-#define SHAPE(...) ((struct shape){ sizeof((uint64_t[]){ __VA_ARGS__ }) / sizeof(uint64_t), { __VA_ARGS__ } })
+#define SHAPE(...) ((struct tensor_shape){ sizeof((uint64_t[]){ __VA_ARGS__ }) / sizeof(uint64_t), { __VA_ARGS__ } })
 
-bool shape_equal(const struct shape *a, const struct shape *b);
-uint64_t shape_elements(const struct shape *shape);
+bool shape_equal(const struct tensor_shape *a, const struct tensor_shape *b);
+uint64_t shape_elements(const struct tensor_shape *shape);
 
 /* For messages: shape_show(&shape).text is "[2, 3]" until the end of the statement. */
 struct shape_text {
 	char text[TENSOR_MAX_RANK * sizeof "18446744073709551615, "];
 };
-struct shape_text shape_show(const struct shape *shape);
+struct shape_text shape_show(const struct tensor_shape *shape);
 
-/* Of an element, in bytes; 0 for a type that no served tensor has. */
+/* Returns the size of an element in bytes, or 0 for a type that no served tensor has. */
 size_t tensor_type_size(const char *type);
 
 struct tensor {
 	char *name;
-	char type[16];	  /* as the file spells it */
-	enum dtype dtype; /* DTYPE_NONE for any other type, such as U8 */
-	struct shape shape;
+	char type[16];	  /* the type, as the file spells it */
+	enum dtype dtype; /* DTYPE_NONE if enum dtype has no such type, as for U8 */
+	struct tensor_shape shape;
 	const struct file *file;
 	uint64_t offset, size; /* in bytes, within the file; the size fits the shape if the type has a size */
 };
@@ -46,21 +46,21 @@ struct safetensors {
 int safetensors_open(const char *path, struct safetensors **ret, struct error *err);
 void safetensors_close(struct safetensors *file);
 
-/* NULL if there is no such tensor. The result is valid until the file is closed. */
+/* Returns NULL if there is no such tensor. The result is valid until the file is closed. */
 const struct tensor *safetensors_find(const struct safetensors *file, const char *name);
 
 /* Reads all of a tensor as it is stored. Release *ret with free(). */
 int tensor_load(const struct tensor *tensor, void **ret, struct error *err);
 
-/* The same for a tensor of any float dtype, which is widened. */
+/* Reads all of a tensor of any float dtype, and widens it to F32. Release *ret with free(). */
 int tensor_load_f32(const struct tensor *tensor, float **ret, struct error *err);
 
 struct tensor_out {
 	const char *name;
 	enum dtype dtype;
-	struct shape shape; /* SHAPE(rows, cols) */
-	const void *data;   /* the dense elements; with a tensor_fill, whatever that function needs */
-	const char *type;   /* for a type such as U8, whose dtype is DTYPE_NONE */
+	struct tensor_shape shape; /* SHAPE(rows, cols) */
+	const void *data;	   /* the dense elements; with a tensor_fill, whatever that function needs */
+	const char *type;	   /* names a type that enum dtype lacks, such as U8; else NULL */
 };
 
 /* A failure leaves no partial file behind. */
@@ -69,6 +69,6 @@ int safetensors_write(const char *path, const struct tensor_out *tensors, size_t
 /* Stores elements [first, first + n) of a tensor at `out`. `first` is a multiple of 1024. */
 typedef void tensor_fill(const struct tensor_out *tensor, uint64_t first, size_t n, void *out);
 
-/* For tensors that need not fit in memory: `fill` is asked for one piece after another. */
+/* Asks `fill` for one piece after another, so that the tensors need not fit in memory. */
 int safetensors_write_streamed(const char *path, const struct tensor_out *tensors, size_t count, tensor_fill *fill,
 			       struct error *err);

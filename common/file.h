@@ -15,7 +15,8 @@ struct file {
 	struct timespec modified;
 };
 
-/* Follows symbolic links. Refuses what a failed download leaves behind: an empty file, or a Git LFS pointer. */
+/* Opens a regular file, through symbolic links. It refuses what a failed download leaves behind: an empty file, or a
+ * Git LFS pointer. */
 int file_open(struct file *file, const char *path, struct error *err);
 void file_close(struct file *file);
 
@@ -35,5 +36,5 @@ void file_will_read(const struct file *file, uint64_t offset, uint64_t size);
 /* Release the result with free(). NULL means that memory ran out. */
 char *path_join(const char *folder, const char *name);
 
-/* True for a dangling link too, so that opening it can say what is wrong. */
+/* Returns true for a dangling link too, so that opening it can say what is wrong. */
 bool folder_has(const char *folder, const char *name);

@@ -10,5 +10,5 @@
 
 uint64_t hash_add(uint64_t hash, const void *data, size_t size);
 
-/* Adds the bytes of the running program. It holds its kernels, so they name the build. */
+/* Adds the bytes of the running program. The program holds the kernels, so the result identifies their build. */
 int hash_add_program(uint64_t hash, uint64_t *ret, struct error *err);

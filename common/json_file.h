@@ -10,8 +10,9 @@
 /* `value` is NULL for a null, and is released after the call. */
 typedef int json_visitor(void *context, const char *key, json_object *value, struct error *err);
 
-/* Parses the object that fills a range of a file, one member at a time: the whole of a large safetensors header would
- * take twenty times its size as a tree. Stops at the first error. */
+/* Parses the object that fills a range of a file, one member at a time, and stops at the first error. This is for
+ * safetensors headers: as one tree, a header would hide a name that comes twice, and would take twenty times its size.
+ */
 int json_file_visit(const struct file *file, uint64_t offset, uint64_t size, json_visitor *visit, void *context,
 		    struct error *err);
 
@@ -22,5 +23,5 @@ int json_file_load(const char *path, json_object **ret, struct error *err);
 typedef int json_parser(void *context, json_object *json, struct error *err);
 int json_file_parse(const char *folder, const char *name, json_parser *parse, void *context, struct error *err);
 
-/* A value as an error message should show it. Valid for as long as the value. */
+/* Returns a value's text for an error message. The text is valid for as long as the value is. */
 const char *json_show(json_object *value);

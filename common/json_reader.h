@@ -9,7 +9,7 @@
 
 struct json_reader {
 	json_object *json;
-	char path[120]; /* of the object within its file: "" or "text_config." */
+	char path[120]; /* where the object is in its file, such as "" or "text_config." */
 	struct error *err;
 };
 
@@ -19,16 +19,17 @@ struct json_reader json_reader_start(json_object *json, struct error *err);
 /* Reads the object under a key, and shares the error. One that is absent, null or refused has no keys. */
 struct json_reader json_reader_enter(const struct json_reader *reader, const char *key);
 
-/* The message starts with a key, to which the path is added. */
+/* Records an error, unless there is one already. The message starts with a key, and the object's path is put before it.
+ */
 void refuse(const struct json_reader *reader, int code, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
-/* "KEY is VALUE, but ...", or "KEY is missing". */
+/* Records the error "KEY is VALUE, but ...", or "KEY is missing". */
 void refuse_value(const struct json_reader *reader, int code, const char *key, const char *format, ...)
 	__attribute__((format(printf, 4, 5)));
 
 bool key_present(const struct json_reader *reader, const char *key);
 
-/* NULL for a key that is absent or null. */
+/* Returns NULL for a key that is absent or null. */
 json_object *key_value(const struct json_reader *reader, const char *key);
 
 /* Returns the value of a required key, or NULL if it is refused. */
@@ -36,31 +37,31 @@ json_object *key_of_type(const struct json_reader *reader, const char *key, json
 
 uint32_t key_integer(const struct json_reader *reader, const char *key, uint32_t min, uint32_t max);
 
-/* A fallback below `min` means that there is none. */
+/* Returns the fallback for an absent key. A fallback below `min` makes the key required. */
 uint32_t key_integer_or(const struct json_reader *reader, const char *key, uint32_t min, uint32_t max,
 			uint32_t fallback);
 
-/* A NaN fallback means that there is none. */
+/* Returns the fallback for an absent key. A NaN fallback makes the key required. */
 double key_real_or(const struct json_reader *reader, const char *key, double min, double max, double fallback);
 
-/* Null is false, as in Python. */
+/* Returns the fallback for an absent key. Null is false, as in Python. */
 bool key_boolean_or(const struct json_reader *reader, const char *key, bool fallback);
 
-/* Which word of a table the key holds. The words lie `stride` bytes apart, and a NULL one is skipped. A negative
- * fallback means that there is none. */
+/* Returns the index of the word in a table that the key holds. The words lie `stride` bytes apart, and a NULL one is
+ * skipped. A negative fallback makes the key required. */
 int key_choice(const struct json_reader *reader, const char *key, const char *const *words, size_t stride, size_t count,
 	       int fallback);
 
-/* The same for an array of words, and for an array of structs with a `name`. */
+/* These call key_choice() for an array of words, and for an array of structs with a `name`. */
 #define KEY_WORD(reader, key, words, fallback)                                                                         \
 	key_choice(reader, key, words, sizeof *(words), sizeof(words) / sizeof *(words), fallback)
 #define KEY_ROW(reader, key, rows, fallback)                                                                           \
 	key_choice(reader, key, &(rows)->name, sizeof *(rows), sizeof(rows) / sizeof *(rows), fallback)
 
-/* "" for anything but a string. */
+/* Returns a string's text, and "" for any other value. */
 const char *json_text(json_object *value);
 
-/* 0 for anything but a list. */
+/* Returns an array's length, and 0 for any other value. */
 size_t json_length(json_object *value);
 
 bool json_is_integer_in(json_object *value, int64_t min, int64_t max);

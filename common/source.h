@@ -9,13 +9,13 @@
 
 struct source {
 	char name[SOURCE_NAME_SIZE]; /* printable UTF-8 */
-	char folder[PATH_MAX];	     /* or a hub id */
+	char folder[PATH_MAX];	     /* a folder or a hub id */
 };
 
-/* An empty name selects the folder's own. */
+/* If `name` is empty, the source is named after its folder. */
 int source_init(struct source *source, const char *name, const char *folder, struct error *err);
 
-/* From [NAME=]DIR. */
+/* Parses [NAME=]DIR. */
 int source_parse(struct source *source, const char *text, struct error *err);
 
 /* Takes a relative folder to be within `base`, unless it is not there and might be a hub id. */

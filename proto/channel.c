@@ -16,10 +16,10 @@
 /* The kernel's limit. It would close those that do not fit itself, in the thread that reads. */
 #define MESSAGE_MAX_FDS 253
 
-struct header {
+struct frame_header {
 	uint32_t size, n_fds;
 };
-_Static_assert(sizeof(struct header) == FRAME_HEADER_SIZE, "the header has no padding");
+_Static_assert(sizeof(struct frame_header) == FRAME_HEADER_SIZE, "the header has no padding");
 
 struct unsent_frame {
 	STAILQ_ENTRY(unsent_frame) link;
@@ -187,7 +187,7 @@ int channel_receive(struct channel *channel, struct error *err)
 int channel_next(struct channel *channel, struct frame *ret, struct error *err)
 {
 	size_t available = channel->filled - channel->consumed;
-	struct header header;
+	struct frame_header header;
 
 	if (available == 0 && channel->n_fds)
 		return error_set(err, -EPROTO, "a descriptor was sent that no frame announced");
@@ -259,7 +259,7 @@ int channel_flush(struct channel *channel, struct error *err)
 int channel_queue(struct channel *channel, const ProtobufCMessage *message, int fd, struct error *err)
 {
 	size_t size = protobuf_c_message_get_packed_size(message);
-	struct header header = { htole32((uint32_t)size), htole32(fd >= 0) };
+	struct frame_header header = { htole32((uint32_t)size), htole32(fd >= 0) };
 
 	struct unsent_frame *frame = malloc(sizeof *frame + sizeof header + size);
 	if (!frame)

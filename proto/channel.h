@@ -28,7 +28,7 @@ struct frame {
 
 struct channel {
 	int socket;
-	uint32_t max_frame;	 /* that the peer may send */
+	uint32_t max_frame;	 /* the largest payload that the peer may send */
 	int fd_limit;		 /* a descriptor of the peer's that gets this number or a higher one is not taken */
 	void (*discard)(int fd); /* closes a descriptor of the peer's, or a socket that may hold some */
 
@@ -39,7 +39,7 @@ struct channel {
 
 	STAILQ_HEAD(, unsent_frame) output;
 	size_t unsent;	      /* bytes */
-	size_t unsent_memory; /* that those frames take on the heap */
+	size_t unsent_memory; /* what those frames take on the heap */
 };
 
 /* Refuses a path that does not fit, which the kernel would shorten silently. */
@@ -63,5 +63,5 @@ int channel_queue(struct channel *channel, const ProtobufCMessage *message, int 
  * descriptor of the first frame that was left, and that whole frame is dropped. */
 int channel_flush(struct channel *channel, struct error *err);
 
-/* Does both. */
+/* Queues a message and flushes. */
 int channel_send(struct channel *channel, const ProtobufCMessage *message, int fd, struct error *err);

@@ -15,12 +15,12 @@ struct path {
 	char text[PATH_MAX];
 };
 
-/* The given one unless that is NULL; then $MOED_SOCKET, or else the default. */
+/* Returns `given` unless that is NULL; then $MOED_SOCKET, or else the default. */
 const char *client_socket_path(const char *given);
 
-/* PATH.admin. */
+/* Returns the clients' path with ".admin" appended. */
 struct path admin_socket_beside(const char *client_path);
 
-/* Containers are given the default folder, so the service's admin sockets are in a twin of it. Empty for a socket
- * outside that folder. */
+/* Containers are given CLIENT_SOCKET_FOLDER, so the service keeps its admin sockets in ADMIN_SOCKET_FOLDER, under the
+ * same names. Returns an empty path for a socket outside CLIENT_SOCKET_FOLDER. */
 struct path admin_socket_apart(const char *client_path);

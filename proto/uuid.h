@@ -9,5 +9,5 @@ struct uuid_text {
 	char text[sizeof "GPU-01234567-89ab-cdef-0123-456789abcdef"];
 };
 
-/* As nvidia-smi prints it. */
+/* Formats a UUID as nvidia-smi prints it. */
 struct uuid_text uuid_format(const uint8_t uuid[GPU_UUID_SIZE]);

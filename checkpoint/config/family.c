@@ -46,7 +46,7 @@ static const struct mlp_layout hybrid_fused = {
 	.blocks = { "mlp" }, .layouts = { &proj, &fused }, .layer_rule = LAYERS_AFTER_DENSE, DEEPSEEK_SHARED(1),       \
 	DEEPSEEK_V3_ROUTER
 
-static const struct family families[] = {
+static const struct model_family families[] = {
 	{
 		.model_types = { "deepseek_v2" },
 		.blocks = { "mlp" },
@@ -310,7 +310,7 @@ static const struct family families[] = {
 
 #define DEFAULT(field, value) ((field) = (field) ? (field) : (value))
 
-static struct family with_defaults(struct family family)
+static struct model_family with_defaults(struct model_family family)
 {
 	DEFAULT(family.stack, "model.layers");
 	DEFAULT(family.routers[0], "gate.weight");
@@ -325,11 +325,11 @@ static struct family with_defaults(struct family family)
 	return family;
 }
 
-int family_find(const char *model_type, struct family *ret, struct error *err)
+int family_find(const char *model_type, struct model_family *ret, struct error *err)
 {
 	struct name_list served = { "" };
 
-	for (const struct family *family = families; family < families + ARRAY_SIZE(families); family++) {
+	for (const struct model_family *family = families; family < families + ARRAY_SIZE(families); family++) {
 		for (size_t i = 0; i < ARRAY_SIZE(family->model_types) && family->model_types[i]; i++) {
 			if (strcmp(model_type, family->model_types[i]) == 0) {
 				*ret = with_defaults(*family);

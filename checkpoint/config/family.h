@@ -13,7 +13,7 @@ typedef const char *choices[FAMILY_MAX_CHOICES];
 struct mlp_layout {
 	const char *numbered; /* expert N is the module of this name and N; NULL if each tensor holds every expert */
 	const char *gate, *up, *down; /* `gate` is not used by an activation without one */
-	const char *gate_up;	      /* takes the place of the two, if there is a gate; or NULL */
+	const char *gate_up;	      /* one weight that holds both gate and up; or NULL */
 	bool transposed;	      /* a matrix is stored as [inputs][outputs] */
 	bool interleaved;	      /* gate_up's outputs alternate; otherwise the gate's come first */
 };
@@ -21,14 +21,14 @@ struct mlp_layout {
 /* Something that a config may turn on or off. */
 struct feature {
 	bool on;
-	const char *key; /* or NULL */
+	const char *key; /* the config key that decides, or NULL */
 };
 
 /* A tensor that a family may lack: it has none if there are no names. */
 struct optional_tensor {
 	choices names;
-	const char *key; /* that turns it on or off, or NULL */
-	bool off;	 /* by default */
+	const char *key; /* the config key that turns it on or off, or NULL */
+	bool off;	 /* it is off unless the config turns it on */
 };
 
 /* Which layers have experts. */
@@ -60,23 +60,24 @@ struct shared_rule {
 	const char *module; /* NULL in a family without a shared expert */
 	const struct mlp_layout *layouts[FAMILY_MAX_CHOICES];
 	const char *width_key; /* NULL if the width is a multiple of a routed expert's */
-	const char *count_key; /* of that multiple, or NULL */
+	const char *count_key; /* the key that gives that multiple, or NULL */
 	uint32_t default_count;
-	struct optional_tensor gate; /* [1][hidden]: weighs its output */
+	struct optional_tensor gate; /* a [1][hidden] matrix that weighs the shared expert's output */
 };
 
-/* Each is [hidden], or NULL. The router's is also divided by sqrt(hidden). */
+/* The names of the norms' weights, each of shape [hidden]; NULL where the family has no such norm. The router's weights
+ * are also divided by sqrt(hidden). */
 struct norm_names {
 	const char *router, *routed_pre, *routed_post, *shared_pre, *shared_post;
 };
 
 /* Tensor names are relative to the block, "STACK.L.BLOCK.". A field that is left out has its commonest value. */
-struct family {
+struct model_family {
 	const char *model_types[4]; /* its name, then its aliases */
 
 	const char *stack;			   /* "model.layers" */
 	choices blocks;				   /* "" if the block is the layer itself; then it has `members` */
-	const char *members[6];			   /* how the names of its tensors start */
+	const char *members[6];			   /* how the names of such a block's tensors start */
 	const char *decoder_stack, *decoder_block; /* for LAYERS_ENCODER_DECODER */
 	choices routers;			   /* "gate.weight" */
 	const struct mlp_layout *layouts[FAMILY_MAX_CHOICES];
@@ -97,7 +98,7 @@ struct family {
 	uint32_t default_dense_layers, default_hash_layers;
 
 	enum router_score score;
-	uint32_t fixed_top_k; /* or 0 */
+	uint32_t fixed_top_k; /* 0 if the config gives it */
 	enum renormalize_rule renormalize;
 	float renormalize_epsilon;
 	float default_scale;				     /* 0 if routed_scaling_factor is not read */
@@ -110,4 +111,4 @@ struct family {
 };
 
 /* Fills in what the row leaves out. Returns -ENOTSUP, listing the families, for an unknown model_type. */
-int family_find(const char *model_type, struct family *ret, struct error *err);
+int family_find(const char *model_type, struct model_family *ret, struct error *err);

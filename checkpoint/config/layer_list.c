@@ -55,13 +55,14 @@ static uint32_t read_step(const struct json_reader *reader, const char *key)
 
 /* Each rule returns the keys that decided, for an error message. */
 
-static const char *all(const struct json_reader *reader, const struct family *family, struct layer_list *list)
+static const char *all(const struct json_reader *reader, const struct model_family *family, struct layer_list *list)
 {
 	mark(list, 0, list->count, 1, LAYER_ROUTED);
 	return "num_hidden_layers";
 }
 
-static const char *sparse_step(const struct json_reader *reader, const struct family *family, struct layer_list *list)
+static const char *sparse_step(const struct json_reader *reader, const struct model_family *family,
+			       struct layer_list *list)
 {
 	uint32_t step = read_step(reader, "decoder_sparse_step");
 
@@ -70,7 +71,8 @@ static const char *sparse_step(const struct json_reader *reader, const struct fa
 	return "decoder_sparse_step and mlp_only_layers";
 }
 
-static const char *after_dense(const struct json_reader *reader, const struct family *family, struct layer_list *list)
+static const char *after_dense(const struct json_reader *reader, const struct model_family *family,
+			       struct layer_list *list)
 {
 	/* DeepSeek's own code honours this key, and transformers does not. */
 	if (read_step(reader, "moe_layer_freq") != 1)
@@ -84,7 +86,8 @@ static const char *after_dense(const struct json_reader *reader, const struct fa
 	return family->dense_key;
 }
 
-static const char *interleaved(const struct json_reader *reader, const struct family *family, struct layer_list *list)
+static const char *interleaved(const struct json_reader *reader, const struct model_family *family,
+			       struct layer_list *list)
 {
 	if (key_value(reader, "moe_layers")) {
 		mark_listed(reader, "moe_layers", list, LAYER_ROUTED);
@@ -96,7 +99,7 @@ static const char *interleaved(const struct json_reader *reader, const struct fa
 	return "interleave_moe_layer_step";
 }
 
-static const char *range(const struct json_reader *reader, const struct family *family, struct layer_list *list)
+static const char *range(const struct json_reader *reader, const struct model_family *family, struct layer_list *list)
 {
 	uint32_t step = read_step(reader, "moe_layer_interval"), last = list->count - 1;
 	uint32_t first = key_integer_or(reader, "moe_layer_start_index", 0, CHECKPOINT_MAX_LAYERS, 1);
@@ -107,7 +110,7 @@ static const char *range(const struct json_reader *reader, const struct family *
 	return "moe_layer_start_index, moe_layer_end_index and moe_layer_interval";
 }
 
-static const char *pattern(const struct json_reader *reader, const struct family *family, struct layer_list *list)
+static const char *pattern(const struct json_reader *reader, const struct model_family *family, struct layer_list *list)
 {
 	bool listed = key_value(reader, "layers_block_type");
 	const char *key = listed ? "layers_block_type" : "hybrid_override_pattern";
@@ -126,7 +129,8 @@ static const char *pattern(const struct json_reader *reader, const struct family
 	return key;
 }
 
-static const char *if_enabled(const struct json_reader *reader, const struct family *family, struct layer_list *list)
+static const char *if_enabled(const struct json_reader *reader, const struct model_family *family,
+			      struct layer_list *list)
 {
 	if (key_boolean_or(reader, "enable_moe_block", false))
 		mark(list, 0, list->count, 1, LAYER_ROUTED);
@@ -143,7 +147,7 @@ static void mark_stack(const struct json_reader *reader, const char *step_key, c
 		mark(list, first + (step > 1), first + count, step, LAYER_ROUTED);
 }
 
-static const char *encoder_decoder(const struct json_reader *reader, const struct family *family,
+static const char *encoder_decoder(const struct json_reader *reader, const struct model_family *family,
 				   struct layer_list *list)
 {
 	uint32_t encoder = key_integer(reader, "num_layers", 1, CHECKPOINT_MAX_LAYERS / 2), decoder = encoder;
@@ -158,7 +162,8 @@ static const char *encoder_decoder(const struct json_reader *reader, const struc
 }
 
 static const struct {
-	const char *(*apply)(const struct json_reader *reader, const struct family *family, struct layer_list *list);
+	const char *(*apply)(const struct json_reader *reader, const struct model_family *family,
+			     struct layer_list *list);
 	bool counts; /* the layers itself, and not by num_hidden_layers */
 } rules[] = {
 	[LAYERS_ALL] = { all },
@@ -171,7 +176,7 @@ static const struct {
 	[LAYERS_ENCODER_DECODER] = { encoder_decoder, true },
 };
 
-static void mark_hashed(const struct json_reader *reader, const struct family *family, struct layer_list *list)
+static void mark_hashed(const struct json_reader *reader, const struct model_family *family, struct layer_list *list)
 {
 	uint32_t end = key_integer_or(reader, "num_hash_layers", 0, CHECKPOINT_MAX_LAYERS, family->default_hash_layers);
 
@@ -182,7 +187,7 @@ static void mark_hashed(const struct json_reader *reader, const struct family *f
 		mark_by_type(reader, "mlp_layer_types", list);
 }
 
-void layer_list_read(const struct json_reader *reader, const struct family *family, struct layer_list *list)
+void layer_list_read(const struct json_reader *reader, const struct model_family *family, struct layer_list *list)
 {
 	if (!rules[family->layer_rule].counts)
 		list->count = list->first_decoder = key_integer(reader, "num_hidden_layers", 1, CHECKPOINT_MAX_LAYERS);

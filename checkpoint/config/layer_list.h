@@ -12,14 +12,14 @@ enum layer_kind {
 };
 
 struct layer_list {
-	uint32_t count;		/* dense ones included, multi-token prediction not */
-	uint32_t first_decoder; /* of the second stack; `count` if there is only one */
+	uint32_t count;		/* counts dense layers too, but not those for multi-token prediction */
+	uint32_t first_decoder; /* the number of the decoder's first layer; `count` if there is only one stack */
 	uint32_t vocabulary;	/* 0 unless a layer is hashed */
 	enum layer_kind kinds[CHECKPOINT_MAX_LAYERS];
 
 	uint32_t n_moe;
-	uint32_t moe[CHECKPOINT_MAX_LAYERS]; /* the numbers of those that are not dense, ascending */
+	uint32_t moe[CHECKPOINT_MAX_LAYERS]; /* the numbers of the MoE layers, ascending */
 };
 
 /* *list starts zeroed. */
-void layer_list_read(const struct json_reader *reader, const struct family *family, struct layer_list *list);
+void layer_list_read(const struct json_reader *reader, const struct model_family *family, struct layer_list *list);

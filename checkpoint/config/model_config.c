@@ -29,7 +29,7 @@ static bool read_optional(const struct json_reader *reader, const struct optiona
 
 /* ---- Sizes ---- */
 
-static uint32_t read_expert_count(const struct json_reader *reader, const struct family *family)
+static uint32_t read_expert_count(const struct json_reader *reader, const struct model_family *family)
 {
 	const char *key = family->experts_keys[0], *alias = family->experts_keys[1];
 
@@ -42,7 +42,8 @@ static uint32_t read_expert_count(const struct json_reader *reader, const struct
 	return count;
 }
 
-static uint32_t read_shared_width(const struct json_reader *reader, const struct family *family, uint32_t routed_width)
+static uint32_t read_shared_width(const struct json_reader *reader, const struct model_family *family,
+				  uint32_t routed_width)
 {
 	const struct shared_rule *rule = &family->shared;
 
@@ -57,7 +58,7 @@ static uint32_t read_shared_width(const struct json_reader *reader, const struct
 	return routed_width * key_integer(reader, rule->count_key, 0, CONFIG_MAX_DIMENSION / routed_width);
 }
 
-static void read_sizes(const struct json_reader *reader, const struct family *family, struct layer_desc *layer)
+static void read_sizes(const struct json_reader *reader, const struct model_family *family, struct layer_desc *layer)
 {
 	layer->hidden = key_integer(reader, family->hidden_key, 1, CONFIG_MAX_DIMENSION);
 	layer->routed.count = read_expert_count(reader, family);
@@ -119,7 +120,7 @@ static struct activation read_generic_activation(const struct json_reader *reade
 	};
 }
 
-static struct activation read_activation(const struct json_reader *reader, const struct family *family)
+static struct activation read_activation(const struct json_reader *reader, const struct model_family *family)
 {
 	static const char *const silu[] = { "silu", "swish" };
 	struct activation activation = family->activation;
@@ -142,7 +143,7 @@ static struct activation read_activation(const struct json_reader *reader, const
 
 /* ---- Routing ---- */
 
-static enum router_score read_score(const struct json_reader *reader, const struct family *family)
+static enum router_score read_score(const struct json_reader *reader, const struct model_family *family)
 {
 	static const char *const names[] = {
 		[ROUTER_SOFTMAX] = "softmax",
@@ -157,7 +158,7 @@ static enum router_score read_score(const struct json_reader *reader, const stru
 	return family->score;
 }
 
-static uint32_t read_top_k(const struct json_reader *reader, const struct family *family, uint32_t experts)
+static uint32_t read_top_k(const struct json_reader *reader, const struct model_family *family, uint32_t experts)
 {
 	uint32_t top_k = key_integer_or(reader, family->top_k_key, 1, LAYER_MAX_TOP_K, family->fixed_top_k);
 
@@ -179,7 +180,7 @@ static bool read_renormalize(const struct json_reader *reader, enum renormalize_
 	return on;
 }
 
-static void read_groups(const struct json_reader *reader, const struct family *family, uint32_t experts,
+static void read_groups(const struct json_reader *reader, const struct model_family *family, uint32_t experts,
 			struct router *router)
 {
 	uint32_t leaders = family->topk_methods[KEY_ROW(reader, "topk_method", family->topk_methods, 0)].group_leaders;
@@ -209,7 +210,7 @@ static void read_groups(const struct json_reader *reader, const struct family *f
 
 static void read_router(const struct json_reader *reader, struct model_config *config)
 {
-	const struct family *family = &config->family;
+	const struct model_family *family = &config->family;
 	struct router *router = &config->layer.router;
 
 	router->score = read_score(reader, family);
@@ -233,7 +234,7 @@ static void read_router(const struct json_reader *reader, struct model_config *c
 
 static void read_model(const struct json_reader *reader, struct model_config *config)
 {
-	const struct family *family = &config->family;
+	const struct model_family *family = &config->family;
 	struct layer_desc *layer = &config->layer;
 
 	/* First, so that a dense model of the family is refused as such, and not for some key that it lacks. */

@@ -6,19 +6,20 @@
 #include "checkpoint/quant/scheme.h"
 
 #define CONFIG_FILE "config.json"
-#define CONFIG_MAX_DIMENSION (1 << 20) /* hidden size, or the width of an expert */
+#define CONFIG_MAX_DIMENSION (1 << 20) /* the limit on the hidden size and on an expert's width */
 
 struct model_config {
 	char model_type[32]; /* as the config spells it */
-	struct family family;
+	struct model_family family;
 	struct layer_desc layer; /* common to every MoE layer: sizes and rules, but no weights */
 	bool logit_bias, select_bias, expert_bias, shared_gate; /* which of the family's optional tensors there are */
 	struct layer_list layers;
 	struct schemes schemes;
 };
 
-/* An error names the key. */
+/* Reads the object of a config.json. An error names the key. */
 int model_config_parse(struct model_config *config, json_object *json, struct error *err);
 
-/* Also reads ModelOpt's own file, if config.json names no quantization. An error names the file as well. */
+/* Reads a folder's config.json, and ModelOpt's own file if config.json names no quantization. An error names the file
+ * and the key. */
 int model_config_load(struct model_config *config, const char *folder, struct error *err);

@@ -9,5 +9,5 @@ struct grid {
 	uint64_t first, row_step, col_step;
 };
 
-/* Stores at least one row densely at `out`, in the tensor's own type. */
+/* Stores the rows densely at `out`, in the tensor's own type. `rows` is at least 1. */
 int grid_read(const struct grid *grid, uint32_t first_row, uint32_t rows, uint32_t cols, void *out, struct error *err);

@@ -9,7 +9,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "lengths and tensors are used as they are stored");
 
-bool shape_equal(const struct shape *a, const struct shape *b)
+bool shape_equal(const struct tensor_shape *a, const struct tensor_shape *b)
 {
 	return a->rank == b->rank && memcmp(a->dims, b->dims, a->rank * sizeof *a->dims) == 0;
 }
@@ -22,7 +22,7 @@ static uint64_t times(uint64_t a, uint64_t b)
 	return __builtin_mul_overflow(a, b, &product) ? UINT64_MAX : product;
 }
 
-uint64_t shape_elements(const struct shape *shape)
+uint64_t shape_elements(const struct tensor_shape *shape)
 {
 	uint64_t n = 1;
 
@@ -31,7 +31,7 @@ uint64_t shape_elements(const struct shape *shape)
 	return n;
 }
 
-struct shape_text shape_show(const struct shape *shape)
+struct shape_text shape_show(const struct tensor_shape *shape)
 {
 	struct shape_text shown = { "[" };
 	size_t n = 1;
@@ -94,13 +94,13 @@ static int parse_tensor(struct tensor *tensor, json_object *entry, struct error 
 	return 0;
 }
 
-struct header {
+struct header_reader {
 	struct safetensors *file;
 	size_t capacity; /* of file->tensors */
 	uint64_t end;
 };
 
-static int grow(struct header *header, struct error *err)
+static int grow(struct header_reader *header, struct error *err)
 {
 	size_t capacity = MAX(2 * header->capacity, 1);
 	struct tensor *tensors = reallocarray(header->file->tensors, capacity, sizeof *tensors);
@@ -114,7 +114,7 @@ static int grow(struct header *header, struct error *err)
 
 static int add_tensor(void *context, const char *name, json_object *entry, struct error *err)
 {
-	struct header *header = context;
+	struct header_reader *header = context;
 	struct safetensors *file = header->file;
 
 	if (strcmp(name, "__metadata__") == 0)
@@ -207,7 +207,7 @@ static int read_header(struct safetensors *file, struct error *err)
 
 	if (r < 0)
 		return r;
-	struct header header = { .file = file, .end = sizeof size + size };
+	struct header_reader header = { .file = file, .end = sizeof size + size };
 	r = grow(&header, err); /* qsort() needs an array even if it is empty */
 	if (r == 0)
 		r = json_file_visit(&file->file, sizeof size, size, add_tensor, &header, err);

@@ -34,14 +34,14 @@ static bool print_entry(FILE *out, const struct tensor_out *tensor, uint64_t off
 	return true;
 }
 
-struct header {
+struct header_text {
 	char *text;
 	size_t size;
 	uint64_t data_size;
 };
 
 /* Printed entry by entry: as a tree of JSON objects, it would take ten times the memory. */
-static int make_header(struct header *header, const struct tensor_out *tensors, size_t count, struct error *err)
+static int make_header(struct header_text *header, const struct tensor_out *tensors, size_t count, struct error *err)
 {
 	FILE *out = open_memstream(&header->text, &header->size);
 	bool ok = true;
@@ -94,8 +94,8 @@ static bool write_tensor(FILE *out, const struct tensor_out *tensor, tensor_fill
 	return true;
 }
 
-static int write_contents(FILE *out, const char *path, const struct header *header, const struct tensor_out *tensors,
-			  size_t count, tensor_fill *fill, struct error *err)
+static int write_contents(FILE *out, const char *path, const struct header_text *header,
+			  const struct tensor_out *tensors, size_t count, tensor_fill *fill, struct error *err)
 {
 	uint64_t size = header->size;
 	int r = check_space(out, path, size + header->data_size, err);
@@ -114,8 +114,8 @@ static int write_contents(FILE *out, const char *path, const struct header *head
 	return r;
 }
 
-static int write_file(const char *path, const struct header *header, const struct tensor_out *tensors, size_t count,
-		      tensor_fill *fill, struct error *err)
+static int write_file(const char *path, const struct header_text *header, const struct tensor_out *tensors,
+		      size_t count, tensor_fill *fill, struct error *err)
 {
 	FILE *out = fopen(path, "we");
 	struct stat status;
@@ -134,7 +134,7 @@ static int write_file(const char *path, const struct header *header, const struc
 int safetensors_write_streamed(const char *path, const struct tensor_out *tensors, size_t count, tensor_fill *fill,
 			       struct error *err)
 {
-	struct header header = { 0 };
+	struct header_text header = { 0 };
 	int r = make_header(&header, tensors, count, err);
 
 	if (r == 0)

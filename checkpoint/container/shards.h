@@ -13,7 +13,7 @@ struct tensor_list {
 };
 
 struct shards {
-	char *path; /* of the index or the only file: what to blame for a missing tensor */
+	char *path; /* the index or the only file, which an error about a missing tensor names */
 	struct safetensors **files;
 	size_t n_files;
 	struct tensor_list tensors;
@@ -24,5 +24,5 @@ int shards_open(struct shards *shards, const char *folder, struct error *err);
 int shards_open_file(struct shards *shards, const char *folder, const char *name, struct error *err);
 void shards_close(struct shards *shards);
 
-/* Those whose names start with `prefix`, in logarithmic time. A tensor of that very name comes first. */
+/* Returns the tensors whose names start with `prefix`, in logarithmic time. A tensor of that very name comes first. */
 struct tensor_list tensors_under(struct tensor_list list, const char *prefix);

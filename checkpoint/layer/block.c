@@ -26,7 +26,7 @@ struct tensor_name block_prefix(const char *root, const char *stack, uint32_t nu
 static struct tensor_name find_prefix(const struct model_config *config, struct tensor_list all, const char *root,
 				      uint32_t number)
 {
-	const struct family *family = &config->family;
+	const struct model_family *family = &config->family;
 
 	if (number >= config->layers.first_decoder)
 		return block_prefix(root, family->decoder_stack, number - config->layers.first_decoder,
@@ -43,7 +43,7 @@ static struct tensor_name find_prefix(const struct model_config *config, struct 
 	return block_prefix(root, family->stack, number, family->blocks[0]);
 }
 
-static bool is_member(const struct family *family, const char *name)
+static bool is_member(const struct model_family *family, const char *name)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(family->members) && family->members[i]; i++)
 		if (strncmp(name, family->members[i], strlen(family->members[i])) == 0)
@@ -51,10 +51,10 @@ static bool is_member(const struct family *family, const char *name)
 	return !family->members[0];
 }
 
-int block_open(struct block *block, const struct model_config *config, const struct shards *shards, const char *root,
-	       uint32_t number, struct error *err)
+int block_open(struct layer_block *block, const struct model_config *config, const struct shards *shards,
+	       const char *root, uint32_t number, struct error *err)
 {
-	*block = (struct block){ config, shards->path, find_prefix(config, shards->tensors, root, number) };
+	*block = (struct layer_block){ config, shards->path, find_prefix(config, shards->tensors, root, number) };
 
 	struct tensor_list under = tensors_under(shards->tensors, block->prefix.text);
 	block->tensors.items = calloc(under.count + 1, sizeof(struct tensor *));
@@ -69,7 +69,7 @@ int block_open(struct block *block, const struct model_config *config, const str
 	return 0;
 }
 
-void block_close(struct block *block)
+void block_close(struct layer_block *block)
 {
 	free(block->tensors.items);
 	free(block->taken);
@@ -77,12 +77,12 @@ void block_close(struct block *block)
 	block->taken = NULL;
 }
 
-struct tensor_list block_under(const struct block *block, const char *start)
+struct tensor_list block_under(const struct layer_block *block, const char *start)
 {
 	return tensors_under(block->tensors, tensor_name("%s%s", block->prefix.text, start).text);
 }
 
-const struct tensor *block_find(const struct block *block, const char *name)
+const struct tensor *block_find(const struct layer_block *block, const char *name)
 {
 	struct tensor_list found = name ? block_under(block, name) : (struct tensor_list){ 0 };
 
@@ -90,7 +90,7 @@ const struct tensor *block_find(const struct block *block, const char *name)
 												   : NULL;
 }
 
-const struct tensor *block_find_part(const struct block *block, const char *weight)
+const struct tensor *block_find_part(const struct layer_block *block, const char *weight)
 {
 	const struct tensor *whole = block_find(block, weight);
 	struct tensor_list parts = block_under(block, weight_part(weight, "").text);
@@ -101,7 +101,7 @@ const struct tensor *block_find_part(const struct block *block, const char *weig
 	return whole;
 }
 
-const char *block_choose(const struct block *block, const choices names)
+const char *block_choose(const struct layer_block *block, const choices names)
 {
 	for (size_t i = 0; i < FAMILY_MAX_CHOICES && names[i]; i++)
 		if (block_find_part(block, names[i]))
@@ -114,7 +114,7 @@ bool belongs_to_one_expert(const char *name)
 	return fnmatch("experts.[0-9]*", name, 0) == 0 || fnmatch("experts.expert_[0-9]*", name, 0) == 0;
 }
 
-int block_missing(const struct block *block, const char *name, struct error *err)
+int block_missing(const struct layer_block *block, const char *name, struct error *err)
 {
 	return error_set(err, -ENOENT, "%s: tensor %s%s is missing", block->path, block->prefix.text, name);
 }
@@ -130,7 +130,7 @@ int tensor_refuse(const struct tensor *tensor, int code, struct error *err, cons
 	return error_set(err, code, "%s: tensor %s %s", tensor->file->path, tensor->name, text);
 }
 
-int tensor_check_shape(const struct tensor *tensor, struct shape shape, struct error *err)
+int tensor_check_shape(const struct tensor *tensor, struct tensor_shape shape, struct error *err)
 {
 	if (shape_equal(&tensor->shape, &shape))
 		return 0;
@@ -138,9 +138,9 @@ int tensor_check_shape(const struct tensor *tensor, struct shape shape, struct e
 			     shape_show(&tensor->shape).text, shape_show(&shape).text);
 }
 
-static struct shape squeeze(const struct shape *shape)
+static struct tensor_shape squeeze(const struct tensor_shape *shape)
 {
-	struct shape squeezed = { 0 };
+	struct tensor_shape squeezed = { 0 };
 
 	for (uint32_t i = 0; i < shape->rank; i++)
 		if (shape->dims[i] != 1)
@@ -148,22 +148,22 @@ static struct shape squeeze(const struct shape *shape)
 	return squeezed;
 }
 
-int tensor_check_extent(const struct tensor *tensor, struct shape shape, struct error *err)
+int tensor_check_extent(const struct tensor *tensor, struct tensor_shape shape, struct error *err)
 {
-	struct shape found = squeeze(&tensor->shape), wanted = squeeze(&shape);
+	struct tensor_shape found = squeeze(&tensor->shape), wanted = squeeze(&shape);
 
 	return shape_equal(&found, &wanted) ? 0 : tensor_check_shape(tensor, shape, err);
 }
 
-void block_take(struct block *block, const struct tensor *tensor)
+void block_take(struct layer_block *block, const struct tensor *tensor)
 {
 	if (tensor)
 		block->taken[tensors_under(block->tensors, tensor->name).items - block->tensors.items] = true;
 }
 
 /* Both kinds of value take four bytes. */
-static int read_values(struct block *block, const char *name, struct shape shape, bool integers, void **ret,
-		       struct error *err)
+static int read_values(struct layer_block *block, const char *name, struct tensor_shape shape, bool integers,
+		       void **ret, struct error *err)
 {
 	const struct tensor *tensor = block_find(block, name);
 	size_t n = shape_elements(&shape);
@@ -198,7 +198,8 @@ static int read_values(struct block *block, const char *name, struct shape shape
 	return 0;
 }
 
-int block_read_floats(struct block *block, const char *name, struct shape shape, float **ret, struct error *err)
+int block_read_floats(struct layer_block *block, const char *name, struct tensor_shape shape, float **ret,
+		      struct error *err)
 {
 	void *values = NULL;
 	int r = read_values(block, name, shape, false, &values, err);
@@ -207,7 +208,8 @@ int block_read_floats(struct block *block, const char *name, struct shape shape,
 	return r;
 }
 
-int block_read_integers(struct block *block, const char *name, struct shape shape, int32_t **ret, struct error *err)
+int block_read_integers(struct layer_block *block, const char *name, struct tensor_shape shape, int32_t **ret,
+			struct error *err)
 {
 	void *values = NULL;
 	int r = read_values(block, name, shape, true, &values, err);
@@ -216,7 +218,7 @@ int block_read_integers(struct block *block, const char *name, struct shape shap
 	return r;
 }
 
-int block_check_all_taken(const struct block *block, struct error *err)
+int block_check_all_taken(const struct layer_block *block, struct error *err)
 {
 	for (size_t i = 0; i < block->tensors.count; i++)
 		if (!block->taken[i])

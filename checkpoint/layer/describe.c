@@ -7,7 +7,8 @@
 #include "common/util.h"
 
 /* A NULL name is a vector that the layer does not have. */
-static int take_vector(struct block *block, const char *name, uint32_t length, const float **ret, struct error *err)
+static int take_vector(struct layer_block *block, const char *name, uint32_t length, const float **ret,
+		       struct error *err)
 {
 	float *values = NULL;
 	int r = name ? block_read_floats(block, name, SHAPE(length), &values, err) : 0;
@@ -16,13 +17,13 @@ static int take_vector(struct block *block, const char *name, uint32_t length, c
 	return r;
 }
 
-static const char *optional_name(const struct block *block, const struct optional_tensor *tensor, bool present)
+static const char *optional_name(const struct layer_block *block, const struct optional_tensor *tensor, bool present)
 {
 	return present ? block_choose(block, tensor->names) : NULL;
 }
 
 /* Some quantizers give every matrix a bias of zeros. */
-static int drop_zero_bias(struct block *block, const struct weight *weight, const struct matrix *matrix,
+static int drop_zero_bias(struct layer_block *block, const struct weight *weight, const struct matrix *matrix,
 			  struct error *err)
 {
 	struct tensor_name name = weight_part(weight->name.text, "bias");
@@ -39,7 +40,7 @@ static int drop_zero_bias(struct block *block, const struct weight *weight, cons
 }
 
 /* A matrix that is not an expert's. */
-static int take_matrix(struct block *block, const char *name, uint32_t rows, uint32_t cols, struct matrices *ret,
+static int take_matrix(struct layer_block *block, const char *name, uint32_t rows, uint32_t cols, struct matrices *ret,
 		       struct error *err)
 {
 	struct weight weight = { tensor_name("%s", name), .rows = rows, .cols = cols };
@@ -56,13 +57,13 @@ static int take_matrix(struct block *block, const char *name, uint32_t rows, uin
 /* ---- Experts ---- */
 
 /* What has been found of a set of MLPs so far. */
-struct findings {
-	struct block *block;
+struct mlp_tensors {
+	struct layer_block *block;
 	struct matrix *matrices[N_ROLES]; /* one array: every gate, then every up, then every down */
 	float *biases[N_ROLES];		  /* NULL without */
 };
 
-static int take_bias(struct findings *found, const struct mlp_weight *piece, struct error *err)
+static int take_bias(struct mlp_tensors *found, const struct mlp_weight *piece, struct error *err)
 {
 	const struct weight *weight = &piece->weight;
 	uint32_t count = MAX(weight->stacked, 1), rows = piece->n_roles == 2 ? weight->rows / 2 : weight->rows;
@@ -94,7 +95,7 @@ static int check_blocks_align(const struct mlp_weight *piece, const struct matri
 
 static int take_weight(void *context, const struct mlp_weight *piece, struct error *err)
 {
-	struct findings *found = context;
+	struct mlp_tensors *found = context;
 	struct matrix *first = found->matrices[piece->role] + piece->expert;
 
 	int r = bind_weight(found->block, &piece->weight, first, err);
@@ -117,7 +118,7 @@ static int take_weight(void *context, const struct mlp_weight *piece, struct err
 	return drop_zero_bias(found->block, &piece->weight, first, err);
 }
 
-static int make_room(struct findings *found, const struct mlps *mlps, struct error *err)
+static int make_room(struct mlp_tensors *found, const struct mlps *mlps, struct error *err)
 {
 	struct pool *pool = found->block->pool;
 	struct matrix *matrices = pool_alloc(pool, N_ROLES * mlps->count, sizeof *matrices);
@@ -135,11 +136,12 @@ static int make_room(struct findings *found, const struct mlps *mlps, struct err
 	return 0;
 }
 
-static int describe_experts(struct experts *experts, struct block *block, const struct mlps *mlps, struct error *err)
+static int describe_experts(struct experts *experts, struct layer_block *block, const struct mlps *mlps,
+			    struct error *err)
 {
 	struct matrices *stacks[N_ROLES] = { &experts->gate, &experts->up, &experts->down };
 	enum role first = mlps->gated ? ROLE_GATE : ROLE_UP;
-	struct findings found = { block };
+	struct mlp_tensors found = { block };
 
 	int r = make_room(&found, mlps, err);
 	if (r == 0)
@@ -159,7 +161,7 @@ static int describe_experts(struct experts *experts, struct block *block, const 
 }
 
 struct census {
-	const struct block *block;
+	const struct layer_block *block;
 	uint32_t seen;
 	int fit;
 };
@@ -169,14 +171,15 @@ static int count_fit(void *context, const struct mlp_weight *piece, struct error
 {
 	struct census *census = context;
 	const struct tensor *part = block_find_part(census->block, piece->weight.name.text);
-	struct shape shape = weight_values(&piece->weight, NULL).shape;
+	struct tensor_shape shape = weight_values(&piece->weight, NULL).shape;
 
 	census->fit += part ? 1 + shape_equal(&part->shape, &shape) : 0;
 	return ++census->seen == N_ROLES;
 }
 
 /* The layout that the first few weights fit best, and the earlier of two that they fit alike. */
-static struct mlps choose_layout(const struct block *block, struct mlps mlps, const struct mlp_layout *const *layouts)
+static struct mlps choose_layout(const struct layer_block *block, struct mlps mlps,
+				 const struct mlp_layout *const *layouts)
 {
 	const struct mlp_layout *best = layouts[0];
 	int best_fit = 0;
@@ -195,9 +198,9 @@ static struct mlps choose_layout(const struct block *block, struct mlps mlps, co
 	return mlps;
 }
 
-static int describe_routed(struct layer_desc *desc, struct block *block, struct error *err)
+static int describe_routed(struct layer_desc *desc, struct layer_block *block, struct error *err)
 {
-	const struct family *family = &block->config->family;
+	const struct model_family *family = &block->config->family;
 	struct mlps mlps = choose_layout(block, routed_mlps(block->config), family->layouts);
 
 	int r = describe_experts(&desc->routed, block, &mlps, err);
@@ -212,9 +215,9 @@ static int describe_routed(struct layer_desc *desc, struct block *block, struct 
 	return r;
 }
 
-static int describe_shared(struct layer_desc *desc, struct block *block, struct error *err)
+static int describe_shared(struct layer_desc *desc, struct layer_block *block, struct error *err)
 {
-	const struct family *family = &block->config->family;
+	const struct model_family *family = &block->config->family;
 	struct mlps mlps = choose_layout(block, shared_mlps(block->config), family->shared.layouts);
 
 	int r = describe_experts(&desc->shared, block, &mlps, err);
@@ -230,7 +233,7 @@ static int describe_shared(struct layer_desc *desc, struct block *block, struct 
 
 /* ---- The router ---- */
 
-static int take_router_weight(struct layer_desc *desc, struct block *block, struct error *err)
+static int take_router_weight(struct layer_desc *desc, struct layer_block *block, struct error *err)
 {
 	const char *name = block_choose(block, block->config->family.routers);
 	const struct tensor *part = block_find_part(block, name);
@@ -240,7 +243,7 @@ static int take_router_weight(struct layer_desc *desc, struct block *block, stru
 	return take_matrix(block, name, desc->routed.count, desc->hidden, &desc->router.weight, err);
 }
 
-static int take_router_norm(struct layer_desc *desc, struct block *block, struct error *err)
+static int take_router_norm(struct layer_desc *desc, struct layer_block *block, struct error *err)
 {
 	float *norm;
 	int r = block_read_floats(block, block->config->family.norms.router, SHAPE(desc->hidden), &norm, err);
@@ -251,7 +254,7 @@ static int take_router_norm(struct layer_desc *desc, struct block *block, struct
 	return r;
 }
 
-static int take_token_experts(struct layer_desc *desc, struct block *block, struct error *err)
+static int take_token_experts(struct layer_desc *desc, struct layer_block *block, struct error *err)
 {
 	const char *name = block->config->family.token_experts;
 	struct router *router = &desc->router;
@@ -268,10 +271,10 @@ static int take_token_experts(struct layer_desc *desc, struct block *block, stru
 	return r;
 }
 
-static int describe_router(struct layer_desc *desc, struct block *block, bool hashed, struct error *err)
+static int describe_router(struct layer_desc *desc, struct layer_block *block, bool hashed, struct error *err)
 {
 	const struct model_config *config = block->config;
-	const struct family *family = &config->family;
+	const struct model_family *family = &config->family;
 	struct router *router = &desc->router;
 	uint32_t experts = desc->routed.count;
 
@@ -291,7 +294,7 @@ static int describe_router(struct layer_desc *desc, struct block *block, bool ha
 	return r;
 }
 
-int describe_layer(struct layer_desc *desc, struct block *block, enum layer_kind kind, struct error *err)
+int describe_layer(struct layer_desc *desc, struct layer_block *block, enum layer_kind kind, struct error *err)
 {
 	*desc = block->config->layer;
 

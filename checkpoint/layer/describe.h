@@ -4,4 +4,4 @@
 #include "checkpoint/layer/block.h"
 
 /* The description points into the block's pool, and outlives the block. */
-int describe_layer(struct layer_desc *desc, struct block *block, enum layer_kind kind, struct error *err);
+int describe_layer(struct layer_desc *desc, struct layer_block *block, enum layer_kind kind, struct error *err);

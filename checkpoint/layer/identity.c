@@ -22,7 +22,7 @@ static uint64_t scatter(uint64_t seed, uint64_t limit)
  * nothing has checked against its size. */
 static uint64_t count_rows(const struct tensor *tensor)
 {
-	const struct shape *shape = &tensor->shape;
+	const struct tensor_shape *shape = &tensor->shape;
 	uint64_t rows = shape->rank > 2 ? shape->dims[0] * shape->dims[1] : shape->rank == 2 ? shape->dims[0] : 1;
 
 	return MAX(MIN(rows, tensor->size), 1);
@@ -42,7 +42,7 @@ static uint64_t count_rows(const struct tensor *tensor)
 static int visit_tensor(const struct tensor *tensor, bool of_one_expert, uint32_t experts, uint64_t seed,
 			sample_visitor *visit, void *context, struct error *err)
 {
-	const struct shape *shape = &tensor->shape;
+	const struct tensor_shape *shape = &tensor->shape;
 	const uint64_t slices = !of_one_expert && shape->rank > 1 && shape->dims[0] % experts == 0 ? experts : 1;
 	const uint64_t rows = count_rows(tensor), row_size = tensor->size / rows, slice_size = tensor->size / slices;
 	const uint64_t left = row_size / 2, size = MIN(slice_size, SAMPLE_BYTES);
@@ -61,7 +61,7 @@ static int visit_tensor(const struct tensor *tensor, bool of_one_expert, uint32_
 	return r;
 }
 
-static int visit_samples(const struct block *block, sample_visitor *visit, void *context, struct error *err)
+static int visit_samples(const struct layer_block *block, sample_visitor *visit, void *context, struct error *err)
 {
 	const uint32_t experts = block->config->layer.routed.count;
 	int r = 0;
@@ -105,7 +105,7 @@ static uint64_t hash_text(uint64_t hash, const char *text)
 	return hash_add(hash, text, strlen(text) + 1);
 }
 
-static int hash_tensors(uint64_t *hash, const struct block *block, struct error *err)
+static int hash_tensors(uint64_t *hash, const struct layer_block *block, struct error *err)
 {
 	for (size_t i = 0; i < block->tensors.count; i++) {
 		const struct tensor *tensor = block->tensors.items[i];
@@ -152,7 +152,7 @@ static uint64_t hash_scheme(const struct scheme *scheme)
 }
 
 /* Only the schemes that the block uses count. They are summed, so that their order in the config does not. */
-static uint64_t hash_quantization(uint64_t hash, const struct block *block)
+static uint64_t hash_quantization(uint64_t hash, const struct layer_block *block)
 {
 	const struct schemes *schemes = &block->config->schemes;
 	uint64_t sum = 0;
@@ -177,7 +177,7 @@ static uint64_t hash_factors(uint64_t hash, const struct expert_updates *updates
 
 /* ---- Identities ---- */
 
-static int finish(uint64_t hash, const struct block *block, uint64_t *ret, struct error *err)
+static int finish(uint64_t hash, const struct layer_block *block, uint64_t *ret, struct error *err)
 {
 	int r = hash_tensors(&hash, block, err);
 
@@ -186,14 +186,14 @@ static int finish(uint64_t hash, const struct block *block, uint64_t *ret, struc
 	return r;
 }
 
-int layer_identity(const struct block *block, const struct layer_desc *desc, uint64_t *ret, struct error *err)
+int layer_identity(const struct layer_block *block, const struct layer_desc *desc, uint64_t *ret, struct error *err)
 {
 	uint64_t hash = hash_arithmetic(HASH_START, block->config->model_type, desc);
 
 	return finish(hash_quantization(hash, block), block, ret, err);
 }
 
-int adapter_identity_add(uint64_t *identity, const struct block *block, const struct adapter_desc *desc,
+int adapter_identity_add(uint64_t *identity, const struct layer_block *block, const struct adapter_desc *desc,
 			 uint32_t number, struct error *err)
 {
 	uint64_t hash = HASH_NUMBERS(*identity, number, block->flips_updates);

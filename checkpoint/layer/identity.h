@@ -8,9 +8,9 @@
 #include "checkpoint/layer/block.h"
 
 /* `desc` is what describe_layer() made of the block, in any mode. */
-int layer_identity(const struct block *block, const struct layer_desc *desc, uint64_t *ret, struct error *err);
+int layer_identity(const struct layer_block *block, const struct layer_desc *desc, uint64_t *ret, struct error *err);
 
 /* Adds layer `number` to an adapter's identity, which starts at 0. `desc` is what describe_updates() made of the block.
  */
-int adapter_identity_add(uint64_t *identity, const struct block *block, const struct adapter_desc *desc,
+int adapter_identity_add(uint64_t *identity, const struct layer_block *block, const struct adapter_desc *desc,
 			 uint32_t number, struct error *err);

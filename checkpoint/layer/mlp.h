@@ -6,12 +6,12 @@
 
 struct mlps {
 	const struct mlp_layout *layout;
-	const char *module; /* of a shared expert; NULL for the routed ones */
+	const char *module; /* the module of a shared expert; NULL for the routed experts */
 	uint32_t count, hidden, width;
 	bool gated;
 };
 
-/* Both are in the family's published layout. */
+/* These describe a model's experts in the family's published layout. */
 struct mlps routed_mlps(const struct model_config *config);
 struct mlps shared_mlps(const struct model_config *config);
 
@@ -27,8 +27,8 @@ static inline uint32_t mlp_inputs(const struct mlps *mlps, enum role role)
 
 struct mlp_weight {
 	struct weight weight;
-	uint32_t expert;  /* the first that it holds */
-	enum role role;	  /* likewise */
+	uint32_t expert;  /* the first expert that the weight holds */
+	enum role role;	  /* the first role that it holds */
 	uint32_t n_roles; /* 2 if it holds gate and up */
 	bool interleaved;
 };
@@ -37,9 +37,9 @@ struct row_choice {
 	uint32_t first, step;
 };
 
-/* The rows of a weight that belong to its first or second role. */
+/* Returns the rows of a weight that belong to its first role (part 0) or its second (part 1). */
 struct row_choice mlp_rows(const struct mlp_weight *weight, uint32_t part);
 
-/* Stops at the first result other than 0, and returns it. */
+/* mlps_visit() calls the visitor for each weight. It stops at the first result other than 0, and returns that. */
 typedef int mlp_visitor(void *context, const struct mlp_weight *weight, struct error *err);
 int mlps_visit(const struct mlps *mlps, mlp_visitor *visit, void *context, struct error *err);

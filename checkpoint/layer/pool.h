@@ -7,6 +7,6 @@ struct pool {
 	struct pool_piece *last;
 };
 
-/* As calloc(). */
+/* Returns zeroed memory, or NULL, as calloc() does. */
 void *pool_alloc(struct pool *pool, size_t count, size_t size);
 void pool_free(struct pool *pool);

@@ -21,7 +21,7 @@ struct open_adapter {
 
 struct layer_updates {
 	struct adapter_desc desc;
-	struct block block;
+	struct layer_block block;
 	struct pool pool;
 };
 

@@ -12,7 +12,7 @@
 #define PEFT_VERSION(major, minor, patch) (((major)*1000 + (minor)) * 1000 + (patch))
 
 struct adapter_config {
-	uint32_t rank; /* of every update; 0 if rank_pattern lets them differ */
+	uint32_t rank; /* the rank of every update; 0 if rank_pattern lets ranks differ */
 	double alpha;
 	bool rslora;
 	uint64_t peft_version; /* 0 if it is not recorded, as before 0.18 */
@@ -27,5 +27,5 @@ void adapter_config_free(struct adapter_config *config);
 
 bool adapter_targets(const struct adapter_config *config, const char *parameter);
 
-/* What multiplies B A. */
+/* Gives the factor by which the product B A of the named module is scaled. */
 int adapter_factor(const struct adapter_config *config, const char *name, uint32_t rank, float *ret, struct error *err);

@@ -62,11 +62,11 @@ static struct matrices stack_factors(const struct factor *factors, uint32_t coun
 /* ---- Pairs of tensors ---- */
 
 /* What has been found for a set of MLPs so far. */
-struct findings {
-	struct block *block;
+struct mlp_updates {
+	struct layer_block *block;
 	const struct adapter_config *config;
 	struct mlps mlps;
-	struct role_findings {
+	struct role_updates {
 		struct factor *a, *b; /* one for each expert, like `factors` */
 		float *factors;
 		uint32_t rank;
@@ -84,18 +84,18 @@ static struct tensor_name module_of(const char *weight)
 	return tensor_name("%.*s", (int)(strrchr(weight, '.') - weight), weight);
 }
 
-static struct tensor_name name_in_model(const struct block *block, const char *name)
+static struct tensor_name name_in_model(const struct layer_block *block, const char *name)
 {
 	return tensor_name("%s%s", block->prefix.text + strlen(ADAPTER_ROOT), name);
 }
 
-static bool is_targeted(const struct findings *found, const char *parameter)
+static bool is_targeted(const struct mlp_updates *found, const char *parameter)
 {
 	return adapter_targets(found->config, name_in_model(found->block, parameter).text);
 }
 
 /* PEFT wraps a module once for each parameter that it targets, so the tensors of the first lie a level deeper. */
-static struct tensor_name wrapper_of(const struct findings *found, const struct mlp_weight *piece)
+static struct tensor_name wrapper_of(const struct mlp_updates *found, const struct mlp_weight *piece)
 {
 	struct tensor_name module = module_of(piece->weight.name.text);
 	const char *down = found->mlps.layout->down;
@@ -106,7 +106,8 @@ static struct tensor_name wrapper_of(const struct findings *found, const struct 
 }
 
 /* Returns 1 if the weight has an update, and 0 if it has none. */
-static int find_pair(const struct findings *found, const struct mlp_weight *piece, struct pair *ret, struct error *err)
+static int find_pair(const struct mlp_updates *found, const struct mlp_weight *piece, struct pair *ret,
+		     struct error *err)
 {
 	const char *weight = piece->weight.name.text;
 	struct tensor_name wrapper = wrapper_of(found, piece);
@@ -126,7 +127,7 @@ static int find_pair(const struct findings *found, const struct mlp_weight *piec
 	return 1;
 }
 
-static int find_rank(const struct findings *found, const struct tensor *a, uint32_t stacked, uint32_t *ret,
+static int find_rank(const struct mlp_updates *found, const struct tensor *a, uint32_t stacked, uint32_t *ret,
 		     struct error *err)
 {
 	uint64_t count = MAX(stacked, 1), rank = a->shape.dims[0] / count;
@@ -144,7 +145,7 @@ static int find_rank(const struct findings *found, const struct tensor *a, uint3
 	return 0;
 }
 
-static int load_factor(struct block *block, const struct tensor *tensor, uint32_t rows, uint32_t cols,
+static int load_factor(struct layer_block *block, const struct tensor *tensor, uint32_t rows, uint32_t cols,
 		       struct factor *ret, struct error *err)
 {
 	*ret = (struct factor){ NULL, tensor->dtype, rows, cols, cols, 1 };
@@ -178,7 +179,7 @@ static int side_by_shape(void *context, const struct mlp_weight *piece, struct e
 	return pair.a->shape.dims[1] == weight->rows ? SIDE_OUTPUTS : SIDE_INPUTS;
 }
 
-static enum side side_by_version(const struct findings *found)
+static enum side side_by_version(const struct mlp_updates *found)
 {
 	const struct mlp_layout *published = found->block->config->family.layouts[0];
 	uint64_t version = found->config->peft_version;
@@ -190,7 +191,7 @@ static enum side side_by_version(const struct findings *found)
 	return version == PEFT_VERSION(0, 19, 0) ? SIDE_OUTPUTS : SIDE_INPUTS;
 }
 
-static enum side find_side(struct findings *found, const struct mlp_weight *piece)
+static enum side find_side(struct mlp_updates *found, const struct mlp_weight *piece)
 {
 	if (!piece->weight.stacked)
 		return SIDE_INPUTS;
@@ -202,11 +203,11 @@ static enum side find_side(struct findings *found, const struct mlp_weight *piec
 /* ---- Experts ---- */
 
 /* Of one expert: `a` is [rank][inputs], and `b` [outputs][rank] for all of the piece's roles. */
-static void note_update(struct findings *found, const struct mlp_weight *piece, uint32_t expert, struct factor a,
+static void note_update(struct mlp_updates *found, const struct mlp_weight *piece, uint32_t expert, struct factor a,
 			struct factor b, float factor)
 {
 	for (uint32_t part = 0; part < piece->n_roles; part++) {
-		struct role_findings *role = &found->roles[piece->role + part];
+		struct role_updates *role = &found->roles[piece->role + part];
 
 		role->a[expert] = a;
 		role->b[expert] = some_rows(b, mlp_rows(piece, part), b.rows / piece->n_roles);
@@ -215,7 +216,7 @@ static void note_update(struct findings *found, const struct mlp_weight *piece, 
 	}
 }
 
-static int take_pair(struct findings *found, const struct mlp_weight *piece, const struct pair *pair, uint32_t rank,
+static int take_pair(struct mlp_updates *found, const struct mlp_weight *piece, const struct pair *pair, uint32_t rank,
 		     struct error *err)
 {
 	const struct weight *weight = &piece->weight;
@@ -250,7 +251,7 @@ static int take_pair(struct findings *found, const struct mlp_weight *piece, con
 
 static int take_weight(void *context, const struct mlp_weight *piece, struct error *err)
 {
-	struct findings *found = context;
+	struct mlp_updates *found = context;
 	struct pair pair;
 	uint32_t rank = 0;
 
@@ -265,14 +266,14 @@ static int take_weight(void *context, const struct mlp_weight *piece, struct err
 }
 
 /* An adapter has the layout that the model had in memory, which need not be the one on disk. */
-static int describe_experts(struct expert_updates *updates, struct findings found,
+static int describe_experts(struct expert_updates *updates, struct mlp_updates found,
 			    const struct mlp_layout *const *layouts, struct error *err)
 {
 	struct update *outputs[N_ROLES] = { &updates->gate, &updates->up, &updates->down };
 	const struct mlps *mlps = &found.mlps;
 	int r = 0;
 
-	for (struct role_findings *role = found.roles; role < found.roles + N_ROLES; role++) {
+	for (struct role_updates *role = found.roles; role < found.roles + N_ROLES; role++) {
 		role->a = pool_alloc(found.block->pool, mlps->count, sizeof *role->a);
 		role->b = pool_alloc(found.block->pool, mlps->count, sizeof *role->b);
 		role->factors = pool_alloc(found.block->pool, mlps->count, sizeof *role->factors);
@@ -284,7 +285,7 @@ static int describe_experts(struct expert_updates *updates, struct findings foun
 		r = mlps_visit(mlps, take_weight, &found, err);
 	}
 	for (enum role i = 0; r == 0 && i < N_ROLES; i++) {
-		const struct role_findings *role = &found.roles[i];
+		const struct role_updates *role = &found.roles[i];
 
 		if (role->rank)
 			*outputs[i] = (struct update){
@@ -297,16 +298,16 @@ static int describe_experts(struct expert_updates *updates, struct findings foun
 	return r;
 }
 
-int describe_updates(struct adapter_desc *desc, struct block *block, const struct adapter_config *config,
+int describe_updates(struct adapter_desc *desc, struct layer_block *block, const struct adapter_config *config,
 		     struct error *err)
 {
 	const struct model_config *model = block->config;
 
 	*desc = (struct adapter_desc){ 0 };
-	int r = describe_experts(&desc->routed, (struct findings){ block, config, routed_mlps(model) },
+	int r = describe_experts(&desc->routed, (struct mlp_updates){ block, config, routed_mlps(model) },
 				 model->family.layouts, err);
 	if (r < 0 || model->layer.shared.count == 0)
 		return r;
-	return describe_experts(&desc->shared, (struct findings){ block, config, shared_mlps(model) },
+	return describe_experts(&desc->shared, (struct mlp_updates){ block, config, shared_mlps(model) },
 				model->family.shared.layouts, err);
 }

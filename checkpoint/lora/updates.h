@@ -7,5 +7,5 @@
 #define ADAPTER_ROOT "base_model.model." /* PEFT puts this before the model's names */
 
 /* Takes the tensors of the routed and shared experts. The description points into the block's pool. */
-int describe_updates(struct adapter_desc *desc, struct block *block, const struct adapter_config *config,
+int describe_updates(struct adapter_desc *desc, struct layer_block *block, const struct adapter_config *config,
 		     struct error *err);

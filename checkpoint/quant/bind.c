@@ -18,13 +18,13 @@ static uint32_t count_of(const struct weight *weight)
 	return MAX(weight->stacked, 1);
 }
 
-static const struct tensor *find_part(const struct block *block, const struct weight *weight, const char *part)
+static const struct tensor *find_part(const struct layer_block *block, const struct weight *weight, const char *part)
 {
 	return part ? block_find(block, weight_part(weight->name.text, part).text) : NULL;
 }
 
 /* The first of the parts that exists, or else the first. */
-static const char *choose_part(const struct block *block, const struct weight *weight, const char *const *parts,
+static const char *choose_part(const struct layer_block *block, const struct weight *weight, const char *const *parts,
 			       size_t count)
 {
 	for (size_t i = 0; i < count; i++)
@@ -33,7 +33,7 @@ static const char *choose_part(const struct block *block, const struct weight *w
 	return parts[0];
 }
 
-static struct grid make_grid(const struct tensor *tensor, struct extent extent, uint64_t index)
+static struct grid make_grid(const struct tensor *tensor, struct weight_extent extent, uint64_t index)
 {
 	return (struct grid){
 		.tensor = tensor,
@@ -68,11 +68,11 @@ static int check_scale_type(struct match *match, struct error *err)
 			     wanted ? wanted : "F32, F16, BF16 or F8_E8M0");
 }
 
-static int match_scales(const struct block *block, struct match *match, struct error *err)
+static int match_scales(const struct layer_block *block, struct match *match, struct error *err)
 {
 	const struct format *format = match->scheme->format;
 	const char *part = choose_part(block, match->weight, format->scales, ARRAY_SIZE(format->scales));
-	struct extent extent = weight_scales(match->weight, match->scheme);
+	struct weight_extent extent = weight_scales(match->weight, match->scheme);
 
 	match->scales = find_part(block, match->weight, part);
 	if (!match->scales)
@@ -83,7 +83,7 @@ static int match_scales(const struct block *block, struct match *match, struct e
 	return r < 0 ? r : check_scale_type(match, err);
 }
 
-static int match_zeros(const struct block *block, struct match *match, struct error *err)
+static int match_zeros(const struct layer_block *block, struct match *match, struct error *err)
 {
 	struct tensor_name name = weight_part(match->weight->name.text, match->scheme->format->zeros);
 
@@ -96,7 +96,7 @@ static int match_zeros(const struct block *block, struct match *match, struct er
 }
 
 /* Returns 0 if the codes are not this scheme's, and 1 if everything fits it. */
-static int try_scheme(const struct block *block, struct match *match, struct error *err)
+static int try_scheme(const struct layer_block *block, struct match *match, struct error *err)
 {
 	const struct format *format = match->scheme->format;
 
@@ -115,7 +115,7 @@ static int try_scheme(const struct block *block, struct match *match, struct err
 	return r < 0 ? r : 1;
 }
 
-static bool mean_the_same(const struct block *block, const struct weight *weight, const struct scheme *a,
+static bool mean_the_same(const struct layer_block *block, const struct weight *weight, const struct scheme *a,
 			  const struct scheme *b)
 {
 	if (a->format != b->format || a->block_rows != b->block_rows || a->has_zeros != b->has_zeros ||
@@ -126,7 +126,7 @@ static bool mean_the_same(const struct block *block, const struct weight *weight
 		a->other_rounding == b->other_rounding);
 }
 
-static int explain_no_scheme(const struct block *block, const struct weight *weight, struct error *err)
+static int explain_no_scheme(const struct layer_block *block, const struct weight *weight, struct error *err)
 {
 	const struct tensor *part = block_find_part(block, weight->name.text);
 
@@ -137,7 +137,8 @@ static int explain_no_scheme(const struct block *block, const struct weight *wei
 }
 
 /* A config may list several schemes, by patterns of names that need not be those on disk. The tensors tell. */
-static int find_match(const struct block *block, const struct weight *weight, struct match *ret, struct error *err)
+static int find_match(const struct layer_block *block, const struct weight *weight, struct match *ret,
+		      struct error *err)
 {
 	const struct schemes *schemes = &block->config->schemes;
 	int misfit = 0;
@@ -162,8 +163,8 @@ static int find_match(const struct block *block, const struct weight *weight, st
 /* ---- Values ---- */
 
 /* One for each matrix of the weight; the tensor may have one for all. */
-static int read_factors(struct block *block, const struct match *match, const char *part, bool checked, float **ret,
-			struct error *err)
+static int read_factors(struct layer_block *block, const struct match *match, const char *part, bool checked,
+			float **ret, struct error *err)
 {
 	struct tensor_name name = weight_part(match->weight->name.text, part);
 	const struct tensor *tensor = block_find(block, name.text);
@@ -186,7 +187,8 @@ static int read_factors(struct block *block, const struct match *match, const ch
 	return 0;
 }
 
-static int read_outer_scale(struct block *block, const struct match *match, struct matrix *matrices, struct error *err)
+static int read_outer_scale(struct layer_block *block, const struct match *match, struct matrix *matrices,
+			    struct error *err)
 {
 	float *scales;
 	int r = read_factors(block, match, match->scheme->format->outer_scale, false, &scales, err);
@@ -200,7 +202,8 @@ static int read_outer_scale(struct block *block, const struct match *match, stru
 	return r;
 }
 
-static int read_rounding(struct block *block, const struct match *match, struct matrix *matrices, struct error *err)
+static int read_rounding(struct layer_block *block, const struct match *match, struct matrix *matrices,
+			 struct error *err)
 {
 	const struct scheme *scheme = match->scheme;
 	const char *part = choose_part(block, match->weight, scheme->format->activation_scales,
@@ -241,7 +244,8 @@ static bool sort_by_group(const int32_t *groups, uint32_t cols, uint32_t group, 
 	return true;
 }
 
-static int read_input_order(struct block *block, const struct match *match, struct quantization *q, struct error *err)
+static int read_input_order(struct layer_block *block, const struct match *match, struct quantization *q,
+			    struct error *err)
 {
 	struct tensor_name name = weight_part(match->weight->name.text, match->scheme->format->group_index);
 	uint32_t cols = match->weight->cols, in_place = 0;
@@ -284,7 +288,8 @@ static int drop_idle_zeros(const struct match *match, struct matrix *matrix, str
 }
 
 /* The formats that have these parts do not stack, so there is one matrix. */
-static int read_input_parts(struct block *block, const struct match *match, struct matrix *matrix, struct error *err)
+static int read_input_parts(struct layer_block *block, const struct match *match, struct matrix *matrix,
+			    struct error *err)
 {
 	const struct format *format = match->scheme->format;
 	float *smoothing = NULL;
@@ -301,7 +306,8 @@ static int read_input_parts(struct block *block, const struct match *match, stru
 	return r;
 }
 
-static int bind_quantized(struct block *block, const struct match *match, struct matrix *matrices, struct error *err)
+static int bind_quantized(struct layer_block *block, const struct match *match, struct matrix *matrices,
+			  struct error *err)
 {
 	const struct weight *weight = match->weight;
 	const struct scheme *scheme = match->scheme;
@@ -334,10 +340,10 @@ static int bind_quantized(struct block *block, const struct match *match, struct
 	return r;
 }
 
-int bind_weight(struct block *block, const struct weight *weight, struct matrix *ret, struct error *err)
+int bind_weight(struct layer_block *block, const struct weight *weight, struct matrix *ret, struct error *err)
 {
 	const struct tensor *tensor = block_find(block, weight->name.text);
-	struct extent extent = weight_values(weight, NULL);
+	struct weight_extent extent = weight_values(weight, NULL);
 	struct match match;
 
 	if (!tensor || !dtype_is_float(tensor->dtype)) {

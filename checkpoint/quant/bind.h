@@ -5,5 +5,5 @@
 #include "checkpoint/quant/matrix.h"
 #include "checkpoint/quant/weight.h"
 
-/* Takes and checks the tensors. `ret` has room for each stacked matrix, or for one. */
-int bind_weight(struct block *block, const struct weight *weight, struct matrix *ret, struct error *err);
+/* Checks the weight's tensors and marks them as taken. `ret` has room for each stacked matrix, or for one matrix. */
+int bind_weight(struct layer_block *block, const struct weight *weight, struct matrix *ret, struct error *err);

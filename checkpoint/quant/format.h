@@ -5,7 +5,7 @@
 
 #include "kernels/matrices.h"
 
-#define TENSOR_NAME_SIZE 192 /* of a name that is made from a family's row and a format's */
+#define TENSOR_NAME_SIZE 192 /* fits any name that a family and a format can make together */
 
 /* Names are those of parts of a weight; see weight_part(). NULL is a part that the format does not have. */
 struct format {
@@ -18,17 +18,17 @@ struct format {
 	bool stacks;		    /* one tensor may hold every expert */
 	bool in_blocks; /* rows are cut into an axis for each scale, and are the outputs whatever the family's layout */
 
-	const char *scales[4];	/* any one of these */
+	const char *scales[4];	/* the scales have any one of these names */
 	const char *scale_type; /* U8 stands for E8M0; NULL allows any float type, and F8_E8M0 */
 	const char *outer_scale;
-	bool outer_divides; /* and the activation scale too */
+	bool outer_divides; /* the outer scale and the activation scale divide, where others multiply */
 	const char *zeros;  /* I32, packed across rows */
 
 	/* These may be absent. */
 	const char *group_index;
 	const char *smoothing; /* a factor for each input */
 	const char *activation_scales[2];
-	const char *redundant; /* says nothing that the other tensors do not */
+	const char *redundant; /* a part that only repeats what the other tensors say */
 	bool zero_bias;	       /* the exporter may add a bias of zeros */
 };
 

@@ -15,13 +15,14 @@ struct matrix {
 	struct quantization quantization;
 };
 
-/* The narrowest dtype that holds every unquantized value of `count` matrices; BF16 if there is none. */
+/* Returns the narrowest dtype that holds every unquantized value of `count` matrices, or BF16 if all are quantized. */
 enum dtype matrix_common_dtype(const struct matrix *matrices, size_t count);
 
-/* The array must outlive the result. `dtype` is that of every unquantized matrix, or F32. */
+/* Presents the matrices as one struct matrices. The array must outlive the result. `dtype` is that of every unquantized
+ * matrix, or F32. */
 int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype, uint32_t rows, uint32_t cols,
 		 struct pool *pool, struct matrices *ret, struct error *err);
 
-/* Stores [n_rows][groups] zeros. */
+/* Unpacks the zero points of some rows, and stores them as [n_rows][groups]. */
 int matrix_read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, uint32_t groups, uint8_t *out,
 		      struct error *err);

@@ -9,23 +9,23 @@
 
 struct scheme {
 	const struct format *format;
-	uint32_t block_rows, group; /* that one scale covers; 0 stands for all */
+	uint32_t block_rows, group; /* the rows and columns that one scale covers; 0 stands for all */
 	bool has_zeros;
 	bool shuffled;	     /* the groups are not runs of columns, so the format's group_index must be there */
 	uint8_t zero_offset; /* added to a stored zero */
 
-	enum rounding_kind rounding; /* of activations, as the checkpoint's authors meant it */
-	uint32_t rounding_group;     /* 0 stands for all */
-	bool other_rounding;	     /* they meant one that is not served */
+	enum rounding_kind rounding; /* how the checkpoint's authors meant activations to be rounded */
+	uint32_t rounding_group;     /* how many activations share a scale; 0 stands for all */
+	bool other_rounding;	     /* the authors meant a rounding that moed does not have */
 };
 
 struct schemes {
-	struct scheme items[MAX_SCHEMES]; /* distinct */
+	struct scheme items[MAX_SCHEMES]; /* no two are equal */
 	size_t count;
 };
 
-/* From the object that holds quantization_config, if it does. */
+/* Reads the schemes under the key quantization_config, if the object has one. */
 void schemes_read(const struct json_reader *config, struct schemes *schemes);
 
-/* From MODELOPT_FILE. */
+/* Reads the schemes of MODELOPT_FILE. */
 void schemes_read_modelopt(const struct json_reader *file, struct schemes *schemes);

@@ -2,13 +2,14 @@
 
 #include "common/util.h"
 
-static struct extent make_extent(const struct weight *weight, const struct scheme *scheme, uint32_t rows, uint32_t cols)
+static struct weight_extent make_extent(const struct weight *weight, const struct scheme *scheme, uint32_t rows,
+					uint32_t cols)
 {
 	bool transposed = scheme ? scheme->format->transposed || (weight->transposed && !scheme->format->in_blocks)
 				 : weight->transposed;
 	uint64_t outer = transposed ? cols : rows, inner = transposed ? rows : cols;
 
-	return (struct extent){
+	return (struct weight_extent){
 		rows,
 		cols,
 		transposed,
@@ -21,7 +22,7 @@ uint32_t weight_group(const struct weight *weight, const struct scheme *scheme)
 	return scheme->group ? MIN(scheme->group, weight->cols) : weight->cols;
 }
 
-struct extent weight_values(const struct weight *weight, const struct scheme *scheme)
+struct weight_extent weight_values(const struct weight *weight, const struct scheme *scheme)
 {
 	if (!scheme)
 		return make_extent(weight, NULL, weight->rows, weight->cols);
@@ -33,19 +34,19 @@ struct extent weight_values(const struct weight *weight, const struct scheme *sc
 	if (!format->in_blocks)
 		return make_extent(weight, scheme, weight->rows, DIV_ROUND_UP(weight->cols, fields));
 
-	struct extent extent = weight_scales(weight, scheme);
+	struct weight_extent extent = weight_scales(weight, scheme);
 	extent.shape.dims[extent.shape.rank++] = scheme->group / fields;
 	extent.cols *= scheme->group / fields;
 	return extent;
 }
 
-struct extent weight_scales(const struct weight *weight, const struct scheme *scheme)
+struct weight_extent weight_scales(const struct weight *weight, const struct scheme *scheme)
 {
 	return make_extent(weight, scheme, scheme->block_rows ? DIV_ROUND_UP(weight->rows, scheme->block_rows) : 1,
 			   DIV_ROUND_UP(weight->cols, weight_group(weight, scheme)));
 }
 
-struct extent weight_zeros(const struct weight *weight, const struct scheme *scheme)
+struct weight_extent weight_zeros(const struct weight *weight, const struct scheme *scheme)
 {
 	return make_extent(weight, scheme, DIV_ROUND_UP(weight->rows, 32 / coding_bits(scheme->format->coding)),
 			   weight_scales(weight, scheme).cols);

@@ -12,16 +12,16 @@ struct weight {
 };
 
 /* How a tensor holds [rows][cols] elements of each matrix. */
-struct extent {
+struct weight_extent {
 	uint32_t rows, cols;
 	bool transposed;
-	struct shape shape;
+	struct tensor_shape shape;
 };
 
-/* `scheme` is NULL for floats. */
-struct extent weight_values(const struct weight *weight, const struct scheme *scheme);
-struct extent weight_scales(const struct weight *weight, const struct scheme *scheme);
-struct extent weight_zeros(const struct weight *weight, const struct scheme *scheme);
+/* These say how a weight's values, scales and zeros are stored. `scheme` is NULL for a weight of floats. */
+struct weight_extent weight_values(const struct weight *weight, const struct scheme *scheme);
+struct weight_extent weight_scales(const struct weight *weight, const struct scheme *scheme);
+struct weight_extent weight_zeros(const struct weight *weight, const struct scheme *scheme);
 
-/* How many columns share a scale. */
+/* Returns how many columns share a scale. */
 uint32_t weight_group(const struct weight *weight, const struct scheme *scheme);

@@ -55,7 +55,7 @@ int synth_format_find(const char *name, const struct synth_format **ret, struct 
 	return error_set(err, -EINVAL, "\"%.80s\" is not a format; choose one of %s", name, names.text);
 }
 
-static void add_layers(json_object *config, const struct family *family, uint32_t layers)
+static void add_layers(json_object *config, const struct model_family *family, uint32_t layers)
 {
 	char pattern[CHECKPOINT_MAX_LAYERS + 1] = "";
 
@@ -87,7 +87,7 @@ static void add_layers(json_object *config, const struct family *family, uint32_
 
 static void add_sizes(json_object *config, const struct synth_shape *shape)
 {
-	const struct family *family = &shape->family;
+	const struct model_family *family = &shape->family;
 
 	json_add_count(config, family->hidden_key, shape->hidden);
 	json_add_count(config, family->width_key, shape->width);
@@ -102,7 +102,7 @@ static void add_sizes(json_object *config, const struct synth_shape *shape)
 
 static void add_routing(json_object *config, const struct synth_shape *shape)
 {
-	const struct family *family = &shape->family;
+	const struct model_family *family = &shape->family;
 	const struct topk_method *method = &family->topk_methods[shape->groups && family->topk_methods[1].name];
 
 	json_add_count(config, family->top_k_key, shape->top_k);
@@ -119,7 +119,7 @@ static void add_routing(json_object *config, const struct synth_shape *shape)
 
 json_object *synth_config(const struct synth_shape *shape, const struct synth_format *format, uint32_t layers)
 {
-	const struct family *family = &shape->family;
+	const struct model_family *family = &shape->family;
 	const bool is_gpt_oss_mxfp4 = family->layouts[0]->interleaved && strcmp(format->name, "mxfp4") == 0;
 	json_object *config = json_object_new_object();
 

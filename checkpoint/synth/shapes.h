@@ -6,7 +6,7 @@
 #include "checkpoint/config/family.h"
 
 struct synth_shape {
-	struct family family;
+	struct model_family family;
 	uint32_t hidden, width, experts, top_k;
 	/* Each is used only if the family has such a thing. */
 	uint32_t shared;	     /* the shared expert's width, in routed experts */

@@ -18,7 +18,7 @@ struct palette {
 };
 
 /* What a tensor's `data` points to. */
-struct recipe {
+struct tensor_generator {
 	const struct palette *palette;
 	uint64_t seed;
 	char name[];
@@ -50,31 +50,31 @@ static inline void draw(char *out, const char *levels, size_t size, uint64_t wor
 }
 
 /* Inlined, so that `size` is a constant and each copy one instruction. */
-static inline __attribute__((always_inline)) void draw_all(char *out, const struct recipe *recipe, size_t size,
-							   uint64_t word, size_t n)
+static inline __attribute__((always_inline)) void draw_all(char *out, const struct tensor_generator *generator,
+							   size_t size, uint64_t word, size_t n)
 {
-	const char *levels = (const char *)recipe->palette->levels;
+	const char *levels = (const char *)generator->palette->levels;
 
 	for (; n >= DRAWS; n -= DRAWS, out += DRAWS * size)
-		draw(out, levels, size, random_word(recipe->seed, word++), DRAWS);
-	draw(out, levels, size, random_word(recipe->seed, word), n);
+		draw(out, levels, size, random_word(generator->seed, word++), DRAWS);
+	draw(out, levels, size, random_word(generator->seed, word), n);
 }
 
 static void fill(const struct tensor_out *tensor, uint64_t first, size_t n, void *out)
 {
-	const struct recipe *recipe = tensor->data;
-	const struct values *values = &recipe->palette->values;
+	const struct tensor_generator *generator = tensor->data;
+	const struct values *values = &generator->palette->values;
 	size_t size = tensor_type_size(values->type);
 
 	if (values->group)
 		for (size_t i = 0; i < n; i++)
 			((uint32_t *)out)[i] = (first + i) * values->stride % tensor->shape.dims[0] / values->group;
 	else if (size == sizeof(uint32_t))
-		draw_all(out, recipe, sizeof(uint32_t), first / DRAWS, n);
+		draw_all(out, generator, sizeof(uint32_t), first / DRAWS, n);
 	else if (size == sizeof(uint16_t))
-		draw_all(out, recipe, sizeof(uint16_t), first / DRAWS, n);
+		draw_all(out, generator, sizeof(uint16_t), first / DRAWS, n);
 	else
-		draw_all(out, recipe, sizeof(uint8_t), first / DRAWS, n);
+		draw_all(out, generator, sizeof(uint8_t), first / DRAWS, n);
 }
 
 static void fill_palette(struct palette *palette)
@@ -130,19 +130,20 @@ void tensor_plan_free(struct tensor_plan *plan)
 	free(plan);
 }
 
-int tensor_plan_add(struct tensor_plan *plan, const char *name, struct shape shape, struct values values,
+int tensor_plan_add(struct tensor_plan *plan, const char *name, struct tensor_shape shape, struct values values,
 		    struct error *err)
 {
 	if (plan->count == MAX_TENSORS)
 		return error_set(err, -EFBIG, "that makes over %d tensors; ask for fewer layers", MAX_TENSORS);
 
 	size_t name_size = strlen(name) + 1;
-	struct recipe *recipe = pool_alloc(&plan->pool, 1, sizeof *recipe + name_size);
-	if (!recipe || !(recipe->palette = palette_for(plan, &values)))
+	struct tensor_generator *generator = pool_alloc(&plan->pool, 1, sizeof *generator + name_size);
+	if (!generator || !(generator->palette = palette_for(plan, &values)))
 		return error_no_memory(err);
-	recipe->seed = random_word(plan->seed, plan->count);
-	memcpy(recipe->name, name, name_size);
-	plan->tensors[plan->count++] = (struct tensor_out){ recipe->name, DTYPE_NONE, shape, recipe, values.type };
+	generator->seed = random_word(plan->seed, plan->count);
+	memcpy(generator->name, name, name_size);
+	plan->tensors[plan->count++] =
+		(struct tensor_out){ generator->name, DTYPE_NONE, shape, generator, values.type };
 	return 0;
 }
 

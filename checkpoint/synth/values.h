@@ -7,8 +7,8 @@
 struct values {
 	const char *type; /* as safetensors spells it */
 
-	float centre, deviation; /* of a float type: uniform */
-	uint32_t base, mask;	 /* of any other: base + (random bits & mask) */
+	float centre, deviation; /* floats are uniform, with this mean and standard deviation */
+	uint32_t base, mask;	 /* other types are base + (random bits & mask) */
 
 	/* Unless this is 0, element i of n is the group (i * stride % n) / group. */
 	uint32_t group, stride;
@@ -20,6 +20,6 @@ struct tensor_plan;
 struct tensor_plan *tensor_plan_new(uint64_t seed);
 void tensor_plan_free(struct tensor_plan *plan);
 
-int tensor_plan_add(struct tensor_plan *plan, const char *name, struct shape shape, struct values values,
+int tensor_plan_add(struct tensor_plan *plan, const char *name, struct tensor_shape shape, struct values values,
 		    struct error *err);
 int tensor_plan_write(const struct tensor_plan *plan, const char *path, uint64_t *ret_bytes, struct error *err);

@@ -25,14 +25,14 @@ struct lister {
 };
 
 /* A NULL name is a tensor that the layer does not have. */
-static void add(struct lister *lister, const char *name, struct shape shape, struct values values)
+static void add(struct lister *lister, const char *name, struct tensor_shape shape, struct values values)
 {
 	if (name && lister->result == 0)
 		lister->result = tensor_plan_add(lister->plan, tensor_name("%s%s", lister->prefix.text, name).text,
 						 shape, values, lister->err);
 }
 
-static void add_part(struct lister *lister, const struct weight *weight, const char *part, struct shape shape,
+static void add_part(struct lister *lister, const struct weight *weight, const char *part, struct tensor_shape shape,
 		     struct values values)
 {
 	add(lister, part ? weight_part(weight->name.text, part).text : NULL, shape, values);
@@ -62,7 +62,7 @@ static float code_rms(enum coding coding)
 static void add_scales(struct lister *lister, const struct weight *weight, const struct scheme *scheme, float scale)
 {
 	const struct format *format = scheme->format;
-	const struct shape shape = weight_scales(weight, scheme).shape;
+	const struct tensor_shape shape = weight_scales(weight, scheme).shape;
 	const char *part = format->scales[format == &format_fp8 && scheme->group]; /* blocks have their own name */
 	const char *type = format->coding == CODING_E4M3 ? "F32" : format->transposed ? "F16" : lister->type;
 	struct values values = { type, scale, scale * SCALE_SPREAD };
@@ -170,9 +170,9 @@ static void add_experts(struct lister *lister, mlp_visitor *visit)
 static void add_block(struct lister *lister)
 {
 	const struct model_config *config = lister->config;
-	const struct family *family = &config->family;
+	const struct model_family *family = &config->family;
 	const struct layer_desc *layer = &config->layer;
-	const struct shape per_expert = SHAPE(layer->routed.count);
+	const struct tensor_shape per_expert = SHAPE(layer->routed.count);
 	const char *norms[] = { family->norms.routed_pre, family->norms.routed_post, family->norms.shared_pre,
 				family->norms.shared_post };
 

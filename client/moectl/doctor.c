@@ -8,7 +8,7 @@ static void examine_library(struct examination *examination)
 	if (strcmp(moe_version(), MOED_VERSION) == 0)
 		add_ok(examination, "versions", "moectl and libmoe %s", MOED_VERSION);
 	else
-		add_finding(examination, "versions", VERDICT_WARNING,
+		add_finding(examination, "versions", SEVERITY_WARNING,
 			    "remove the other libmoe; `ldd $(which moectl)` shows it",
 			    "moectl is %s, and the libmoe that it loaded %s", MOED_VERSION, moe_version());
 }

@@ -11,15 +11,15 @@ static const struct way {
 	const char *check;
 	enum moe_buffer_kind kind;
 	bool with_event;
-	enum verdict failure;
+	enum severity failure;
 	const char *remedy;
 } ways[] = {
-	{ "host buffers", MOE_BUFFER_HOST, false, VERDICT_PROBLEM, "see the daemon's log: `journalctl -u moed`" },
-	{ "CUDA VMM", MOE_BUFFER_CUDA_VMM, false, VERDICT_WARNING,
+	{ "host buffers", MOE_BUFFER_HOST, false, SEVERITY_PROBLEM, "see the daemon's log: `journalctl -u moed`" },
+	{ "CUDA VMM", MOE_BUFFER_CUDA_VMM, false, SEVERITY_WARNING,
 	  "give this process the daemon's GPU, or use host buffers" },
-	{ "CUDA IPC", MOE_BUFFER_CUDA_IPC, false, VERDICT_WARNING,
+	{ "CUDA IPC", MOE_BUFFER_CUDA_IPC, false, SEVERITY_WARNING,
 	  "use CUDA VMM buffers; or run the daemon without no-cuda-ipc, and a container with --pid=host" },
-	{ "CUDA events", MOE_BUFFER_CUDA_VMM, true, VERDICT_WARNING,
+	{ "CUDA events", MOE_BUFFER_CUDA_VMM, true, SEVERITY_WARNING,
 	  "synchronise before each request; or run the daemon without no-cuda-ipc, and a container with --ipc=host" },
 };
 
@@ -51,7 +51,7 @@ static void examine_model(struct examination *examination, struct moe_client *cl
 	struct error err;
 
 	if (moe_model_open(client, name, &session.model, MOE_ERROR(&err)) < 0) {
-		add_finding(examination, "models", VERDICT_PROBLEM,
+		add_finding(examination, "models", SEVERITY_PROBLEM,
 			    "name one in the config file and reload, or run `moectl load DIR`", "%s", err.message);
 		return;
 	}
@@ -97,11 +97,11 @@ void examine_daemon(struct examination *examination)
 	if (r == 0)
 		r = document_parse(json, NULL, &stats, &err);
 	if (r < 0) {
-		add_finding(examination, "daemon", VERDICT_PROBLEM, remedy_for(r), "%s", err.message);
+		add_finding(examination, "daemon", SEVERITY_PROBLEM, remedy_for(r), "%s", err.message);
 	} else {
 		bool same = strcmp(text(stats, "version"), MOED_VERSION) == 0;
 
-		add_finding(examination, "daemon", same ? VERDICT_OK : VERDICT_WARNING,
+		add_finding(examination, "daemon", same ? SEVERITY_OK : SEVERITY_WARNING,
 			    same ? NULL : "if it was upgraded, run `sudo systemctl restart moed`",
 			    "moed %s is on %s; models: %zu; clients: %" PRIu64, text(stats, "version"),
 			    text(stats, "device"), length(stats, "models"), count(stats, "clients"));

@@ -4,7 +4,7 @@
 #include "client/moectl/doctor.h"
 #include "common/text.h"
 
-void add_finding(struct examination *examination, const char *check, enum verdict verdict, const char *remedy,
+void add_finding(struct examination *examination, const char *check, enum severity severity, const char *remedy,
 		 const char *format, ...)
 {
 	static const char *const names[] = { "ok", "warning", "problem" };
@@ -17,15 +17,15 @@ void add_finding(struct examination *examination, const char *check, enum verdic
 	va_end(args);
 	text_make_printable(detail);
 
-	examination->problems += verdict == VERDICT_PROBLEM;
+	examination->problems += severity == SEVERITY_PROBLEM;
 	json_add_text(out, "check", check);
-	json_add_text(out, "status", names[verdict]);
+	json_add_text(out, "status", names[severity]);
 	json_add_text(out, "detail", detail);
 	if (remedy)
 		json_add_text(out, "remedy", remedy);
 	if (examination->as_json)
 		return;
-	printf("%-8s %-14s%s\n", names[verdict], check, detail);
+	printf("%-8s %-14s%s\n", names[severity], check, detail);
 	if (remedy)
 		printf("%-23sRemedy: %s\n", "", remedy);
 	fflush(stdout); /* the next check may hang in a driver */

@@ -9,7 +9,7 @@ static void find_no_driver(struct examination *examination, const char *reason)
 	struct nvidia_fault fault;
 
 	if (nvidia_diagnose("", &fault) || *examination->daemon_gpu)
-		add_finding(examination, "driver", VERDICT_WARNING,
+		add_finding(examination, "driver", SEVERITY_WARNING,
 			    HAVE_CUDA ? fault.remedy : "build moed where nvcc is installed", "%s%s%s", fault.cause,
 			    *fault.cause ? "; " : "", reason);
 	else
@@ -39,7 +39,7 @@ static void examine_gpu(struct examination *examination, int ordinal)
 	if (CUDA_CALL(&err, DeviceGet, &device, ordinal) < 0 ||
 	    CUDA_CALL(&err, DeviceGetName, name, sizeof name, device) < 0 ||
 	    CUDA_CALL(&err, DeviceGetUuid, &uuid, device) < 0) {
-		add_finding(examination, check, VERDICT_PROBLEM, "see `nvidia-smi` and the kernel's log", "%s",
+		add_finding(examination, check, SEVERITY_PROBLEM, "see `nvidia-smi` and the kernel's log", "%s",
 			    err.message);
 		return;
 	}
@@ -54,7 +54,7 @@ static void examine_gpu(struct examination *examination, int ordinal)
 			     : !vmm    ? "use CUDA IPC or host buffers"
 				       : NULL;
 
-	add_finding(examination, check, remedy ? VERDICT_WARNING : VERDICT_OK, remedy,
+	add_finding(examination, check, remedy ? SEVERITY_WARNING : SEVERITY_OK, remedy,
 		    "%s, compute capability %d.%d, %s%s; VMM %s, IPC events %s, MPS %s", name, major,
 		    attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR), id.text,
 		    strcmp(id.text, examination->daemon_gpu) == 0 ? ", the daemon's" : "", vmm ? "yes" : "no",
@@ -77,7 +77,7 @@ void examine_gpus(struct examination *examination)
 	}
 
 	bool old = version / 1000 < CUDA_VERSION / 1000;
-	add_finding(examination, "driver", old ? VERDICT_PROBLEM : VERDICT_OK,
+	add_finding(examination, "driver", old ? SEVERITY_PROBLEM : SEVERITY_OK,
 		    old ? "upgrade the driver, or build moed with an older toolkit" : NULL,
 		    "it is for CUDA %d.%d, and moed was built with %d.%d", version / 1000, version % 1000 / 10,
 		    CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);

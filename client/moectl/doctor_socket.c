@@ -33,7 +33,7 @@ static void explain_refusal(struct examination *examination, const char *path, c
 	else
 		snprintf(remedy, sizeof remedy, "run `sudo usermod -aG %s %s`, and log in again", group->gr_name,
 			 user->pw_name);
-	add_finding(examination, "socket", VERDICT_PROBLEM, remedy,
+	add_finding(examination, "socket", SEVERITY_PROBLEM, remedy,
 		    "%s has mode %04o and group %u, so user %u may not connect", path, status->st_mode & 07777,
 		    status->st_gid, geteuid());
 }
@@ -44,7 +44,7 @@ static bool examine_client_socket(struct examination *examination, const char *p
 
 	if (stat(path, &status) < 0)
 		add_finding(
-			examination, "socket", VERDICT_PROBLEM,
+			examination, "socket", SEVERITY_PROBLEM,
 			errno == EACCES
 				? "let this user search every folder above it, as with `chmod o+x FOLDER`"
 				: "start the daemon with `sudo systemctl enable --now moed`, or name its socket with "
@@ -52,13 +52,13 @@ static bool examine_client_socket(struct examination *examination, const char *p
 			"%s: %s", path, strerror(errno));
 	else if (!S_ISSOCK(status.st_mode))
 		add_finding(
-			examination, "socket", VERDICT_PROBLEM,
+			examination, "socket", SEVERITY_PROBLEM,
 			"remove it. Docker makes a folder when a mounted file is missing, so mount the socket's folder",
 			"%s is not a socket", path);
 	else if (eaccess(path, W_OK) < 0)
 		explain_refusal(examination, path, &status);
 	else {
-		add_finding(examination, "socket", status.st_mode & S_IWOTH ? VERDICT_WARNING : VERDICT_OK,
+		add_finding(examination, "socket", status.st_mode & S_IWOTH ? SEVERITY_WARNING : SEVERITY_OK,
 			    status.st_mode & S_IWOTH ? "any user may connect; set SocketMode=0660 in its unit" : NULL,
 			    "%s has mode %04o and group %u", path, status.st_mode & 07777, status.st_gid);
 		return true;
@@ -74,7 +74,7 @@ static void examine_admin_socket(struct examination *examination)
 	if (stat(path.text, &status) < 0)
 		add_ok(examination, "admin socket", "none is in reach, which is right for a container");
 	else if (status.st_mode & S_IWOTH)
-		add_finding(examination, "admin socket", VERDICT_PROBLEM, "give it mode 0600",
+		add_finding(examination, "admin socket", SEVERITY_PROBLEM, "give it mode 0600",
 			    "any user may load and unload models through %s", path.text);
 	else
 		add_ok(examination, "admin socket", "%s has mode %04o, and this user %s use it", path.text,

@@ -3,7 +3,7 @@
 
 #include "client/moectl/document.h"
 
-/* After the terminal has been set up. */
+/* Call this after the terminal has been set up. */
 void heat_map_init(void);
 
 struct heat_map {
@@ -11,7 +11,7 @@ struct heat_map {
 	int cells, cell_width;
 };
 
-/* One that takes at most `width` columns, which is at least 1. */
+/* Returns a layout that takes at most `width` columns. `width` is at least 1. */
 struct heat_map heat_map_fit(size_t experts, int width);
 
 void heat_map_draw_ruler(const struct heat_map *map);

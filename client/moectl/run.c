@@ -16,11 +16,11 @@ struct operand {
 	const char *name;	     /* in the file that it comes from or goes to */
 	const struct tensor *source; /* NULL in an output */
 	enum dtype dtype;
-	struct shape shape;
+	struct tensor_shape shape;
 	struct moe_tensor *target;
 };
 
-struct job {
+struct run_job {
 	struct moe_call call;
 	struct operand operands[5];
 	size_t n_operands;
@@ -32,14 +32,14 @@ static size_t operand_size(const struct operand *operand)
 	return shape_elements(&operand->shape) * dtype_size(operand->dtype);
 }
 
-static void add_operand(struct job *job, struct operand operand)
+static void add_operand(struct run_job *job, struct operand operand)
 {
 	*operand.target = (struct moe_tensor){ .offset = job->buffer_size, .dtype = operand.dtype };
 	job->buffer_size += ROUND_UP(operand_size(&operand) + 1, TENSOR_ALIGNMENT); /* never empty */
 	job->operands[job->n_operands++] = operand;
 }
 
-static int add_input(struct job *job, const struct tensor *tensor, bool integer, struct shape shape,
+static int add_input(struct run_job *job, const struct tensor *tensor, bool integer, struct tensor_shape shape,
 		     struct moe_tensor *target, struct error *err)
 {
 	if (integer ? !dtype_is_integer(tensor->dtype) : !dtype_is_float(tensor->dtype))
@@ -52,7 +52,7 @@ static int add_input(struct job *job, const struct tensor *tensor, bool integer,
 	return 0;
 }
 
-static int plan_experts(struct job *job, const struct tensor *ids, const struct tensor *weights,
+static int plan_experts(struct run_job *job, const struct tensor *ids, const struct tensor *weights,
 			const struct moe_layer_info *layer, struct error *err)
 {
 	struct moe_call *call = &job->call;
@@ -68,11 +68,11 @@ static int plan_experts(struct job *job, const struct tensor *ids, const struct 
 	return r < 0 || !weights ? r : add_input(job, weights, false, SHAPE(call->rows, top_k), &call->weights, err);
 }
 
-static int plan_layer(struct job *job, const struct tensor *token_ids, const struct moe_layer_info *layer,
+static int plan_layer(struct run_job *job, const struct tensor *token_ids, const struct moe_layer_info *layer,
 		      struct error *err)
 {
 	struct moe_call *call = &job->call;
-	struct shape routing = SHAPE(call->rows, layer->top_k);
+	struct tensor_shape routing = SHAPE(call->rows, layer->top_k);
 
 	call->op = MOE_OP_LAYER;
 	add_operand(job, (struct operand){ "expert_ids", NULL, DTYPE_I32, routing, &call->ids });
@@ -83,7 +83,8 @@ static int plan_layer(struct job *job, const struct tensor *token_ids, const str
 			 &call->token_ids, err);
 }
 
-static int plan(struct job *job, const struct safetensors *file, const struct moe_layer_info *layer, struct error *err)
+static int plan(struct run_job *job, const struct safetensors *file, const struct moe_layer_info *layer,
+		struct error *err)
 {
 	const struct tensor *x = safetensors_find(file, "input");
 	const struct tensor *ids = safetensors_find(file, "expert_ids");
@@ -108,7 +109,7 @@ static int plan(struct job *job, const struct safetensors *file, const struct mo
 	return plan_layer(job, safetensors_find(file, "token_ids"), layer, err);
 }
 
-static int send_inputs(struct job *job, struct moe_buffer *buffer, struct error *err)
+static int send_inputs(struct run_job *job, struct moe_buffer *buffer, struct error *err)
 {
 	int r = 0;
 
@@ -127,7 +128,7 @@ static int send_inputs(struct job *job, struct moe_buffer *buffer, struct error 
 	return r;
 }
 
-static int save_outputs(const struct job *job, struct moe_buffer *buffer, const char *path, struct error *err)
+static int save_outputs(const struct run_job *job, struct moe_buffer *buffer, const char *path, struct error *err)
 {
 	struct tensor_out outputs[ARRAY_SIZE(job->operands)];
 	size_t n = 0;
@@ -169,7 +170,7 @@ static void print_report(const struct moe_result *result)
 static int run_file(const struct session *session, enum moe_buffer_kind kind, const struct safetensors *file,
 		    char **paths, struct error *err)
 {
-	struct job job = {
+	struct run_job job = {
 		.call = { .size = sizeof job.call, .model = session->model, .layer = (uint32_t)layer_number }
 	};
 	const struct moe_layer_info *layer = moe_model_layer(session->model, job.call.layer);

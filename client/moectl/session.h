@@ -30,7 +30,7 @@ int session_open(struct session *session, const struct globals *globals, struct 
 /* With --model, a daemon that lacks that model is an error, and the client is then disconnected. */
 int check_model(const struct globals *globals, struct moe_client *client, struct error *err);
 
-/* The one that is given, or else the one that goes with the clients' socket. */
+/* Returns the admin socket that the user named, or else the one that goes with the clients' socket. */
 struct path find_admin_socket(const struct globals *globals);
 
 int connect_to_admin(const struct globals *globals, int32_t timeout_ms, struct moe_client **ret, struct error *err);

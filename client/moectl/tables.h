@@ -5,7 +5,7 @@
 
 #define FULL_WIDTH 1000
 
-/* Each takes the statistics. */
+/* These two print from the daemon's statistics. */
 void print_summary(FILE *out, const json_object *stats);
 void print_usage(FILE *out, const json_object *stats, int width);
 

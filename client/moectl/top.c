@@ -24,7 +24,7 @@ struct feed {
 	json_object *latest;
 };
 
-struct view {
+struct top_screen {
 	struct feed stats, clients;
 	bool recent;
 	size_t model;
@@ -37,7 +37,7 @@ struct view {
 /* ---- Drawing ---- */
 
 /* The last line is the footer's. */
-static bool has_room(const struct view *view)
+static bool has_room(const struct top_screen *view)
 {
 	return view->line < LINES - 1;
 }
@@ -53,7 +53,7 @@ static int whole_words(const char *line, int width)
 }
 
 /* The first line has the given attributes, and starts at `column`. */
-static void flush_text(struct view *view, int column, attr_t first)
+static void flush_text(struct top_screen *view, int column, attr_t first)
 {
 	fputc('\0', view->out);
 	rewind(view->out);
@@ -66,7 +66,7 @@ static void flush_text(struct view *view, int column, attr_t first)
 	attrset(A_NORMAL);
 }
 
-static void draw_clients(struct view *view)
+static void draw_clients(struct top_screen *view)
 {
 	json_object *clients = view->clients.latest;
 	size_t most = (size_t)LINES / CLIENT_SHARE;
@@ -79,7 +79,7 @@ static void draw_clients(struct view *view)
 }
 
 /* Draws the ruler and the headings for a NULL layer. */
-static void draw_layer(struct view *view, const struct heat_map *map, const json_object *layer, int figures)
+static void draw_layer(struct top_screen *view, const struct heat_map *map, const json_object *layer, int figures)
 {
 	const json_object *report = layer ? period(layer, view->recent) : NULL;
 
@@ -95,7 +95,7 @@ static void draw_layer(struct view *view, const struct heat_map *map, const json
 	flush_text(view, LABEL_WIDTH + map->cells * map->cell_width, A_NORMAL);
 }
 
-static void draw_model(struct view *view, const json_object *model)
+static void draw_model(struct top_screen *view, const json_object *model)
 {
 	int experts = (int)length(item(model, "layers", 0), "expert_counts"), room = COLS - LABEL_WIDTH;
 	int spare = MAX(room - experts, MIN(KEY_FIGURES_WIDTH, room - LEAST_MAP_WIDTH));
@@ -119,7 +119,7 @@ static void draw_model(struct view *view, const json_object *model)
 		draw_layer(view, &map, item(model, "layers", (size_t)i), figures);
 }
 
-static void draw(struct view *view)
+static void draw(struct top_screen *view)
 {
 	static const char *const keys[] = { "q quit", "r recent/total", "m model", "arrows scroll" };
 	const json_object *stats = view->stats.latest;
@@ -147,7 +147,7 @@ static void draw(struct view *view)
 
 /* ---- Running ---- */
 
-static void press(struct view *view, int key)
+static void press(struct top_screen *view, int key)
 {
 	if (key == 'r')
 		view->recent = !view->recent;
@@ -176,7 +176,7 @@ static int refill(struct feed *feed, const char *model, struct error *err)
 	return r < 0 ? r : 1;
 }
 
-static int watch(struct view *view, const char *model, struct error *err)
+static int watch(struct top_screen *view, const char *model, struct error *err)
 {
 	for (int key = ERR; key != 'q'; key = getch()) {
 		int stats = refill(&view->stats, model, err);
@@ -193,7 +193,7 @@ static int watch(struct view *view, const char *model, struct error *err)
 	return 0;
 }
 
-static int take_terminal(struct view *view, const char *model, struct error *err)
+static int take_terminal(struct top_screen *view, const char *model, struct error *err)
 {
 	setlocale(LC_CTYPE, "");
 
@@ -215,7 +215,7 @@ static int take_terminal(struct view *view, const char *model, struct error *err
 
 static int run(const struct globals *globals, char **operands, struct error *err)
 {
-	static struct view view = { { MOE_TOPIC_STATS }, { MOE_TOPIC_CLIENTS }, .recent = true };
+	static struct top_screen view = { { MOE_TOPIC_STATS }, { MOE_TOPIC_CLIENTS }, .recent = true };
 	struct feed *feeds[] = { &view.stats, &view.clients };
 	struct moe_client *client;
 

@@ -22,7 +22,8 @@ struct reading {
 	struct error *err;
 };
 
-/* Gives inih one line, however it ends. It comes without its indent, which would make it continue the one before. */
+/* Gives inih one line. Its own reader would miss a line that ends in CR alone, split a long line without a word, and
+ * take an indented line to continue the one before. */
 static char *read_line(char *line, int size, void *stream)
 {
 	struct reading *reading = stream;
@@ -78,7 +79,7 @@ static bool is_comment(const char *text)
 	return !*text || *text == '#' || *text == ';';
 }
 
-/* Takes off the quotes, and a comment after a blank. */
+/* Takes off the quotes, and a comment after a blank. inih knows nothing of quotes, so it would cut "a ;b" short. */
 static int unwrap(const char *text, char value[MAX_LINE], struct error *err)
 {
 	size_t length = 0;

@@ -80,7 +80,7 @@ struct tensor_out *fixture_find(const struct fixture *fixture, const char *name)
 	return NULL;
 }
 
-static struct tensor_out *append(struct fixture *fixture, const char *name, enum dtype dtype, struct shape shape)
+static struct tensor_out *append(struct fixture *fixture, const char *name, enum dtype dtype, struct tensor_shape shape)
 {
 	if (fixture->count == fixture->capacity) {
 		fixture->capacity = 2 * fixture->capacity + 16;
@@ -109,7 +109,7 @@ void fixture_drop(struct fixture *fixture, const char *name)
 	*tensor = fixture->tensors[--fixture->count];
 }
 
-void fixture_put(struct fixture *fixture, const char *name, enum dtype dtype, struct shape shape)
+void fixture_put(struct fixture *fixture, const char *name, enum dtype dtype, struct tensor_shape shape)
 {
 	if (fixture_find(fixture, name))
 		fixture_drop(fixture, name);
@@ -117,7 +117,7 @@ void fixture_put(struct fixture *fixture, const char *name, enum dtype dtype, st
 }
 
 static struct tensor_out *add(struct fixture *fixture, uint32_t layer, const char *module, const char *name,
-			      struct shape shape)
+			      struct tensor_shape shape)
 {
 	char path[NAME_SIZE];
 
@@ -132,7 +132,7 @@ static void store(const struct tensor_out *tensor, size_t index, float value)
 }
 
 static void add_matrix(struct fixture *fixture, struct place place, const char *module, const char *name,
-		       struct shape shape)
+		       struct tensor_shape shape)
 {
 	const struct tensor_out *tensor = add(fixture, place.layer, module, name, shape);
 	size_t rows = shape.rank > 1 ? shape.dims[0] : 1, cols = shape.dims[shape.rank - 1];
@@ -157,7 +157,7 @@ static void add_stacked(struct fixture *fixture, struct place first, uint32_t pa
 {
 	bool gpt_oss = fixture->form == FORM_GPT_OSS;
 	size_t experts = fixture->sizes.experts, outputs = parts * rows, inputs = MAX(cols, 1);
-	struct shape shape = gpt_oss ? SHAPE(experts, inputs, outputs) : SHAPE(experts, outputs, inputs);
+	struct tensor_shape shape = gpt_oss ? SHAPE(experts, inputs, outputs) : SHAPE(experts, outputs, inputs);
 	const struct tensor_out *tensor = add(fixture, first.layer, "", name, cols ? shape : SHAPE(experts, outputs));
 
 	for (size_t i = 0; i < experts * outputs * inputs; i++) {

@@ -47,7 +47,7 @@ struct fixture fixture_make(enum form form, struct sizes sizes, enum dtype dtype
 void fixture_configure(struct fixture *fixture, const char *patch);
 
 /* Adds or replaces a tensor, with zeros. */
-void fixture_put(struct fixture *fixture, const char *name, enum dtype dtype, struct shape shape);
+void fixture_put(struct fixture *fixture, const char *name, enum dtype dtype, struct tensor_shape shape);
 void fixture_drop(struct fixture *fixture, const char *name);
 struct tensor_out *fixture_find(const struct fixture *fixture, const char *name);
 

@@ -145,7 +145,7 @@ static const struct {
 	const char *tensor;
 	enum form form;
 	enum dtype dtype;
-	struct shape shape;
+	struct tensor_shape shape;
 	const char *cause;
 } bad_tensors[] = {
 	{ MLP "gate.weight", FORM_QWEN3, .cause = "is missing" },

@@ -112,7 +112,7 @@ static int load_field(struct trial *trial, const struct safetensors *expected, e
 	if (field == INPUT)
 		trial->rows = (uint32_t)MAX(tensor->shape.dims[0], MIN_ROWS);
 
-	struct shape shape = field == TOKENS ? SHAPE(trial->rows) : SHAPE(trial->rows, columns(trial, field));
+	struct tensor_shape shape = field == TOKENS ? SHAPE(trial->rows) : SHAPE(trial->rows, columns(trial, field));
 	if (tensor->dtype != fields[field].dtype || !shape_equal(&tensor->shape, &shape))
 		return error_set(err, -EINVAL, "%s is %s %s, not %s %s", name, tensor->type,
 				 shape_show(&tensor->shape).text, dtype_name(fields[field].dtype),

@@ -55,6 +55,15 @@ def test_version_1_is_written_and_read(model, tmp_path):
     assert "no problem found" in check(model, tmp_path / "file", 0)
 
 
+# Every JSON file, config.json too, goes through the same parser.
+@pytest.mark.parametrize(
+    "value", ["NaN", "-Infinity", "9" * 40, '"\\ud800"', '{"": 1, "": 2}', "[" * 31 + "1" + "]" * 31]
+)
+def test_a_key_that_is_not_read_may_hold_any_value(model, tmp_path, value):
+    (tmp_path / "file").write_text(json.dumps(VERSION_1 | {"note": None}).replace("null", value) + "\n\n")
+    assert "no problem found" in check(model, tmp_path / "file", 0)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
