@@ -52,9 +52,6 @@ const struct tensor *safetensors_find(const struct safetensors *file, const char
 /* Reads all of a tensor as it is stored. Release *ret with free(). */
 int tensor_load(const struct tensor *tensor, void **ret, struct error *err);
 
-/* Reads all of a tensor of any float dtype, and widens it to F32. Release *ret with free(). */
-int tensor_load_f32(const struct tensor *tensor, float **ret, struct error *err);
-
 struct tensor_out {
 	const char *name;
 	enum dtype dtype;

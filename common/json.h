@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <json-c/json.h>
-#include <json-c/linkhash.h>
 #include <math.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -12,21 +11,11 @@
 
 #define JSON_FLAGS (JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE)
 
-/* Under `key`, or with a NULL key to the end of an array. The parent takes the value only if this returns true. */
-static inline bool json_attach(json_object *parent, const char *key, json_object *value)
-{
-	struct lh_table *table = json_object_get_object(parent);
-
-	/* json-c would grow the table itself, but leaks its copy of the key if that fails. */
-	if (table && table->count >= table->size * LH_LOAD_FACTOR && lh_table_resize(table, 2 * table->size) != 0)
-		return false;
-	return (key ? json_object_object_add(parent, key, value) : json_object_array_add(parent, value)) == 0;
-}
-
-/* The same, but it always takes the value. Returns that, or NULL if it could not be added. */
+/* Adds a value under `key`, or with a NULL key to the end of an array. It always takes the value, and returns it, or
+ * NULL if it could not be added. */
 static inline json_object *json_add(json_object *parent, const char *key, json_object *value)
 {
-	if (parent && json_attach(parent, key, value))
+	if (parent && (key ? json_object_object_add(parent, key, value) : json_object_array_add(parent, value)) == 0)
 		return value;
 	json_object_put(value);
 	return NULL;

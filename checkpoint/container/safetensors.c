@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/json_file.h"
+#include "common/json_reader.h"
 #include "common/util.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "lengths and tensors are used as they are stored");
@@ -59,7 +60,7 @@ static int parse_naturals(json_object *list, uint64_t *out, size_t max)
 	for (int i = 0; i < n; i++) {
 		json_object *item = json_object_array_get_idx(list, i);
 
-		if (!json_object_is_type(item, json_type_int) || json_object_get_int64(item) < 0)
+		if (!json_is_integer_in(item, 0, INT64_MAX))
 			return -1;
 		out[i] = json_object_get_int64(item);
 	}
@@ -264,25 +265,4 @@ int tensor_load(const struct tensor *tensor, void **ret, struct error *err)
 	}
 	*ret = data;
 	return 0;
-}
-
-int tensor_load_f32(const struct tensor *tensor, float **ret, struct error *err)
-{
-	size_t n = shape_elements(&tensor->shape);
-	void *stored;
-
-	if (!dtype_is_float(tensor->dtype))
-		return error_set(err, -EINVAL, "%s: tensor %s is %s, not BF16, F16 or F32", tensor->file->path,
-				 tensor->name, tensor->type);
-	int r = tensor_load(tensor, &stored, err);
-	if (r < 0)
-		return r;
-
-	float *values = malloc(MAX(n, 1) * sizeof *values);
-	if (values) {
-		dtype_to_f32(values, stored, tensor->dtype, n);
-		*ret = values;
-	}
-	free(stored);
-	return values ? 0 : error_no_memory(err);
 }

@@ -6,6 +6,7 @@
 
 #include "common/error.h"
 #include "common/json.h"
+#include "common/json_reader.h"
 
 /* Frees the text, and replaces *document. If `model` is not NULL, other models are left out. */
 int document_parse(char *json, const char *model, json_object **document, struct error *err);
@@ -32,9 +33,7 @@ static inline const char *text(const json_object *object, const char *key)
 
 static inline size_t length(const json_object *object, const char *key)
 {
-	const json_object *array = member(object, key);
-
-	return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+	return json_length(member(object, key));
 }
 
 /* NULL past the end. */

@@ -25,7 +25,6 @@ START_TEST(round_trip)
 	};
 	struct safetensors *file;
 	struct error err;
-	float *scalar;
 
 	for (size_t i = 0; i < ARRAY_SIZE(many); i++)
 		many[i] = (int32_t)i;
@@ -45,10 +44,6 @@ START_TEST(round_trip)
 	}
 	ck_assert_ptr_null(safetensors_find(file, "man"));
 	ck_assert_uint_eq(safetensors_find(file, "many")->offset % 8, 0);
-	assert_fails(tensor_load_f32(safetensors_find(file, "many"), &scalar, &err), "tensor many is I32");
-	assert_ok(tensor_load_f32(safetensors_find(file, "scalar"), &scalar, &err));
-	ck_assert_float_eq(*scalar, 3);
-	free(scalar);
 	safetensors_close(file);
 }
 END_TEST
@@ -121,7 +116,7 @@ START_TEST(offset_past_32_bits)
 {
 	struct safetensors *file;
 	struct error err;
-	float *value;
+	void *value;
 
 	write_with_header("{" ENTRY("a", "[1]", "[4294967296, 4294967300]") "}");
 	FILE *out = fopen(PATH, "r+e");
@@ -131,8 +126,8 @@ START_TEST(offset_past_32_bits)
 	ck_assert_int_eq(fclose(out), 0);
 
 	assert_ok(safetensors_open(PATH, &file, &err));
-	assert_ok(tensor_load_f32(&file->tensors[0], &value, &err));
-	ck_assert_float_eq(*value, 5);
+	assert_ok(tensor_load(&file->tensors[0], &value, &err));
+	ck_assert_float_eq(*(float *)value, 5);
 	free(value);
 	safetensors_close(file);
 }

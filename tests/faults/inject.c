@@ -55,14 +55,15 @@ static bool is_within(void *address, const char *name)
 	       (strstr(info.dli_fname, name) || (info.dli_sname && strcmp(info.dli_sname, name) == 0));
 }
 
-/* libuv aborts when its own tables cannot grow, libnuma exits, and json-c's parser can crash. The dynamic linker, the
- * driver's insides and what AddressSanitizer asks of each new thread are not moed's. */
+/* libuv aborts when its own tables cannot grow, and libnuma exits. json-c can crash in its parser, and leaks a key when
+ * an object cannot grow. The dynamic linker, the driver's insides and what AddressSanitizer asks of each new thread are
+ * not moed's. */
 static bool is_exempt(void *const *frames, int n)
 {
 	for (int i = 0; i < n; i++)
 		if (is_within(frames[i], "/ld-linux") || is_within(frames[i], "/libcuda.") ||
 		    is_within(frames[i], "/libnuma.") || is_within(frames[i], "json_tokener_parse_ex") ||
-		    is_within(frames[i], "pthread_getattr_np"))
+		    is_within(frames[i], "lh_table_resize") || is_within(frames[i], "pthread_getattr_np"))
 			return true;
 	return is_within(frames[0], "/libuv.");
 }
