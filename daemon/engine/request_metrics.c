@@ -71,17 +71,18 @@ void count_batch_end(const struct dispatcher *dispatcher, uint64_t now)
 	struct stats *stats = dispatcher->stats;
 	const double own_ns = advance_share_clock(stats, now) - dispatcher->launched_share_ns;
 	const struct batch_outline outline = { ++stats->last_batch, plan->rows, plan->clients };
+	const bool has_run = batch->error.code == 0;
 	struct work shares[BATCH_MAX_SEGMENTS];
 
 	stats->busy_devices--;
 	stats->meter.running -= plan->n_parts;
-	if (batch->error.code == 0)
+	if (has_run)
 		layer_meter_divide(&layer_of(plan)->meter, batch->segments, plan->n_parts, batch->compute_ns, shares);
 	for (size_t i = 0; i < plan->n_parts; i++) {
 		struct meter *meter = own_meter(request_of(&plan->parts[i]));
 
 		meter->running--;
-		if (batch->error.code < 0)
+		if (!has_run)
 			continue;
 		shares[i].wall_ns = shares[i].busy_ns * own_ns / (double)MAX(now - dispatcher->launched_ns, 1);
 		meter_add_work(meter, &outline, &shares[i], now);

@@ -146,11 +146,12 @@ static void count_waiting(const struct sched_client *client)
 }
 
 /* A client that is busy on another device may be back after its next pause, so it counts as having just begun that. */
-static void count_absent(struct survey *survey, const struct sched_client *client, double alone_ns, uint64_t now)
+static void count_absent(struct survey *survey, const struct sched_client *client, double alone_ns, uint32_t n_layers,
+			 uint64_t now)
 {
 	const uint64_t pause_ns = client->pauses->median_ns, grace_ns = 2 * pause_ns + (uint64_t)alone_ns;
 	const uint64_t since_ns = client->pauses->since_ns ? client->pauses->since_ns : now;
-	const uint64_t lap_end_ns = client->answered_ns + (uint64_t)(client->model->n_layers * alone_ns);
+	const uint64_t lap_end_ns = client->answered_ns + (uint64_t)(n_layers * alone_ns);
 
 	survey->absent_weight += client->weight;
 	survey->heaviest_absent = fmax(survey->heaviest_absent, client->weight);
@@ -178,7 +179,7 @@ static struct survey take_survey(struct sched_model *model, uint64_t now)
 			count_waiting(client);
 			survey.waiter = client;
 		} else {
-			count_absent(&survey, client, alone_ns, now);
+			count_absent(&survey, client, alone_ns, model->n_layers, now);
 		}
 	}
 	if (survey.waiter)
