@@ -7,3 +7,15 @@ foreach name : [
   )
   test(name, program, suite: 'cpu', timeout: 120)
 endforeach
+
+header_flags = [
+  '-std=gnu11', '-Wall', '-Werror', '-D_GNU_SOURCE', '-DHAVE_CUDA=@0@'.format(have_cuda.to_int()),
+  '-I', meson.project_source_root(), '-I', meson.project_source_root() / 'client/include', '-I', meson.project_build_root(),
+]
+if have_cuda and cuda_root != '/usr'
+  header_flags += ['-isystem', cuda_root / 'include']
+endif
+test('headers', find_program('python3'),
+  args: ['-B', files('check_headers.py'), meson.project_source_root(), cc.cmd_array(), header_flags],
+  depends: messages, suite: 'cpu', timeout: 120,
+)
