@@ -17,7 +17,7 @@ daemon_core_dep = declare_dependency(
     c_args: '-DHAVE_INI_VARIABLES=@0@'.format(cc.has_header_symbol('ini.h', 'ini_max_line').to_int()),
     dependencies: [inih_dep, proto_dep],
   ),
-  dependencies: [inih_dep, proto_dep],
+  dependencies: [inih_dep, kernels_dep, proto_dep],
 )
 
 module_folder = get_option('libdir') / 'moed'
@@ -35,8 +35,17 @@ if mpi_dep.found()
   )
 endif
 
+# The sharded back end knows MPI only as a struct transport, so tests can link it with threads for ranks.
+sharded_dep = declare_dependency(
+  link_with: static_library('sharded',
+    'ranks/exchange.c', 'ranks/link.c', 'ranks/sharded.c', 'ranks/share.c', 'ranks/worker.c',
+    dependencies: kernels_dep,
+  ),
+  dependencies: kernels_dep,
+)
+
 daemon_needs = [
-  checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, dl_dep, json_dep, proto_dep, wrappers_dep,
+  checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, dl_dep, json_dep, proto_dep, sharded_dep,
   dependency('libmicrohttpd'), dependency('libsystemd'), dependency('libuv'),
 ]
 daemon_dep = declare_dependency(
@@ -59,6 +68,7 @@ daemon_dep = declare_dependency(
     'engine/request.c',
     'engine/request_metrics.c',
     'engine/resolve.c',
+    'engine/staging.c',
     'loop/service.c',
     'loop/thread_pool.c',
     'loop/timeout.c',

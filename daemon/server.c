@@ -128,7 +128,7 @@ static void announce(const struct server *server, const struct error *reload_fai
 	TAILQ_FOREACH (model, &server->admin_queue.catalog.models, link)
 		name_list_add(&names, model->entry.source.name);
 	if (server->stage == STAGE_SERVING)
-		service_ready(names.text, server->devices->buffers->device, reload_failure);
+		service_ready(names.text, devices_home(server->devices)->name, reload_failure);
 }
 
 static void start_serving(struct server *server)
@@ -230,7 +230,7 @@ static int open_parts(struct server *server, struct error *err)
 	const struct listeners *listeners = server->listeners;
 
 	admin_queue_init(&server->admin_queue, &server->loop, server->config, server->devices, &admin_listener);
-	resource_pool_init(&server->resources, &server->loop, server->devices->buffers, &server->stats,
+	resource_pool_init(&server->resources, &server->loop, devices_home(server->devices), &server->stats,
 			   &server->watchdog);
 
 	int r = net_open(&server->net, &server->loop, listeners, &server->watchdog, err);
@@ -259,7 +259,7 @@ void server_close(struct server *server)
 int server_open(struct server *server, struct config *config, struct devices *devices,
 		const struct listeners *listeners, struct error *err)
 {
-	struct backend *backend = devices->buffers;
+	struct device *home = devices_home(devices);
 	struct catalog *catalog = &server->admin_queue.catalog;
 
 	*server = (struct server){
@@ -277,8 +277,8 @@ int server_open(struct server *server, struct config *config, struct devices *de
 		return error_set(err, r, "cannot make the event loop: %s", uv_strerror(r));
 	server->loop.data = server;
 	meter_init(&server->stats.meter, config->recent_ms * NS_PER_MS, now_ns());
-	if (backend->ops->create_vmm)
-		server->gpu_uuid = uuid_format(backend->uuid);
+	if (home->is_gpu)
+		server->gpu_uuid = uuid_format(home->uuid);
 
 	r = open_parts(server, err);
 	if (r == 0)

@@ -247,7 +247,7 @@ int layer_check(const struct layer_desc *desc, struct error *err)
 
 	int r = desc->latent ? check_projections(desc, err) : 0;
 	if (r == 0)
-		r = desc->is_trunk
+		r = !layer_holds_experts(desc)
 			    ? check_range("the number of experts", desc->routed.count, LAYER_MAX_EXPERTS, err)
 			    : check_experts(&desc->routed, LAYER_MAX_EXPERTS, layer_expert_hidden(desc), gated, err);
 	if (r == 0)
@@ -263,8 +263,10 @@ struct layer_sizes layer_sizes(const struct layer_desc *desc)
 		.hidden = desc->hidden,
 		.expert_hidden = layer_expert_hidden(desc),
 		.experts = desc->routed.count,
+		.top_k = desc->router.top_k,
 		.width = desc->routed.width,
 		.shared_width = desc->shared.count ? desc->shared.width : 0,
+		.vocabulary = desc->router.vocabulary,
 		.gated = activation_is_gated(desc->activation.kind),
 	};
 }

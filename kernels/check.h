@@ -7,11 +7,13 @@
 /* Of any side of a matrix. It keeps every size far from overflow; published models stay under 2^15. */
 #define LAYER_MAX_WIDTH (1U << 20)
 
-/* What a back end keeps of a layer in order to check its adapters. */
+/* What is kept of a layer in order to check its requests, batches and adapters. */
 struct layer_sizes {
 	uint32_t hidden, expert_hidden;
-	uint32_t experts, width;
-	uint32_t shared_width; /* 0 without a shared expert */
+	uint32_t experts, top_k;
+	uint32_t width;	       /* This is 0 if the layer does not hold its routed experts. */
+	uint32_t shared_width; /* This is 0 without a shared expert. */
+	uint32_t vocabulary;   /* This is 0 unless the layer is hash-routed. */
 	bool gated;
 };
 

@@ -116,14 +116,19 @@ struct layer_desc {
 	uint32_t latent;
 	struct matrices to_latent, from_latent; /* one matrix each: [latent][hidden] and [hidden][latent] */
 
-	/* For a sharded back end. */
-	struct blob origin;	/* what its other ranks' finders need */
-	const uint16_t *owners; /* [experts]: the group of ranks that is to hold each; NULL for equal runs */
+	/* Only a sharded back end looks at these two. */
+	struct blob origin;	/* This tells its other ranks where to find the layer. */
+	const uint16_t *owners; /* This gives each expert's group of ranks, or is NULL for equal runs of experts. */
 
-	/* From one, to those within it. */
-	bool is_trunk;		/* `routed` has only its count and norms, and the back end's exchange runs it */
-	uint32_t slots_per_row; /* unless it is 0, batches are sized for this in place of the router's top_k */
+	uint32_t slots_per_row; /* Unless this is 0, batches are sized for it in place of the router's top_k. */
 };
+
+/* A layer may leave its routed experts to the caller, who runs them between two stages of a batch. `routed` then has
+ * only its count and its norms. */
+static inline bool layer_holds_experts(const struct layer_desc *desc)
+{
+	return desc->routed.width || desc->routed.up.read;
+}
 
 static inline uint32_t layer_slots_per_row(const struct layer_desc *desc)
 {

@@ -3,6 +3,19 @@
 
 #include "proto/moe.pb-c.h"
 
+/* Lets a cast turn the protocol's operations and dtypes into those of another enum. The arguments are its prefixes. */
+#define SAME_AS_WIRE(ours, wire, name) _Static_assert((int)ours##name == wire##name, #name)
+#define ASSERT_WIRE_ENUMS(op, dtype)                                                                                   \
+	SAME_AS_WIRE(op, MOE__OP__OP_, EXPERTS);                                                                       \
+	SAME_AS_WIRE(op, MOE__OP__OP_, LAYER);                                                                         \
+	SAME_AS_WIRE(op, MOE__OP__OP_, ROUTE);                                                                         \
+	SAME_AS_WIRE(dtype, MOE__DTYPE__DTYPE_, F32);                                                                  \
+	SAME_AS_WIRE(dtype, MOE__DTYPE__DTYPE_, BF16);                                                                 \
+	SAME_AS_WIRE(dtype, MOE__DTYPE__DTYPE_, F16);                                                                  \
+	SAME_AS_WIRE(dtype, MOE__DTYPE__DTYPE_, I32);                                                                  \
+	SAME_AS_WIRE(dtype, MOE__DTYPE__DTYPE_, I64);                                                                  \
+	SAME_AS_WIRE(dtype, MOE__DTYPE__DTYPE_, F8_E4M3)
+
 /* COMMAND(QUERY, query, &query) */
 #define COMMAND(CASE, member, value)                                                                                   \
 	(&(Moe__Command){ PROTOBUF_C_MESSAGE_INIT(&moe__command__descriptor), .body_case = MOE__COMMAND__BODY_##CASE,  \

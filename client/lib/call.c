@@ -6,6 +6,8 @@
 
 #define KNOWN_FLAGS (MOE_CALL_REPORT | MOE_CALL_ALPHA)
 
+ASSERT_WIRE_ENUMS(MOE_OP_, MOE_);
+
 static int check_owner(const struct moe_client *client, const struct client_handle *handle, const char *name,
 		       struct error *err)
 {

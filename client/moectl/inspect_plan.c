@@ -6,7 +6,7 @@
 #include "common/util.h"
 #include "kernels/cuda/scratch.h"
 #if HAVE_CUDA
-#include "kernels/cuda/card.h"
+#include "kernels/cuda/properties.h"
 #endif
 
 struct target_gpu {
@@ -19,11 +19,11 @@ static struct target_gpu find_gpu(void)
 {
 	struct target_gpu gpu = { "NVIDIA H100 SXM", { 132, 227 << 10, 228 << 10, 50 << 20 }, false, true };
 #if HAVE_CUDA
-	struct card card;
+	struct gpu_properties properties;
 
-	if (card_find(&card, 0, NULL) == 0) {
-		gpu = (struct target_gpu){ "", card.limits, true, card_is_hopper(&card) };
-		snprintf(gpu.name, sizeof gpu.name, "%s", card.name);
+	if (gpu_find(&properties, 0, NULL) == 0) {
+		gpu = (struct target_gpu){ "", properties.limits, true, gpu_is_hopper(&properties) };
+		snprintf(gpu.name, sizeof gpu.name, "%s", properties.name);
 	}
 #endif
 	return gpu;
@@ -48,7 +48,7 @@ static void add_batch(json_object *out, const struct shape *shape, uint32_t rows
 	json_add_count(out, "shared_bytes", launch.shared_bytes);
 	json_add_count(out, "max_tiles", plan_max_tiles(slots, shape->experts, info->tokens));
 	if (tactic == TACTIC_WGMMA && shape->fusable) {
-		const struct wave wave = plan_wave(shape, slots, tile, limits);
+		const struct tile_wave wave = plan_wave(shape, slots, tile, limits);
 
 		json_add_count(out, "wave_experts", wave.experts);
 		json_add_count(out, "wave_tiles", wave.tiles);

@@ -9,9 +9,9 @@
 
 /* ---- Opening and closing, on a pool thread ---- */
 
-static uint64_t piece_size(const struct backend *backend)
+static uint64_t piece_size(const struct device *device)
 {
-	return backend->host_piece_bytes ? backend->host_piece_bytes : UINT64_MAX;
+	return device->host_piece_bytes ? device->host_piece_bytes : UINT64_MAX;
 }
 
 static int map_memfd(struct client_resource *resource, struct resource_source *source, struct error *err)
@@ -32,12 +32,12 @@ static int map_memfd(struct client_resource *resource, struct resource_source *s
 	return r;
 }
 
-static int share_next_piece(struct client_resource *resource, struct backend *backend, struct error *err)
+static int share_next_piece(struct client_resource *resource, struct device *device, struct error *err)
 {
-	const uint64_t done = resource->shared_bytes, size = MIN(resource->size - done, piece_size(backend));
+	const uint64_t done = resource->shared_bytes, size = MIN(resource->size - done, piece_size(device));
 	struct memory piece;
 
-	int r = backend->ops->share_host(backend, (char *)resource->mapping + done, size, &piece, err);
+	int r = device->ops->share_host(device, (char *)resource->mapping + done, size, &piece, err);
 	if (r < 0)
 		return r;
 	if (done == 0)
@@ -46,44 +46,44 @@ static int share_next_piece(struct client_resource *resource, struct backend *ba
 	return resource->shared_bytes < resource->size;
 }
 
-static void release_last_piece(struct client_resource *resource, struct backend *backend)
+static void release_last_piece(struct client_resource *resource, struct device *device)
 {
-	const uint64_t end = resource->shared_bytes, start = (end - 1) / piece_size(backend) * piece_size(backend);
+	const uint64_t end = resource->shared_bytes, start = (end - 1) / piece_size(device) * piece_size(device);
 	const struct memory piece = { resource->memory.address + start, end - start, MEMORY_HOST,
 				      (char *)resource->mapping + start };
 
-	backend->ops->release(backend, &piece);
+	device->ops->release(device, &piece);
 	resource->shared_bytes = start;
 }
 
 int resource_open_step(struct client_resource *resource, struct resource_source *source, struct error *err)
 {
-	struct backend *backend = resource->table->pool->backend;
+	struct device *device = resource->table->pool->device;
 
 	if (source->kind == RESOURCE_IPC_BUFFER)
-		return backend->ops->import_ipc(backend, source->handle, source->offset, source->size,
-						&resource->memory, err);
+		return device->ops->import_ipc(device, source->handle, source->offset, source->size, &resource->memory,
+					       err);
 	if (source->kind == RESOURCE_VMM_BUFFER)
-		return backend->ops->create_vmm(backend, source->size, &resource->memory, &source->new_fd, err);
+		return device->ops->create_vmm(device, source->size, &resource->memory, &source->new_fd, err);
 	if (source->kind == RESOURCE_EVENT)
-		return backend->ops->event_open(backend, source->handle, &resource->event, err);
+		return device->ops->event_open(device, source->handle, &resource->event, err);
 
 	int r = resource->mapping ? 0 : map_memfd(resource, source, err);
-	return r < 0 ? r : share_next_piece(resource, backend, err);
+	return r < 0 ? r : share_next_piece(resource, device, err);
 }
 
 /* A host buffer needs one step for each piece. */
 static void close_step(uv_work_t *work)
 {
 	struct client_resource *resource = work->data;
-	struct backend *backend = resource->table->pool->backend;
+	struct device *device = resource->table->pool->device;
 
 	if (resource->event)
-		backend->ops->event_close(backend, resource->event);
+		device->ops->event_close(device, resource->event);
 	else if (resource->shared_bytes)
-		release_last_piece(resource, backend);
+		release_last_piece(resource, device);
 	else if (resource->memory.size)
-		backend->ops->release(backend, &resource->memory);
+		device->ops->release(device, &resource->memory);
 	if (resource->mapping && !resource->shared_bytes)
 		munmap(resource->mapping, resource->size);
 }
@@ -165,10 +165,10 @@ void resource_put(struct client_resource *resource)
 		close_first(pool);
 }
 
-void resource_pool_init(struct resource_pool *pool, uv_loop_t *loop, struct backend *backend, struct stats *stats,
+void resource_pool_init(struct resource_pool *pool, uv_loop_t *loop, struct device *device, struct stats *stats,
 			struct watchdog *watchdog)
 {
-	*pool = (struct resource_pool){ loop, backend, stats };
+	*pool = (struct resource_pool){ loop, device, stats };
 	TAILQ_INIT(&pool->closing);
 	watchdog_watch(watchdog, &pool->progress, "the closing of a buffer or event");
 }

@@ -31,7 +31,7 @@ struct client_resource {
 	unsigned references;	  /* one for the table, and one for each use by a request */
 	uint64_t release_command; /* the id of the command that waits for it to be closed, or 0 */
 
-	struct backend_event *event; /* NULL in a buffer */
+	struct device_event *event; /* NULL in a buffer */
 	struct memory memory;
 	void *mapping;	       /* where a host buffer is mapped; otherwise NULL */
 	uint64_t shared_bytes; /* how much of the mapping, from its start, the device can reach */
@@ -41,7 +41,7 @@ struct client_resource {
  * hangs ties up only one thread. */
 struct resource_pool {
 	uv_loop_t *loop;
-	struct backend *backend;
+	struct device *device;
 	struct stats *stats;
 	TAILQ_HEAD(, client_resource) closing; /* the first is being closed */
 	uv_work_t work;
@@ -56,7 +56,7 @@ struct resource_table {
 	uint64_t last_id;
 };
 
-void resource_pool_init(struct resource_pool *pool, uv_loop_t *loop, struct backend *backend, struct stats *stats,
+void resource_pool_init(struct resource_pool *pool, uv_loop_t *loop, struct device *device, struct stats *stats,
 			struct watchdog *watchdog);
 
 void resource_table_init(struct resource_table *table, struct resource_pool *pool,

@@ -113,7 +113,7 @@ static int tune(struct admin_job *job, const struct config *config, const struct
 	if (backend->n_ranks)
 		return error_set(err, -ENOTSUP, "tactics are not tried under --parallel; name one with --tactic");
 	if (!tactics)
-		return error_set(err, -ENOTSUP, "there are no tactics to choose from on %s: %s", backend->device,
+		return error_set(err, -ENOTSUP, "there are no tactics to choose from on %s: %s", backend->device->name,
 				 backend->description);
 
 	int r = *job->request.subject.model ? catalog_find_name(catalog, job->request.subject.model, &named, err) : 0;

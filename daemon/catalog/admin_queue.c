@@ -121,7 +121,7 @@ static void on_prepared(uv_work_t *work, int status)
 	queue->busy = false;
 	turn_soon(queue);
 	for (size_t i = 0; i < queue->devices->count; i++)
-		queue->devices->items[i].used.scratch = queue->devices->items[i].backend->scratch_bytes;
+		queue->devices->items[i].used.scratch = queue->devices->items[i].context->scratch_bytes;
 	if (!failure)
 		commit(queue, &job->change);
 	queue->listener->job_ended(queue, job, failure);

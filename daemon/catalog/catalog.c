@@ -13,12 +13,8 @@ void weight_set_init(struct weight_set *set)
 
 static void free_adapter(struct adapter *adapter)
 {
-	for (size_t i = 0; i < adapter->model->n_layers; i++) {
-		struct backend *backend = adapter->model->layers[i].backend;
-
-		if (adapter->parts[i])
-			backend->ops->unload_adapter(backend, adapter->parts[i]);
-	}
+	for (size_t i = 0; i < adapter->model->n_layers; i++)
+		backend_unload_adapter(adapter->model->layers[i].backend, adapter->parts[i]);
 	free(adapter);
 }
 
@@ -27,8 +23,7 @@ static void free_model(struct model *model)
 	for (size_t i = 0; i < model->n_layers; i++) {
 		struct layer *layer = &model->layers[i];
 
-		if (layer->weights)
-			layer->backend->ops->unload(layer->backend, layer->weights);
+		backend_unload(layer->backend, layer->weights);
 		layer_meter_destroy(&layer->meter);
 	}
 	free(model->layers);

@@ -22,7 +22,7 @@ size_t devices_find(const struct devices *devices, struct device_choice name)
 	return i;
 }
 
-static int set_budget(struct device *device, struct memory_share share, struct error *err)
+static int set_budget(struct served_device *device, struct memory_share share, struct error *err)
 {
 	uint64_t room;
 
@@ -37,6 +37,20 @@ static int set_budget(struct device *device, struct memory_share share, struct e
 	return 0;
 }
 
+/* Takes over the back end. */
+static int add_backend(struct devices *devices, struct backend *backend, struct device_choice name, struct error *err)
+{
+	struct served_device *device = &devices->items[devices->count++];
+
+	*device = (struct served_device){ backend, .name = name, UINT64_MAX, UINT64_MAX };
+
+	int r = backend->ops->open_context(backend, &device->context, err);
+	if (r < 0 || device == devices->items)
+		return r;
+	backend->time_sliced = false; /* Clients do their own work on the home device. */
+	return staging_create(devices_home(devices), backend->device, &device->staging, err);
+}
+
 static int add_device(struct devices *devices, const struct config *config, struct device_choice name,
 		      struct error *err)
 {
@@ -49,15 +63,11 @@ static int add_device(struct devices *devices, const struct config *config, stru
 		return error_set(err, -E2BIG, "--place: more than %d devices", MAX_DEVICES);
 
 	int r = (is_gpu(name) ? cuda_backend_open : cpu_backend_open)(&options, &backend, err);
-	if (r == 0 && devices->count)
-		r = relay_open(devices->items->backend, backend, options.max_rows, &backend, err);
 	if (r < 0)
 		return r;
-	log_info("using %s: %s", backend->device, backend->description);
-
-	struct device *device = &devices->items[devices->count++];
-	*device = (struct device){ backend, name, UINT64_MAX, UINT64_MAX };
-	return is_gpu(name) ? set_budget(device, config->gpu_memory, err) : 0;
+	log_info("using %s: %s", backend->device->name, backend->description);
+	r = add_backend(devices, backend, name, err);
+	return r == 0 && is_gpu(name) ? set_budget(&devices->items[devices->count - 1], config->gpu_memory, err) : r;
 }
 
 /* In the order in which they may become home. */
@@ -103,32 +113,35 @@ static int open_sharded(struct devices *devices, const struct config *config, co
 	if (r < 0)
 		return r;
 	log_info("using %s", backend->description);
-	devices->items[devices->count++] = (struct device){ backend, config->device, UINT64_MAX, UINT64_MAX };
-	devices->buffers = sharded_trunk(backend);
 	devices->link = ranks->link;
-	return 0;
+	return add_backend(devices, backend, config->device, err);
 }
 
 int devices_open(struct devices *devices, const struct config *config, const struct rank_setup *ranks,
 		 struct error *err)
 {
 	*devices = (struct devices){ 0 };
-	if (ranks)
-		return open_sharded(devices, config, ranks, err);
 
-	int r = open_all(devices, config, err);
+	int r = ranks ? open_sharded(devices, config, ranks, err) : open_all(devices, config, err);
 	if (r < 0)
 		devices_close(devices);
-	else
-		devices->buffers = devices->items->backend;
 	return r;
 }
 
 void devices_close(struct devices *devices)
 {
 	while (devices->count) {
-		struct backend *backend = devices->items[--devices->count].backend;
+		struct served_device *device = &devices->items[--devices->count];
 
-		backend->ops->close(backend);
+		staging_destroy(device->staging);
+		backend_close(device->backend, device->context);
 	}
+}
+
+int device_load_layer(const struct served_device *device, const struct layer_desc *desc, struct backend_layer **ret,
+		      struct error *err)
+{
+	int r = backend_load(device->backend, device->context, desc, ret, err);
+
+	return r == 0 && device->staging ? staging_reserve(device->staging, *ret, err) : r;
 }

@@ -2,36 +2,48 @@
 #pragma once
 
 #include "daemon/config/config.h"
-#include "kernels/shard/shard.h"
+#include "daemon/engine/staging.h"
+#include "daemon/ranks/sharded.h"
 
-#define MAX_DEVICES 17 /* sixteen GPUs and the CPU */
+#define MAX_DEVICES 17 /* That is sixteen GPUs and the CPU. */
 
-/* In bytes. */
+/* These are in bytes. */
 struct occupancy {
 	uint64_t weights, adapters, scratch;
 };
 
-struct device {
+struct served_device {
 	struct backend *backend;
+	struct context *context; /* The device's engine runs its batches in this. */
+	struct staging *staging; /* This is NULL for the home device, which reaches clients' buffers itself. */
 	struct device_choice name;
-	uint64_t budget;  /* for all that it holds; UINT64_MAX for none */
-	uint64_t fill_to; /* as far as `auto` takes that */
-	struct occupancy
-		used; /* with what only requests still hold. The event loop changes it, and never during a load */
+	uint64_t budget;  /* All that the device holds must stay within this. UINT64_MAX stands for no limit. */
+	uint64_t fill_to; /* `auto` places layers here only up to so many bytes. */
+
+	/* This includes weights that only requests still hold. The event loop changes it, and never during a load. */
+	struct occupancy used;
 };
 
-/* The first is home: it opens clients' buffers, and the others are behind relays. It is a GPU if any is. */
+/* The first device is home: it opens clients' buffers and events. It is a GPU if any is. */
 struct devices {
-	struct backend *buffers; /* home's, or the trunk of a sharded one */
-	struct link *link;	 /* to the other ranks, or NULL */
+	struct link *link; /* This leads to the other ranks, or is NULL. */
 	size_t count;
-	struct device items[MAX_DEVICES];
+	struct served_device items[MAX_DEVICES];
 };
+
+static inline struct device *devices_home(const struct devices *devices)
+{
+	return devices->items->backend->device;
+}
 
 /* `ranks` is NULL without --parallel. With it, the one device is all of them together. */
 int devices_open(struct devices *devices, const struct config *config, const struct rank_setup *ranks,
 		 struct error *err);
 void devices_close(struct devices *devices);
 
-/* Gives an index. For `auto` that is home, where such a layer goes first. */
+/* Returns a device's index. For `auto` that is home, where such a layer goes first. */
 size_t devices_find(const struct devices *devices, struct device_choice name);
+
+/* Loads a layer, and reserves all that its batches will need. *ret may be set even if this fails. */
+int device_load_layer(const struct served_device *device, const struct layer_desc *desc, struct backend_layer **ret,
+		      struct error *err);

@@ -33,7 +33,7 @@ struct balance {
 static int weigh(const struct weight_set *set, const struct devices *devices, size_t index, uint64_t limit,
 		 struct balance *ret, struct error *err)
 {
-	const struct device *device = &devices->items[index];
+	const struct served_device *device = &devices->items[index];
 	const struct occupancy need = fit_need(set, index), *used = &device->used;
 	const bool grows = need.scratch > used->scratch;
 
@@ -80,8 +80,8 @@ int fit_find_excess(const struct weight_set *set, const struct devices *devices,
 	return 0;
 }
 
-static int explain_shortage(const struct weight_set *set, const struct device *device, const struct balance *balance,
-			    struct error *err)
+static int explain_shortage(const struct weight_set *set, const struct served_device *device,
+			    const struct balance *balance, struct error *err)
 {
 	const bool over_budget = !is_allowed(balance);
 	struct name_list names = { "" };
@@ -97,7 +97,7 @@ static int explain_shortage(const struct weight_set *set, const struct device *d
 		"%.200s will not fit on %s: it needs %.1f MiB for weights and %.1f MiB for scratch memory, and "
 		"%.1f MiB are %s; unload a model first, move layers with --place, or lower --layers or "
 		"--max-batch-tokens",
-		names.text, device->backend->n_ranks ? "every rank" : device->backend->device,
+		names.text, device->backend->n_ranks ? "every rank" : device->backend->device->name,
 		(double)balance->weights / MIB, (double)(over_budget ? balance->growth : balance->scratch) / MIB,
 		(double)(over_budget ? balance->allowed : balance->free) / MIB,
 		over_budget ? "left of --gpu-memory" : "free");
@@ -134,7 +134,7 @@ void fit_log_split(const struct model *model, const struct devices *devices)
 		if (last > first)
 			snprintf(upto, sizeof upto, "-%u", last->number);
 		used += snprintf(text + used, sizeof text - used, "%s%u%s=%s", used ? "," : "", first->number, upto,
-				 first->backend->device);
+				 first->backend->device->name);
 	}
 	log_info("%s: layers are placed as %s", model->entry.source.name, text);
 }

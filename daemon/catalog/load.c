@@ -176,7 +176,7 @@ static int with_layer(struct load *load, const struct opened *opened, struct lay
 static int measure_layer(struct load *load, struct layer *layer, const struct checkpoint_layer *source,
 			 struct error *err)
 {
-	layer->need = (struct backend_need){ source->resident_bytes };
+	layer->need = (struct backend_need){ .weights = source->resident_bytes };
 	return layer->backend ? layer->backend->ops->measure(layer->backend, &source->desc, &layer->need, err) : 0;
 }
 
@@ -247,7 +247,7 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 			      load->config->recent_ms * NS_PER_MS))
 		return error_no_memory(err);
 
-	int r = layer->backend->ops->load(layer->backend, desc, &layer->weights, err);
+	int r = device_load_layer(&load->devices->items[layer->device], desc, &layer->weights, err);
 	if (r < 0)
 		return r;
 	layer->rounds_activations = layer->weights->integer_inputs ||
@@ -282,7 +282,7 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 	if (load->options.activations == ACTIVATIONS_QUANTIZED &&
 	    !model->layers[model->n_layers - 1].rounds_activations)
 		log_warning("%s: the checkpoint describes no quantized activations for %s, so they stay exact", name,
-			    model->layers[model->n_layers - 1].backend->device);
+			    model->layers[model->n_layers - 1].backend->device->name);
 	return 0;
 }
 
@@ -332,7 +332,7 @@ static int fill_part(void *context, const struct adapter_desc *desc, struct erro
 	struct origin origin;
 
 	told.origin = describe_origin(target->opened, target->layer, target->opened->updates->identity, &origin);
-	return backend->ops->load_adapter(backend, target->layer->weights, &told, target->part, err);
+	return backend_load_adapter(backend, target->layer->weights, &told, target->part, err);
 }
 
 static int fill_adapter(struct load *load, const struct opened *opened, struct error *err)

@@ -21,7 +21,7 @@ static void target_init(struct tuning_target *target, struct load *load, const s
 	*target = (struct tuning_target){
 		.load = load,
 		.model = model,
-		.job.order = { layer->backend->ordinal, config->max_batch_tokens, layer->need.kind,
+		.job.order = { layer->backend->device->ordinal, config->max_batch_tokens, layer->need.kind,
 			       layer->backend->tactics },
 		.job.layer = layer->number,
 		.job.mode = layer_mode_of(&model->options),

@@ -34,9 +34,7 @@ static void fill_batch(struct dispatcher *dispatcher)
 	const struct backend_adapter **adapters = dispatcher->row_adapters;
 	struct engine_batch *batch = &dispatcher->batch;
 
-	batch->backend = layer_of(plan)->backend;
 	batch->weights = layer_of(plan)->weights;
-	batch->n_experts = layer_of(plan)->experts;
 	batch->n_segments = plan->n_parts;
 	for (size_t i = 0; i < plan->n_parts; i++) {
 		const struct sched_part *part = &plan->parts[i];
@@ -44,6 +42,8 @@ static void fill_batch(struct dispatcher *dispatcher)
 
 		request->state = REQUEST_RUNNING;
 		batch->segments[i] = slice(request->whole, part->first_row, part->rows);
+		for (int tensor = 0; tensor < N_TENSORS; tensor++)
+			batch->buffers[i][tensor] = request->buffers[tensor] ? &request->buffers[tensor]->memory : NULL;
 		batch->reports[i] = request->result.routing;
 		if (request->n_ranges) {
 			list_adapters(adapters, request, part);
@@ -59,7 +59,7 @@ static void refuse_id(struct request *request, const struct sched_part *part, si
 	bool saturated = request->whole.ids.dtype == DTYPE_I64 && (id == INT32_MIN || id == INT32_MAX);
 	struct error err;
 
-	if (request->whole.op != OP_EXPERTS)
+	if (op_table[request->whole.op].routes)
 		error_format(&err, -ERANGE, "token_ids[%zu] is outside the vocabulary, which has 0 to %u",
 			     part->first_row + slot / top_k, request->layer->vocabulary - 1);
 	else
@@ -172,7 +172,7 @@ void dispatcher_add(struct dispatcher *dispatcher, struct request *request)
 		.client = &request->requester->sched[request->layer->device],
 		.rows = request->whole.rows,
 		.top_k = request->whole.top_k,
-		.route_only = request->whole.op == OP_ROUTE,
+		.route_only = !op_table[request->whole.op].runs_experts,
 		.priority = request->priority,
 		.deadline_ns = request->deadline_ns,
 	};

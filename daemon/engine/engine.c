@@ -27,13 +27,21 @@ static const int32_t *find_bad_id(const struct segment *segment, uint32_t n_expe
 	return NULL;
 }
 
+static int run_segments(struct engine_batch *batch, struct error *err)
+{
+	const struct batch rows = { batch->weights, batch->segments, batch->n_segments };
+
+	int r = batch->staging ? staging_copy_in(batch->staging, &rows, batch->buffers, err) : 0;
+	if (r == 0)
+		r = context_run(batch->context, batch->weights, batch->segments, batch->n_segments, err);
+	return r == 0 && batch->staging ? staging_copy_out(batch->staging, err) : r;
+}
+
 static void run_batch(struct engine_batch *batch)
 {
-	struct backend *backend = batch->backend;
 	uint64_t start = now_ns();
 
-	batch->error.code =
-		backend->ops->run(backend, batch->weights, batch->segments, batch->n_segments, &batch->error);
+	batch->error.code = run_segments(batch, &batch->error);
 	batch->compute_ns = now_ns() - start;
 	if (batch->error.code < 0)
 		return;
@@ -41,7 +49,7 @@ static void run_batch(struct engine_batch *batch)
 	for (size_t i = 0; i < batch->n_segments; i++) {
 		const struct segment *segment = &batch->segments[i];
 
-		batch->bad_ids[i] = find_bad_id(segment, batch->n_experts);
+		batch->bad_ids[i] = find_bad_id(segment, batch->weights->sizes.experts);
 		if (batch->bad_ids[i] || !batch->reports[i])
 			continue;
 		routing_tally_load(batch->reports[i], segment);

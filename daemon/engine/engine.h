@@ -1,15 +1,16 @@
 /* The worker thread. It runs one batch at a time, through its layer's back end. */
 #pragma once
 
+#include "daemon/engine/staging.h"
 #include "daemon/telemetry/routing.h"
-#include "kernels/backend.h"
 
 struct engine_batch {
-	struct backend *backend;
+	struct context *context;
+	struct staging *staging; /* This is NULL if the device reaches clients' buffers itself. */
 	const struct backend_layer *weights;
-	uint32_t n_experts;
 	size_t n_segments;
 	struct segment segments[BATCH_MAX_SEGMENTS];
+	segment_buffers buffers[BATCH_MAX_SEGMENTS];
 	struct routing_tally *reports[BATCH_MAX_SEGMENTS]; /* added to, where a segment's request wants one */
 
 	/* Set by the engine. */

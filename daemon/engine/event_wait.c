@@ -14,7 +14,7 @@ static void poll_event(struct timeout *timeout)
 	uint64_t now = now_ns(), waited = now - request->arrived_ns;
 	struct error err;
 
-	int r = waiter->backend->ops->event_ready(waiter->backend, request->event->event, &err);
+	int r = waiter->device->ops->event_ready(waiter->device, request->event->event, &err);
 	if (r == 0 && waited >= timeout_ms * NS_PER_MS)
 		r = error_because(&err, -ETIME, REASON_LATE_INPUT,
 				  "the input was not ready: its event had not fired after %u ms", timeout_ms);

@@ -6,7 +6,7 @@
 
 struct event_waiter {
 	const struct config *config; /* has the input timeout, which a reload can change */
-	struct backend *backend;     /* the one that opened the events */
+	struct device *device;	     /* the one that opened the events */
 	struct watchdog *watchdog;
 	struct timeouts polls;
 };

@@ -8,15 +8,17 @@
 int executor_open(struct executor *executor, uv_loop_t *loop, const struct devices *devices, struct watchdog *watchdog,
 		  struct error *err)
 {
-	executor->event_waiter = (struct event_waiter){ executor->config, devices->buffers, watchdog };
+	executor->event_waiter = (struct event_waiter){ executor->config, devices_home(devices), watchdog };
 
 	int r = timeouts_init(&executor->deadlines, loop, err);
 	if (r == 0)
 		r = timeouts_init(&executor->event_waiter.polls, loop, err);
 	while (r == 0 && executor->n_dispatchers < devices->count) {
+		const struct served_device *device = &devices->items[executor->n_dispatchers];
 		struct dispatcher *dispatcher = &executor->dispatchers[executor->n_dispatchers++];
 
-		*dispatcher = (struct dispatcher){ &executor->deadlines, executor->stats, watchdog };
+		*dispatcher = (struct dispatcher){ &executor->deadlines, executor->stats, watchdog,
+						   .batch = { device->context, device->staging } };
 		r = dispatcher_open(dispatcher, loop, executor->config, err);
 	}
 	return r;

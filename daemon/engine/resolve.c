@@ -6,13 +6,6 @@
 
 #include "common/util.h"
 
-enum use {
-	UNUSED,
-	IGNORED,
-	OPTIONAL,
-	REQUIRED
-};
-
 enum kind {
 	KIND_ACTIVATION,
 	KIND_FLOAT,
@@ -25,61 +18,42 @@ static const char *const kind_dtypes[] = {
 	[KIND_INTEGER] = "I32 or I64",
 };
 
-static const char *const op_names[] = { [OP_EXPERTS] = "experts", [OP_LAYER] = "layer", [OP_ROUTE] = "route" };
-
 static const struct tensor_role {
 	const char *name;
 	enum kind kind;
-	enum use in_experts, in_layer, in_route;
 } roles[N_TENSORS] = {
-	[TENSOR_X] = { "x", KIND_ACTIVATION, REQUIRED, REQUIRED, REQUIRED },
-	[TENSOR_Y] = { "y", KIND_ACTIVATION, REQUIRED, REQUIRED, UNUSED },
-	[TENSOR_IDS] = { "ids", KIND_INTEGER, REQUIRED, OPTIONAL, REQUIRED },
-	[TENSOR_WEIGHTS] = { "weights", KIND_FLOAT, OPTIONAL, OPTIONAL, OPTIONAL },
-	[TENSOR_TOKEN_IDS] = { "token_ids", KIND_INTEGER, IGNORED, REQUIRED, REQUIRED },
-	[TENSOR_LOGITS] = { "logits", KIND_FLOAT, OPTIONAL, UNUSED, UNUSED },
+	[TENSOR_X] = { "x", KIND_ACTIVATION },
+	[TENSOR_Y] = { "y", KIND_ACTIVATION },
+	[TENSOR_IDS] = { "ids", KIND_INTEGER },
+	[TENSOR_WEIGHTS] = { "weights", KIND_FLOAT },
+	[TENSOR_TOKEN_IDS] = { "token_ids", KIND_INTEGER },
+	[TENSOR_LOGITS] = { "logits", KIND_FLOAT },
 };
-
-static enum use use_of(const struct request *request, int which)
-{
-	const struct tensor_role *role = &roles[which];
-	enum op op = request->whole.op;
-
-	if (which == TENSOR_TOKEN_IDS && !request->layer->vocabulary)
-		return IGNORED; /* so that a client need not know which layers are hash-routed */
-	return op == OP_EXPERTS ? role->in_experts : op == OP_LAYER ? role->in_layer : role->in_route;
-}
 
 static int resolve_shape(struct request *request, const struct layer_call *call, struct error *err)
 {
 	uint64_t top_k = call->top_k ? call->top_k : request->layer->top_k;
-	int op = call->op;
 
-	if (op < OP_EXPERTS || op > OP_ROUTE)
-		return error_set(err, -ENOTSUP, "unknown operation %d", op);
+	int r = op_check(call->op, top_k, &request->layer->weights->sizes, err);
+	if (r < 0)
+		return r;
 	if (call->rows > UINT32_MAX)
 		return error_set(err, -EINVAL, "%" PRIu64 " rows are more than the limit of %u", call->rows,
 				 UINT32_MAX);
-	if (top_k > LAYER_MAX_TOP_K)
-		return error_set(err, -EINVAL, "top_k is %" PRIu64 ", and the limit is %d", top_k, LAYER_MAX_TOP_K);
-	if (op != OP_EXPERTS && top_k != request->layer->top_k)
-		return error_set(err, -EINVAL, "top_k is %" PRIu64 ", but the layer's router chooses %u experts", top_k,
-				 request->layer->top_k);
-	request->whole = (struct segment){ .op = op, .rows = (uint32_t)call->rows, .top_k = (uint32_t)top_k };
+	request->whole = (struct segment){ .op = call->op, .rows = (uint32_t)call->rows, .top_k = (uint32_t)top_k };
 	return 0;
 }
 
 static int locate(const struct request *request, int which, const struct call_tensor *tensor,
 		  const struct memory *memory, struct view *ret, struct error *err)
 {
-	const struct layer *layer = request->layer;
-	const struct widths widths = { layer->hidden, layer->expert_hidden, layer->experts };
-	const uint32_t rows = request->whole.rows, cols = segment_columns(&request->whole, which, widths);
-	const bool on_host = layer->backend->is_relay && memory->kind == MEMORY_HOST;
+	const struct segment *whole = &request->whole;
+	const uint32_t rows = whole->rows,
+		       cols = op_columns(whole->op, which, whole->top_k, &request->layer->weights->sizes);
 	enum dtype dtype = tensor->dtype;
 	uint64_t element = dtype_size(dtype), row_bytes = cols * element;
 	uint64_t stride = rows > 1 && tensor->row_stride ? tensor->row_stride : cols;
-	uint64_t address = (on_host ? (uintptr_t)memory->host : memory->address) + tensor->offset;
+	uint64_t address = memory->address + tensor->offset;
 
 	if (stride < cols)
 		return error_set(err, -EINVAL, "a row stride of %" PRIu64 " is less than its %u columns", stride, cols);
@@ -95,7 +69,7 @@ static int locate(const struct request *request, int which, const struct call_te
 		return error_set(err, -EINVAL, "offset %" PRIu64 " is not aligned for %s", tensor->offset,
 				 dtype_name(dtype));
 
-	*ret = (struct view){ dtype, address, stride * element, tensor->scale, on_host };
+	*ret = (struct view){ dtype, address, stride * element, tensor->scale };
 	return 0;
 }
 
@@ -118,15 +92,15 @@ static int resolve_tensor(struct request *request, int which, const struct call_
 			  struct error *err)
 {
 	const struct segment *whole = &request->whole;
-	enum use use = use_of(request, which);
+	const unsigned use = op_use(whole->op, which, &request->layer->weights->sizes);
 
-	if (!tensor->given && use == REQUIRED && whole->rows)
-		return error_set(err, -EINVAL, "missing, and the %s operation needs it%s", op_names[whole->op],
+	if (!tensor->given && (use == USE_READ || use == USE_WRITTEN) && whole->rows)
+		return error_set(err, -EINVAL, "missing, and the %s operation needs it%s", op_table[whole->op].name,
 				 which == TENSOR_TOKEN_IDS ? " in a hash-routed layer" : "");
-	if (!tensor->given || use == IGNORED)
+	if (!tensor->given || use == USE_IGNORED)
 		return 0;
-	if (use == UNUSED)
-		return error_set(err, -EINVAL, "the %s operation has no use for it", op_names[whole->op]);
+	if (!use)
+		return error_set(err, -EINVAL, "the %s operation has no use for it", op_table[whole->op].name);
 
 	int r = check_dtype(tensor, roles[which].kind, err);
 	if (r < 0)
@@ -176,7 +150,7 @@ static int resolve_range(struct request *request, struct model *model, const str
 	if (range->first_row < first_free_row)
 		return error_set(err, -EINVAL, "it starts at row %" PRIu64 ", before the one before it ends",
 				 range->first_row);
-	if (*adapter->unapplied && request->whole.op != OP_EXPERTS)
+	if (*adapter->unapplied && op_table[request->whole.op].routes)
 		return error_set(
 			err, -ENOTSUP,
 			"adapter %s also updates %s, which the daemon does not apply; run that in the client, and "
@@ -184,7 +158,7 @@ static int resolve_range(struct request *request, struct model *model, const str
 			adapter->entry.source.name, adapter->unapplied);
 
 	const struct backend_adapter *part = adapter->parts[request->layer - model->layers];
-	if (part && range->rows && request->whole.op != OP_ROUTE) {
+	if (part && range->rows && op_table[request->whole.op].runs_experts) {
 		adapter->entry.references++;
 		request->ranges[request->n_ranges++] =
 			(struct adapter_range){ adapter, part, (uint32_t)range->first_row, (uint32_t)range->rows };

@@ -70,7 +70,7 @@ static int refuse_unknown_fields(const ProtobufCMessage *message, struct error *
 static int greet(struct connection *connection, uint64_t id, const Moe__Hello *hello, struct error *err)
 {
 	const struct net *net = net_of(connection);
-	ProtobufCBinaryData uuid = { DEVICE_UUID_SIZE, net->resources->backend->uuid };
+	ProtobufCBinaryData uuid = { DEVICE_UUID_SIZE, net->resources->device->uuid };
 	Moe__Welcome welcome = MOE__WELCOME__INIT;
 
 	if (connection->state != CONNECTION_GREETING)
@@ -118,7 +118,7 @@ static void describe_layer(Moe__Layer *out, struct layer *layer, const struct ne
 	out->weight_bytes = layer->weights->bytes;
 	out->fingerprint = layer->fingerprint;
 	out->identity = layer->identity;
-	out->device = layer->backend->device;
+	out->device = layer->backend->device->name;
 	out->format = layer->format;
 	out->expert_hidden = layer->expert_hidden;
 	out->vocabulary = layer->vocabulary;

@@ -219,16 +219,16 @@ static int start_opening(struct opener *opener, struct connection *connection, u
 static int check_gpu(const struct connection *connection, Moe__Feature feature, const ProtobufCBinaryData *uuid,
 		     struct error *err)
 {
-	const struct backend *backend = connection->resources.pool->backend;
+	const struct device *device = connection->resources.pool->device;
 
 	if (!(connection->features & feature))
 		return error_set(err, -ENOTSUP, "%s was not agreed in the hello",
 				 feature == MOE__FEATURE__FEATURE_CUDA_IPC ? "CUDA IPC" : "CUDA VMM");
 	if (uuid->len != GPU_UUID_SIZE)
 		return error_set(err, -EINVAL, "a GPU's UUID has %d bytes, not %zu", GPU_UUID_SIZE, uuid->len);
-	if (memcmp(uuid->data, backend->uuid, GPU_UUID_SIZE) != 0)
+	if (memcmp(uuid->data, device->uuid, GPU_UUID_SIZE) != 0)
 		return error_set(err, -ENODEV, "the client is on %s, and the daemon on %s",
-				 uuid_format(uuid->data).text, uuid_format(backend->uuid).text);
+				 uuid_format(uuid->data).text, uuid_format(device->uuid).text);
 	return 0;
 }
 

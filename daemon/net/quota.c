@@ -30,11 +30,11 @@ static uint64_t host_bytes_held(const struct devices *devices)
 {
 	uint64_t bytes = 0;
 
-	for (const struct device *device = devices->items; device < devices->items + devices->count; device++) {
+	for (const struct served_device *device = devices->items; device < devices->items + devices->count; device++) {
 		const struct backend *backend = device->backend;
 		const struct occupancy *used = &device->used;
 
-		if (strcmp(backend->device, "cpu") == 0)
+		if (!backend->device->is_gpu)
 			bytes += used->scratch +
 				 (backend->n_ranks ? backend->ranks[0].weight_bytes : used->weights + used->adapters);
 	}

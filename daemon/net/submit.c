@@ -1,5 +1,6 @@
 #include "daemon/net/submit.h"
 
+ASSERT_WIRE_ENUMS(OP_, DTYPE_);
 _Static_assert(MAX_ADAPTER_RANGES == CALL_MAX_ADAPTER_RANGES, "the protocol's limit is that of a call");
 
 static int admit(const struct request_sink *sink, struct error *err)

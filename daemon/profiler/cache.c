@@ -22,7 +22,8 @@ static uint64_t subject_of(const struct cache_key *key)
 {
 	const uint64_t facts[] = { key->order->kind, key->order->max_rows, key->order->tactics };
 
-	return hash_add(hash_add(HASH_START, key->backend->uuid, sizeof key->backend->uuid), facts, sizeof facts);
+	return hash_add(hash_add(HASH_START, key->backend->device->uuid, sizeof key->backend->device->uuid), facts,
+			sizeof facts);
 }
 
 static uint64_t checksum_of(const struct record *record)

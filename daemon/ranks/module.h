@@ -1,7 +1,7 @@
 /* The only entry of moed-mpi.so, which is loaded on demand so that no other daemon needs MPI installed. */
 #pragma once
 
-#include "kernels/shard/transport.h"
+#include "daemon/ranks/transport.h"
 
 typedef int mpi_opener(struct transport **ret, struct error *err);
 

@@ -4,7 +4,7 @@
 #include <limits.h>
 
 #include "checkpoint/checkpoint.h"
-#include "kernels/shard/shard.h"
+#include "daemon/ranks/sharded.h"
 
 struct origin {
 	uint64_t serial; /* of rank 0's opening of the folder. The others open it as often */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/config/config.h"
-#include "kernels/shard/shard.h"
+#include "daemon/ranks/sharded.h"
 
 /* Starts MPI, and chooses this rank's device. Release ret->link with link_close(). */
 int ranks_join(const struct config *config, struct rank_setup *ret, struct error *err);

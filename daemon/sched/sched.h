@@ -12,7 +12,7 @@
 #include <sys/queue.h>
 
 #include "daemon/sched/cost.h"
-#include "kernels/backend.h"
+#include "kernels/batch.h"
 
 #define SCHED_PAUSES 7
 

@@ -103,7 +103,7 @@ static void add_shape(json_object *out, const struct layer *layer, const struct 
 	json_add_count(out, "top_k", layer->top_k);
 	json_add_count(out, "shared_width", layer->shared_width);
 	json_add_text(out, "format", layer->format);
-	json_add_text(out, "device", layer->backend->device);
+	json_add_text(out, "device", layer->backend->device->name);
 	json_add_count(out, "weight_bytes", layer->weights->bytes);
 	json_add_hex(out, "fingerprint", layer->fingerprint);
 	json_add_hex(out, "identity", layer->identity);

@@ -36,7 +36,7 @@ void layer_meter_add(struct layer_meter *meter, const struct segment *segment, u
 		routing_tally_add(meter->older, slice);
 		routing_tally_clear(slice);
 	}
-	if (segment->op != OP_ROUTE) /* that loads no expert, and the same rows may come back for them */
+	if (op_table[segment->op].runs_experts) /* Rows that were only routed may come back for their experts. */
 		routing_tally_load(slice, segment);
 	routing_tally_health(slice, segment);
 }
@@ -60,7 +60,7 @@ struct live_experts {
 /* Returns how many of the segment's slots ran an expert. */
 static uint64_t mark_experts(struct live_experts *live, const struct segment *segment, uint32_t n_experts)
 {
-	size_t slots = segment->op == OP_ROUTE ? 0 : (size_t)segment->rows * segment->top_k;
+	size_t slots = op_table[segment->op].runs_experts ? (size_t)segment->rows * segment->top_k : 0;
 	uint64_t loads = 0;
 
 	for (const int32_t *id = segment->used_ids; id < segment->used_ids + slots; id++) {
@@ -85,8 +85,8 @@ void layer_meter_divide(const struct layer_meter *meter, const struct segment *s
 	memset(live.marks, 0, n_experts * sizeof *live.marks);
 	for (size_t i = 0; i < n; i++) {
 		const struct segment *segment = &segments[i];
-		struct footprint router = segment->op != OP_EXPERTS ? parts->router : (struct footprint){ 0 };
-		struct footprint dense = segment->op == OP_LAYER ? parts->dense : (struct footprint){ 0 };
+		struct footprint router = op_table[segment->op].routes ? parts->router : (struct footprint){ 0 };
+		struct footprint dense = op_table[segment->op].is_whole ? parts->dense : (struct footprint){ 0 };
 		double routed =
 			(double)mark_experts(&live, segment, n_experts) * (double)parts->routed.weights / n_experts;
 

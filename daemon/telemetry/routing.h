@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "kernels/backend.h"
+#include "kernels/batch.h"
 
 /* A tally holds running sums over any number of rows. */
 struct routing_tally {

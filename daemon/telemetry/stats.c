@@ -5,8 +5,8 @@ struct memory_uses stats_memory(const struct stats *stats)
 	struct memory_uses uses = { 0 };
 
 	for (size_t i = 0; i < stats->devices->count; i++) {
-		const struct device *device = &stats->devices->items[i];
-		const char *name = device->backend->device;
+		const struct served_device *device = &stats->devices->items[i];
+		const char *name = device->backend->device->name;
 
 		uses.items[uses.count++] = (struct memory_use){ name, "weights", device->used.weights };
 		uses.items[uses.count++] = (struct memory_use){ name, "adapters", device->used.adapters };

@@ -24,7 +24,7 @@ struct stats {
 
 static inline const char *stats_home(const struct stats *stats)
 {
-	return stats->devices->items->backend->device;
+	return devices_home(stats->devices)->name;
 }
 
 struct memory_uses {

@@ -1,7 +1,5 @@
 #include "kernels/cpu/batch.h"
 
-#include "kernels/cpu/stages.h"
-
 /* A batch of fewer multiply-adds, about 100 us on one core, would end before other threads were awake to help. Reading
  * a weight from memory, or moving a value in or out, costs as much as several of them. */
 #define TEAM_MIN_WORK 5000000
@@ -12,12 +10,12 @@
 
 static bool wants_logits(const struct segment *segment)
 {
-	return segment->want_logits && segment->op != OP_EXPERTS;
+	return segment->want_logits && op_table[segment->op].routes;
 }
 
-struct batch_size batch_measure(const struct segment *segments, size_t n_segments)
+struct batch_counts batch_count(const struct segment *segments, size_t n_segments)
 {
-	struct batch_size size = { .segments = n_segments };
+	struct batch_counts size = { .segments = n_segments };
 
 	for (const struct segment *segment = segments; segment < segments + n_segments; segment++) {
 		size.rows += segment->rows;
@@ -27,21 +25,21 @@ struct batch_size batch_measure(const struct segment *segments, size_t n_segment
 	return size;
 }
 
-static void add_row(struct batch *batch, struct segment *segment, uint32_t index)
+static void add_row(struct cpu_batch *batch, struct segment *segment, uint32_t index)
 {
 	const struct cpu_layer *layer = batch->layer;
-	const struct row_arrays *arrays = &batch->arrays;
+	const struct row_memory *arrays = &batch->arrays;
 	size_t n = batch->n_rows++;
 	struct row *row = &batch->rows[n];
 
-	*row = (struct row){ segment, index, batch->n_slots, .shared_weight = 1 };
-	row->x = row->routed_in = row->shared_in = arrays->x + n * pitch(scratch_x_length(&layer->scratch_shape));
+	*row = (struct row){ segment, &op_table[segment->op], index, batch->n_slots, .shared_weight = 1 };
+	row->x = row->routed_in = row->shared_in = arrays->x + n * pitch(arrays_x_length(&layer->array_shape));
 	if (segment->logits)
 		row->logits = (float *)segment->logits + (size_t)index * layer->routed.count;
 	batch->n_slots += segment->top_k;
 	if (arrays->routed_in)
 		row->routed_in = arrays->routed_in + n * pitch(layer->routed.hidden);
-	if (segment->op != OP_LAYER)
+	if (!row->op->is_whole)
 		return;
 
 	if (arrays->shared_in)
@@ -54,7 +52,7 @@ static void add_row(struct batch *batch, struct segment *segment, uint32_t index
 	}
 }
 
-static void list_rows(struct batch *batch, struct segment *segments, size_t n_segments)
+static void list_rows(struct cpu_batch *batch, struct segment *segments, size_t n_segments)
 {
 	size_t experts = batch->layer->routed.count;
 	float *logits = batch->arrays.logits;
@@ -64,6 +62,8 @@ static void list_rows(struct batch *batch, struct segment *segments, size_t n_se
 		struct segment *segment = &segments[s];
 		size_t words = DIV_ROUND_UP(segment->rows, 32);
 
+		segment->first_row = batch->n_rows;
+		segment->first_slot = batch->n_slots;
 		segment->used_ids = batch->ids + batch->n_slots;
 		segment->health = (struct router_health){
 			.scored = memset(scored, 0, words * sizeof *scored),
@@ -81,20 +81,22 @@ static void list_rows(struct batch *batch, struct segment *segments, size_t n_se
 
 static void run_stages(struct member *member)
 {
-	struct batch *batch = member->context;
+	struct cpu_batch *batch = member->context;
 	uint32_t blocks = DIV_ROUND_UP(batch->n_rows, batch->block_rows);
-	struct desk desk = batch->desks[member->index];
+	struct workspace workspace = batch->workspaces[member->index];
 
-	member->context = &desk;
+	member->context = &workspace;
 
-	if (!batch->exchanged) {
+	if (batch->stages & STAGE_ROUTE) {
 		team_stage(member, blocks, prepare_block);
 		sort_entries(member);
 		project_latent(member, false);
+	}
+	if (batch->stages & STAGE_EXPERTS) {
 		team_stage(member, batch->layer->weigh_inputs ? blocks : 0, weigh_block);
 		run_experts(member);
 	}
-	if (batch->exchanged || !batch->layer->is_trunk) {
+	if (batch->stages & STAGE_FINISH) {
 		team_stage(member, batch->n_projected ? blocks : 0, sum_latent_block);
 		project_latent(member, true);
 		team_stage(member, blocks, finish_block);
@@ -102,62 +104,64 @@ static void run_stages(struct member *member)
 	member->context = batch;
 }
 
-static int run_exchange(struct batch *batch, size_t n_segments, struct exchange *exchange, struct error *err)
+void cpu_batch_run(struct cpu_batch *batch, struct team *team)
 {
-	const size_t stride = pitch(batch->layer->routed.hidden) * sizeof(float);
-	const struct segment *segments[BATCH_MAX_SEGMENTS];
-	const struct routed_batch routed = {
-		segments,
-		n_segments,
-		batch->weights,
-		1,
-		{ DTYPE_F32, (uintptr_t)batch->rows->routed_in, stride },
-		{ DTYPE_F32, (uintptr_t)memset(batch->slot_rows, 0, batch->n_rows * stride), stride },
-	};
-
-	for (size_t i = 0; i < n_segments; i++)
-		segments[i] = &batch->segments[i];
-	batch->exchanged = true;
-	return exchange->run(exchange, &routed, err);
+	team_run(team, batch->alone, run_stages, batch);
+	batch->stages = 0;
 }
 
-static bool is_tiny(const struct cpu_layer *layer, struct batch_size size)
+static struct routed_rows routed_rows_of(const struct cpu_batch *batch)
+{
+	const size_t stride = pitch(batch->layer->routed.hidden) * sizeof(float);
+
+	return (struct routed_rows){
+		.weights = batch->weights,
+		.weight_step = 1,
+		.inputs = { DTYPE_F32, (uintptr_t)batch->rows->routed_in, stride },
+		.sums = { DTYPE_F32, (uintptr_t)memset(batch->slot_rows, 0, batch->n_rows * stride), stride },
+	};
+}
+
+static bool is_tiny(const struct cpu_layer *layer, struct batch_counts size)
 {
 	double routed = (double)size.slots + WORK_PER_WEIGHT * MIN(size.slots, layer->routed.count);
 	double dense = (double)size.rows + WORK_PER_WEIGHT;
 	double dense_outputs = 3.0 * layer->shared.width + 2.0 * layer->latent + layer->routed.count;
 	double work = 3 * routed * layer->routed.width * layer->routed.hidden +
-		      (dense * dense_outputs + (double)size.rows * WORK_PER_VALUE) * layer->sizes.hidden;
+		      (dense * dense_outputs + (double)size.rows * WORK_PER_VALUE) * layer->base.sizes.hidden;
 
 	return work < TEAM_MIN_WORK;
 }
 
-int batch_run(const struct cpu_layer *layer, struct segment *segments, size_t n_segments, struct team *team,
-	      struct arena scratch, struct exchange *exchange, struct error *err)
+int cpu_batch_begin(struct cpu_batch *batch, struct batch *given, const struct family *family, uint32_t threads,
+		    struct arena scratch, struct error *err)
 {
-	struct batch_size size = batch_measure(segments, n_segments);
-	bool alone = is_tiny(layer, size);
-	uint32_t threads = alone ? 1 : team_size(team);
-	struct batch batch = {
+	const struct cpu_layer *layer = container_of(given->layer, struct cpu_layer, base);
+	const struct batch_counts size = batch_count(given->segments, given->n_segments);
+	const bool alone = is_tiny(layer, size);
+
+	threads = alone ? 1 : threads;
+	*batch = (struct cpu_batch){
+		.family = family,
 		.layer = layer,
-		.segments = segments,
+		.rule = layer->rule,
+		.segments = given->segments,
 		.block_rows = MIN(DIV_ROUND_UP(size.rows, threads), BLOCK_ROWS),
+		.alone = alone,
 		.health_lock = PTHREAD_MUTEX_INITIALIZER,
 	};
+	batch->rule.select_bias = layer_array(layer, layer->select_bias);
+	batch->rule.expert_scale = layer_array(layer, layer->expert_scale);
+	batch->rule.token_experts = layer_array(layer, layer->token_experts);
 
 	/* The arrays are placed afresh for each batch, so that a small one touches only the first few pages. */
-	scratch_place(&batch, &layer->scratch_shape, size, threads, &scratch);
+	arrays_place(batch, &layer->array_shape, size, threads, &scratch);
 
 	int r = arena_check(&scratch, "the batch's scratch memory", err);
 	if (r < 0)
 		return r;
-	list_rows(&batch, segments, n_segments);
-	team_run(team, alone, run_stages, &batch);
-	if (!layer->is_trunk)
-		return 0;
-
-	r = run_exchange(&batch, n_segments, exchange, err);
-	if (r == 0)
-		team_run(team, alone, run_stages, &batch);
-	return r;
+	list_rows(batch, given->segments, given->n_segments);
+	if (!layer->routed.width)
+		given->routed = routed_rows_of(batch);
+	return 0;
 }

@@ -1,14 +1,16 @@
-/* Runs one batch through one layer, on scratch memory that the caller provides. */
+/* Runs one batch through one layer, on threads and scratch memory that the caller provides. */
 #pragma once
 
-#include "kernels/cpu/layer.h"
+#include "kernels/cpu/stages.h"
 
 /* The most that a batch's rows and slots may add up to: they are counted in 32 bits. */
 #define BATCH_MAX_ENTRIES INT32_MAX
 
-struct batch_size batch_measure(const struct segment *segments, size_t n_segments);
+struct batch_counts batch_count(const struct segment *segments, size_t n_segments);
 
-/* A batch that does not fit the scratch memory fails before it has touched anything. Only a trunk needs the exchange.
- */
-int batch_run(const struct cpu_layer *layer, struct segment *segments, size_t n_segments, struct team *team,
-	      struct arena scratch, struct exchange *exchange, struct error *err);
+/* Lays a batch out in the scratch memory. One that does not fit fails before it has touched anything. */
+int cpu_batch_begin(struct cpu_batch *batch, struct batch *given, const struct family *family, uint32_t threads,
+		    struct arena scratch, struct error *err);
+
+/* Runs the stages that are queued, with one waking of the team. */
+void cpu_batch_run(struct cpu_batch *batch, struct team *team);

@@ -17,7 +17,7 @@ static uint32_t count_pieces(const struct member *member, uint32_t gemms)
 
 /* ---- Sorting ---- */
 
-static void add_jobs(struct batch *batch, const struct packed_experts *experts, uint32_t expert, uint32_t first,
+static void add_jobs(struct cpu_batch *batch, const struct packed_experts *experts, uint32_t expert, uint32_t first,
 		     uint32_t count)
 {
 	for (uint32_t jobs = DIV_ROUND_UP(count, GEMM_MAX_ROWS); jobs > 0; jobs--) {
@@ -36,29 +36,27 @@ static const struct cpu_adapter *adapter_of(const struct row *row)
 	return adapter ? container_of(adapter, struct cpu_adapter, base) : NULL;
 }
 
-static void set_entry(struct batch *batch, uint32_t entry, float *input, float *middle, float *output,
-		      const struct packed_updates *updates)
+static void set_entry(struct cpu_batch *batch, uint32_t entry, float *input, float *middle, float *output,
+		      const struct cpu_adapter *adapter)
 {
 	batch->inputs[entry] = input;
 	batch->middles[entry] = middle;
 	batch->outputs[entry] = output;
-	batch->updates[entry] = updates;
-	batch->has_adapters |= updates != NULL;
+	batch->adapters[entry] = adapter;
+	batch->has_adapters |= adapter != NULL;
 }
 
 /* Returns the number of entries. */
-static uint32_t enter_shared(struct batch *batch)
+static uint32_t enter_shared(struct cpu_batch *batch)
 {
 	const struct packed_experts *shared = &batch->layer->shared;
 	uint32_t n = 0;
 
 	for (const struct row *row = batch->rows; row < batch->rows + batch->n_rows; row++) {
-		const struct cpu_adapter *adapter = adapter_of(row);
-
 		if (!row->shared_out)
 			continue;
 		set_entry(batch, n, row->shared_in, batch->shared_middles + n * pitch(shared->width), row->shared_out,
-			  adapter ? &adapter->shared : NULL);
+			  adapter_of(row));
 		n++;
 	}
 	add_jobs(batch, shared, 0, 0, n);
@@ -66,7 +64,7 @@ static uint32_t enter_shared(struct batch *batch)
 }
 
 /* Leaves each cursor at its expert's first place among the routed entries. */
-static void add_routed_jobs(struct batch *batch, uint32_t first_entry)
+static void add_routed_jobs(struct cpu_batch *batch, uint32_t first_entry)
 {
 	const struct packed_experts *routed = &batch->layer->routed;
 	uint32_t *cursors = memset(batch->cursors, 0, routed->count * sizeof *cursors);
@@ -85,14 +83,12 @@ static void add_routed_jobs(struct batch *batch, uint32_t first_entry)
 	}
 }
 
-static void enter_routed(struct batch *batch, uint32_t first_entry)
+static void enter_routed(struct cpu_batch *batch, uint32_t first_entry)
 {
 	const struct cpu_layer *layer = batch->layer;
 
 	add_routed_jobs(batch, first_entry);
 	for (const struct row *row = batch->rows; row < batch->rows + batch->n_rows; row++) {
-		const struct cpu_adapter *adapter = adapter_of(row);
-
 		for (uint32_t slot = row->first_slot; slot < row->first_slot + row->segment->top_k; slot++) {
 			if (!slot_is_live(batch, row, slot))
 				continue;
@@ -101,8 +97,7 @@ static void enter_routed(struct batch *batch, uint32_t first_entry)
 			float *output = slot_row(batch, slot);
 
 			set_entry(batch, first_entry + n, layer->weigh_inputs ? output : row->routed_in,
-				  batch->routed_middles + n * pitch(layer->routed.width), output,
-				  adapter ? &adapter->routed : NULL);
+				  batch->routed_middles + n * pitch(layer->routed.width), output, adapter_of(row));
 		}
 	}
 }
@@ -127,7 +122,7 @@ static void put_tall_jobs_first(struct job *jobs, uint32_t n)
  * experts that skewed routing favours. */
 static void sort_task(const struct member *member, uint32_t task)
 {
-	struct batch *batch = batch_of(member);
+	struct cpu_batch *batch = batch_of(member);
 
 	const uint32_t entries = enter_shared(batch), shared_jobs = batch->n_jobs;
 
@@ -148,26 +143,28 @@ static bool has_rule(const struct packed *weights)
 	return weights->input.scale || weights->input.order || weights->input.rounding.kind || weights->dot_group;
 }
 
-static void apply_rule(const struct desk *desk, const struct packed *weights, float *out, const float *in)
+static void apply_rule(const struct workspace *workspace, const struct packed *weights, float *out, const float *in)
 {
-	const struct family *family = desk->batch->layer->family;
+	const struct family *family = workspace->batch->family;
 	const struct input_rule *rule = &weights->input;
+	const float *scale = packed_array(weights, rule->scale);
+	const uint32_t *order = packed_array(weights, rule->order);
 	const size_t n = weights->inputs;
-	float *ordered = weights->dot_group ? desk->spare + pitch(n) : out,
-	      *unordered = rule->order ? desk->spare : ordered;
+	float *ordered = weights->dot_group ? workspace->spare + pitch(n) : out,
+	      *unordered = order ? workspace->spare : ordered;
 
-	if (rule->scale) {
+	if (scale) {
 		for (size_t i = 0; i < n; i++)
-			unordered[i] = in[i] * rule->scale[i];
+			unordered[i] = in[i] * scale[i];
 		in = unordered;
 	}
 	if (rule->rounding.kind != ROUNDING_NONE && !weights->dot_group) {
 		family->round(&rule->rounding, unordered, in, n);
 		in = unordered;
 	}
-	if (rule->order) {
+	if (order) {
 		for (size_t i = 0; i < n; i++)
-			ordered[i] = in[rule->order[i]];
+			ordered[i] = in[order[i]];
 		in = ordered;
 	}
 	if (weights->dot_group)
@@ -175,7 +172,7 @@ static void apply_rule(const struct desk *desk, const struct packed *weights, fl
 }
 
 /* Returns the rows that the weights are to meet. */
-static float *const *rule_input(const struct desk *desk, struct ruled_input *kept, const struct gemm *gemm)
+static float *const *rule_input(const struct workspace *workspace, struct ruled_input *kept, const struct gemm *gemm)
 {
 	const struct packed *weights = gemm->weights;
 
@@ -187,33 +184,33 @@ static float *const *rule_input(const struct desk *desk, struct ruled_input *kep
 		kept->source = gemm->in;
 		for (uint32_t i = 0; i < gemm->rows; i++) {
 			kept->rows[i] = kept->data + i * pitch(weights->inputs);
-			apply_rule(desk, weights, kept->rows[i], gemm->in[i]);
+			apply_rule(workspace, weights, kept->rows[i], gemm->in[i]);
 		}
 	}
 	return kept->rows;
 }
 
-static void multiply(const struct desk *desk, struct ruled_input *kept, struct gemm gemm)
+static void multiply(const struct workspace *workspace, struct ruled_input *kept, struct gemm gemm)
 {
-	gemm.in = rule_input(desk, kept, &gemm);
-	desk->batch->layer->family->gemm(&gemm);
+	gemm.in = rule_input(workspace, kept, &gemm);
+	workspace->batch->family->gemm(&gemm);
 }
 
 /* Some of a matrix's outputs, and perhaps none. */
-struct span {
+struct output_range {
 	uint32_t first, end;
 };
 
 /* A stage's tasks go by node, then by GEMM, and then by piece. */
-static struct span span_of(const struct cpu_layer *layer, uint32_t outputs, uint32_t task, uint32_t gemms,
-			   uint32_t pieces)
+static struct output_range outputs_of(const struct cpu_layer *layer, uint32_t outputs, uint32_t task, uint32_t gemms,
+				      uint32_t pieces)
 {
-	const uint32_t width = layer->family->panel_width, share = pack_share(&layer->target, outputs);
+	const uint32_t width = layer->target.panel_width, share = pack_share(&layer->target, outputs);
 	const uint32_t start = task / pieces / gemms * share, panels = share / width;
 	const uint64_t piece = task % pieces;
 
-	return (struct span){ start + panels * piece / pieces * width,
-			      MIN(start + panels * (piece + 1) / pieces * width, outputs) };
+	return (struct output_range){ start + panels * piece / pieces * width,
+				      MIN(start + panels * (piece + 1) / pieces * width, outputs) };
 }
 
 /* ---- Adapters ---- */
@@ -225,21 +222,31 @@ struct update_run {
 	float *low_ranks[GEMM_MAX_ROWS];
 };
 
-/* Steps to the next run, from a zeroed one at first. */
-static bool next_run(const struct batch *batch, const struct job *job, enum role role, struct update_run *run)
+/* Sets the run's matrices, and returns whether the adapter updates that matrix of that expert. */
+static bool find_update(const struct cpu_adapter *adapter, bool shared, enum role role, uint32_t expert,
+			struct update_run *run)
 {
-	const struct packed_updates *const *updates = batch->updates + job->first;
+	const struct packed_updates *updates = shared ? &adapter->shared : &adapter->routed;
+
+	if (!updates->a[role])
+		return false;
+	run->a = (const struct packed *)image_at(&adapter->base.image, updates->a[role]) + expert;
+	run->b = (const struct packed *)image_at(&adapter->base.image, updates->b[role]) + expert;
+	return run->a->data != 0;
+}
+
+/* Steps to the next run, from a zeroed one at first. */
+static bool next_run(const struct cpu_batch *batch, const struct job *job, enum role role, struct update_run *run)
+{
+	const struct cpu_adapter *const *adapters = batch->adapters + job->first;
 
 	for (uint32_t i = run->first + run->count; i < job->count; i++) {
-		const struct packed_updates *own = updates[i];
+		const struct cpu_adapter *own = adapters[i];
 
-		if (!own || !own->a[role] || !own->a[role][job->expert].data)
+		if (!own || !find_update(own, job->experts == &batch->layer->shared, role, job->expert, run))
 			continue;
-
 		run->first = i;
-		run->a = &own->a[role][job->expert];
-		run->b = &own->b[role][job->expert];
-		for (run->count = 0; i < job->count && updates[i] == own; i++)
+		for (run->count = 0; i < job->count && adapters[i] == own; i++)
 			run->low_ranks[run->count++] =
 				batch->low_ranks + (((size_t)job->first + i) * N_ROLES + role) * ADAPTER_MAX_RANK;
 		return true;
@@ -247,88 +254,92 @@ static bool next_run(const struct batch *batch, const struct job *job, enum role
 	return false;
 }
 
-static float *const *input_of(const struct batch *batch, const struct job *job, enum role role)
+static float *const *input_of(const struct cpu_batch *batch, const struct job *job, enum role role)
 {
 	return (role == ROLE_DOWN ? batch->middles : batch->inputs) + job->first;
 }
 
-static void multiply_a(const struct batch *batch, const struct job *job, enum role role)
+static void multiply_a(const struct cpu_batch *batch, const struct job *job, enum role role)
 {
 	for (struct update_run run = { 0 }; next_run(batch, job, role, &run);)
-		batch->layer->family->gemm(&(struct gemm){ run.a, 0, run.a->outputs, run.count,
-							   input_of(batch, job, role) + run.first, run.low_ranks });
+		batch->family->gemm(&(struct gemm){ run.a, 0, run.a->outputs, run.count,
+						    input_of(batch, job, role) + run.first, run.low_ranks });
 }
 
-static void add_b(const struct batch *batch, const struct job *job, enum role role, struct span span, float *const *out)
+static void add_b(const struct cpu_batch *batch, const struct job *job, enum role role, struct output_range range,
+		  float *const *out)
 {
 	for (struct update_run run = { 0 }; next_run(batch, job, role, &run);)
-		batch->layer->family->gemm(&(struct gemm){ run.b, span.first, span.end, run.count, run.low_ranks,
-							   out + run.first, .accumulate = true });
+		batch->family->gemm(&(struct gemm){ run.b, range.first, range.end, run.count, run.low_ranks,
+						    out + run.first, .accumulate = true });
 }
 
 static void gate_up_a_task(const struct member *member, uint32_t task)
 {
-	const struct batch *batch = batch_of(member);
+	const struct cpu_batch *batch = batch_of(member);
 
 	multiply_a(batch, &batch->jobs[task / 2], task % 2 ? ROLE_UP : ROLE_GATE);
 }
 
 static void down_a_task(const struct member *member, uint32_t task)
 {
-	const struct batch *batch = batch_of(member);
+	const struct cpu_batch *batch = batch_of(member);
 
 	multiply_a(batch, &batch->jobs[task], ROLE_DOWN);
 }
 
 /* ---- Experts ---- */
 
-static void multiply_role(struct desk *desk, const struct job *job, enum role role, struct span span, float *const *out)
+static void multiply_role(struct workspace *workspace, const struct job *job, enum role role, struct output_range range,
+			  float *const *out)
 {
-	const struct batch *batch = desk->batch;
-	const struct packed *weights = &job->experts->matrices[role][job->expert];
+	const struct cpu_batch *batch = workspace->batch;
+	const struct packed *weights = layer_array(batch->layer, job->experts->matrices[role]);
 
-	multiply(desk, role == ROLE_GATE ? &desk->gate_input : &desk->other_input,
-		 (struct gemm){ weights, span.first, span.end, job->count, input_of(batch, job, role), out });
+	multiply(workspace, role == ROLE_GATE ? &workspace->gate_input : &workspace->other_input,
+		 (struct gemm){ weights + job->expert, range.first, range.end, job->count, input_of(batch, job, role),
+				out });
 	if (batch->has_adapters)
-		add_b(batch, job, role, span, out);
+		add_b(batch, job, role, range, out);
 }
 
 static void gate_up_task(const struct member *member, uint32_t task)
 {
-	struct desk *desk = member->context;
-	const struct batch *batch = desk->batch;
+	struct workspace *workspace = member->context;
+	const struct cpu_batch *batch = workspace->batch;
 	const struct cpu_layer *layer = batch->layer;
 	const struct job *job = &batch->jobs[task / batch->job_pieces % batch->n_jobs];
-	struct span span = span_of(layer, job->experts->width, task, batch->n_jobs, batch->job_pieces);
+	struct output_range range = outputs_of(layer, job->experts->width, task, batch->n_jobs, batch->job_pieces);
 	float *gates[GEMM_MAX_ROWS], *const *middles = batch->middles + job->first;
 	const uint32_t rows = job->count;
 
-	if (span.first >= span.end)
+	if (range.first >= range.end)
 		return;
 	for (uint32_t i = 0; i < rows; i++)
-		gates[i] = desk->gates + i * pitch(job->experts->width);
-	if (layer->sizes.gated)
-		multiply_role(desk, job, ROLE_GATE, span, gates);
-	multiply_role(desk, job, ROLE_UP, span, middles);
+		gates[i] = workspace->gates + i * pitch(job->experts->width);
+	if (layer->base.sizes.gated)
+		multiply_role(workspace, job, ROLE_GATE, range, gates);
+	multiply_role(workspace, job, ROLE_UP, range, middles);
 	for (uint32_t i = 0; i < rows; i++)
-		layer->family->activate(&layer->activation, gates[i] + span.first, middles[i] + span.first,
-					span.end - span.first);
+		batch->family->activate(&layer->activation, gates[i] + range.first, middles[i] + range.first,
+					range.end - range.first);
 }
 
 static void down_task(const struct member *member, uint32_t task)
 {
-	struct desk *desk = member->context;
-	const struct batch *batch = desk->batch;
+	struct workspace *workspace = member->context;
+	const struct cpu_batch *batch = workspace->batch;
 	const struct job *job = &batch->jobs[task / batch->job_pieces % batch->n_jobs];
-	struct span span = span_of(batch->layer, job->experts->hidden, task, batch->n_jobs, batch->job_pieces);
+	struct output_range range =
+		outputs_of(batch->layer, job->experts->hidden, task, batch->n_jobs, batch->job_pieces);
 
-	if (span.first < span.end)
-		multiply_role(desk, job, ROLE_DOWN, span, batch->outputs + job->first);
+	if (range.first < range.end)
+		multiply_role(workspace, job, ROLE_DOWN, range, batch->outputs + job->first);
 }
 
 void run_experts(struct member *member)
 {
-	const struct batch *batch = batch_of(member);
+	const struct cpu_batch *batch = batch_of(member);
 	uint32_t adapted_jobs = batch->has_adapters ? batch->n_jobs : 0;
 
 	team_stage(member, 2 * adapted_jobs, gate_up_a_task);
@@ -344,30 +355,31 @@ static uint32_t count_projections(const struct member *member)
 	return DIV_ROUND_UP(batch_of(member)->n_projected, GEMM_MAX_ROWS);
 }
 
-static void project(const struct member *member, uint32_t task, const struct packed *weights, float *const *in,
+static void project(const struct member *member, uint32_t task, image_offset matrix, float *const *in,
 		    float *const *out)
 {
-	struct desk *desk = member->context;
+	struct workspace *workspace = member->context;
+	const struct packed *weights = layer_array(workspace->batch->layer, matrix);
 	uint32_t gemms = count_projections(member), pieces = count_pieces(member, gemms);
 	uint32_t first = task / pieces % gemms * GEMM_MAX_ROWS;
-	uint32_t rows = MIN(desk->batch->n_projected - first, GEMM_MAX_ROWS);
-	struct span span = span_of(desk->batch->layer, weights->outputs, task, gemms, pieces);
+	uint32_t rows = MIN(workspace->batch->n_projected - first, GEMM_MAX_ROWS);
+	struct output_range range = outputs_of(workspace->batch->layer, weights->outputs, task, gemms, pieces);
 
-	if (span.first < span.end)
-		multiply(desk, &desk->other_input,
-			 (struct gemm){ weights, span.first, span.end, rows, in + first, out + first });
+	if (range.first < range.end)
+		multiply(workspace, &workspace->other_input,
+			 (struct gemm){ weights, range.first, range.end, rows, in + first, out + first });
 }
 
 static void to_latent_task(const struct member *member, uint32_t task)
 {
-	const struct batch *batch = batch_of(member);
+	const struct cpu_batch *batch = batch_of(member);
 
 	project(member, task, batch->layer->to_latent, batch->projected_x, batch->projected_latent);
 }
 
 static void from_latent_task(const struct member *member, uint32_t task)
 {
-	const struct batch *batch = batch_of(member);
+	const struct cpu_batch *batch = batch_of(member);
 
 	project(member, task, batch->layer->from_latent, batch->projected_latent, batch->projected_x);
 }

@@ -33,9 +33,9 @@ static struct recipes layer_recipes(struct cpu_layer *layer, const struct layer_
 	struct recipes recipes = { 0 };
 
 	add(&recipes, (struct recipe){ &layer->router, &desc->router.weight, 1, desc->router.logit_bias });
-	if (!desc->is_trunk)
-		add_experts(&recipes, &layer->routed, &desc->routed, layer->sizes.gated);
-	add_experts(&recipes, &layer->shared, &desc->shared, layer->sizes.gated);
+	if (layer_holds_experts(desc))
+		add_experts(&recipes, &layer->routed, &desc->routed, layer->base.sizes.gated);
+	add_experts(&recipes, &layer->shared, &desc->shared, layer->base.sizes.gated);
 	if (desc->latent) {
 		add(&recipes, (struct recipe){ &layer->to_latent, &desc->to_latent, 1 });
 		add(&recipes, (struct recipe){ &layer->from_latent, &desc->from_latent, 1 });
@@ -43,23 +43,25 @@ static struct recipes layer_recipes(struct cpu_layer *layer, const struct layer_
 	return recipes;
 }
 
-static const float *place_floats(struct arena *arena, const float *values, uint32_t n)
+static image_offset place_floats(struct arena *arena, const float *values, uint32_t n)
 {
-	return arena_copy(arena, values, n, sizeof *values);
+	return image_copy(arena, values, n, sizeof *values);
 }
 
-static void place_rule(struct router *rule, const struct layer_desc *desc, struct arena *arena)
+static void place_rule(struct cpu_layer *layer, const struct layer_desc *desc, struct arena *arena)
 {
 	const struct router *source = &desc->router;
+	struct router *rule = &layer->rule;
 
 	*rule = *source;
 	rule->weight = (struct matrices){ 0 };
-	rule->logit_bias = NULL;
-	rule->pre_norm = place_floats(arena, source->pre_norm, desc->hidden);
-	rule->select_bias = place_floats(arena, source->select_bias, desc->routed.count);
-	rule->expert_scale = place_floats(arena, source->expert_scale, desc->routed.count);
-	rule->token_experts =
-		arena_copy(arena, source->token_experts, source->vocabulary, source->top_k * sizeof(int32_t));
+	rule->pre_norm = rule->logit_bias = rule->select_bias = rule->expert_scale = NULL;
+	rule->token_experts = NULL;
+	layer->router_norm = place_floats(arena, source->pre_norm, desc->hidden);
+	layer->select_bias = place_floats(arena, source->select_bias, desc->routed.count);
+	layer->expert_scale = place_floats(arena, source->expert_scale, desc->routed.count);
+	layer->token_experts =
+		image_copy(arena, source->token_experts, source->vocabulary, source->top_k * sizeof(int32_t));
 }
 
 static void place_experts(struct packed_experts *packed, const struct experts *experts, uint32_t hidden,
@@ -77,8 +79,8 @@ static void place_layer(struct cpu_layer *layer, const struct layer_desc *desc, 
 {
 	struct recipes recipes = layer_recipes(layer, desc);
 
-	place_rule(&layer->rule, desc, arena);
-	place_experts(&layer->routed, &desc->routed, layer->sizes.expert_hidden, arena);
+	place_rule(layer, desc, arena);
+	place_experts(&layer->routed, &desc->routed, layer->base.sizes.expert_hidden, arena);
 	place_experts(&layer->shared, &desc->shared, desc->hidden, arena);
 	layer->shared_gate = place_floats(arena, desc->shared_gate, desc->hidden);
 	pack_place(recipes.list, recipes.n, &layer->target, arena);
@@ -86,30 +88,30 @@ static void place_layer(struct cpu_layer *layer, const struct layer_desc *desc, 
 
 static uint64_t measure_region(struct cpu_layer *layer, const struct layer_desc *desc)
 {
-	struct arena measure = { 0 };
+	struct arena measure = image_arena(NULL, 0);
 
 	place_layer(layer, desc, &measure);
 	return measure.used;
 }
 
-int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const struct family *family, uint32_t nodes,
-	       struct error *err)
+int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, struct pack_target target, struct error *err)
 {
+	const uint32_t nodes = target.nodes;
+
 	int r = layer_check(desc, err);
 	if (r < 0)
 		return r;
 
 	*layer = (struct cpu_layer){
-		.family = family,
-		.target = { family, desc->allow_integer_inputs, nodes },
-		.sizes = layer_sizes(desc),
-		.scratch_shape = scratch_shape_of(desc),
+		.base.sizes = layer_sizes(desc),
+		.target = target,
+		.array_shape = array_shape_of(desc),
 		.activation = desc->activation,
 		.weigh_inputs = desc->weigh_inputs,
-		.is_trunk = desc->is_trunk,
 		.norm_epsilon = desc->norm_epsilon,
 		.latent = desc->latent,
 	};
+	layer->target.allow_integer_inputs = desc->allow_integer_inputs;
 	layer->base.bytes = measure_region(layer, desc);
 	if (nodes > 1 && layer->base.bytes < MIN_REGION_SIZE) {
 		layer->target.nodes = 1;
@@ -121,36 +123,21 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const str
 	return 0;
 }
 
-static int spread_over_nodes(const struct cpu_layer *layer, const struct numa_nodes *nodes)
-{
-	const size_t size = layer->target.region_size;
-	int r = 0;
-
-	for (uint32_t node = 0; r == 0 && node < layer->target.nodes; node++)
-		r = pages_prefer_node((char *)layer->pages.data + node * size, size, nodes->ids[node]);
-	return r;
-}
-
 int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct team *team, struct error *err)
 {
-	struct recipes recipes = layer_recipes(layer, desc);
-
-	int r = pages_map(&layer->pages, layer->base.bytes, "the layer's weights", err);
-	if (r < 0)
-		return r;
-	if (layer->target.nodes > 1)
-		layer->placement_error = spread_over_nodes(layer, team_nodes(team));
-
-	struct arena region = { layer->pages.data, layer->base.bytes / layer->target.nodes };
+	const struct memory *image = &layer->base.image;
+	const struct recipes recipes = layer_recipes(layer, desc);
+	struct arena region = image_arena(image->host, image->size / layer->target.nodes);
 
 	place_layer(layer, desc, &region);
-	r = arena_check(&region, "the layer's weights", err);
+
+	int r = arena_check(&region, "the layer's weights", err);
 	if (r < 0)
 		return r;
 
-	const struct packed *up = layer->routed.matrices[ROLE_UP];
+	const struct packed *up = layer_array(layer, layer->routed.matrices[ROLE_UP]);
 	layer->base.integer_inputs = up && up->dot_group && up->input.rounding.kind == ROUNDING_NONE;
-	return pack_fill(recipes.list, recipes.n, layer->base.bytes, team, err);
+	return pack_fill(recipes.list, recipes.n, image, team, err);
 }
 
 /* ---- Adapters ---- */
@@ -171,31 +158,35 @@ static void add_updates(struct recipes *recipes, struct packed_updates *packed, 
 	}
 }
 
-int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, const struct adapter_desc *desc,
-		 struct team *team, struct error *err)
+static struct recipes place_adapter(struct cpu_adapter *adapter, const struct cpu_layer *layer,
+				    const struct adapter_desc *desc, struct arena *arena)
 {
+	const struct pack_target target = { layer->target.lanes, layer->target.panel_width, .nodes = 1 };
 	struct recipes recipes = { 0 };
-	struct arena measure = { 0 };
-	const struct pack_target target = { layer->family, .nodes = 1 };
-
-	int r = adapter_check(&layer->sizes, desc, err);
-	if (r < 0)
-		return r;
 
 	add_updates(&recipes, &adapter->routed, &desc->routed, layer->routed.count);
 	add_updates(&recipes, &adapter->shared, &desc->shared, layer->shared.count);
-	pack_place(recipes.list, recipes.n, &target, &measure);
-	adapter->base.bytes = measure.used;
-	if (adapter->base.bytes == 0)
-		return 0;
+	pack_place(recipes.list, recipes.n, &target, arena);
+	return recipes;
+}
 
-	r = pages_map(&adapter->pages, adapter->base.bytes, "the adapter's weights", err);
-	if (r < 0)
-		return r;
+uint64_t adapter_measure(const struct cpu_layer *layer, const struct adapter_desc *desc)
+{
+	struct arena measure = image_arena(NULL, 0);
 
-	struct arena arena = pages_arena(&adapter->pages);
+	place_adapter(&(struct cpu_adapter){ 0 }, layer, desc, &measure);
+	return measure.used;
+}
 
-	pack_place(recipes.list, recipes.n, &target, &arena);
-	r = arena_check(&arena, "the adapter's weights", err);
-	return r < 0 ? r : pack_fill(recipes.list, recipes.n, adapter->base.bytes, team, err);
+int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, const struct adapter_desc *desc,
+		 struct team *team, struct error *err)
+{
+	const struct memory *image = &adapter->base.image;
+	struct arena arena = image_arena(image->host, image->size);
+	const struct recipes recipes = place_adapter(adapter, layer, desc, &arena);
+
+	adapter->base.bytes = arena.used;
+
+	int r = arena_check(&arena, "the adapter's weights", err);
+	return r < 0 ? r : pack_fill(recipes.list, recipes.n, image, team, err);
 }

@@ -1,53 +1,54 @@
-/* Layers and adapters as the CPU back end keeps them: packed for one kernel family, each in one allocation. */
+/* Layers and adapters as the CPU back end keeps them: packed for one kernel family, each in one image. */
 #pragma once
 
 #include "kernels/backend.h"
+#include "kernels/cpu/arrays.h"
 #include "kernels/cpu/pack.h"
-#include "kernels/cpu/scratch.h"
 
+/* All of it is 0 if there are no such experts. */
 struct packed_experts {
-	uint32_t count, width, hidden;	  /* all 0 if there are none */
-	struct packed *matrices[N_ROLES]; /* each [count]; NULL for a gate that the activation does not take */
-	const float *pre_norm, *post_norm;
+	uint32_t count, width, hidden;
+	image_offset matrices[N_ROLES]; /* Each has a struct packed for each expert. There may be no gate. */
+	image_offset pre_norm, post_norm;
 };
 
 struct cpu_layer {
 	struct backend_layer base;
-	const struct family *family;
 	struct pack_target target;
-	struct layer_sizes sizes;
-	struct scratch_shape scratch_shape;
+	struct array_shape array_shape;
 	struct activation activation;
-	struct router rule; /* its weights and logit bias are in `router` instead */
-	struct packed *router;
-	struct packed_experts routed, shared;
-	const float *shared_gate;
-	bool weigh_inputs, is_trunk;
+	bool weigh_inputs;
 	float norm_epsilon;
 	uint32_t latent;
-	struct packed *to_latent, *from_latent;
-	struct pages pages;
-	int placement_error; /* A negative errno if the system refused to put the pages on their NUMA nodes. */
-};
 
-/* Each is [experts], or NULL if none has an update. The factor is B's. */
-struct packed_updates {
-	struct packed *a[N_ROLES], *b[N_ROLES];
+	/* The rule has only its numbers. Its matrix and logit bias are in `router`, and its other arrays follow that.
+	 */
+	struct router rule;
+	image_offset router, router_norm, select_bias, expert_scale, token_experts;
+	struct packed_experts routed, shared;
+	image_offset shared_gate, to_latent, from_latent;
 };
 
 struct cpu_adapter {
 	struct backend_adapter base;
-	struct packed_updates routed, shared;
-	struct pages pages;
+
+	/* Each has a struct packed for each expert, or is 0 if none has an update. B holds the factor. */
+	struct packed_updates {
+		image_offset a[N_ROLES], b[N_ROLES];
+	} routed, shared;
 };
 
-/* Checks the description and fills in the layer's sizes and rules. Allocates nothing. */
-int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, const struct family *family, uint32_t nodes,
-	       struct error *err);
+static inline const void *layer_array(const struct cpu_layer *layer, image_offset array)
+{
+	return image_at(&layer->base.image, array);
+}
 
-/* Reads and packs the weights of a planned layer. Unmap layer->pages afterwards, even on failure. */
+/* Checks the description, and fills in the layer's sizes and rules. It allocates nothing. */
+int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, struct pack_target target, struct error *err);
+
+/* Reads and packs the weights of a planned layer into its image. */
 int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct team *team, struct error *err);
 
-/* Checks, reads and packs into a zeroed *adapter. Unmap adapter->pages afterwards, even on failure. */
+uint64_t adapter_measure(const struct cpu_layer *layer, const struct adapter_desc *desc);
 int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, const struct adapter_desc *desc,
 		 struct team *team, struct error *err);

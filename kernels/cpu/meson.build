@@ -31,11 +31,11 @@ endforeach
 
 cpu_backend_dep = declare_dependency(
   link_with: static_library('cpu_backend',
-    'backend.c', 'batch.c', 'experts.c', 'family.c', 'layer.c', 'moves.c', 'pack.c', 'route.c', 'rows.c',
-    'scratch.c', 'team.c',
+    'arrays.c', 'backend.c', 'batch.c', 'device.c', 'experts.c', 'family.c', 'layer.c', 'moves.c', 'pack.c', 'pages.c',
+    'route.c', 'rows.c', 'team.c',
     c_args: cpu_flags,
     link_with: cpu_families,
-    dependencies: [layer_check_dep, pthreadpool_dep],
+    dependencies: [kernels_dep, pthreadpool_dep],
   ),
-  dependencies: [layer_check_dep, pages_dep, pthreadpool_dep],
+  dependencies: [kernels_dep, pthreadpool_dep],
 )

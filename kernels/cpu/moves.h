@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/backend.h"
+#include "kernels/batch.h"
 #include "kernels/cpu/team.h"
 
 void move_run(const struct row_move *move, struct team *team);

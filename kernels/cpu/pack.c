@@ -19,23 +19,23 @@ static bool is_left_out(const struct recipe *recipe, uint32_t index)
 
 /* ---- Placing ---- */
 
-static enum layout choose_layout(enum dtype dtype, enum coding coding)
+static enum packed_layout choose_layout(enum dtype dtype, enum coding coding)
 {
-	static const enum layout coded[] = { [CODING_E4M3] = LAYOUT_E4M3,
-					     [CODING_UINT8] = LAYOUT_UINT8,
-					     [CODING_UINT4] = LAYOUT_UINT4,
-					     [CODING_E2M1] = LAYOUT_E2M1 };
+	static const enum packed_layout coded[] = { [CODING_E4M3] = PACKED_E4M3,
+						    [CODING_UINT8] = PACKED_UINT8,
+						    [CODING_UINT4] = PACKED_UINT4,
+						    [CODING_E2M1] = PACKED_E2M1 };
 
 	if (coding != CODING_FLOAT)
 		return coded[coding];
-	return dtype == DTYPE_BF16 ? LAYOUT_BF16 : dtype == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_F32;
+	return dtype == DTYPE_BF16 ? PACKED_BF16 : dtype == DTYPE_F16 ? PACKED_F16 : PACKED_F32;
 }
 
 /* An input that is rounded to NVFP4 is made of small integers anyway. */
 static uint32_t choose_dot_group(const struct packed *packed, const struct quantization *q,
 				 const struct pack_target *target)
 {
-	if (!target->family->round_to_bytes || q->coding == CODING_E4M3 || (q->coding == CODING_UINT8 && q->asymmetric))
+	if (!target->takes_bytes || q->coding == CODING_E4M3 || (q->coding == CODING_UINT8 && q->asymmetric))
 		return 0;
 	if (q->rounding.kind == ROUNDING_NVFP4 && !q->input_order)
 		return q->rounding.group;
@@ -58,22 +58,21 @@ static void place_quantization(struct packed *packed, const struct quantization 
 			   : q->coding == CODING_E2M1 ? 0.5f
 						      : 1) *
 			  (q->scale_type == SCALE_E4M3 ? E4M3_FACTOR : 1);
-	packed->input.scale = arena_copy(arena, q->input_scale, packed->inputs, sizeof *q->input_scale);
-	packed->input.order = arena_copy(arena, q->input_order, packed->inputs, sizeof *q->input_order);
+	packed->input.scale = image_copy(arena, q->input_scale, packed->inputs, sizeof *q->input_scale);
+	packed->input.order = image_copy(arena, q->input_order, packed->inputs, sizeof *q->input_order);
 	packed->input.rounding = q->rounding;
 }
 
 static struct packed place_matrix(const struct recipe *recipe, uint32_t index, const struct pack_target *target,
 				  struct arena *arena)
 {
-	const struct family *family = target->family;
 	const struct matrices *source = recipe->source;
 	const struct quantization *q = matrix_quantization(source, index);
 	struct packed packed = {
 		.layout = choose_layout(source->dtype, q->coding),
 		.inputs = source->cols,
 		.outputs = source->rows,
-		.panel_width = family->panel_width,
+		.panel_width = target->panel_width,
 		.group = ROUND_UP(source->cols, DOT_MAX_GROUP),
 		.share = pack_share(target, source->rows),
 		.region_size = target->region_size,
@@ -82,30 +81,33 @@ static struct packed place_matrix(const struct recipe *recipe, uint32_t index, c
 
 	if (q->coding != CODING_FLOAT)
 		place_quantization(&packed, q, target, arena);
-	else if (packed.outputs < family->panel_width)
-		packed.panel_width = family->lanes;
+	else if (packed.outputs < target->panel_width)
+		packed.panel_width = target->lanes;
 	if (recipe->bias)
 		packed.bias =
-			arena_copy(arena, recipe->bias + (size_t)index * source->rows, source->rows, sizeof(float));
+			image_copy(arena, recipe->bias + (size_t)index * source->rows, source->rows, sizeof(float));
 
 	packed.block_size = packed.head_size + packed_lines_size(&packed, packed.group);
 	packed.panel_size = (size_t)DIV_ROUND_UP(packed.inputs, packed.group) * packed.head_size +
 			    packed_lines_size(&packed, packed.inputs);
-	packed.data = arena_take(arena, DIV_ROUND_UP(MIN(packed.share, packed.outputs), packed.panel_width),
-				 packed.panel_size);
+
+	const uint32_t panels = DIV_ROUND_UP(MIN(packed.share, packed.outputs), packed.panel_width);
+	packed.data = image_offset_of(arena, arena_take(arena, panels, packed.panel_size));
 	return packed;
 }
 
 void pack_place(const struct recipe *recipes, size_t n, const struct pack_target *target, struct arena *arena)
 {
 	for (const struct recipe *recipe = recipes; recipe < recipes + n; recipe++) {
-		struct packed *stack = *recipe->packed = arena_take(arena, recipe->count, sizeof *stack);
+		struct packed *stack = arena_take(arena, recipe->count, sizeof *stack);
 
+		*recipe->packed = image_offset_of(arena, stack);
 		for (uint32_t i = 0; i < recipe->count; i++) {
 			struct packed packed = { 0 };
 
 			if (!is_left_out(recipe, i))
 				packed = place_matrix(recipe, i, target, arena);
+			packed.self = *recipe->packed + i * sizeof packed;
 			if (stack)
 				stack[i] = packed;
 		}
@@ -131,7 +133,7 @@ struct piece {
 static struct piece place_piece(const struct recipe *recipe, uint32_t index, uint32_t n_rows, struct arena *staging)
 {
 	const struct matrices *source = recipe->source;
-	struct piece piece = { &(*recipe->packed)[index], matrix_quantization(source, index), .n_rows = n_rows };
+	struct piece piece = { .q = matrix_quantization(source, index), .n_rows = n_rows };
 	bool coded = piece.q->coding != CODING_FLOAT;
 
 	piece.groups = coded ? DIV_ROUND_UP(source->cols, piece.q->group) : 0;
@@ -249,6 +251,7 @@ static int fill_piece(const struct piece *piece, const struct matrices *source, 
 /* A task is a piece. */
 struct filling {
 	const struct recipe *recipe;
+	const struct packed *stack;
 	uint32_t piece_rows, pieces_per_matrix;
 	size_t staging_size;
 	struct pages staging; /* [thread][staging_size] */
@@ -272,6 +275,7 @@ static void fill_task(const struct member *member, uint32_t task)
 		place_piece(recipe, index, MIN(filling->piece_rows, recipe->source->rows - first_row), &staging);
 	struct error err = { 0 };
 
+	piece.packed = &filling->stack[index];
 	piece.first_row = first_row;
 	if (first_row == 0)
 		matrices_read_ahead(recipe->source, index, recipe->count);
@@ -305,10 +309,12 @@ static size_t staging_size(const struct recipe *recipe, uint32_t n_rows)
 	return most;
 }
 
-static int fill_stack(const struct recipe *recipe, size_t budget, struct team *team, struct error *err)
+static int fill_stack(const struct recipe *recipe, const struct memory *image, size_t budget, struct team *team,
+		      struct error *err)
 {
 	struct filling filling = {
 		.recipe = recipe,
+		.stack = image_at(image, *recipe->packed),
 		.piece_rows = MAX(budget / staging_size(recipe, PIECE_UNIT), 1) * PIECE_UNIT,
 		.err = err,
 	};
@@ -316,7 +322,7 @@ static int fill_stack(const struct recipe *recipe, size_t budget, struct team *t
 	filling.pieces_per_matrix = DIV_ROUND_UP(recipe->source->rows, filling.piece_rows);
 	filling.staging_size = staging_size(recipe, filling.piece_rows);
 
-	int r = pages_map(&filling.staging, filling.staging_size * team_size(team), "staging the weights", err);
+	int r = pages_map(&filling.staging, filling.staging_size * team_size(team), err);
 	if (r < 0)
 		return r;
 	team_run(team, recipe->count * filling.pieces_per_matrix == 1, fill_tasks, &filling);
@@ -324,12 +330,12 @@ static int fill_stack(const struct recipe *recipe, size_t budget, struct team *t
 	return filling.result;
 }
 
-int pack_fill(const struct recipe *recipes, size_t n, uint64_t bytes, struct team *team, struct error *err)
+int pack_fill(const struct recipe *recipes, size_t n, const struct memory *image, struct team *team, struct error *err)
 {
-	size_t budget = MIN(STAGING_MAX_SIZE, bytes / STAGING_SHARE / team_size(team));
+	size_t budget = MIN(STAGING_MAX_SIZE, image->size / STAGING_SHARE / team_size(team));
 	int r = 0;
 
 	for (size_t i = 0; i < n && r == 0; i++)
-		r = fill_stack(&recipes[i], budget, team, err);
+		r = fill_stack(&recipes[i], image, budget, team, err);
 	return r;
 }

@@ -17,43 +17,43 @@
 #include <stddef.h>
 
 #include "common/util.h"
+#include "kernels/image.h"
 #include "kernels/matrices.h"
 
 /* A block's inputs are padded to a multiple of this. */
 #define STEP_INPUTS 8
 
-enum layout {
-	LAYOUT_F32,
-	LAYOUT_F16,
-	LAYOUT_BF16,
-	LAYOUT_E4M3, /* decodes to 1 / E4M3_FACTOR of its value, and NaN is kept in the scale */
-	LAYOUT_UINT8,
-	LAYOUT_UINT4,
-	LAYOUT_E2M1, /* decodes to twice its value, which is an integer */
+enum packed_layout {
+	PACKED_F32,
+	PACKED_F16,
+	PACKED_BF16,
+	PACKED_E4M3, /* decodes to 1 / E4M3_FACTOR of its value, and NaN is kept in the scale */
+	PACKED_UINT8,
+	PACKED_UINT4,
+	PACKED_E2M1, /* decodes to twice its value, which is an integer */
 };
 
 /* Between the exponent biases of E4M3 and F16. */
 #define E4M3_FACTOR 0x1p8f
 
-static inline bool layout_is_float(enum layout layout)
+static inline bool layout_is_float(enum packed_layout layout)
 {
-	return layout <= LAYOUT_BF16;
+	return layout <= PACKED_BF16;
 }
 
-static inline size_t layout_bits(enum layout layout)
+static inline size_t layout_bits(enum packed_layout layout)
 {
-	return layout == LAYOUT_F32 ? 32 : layout_is_float(layout) ? 16 : layout <= LAYOUT_UINT8 ? 8 : 4;
+	return layout == PACKED_F32 ? 32 : layout_is_float(layout) ? 16 : layout <= PACKED_UINT8 ? 8 : 4;
 }
 
 /* What a row goes through before it meets a matrix; see struct quantization. */
 struct input_rule {
-	const float *scale;
-	const uint32_t *order;
+	image_offset scale, order;
 	struct rounding rounding;
 };
 
 struct packed {
-	enum layout layout;
+	enum packed_layout layout;
 	enum scale_type scale_type;
 	uint32_t inputs, outputs;
 	uint32_t panel_width; /* the family's, or one vector for floats with fewer outputs than that */
@@ -66,16 +66,23 @@ struct packed {
 	/* Each NUMA node holds a share of the outputs, at the same place in a region of its own. */
 	uint32_t share;
 	size_t region_size;
-	char *data; /* NULL if the matrix was left out */
 
-	const float *bias; /* [outputs], or NULL */
+	image_offset self; /* This struct is in the image too. */
+	image_offset data; /* This is 0 if the matrix was left out. */
+	image_offset bias; /* This has a float for each output, or is 0. */
 	struct input_rule input;
 };
+
+/* Finds one of the matrix's arrays, or gives NULL if it has none. */
+static inline void *packed_array(const struct packed *packed, image_offset array)
+{
+	return array ? (char *)packed - packed->self + array : NULL;
+}
 
 /* E4M3 is shifted into F16 in 16-bit lanes, and BF16 into F32 in 32-bit ones. */
 static inline size_t packed_word_size(const struct packed *packed)
 {
-	if (packed->layout == LAYOUT_F16 || packed->layout == LAYOUT_E4M3)
+	if (packed->layout == PACKED_F16 || packed->layout == PACKED_E4M3)
 		return 2;
 	return layout_is_float(packed->layout) || packed->dot_group ? 4 : 1;
 }
@@ -88,7 +95,7 @@ static inline size_t packed_lines_size(const struct packed *packed, size_t input
 
 static inline char *packed_panel(const struct packed *packed, uint32_t first_output)
 {
-	return packed->data + first_output / packed->share * packed->region_size +
+	return (char *)packed_array(packed, packed->data) + first_output / packed->share * packed->region_size +
 	       first_output % packed->share / packed->panel_width * packed->panel_size;
 }
 

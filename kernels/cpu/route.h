@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "kernels/backend.h"
+#include "kernels/batch.h"
 
 struct candidate {
 	float rank;

@@ -10,7 +10,7 @@ struct block {
 	struct row *first, *end;
 };
 
-static struct block block_of(const struct batch *batch, uint32_t block)
+static struct block block_of(const struct cpu_batch *batch, uint32_t block)
 {
 	uint32_t first = block * batch->block_rows;
 
@@ -35,9 +35,10 @@ static float dot(const float *a, const float *b, size_t n)
 }
 
 /* Does nothing without a norm. `out` may be `in`. */
-static void normalize(const struct cpu_layer *layer, const float *norm, float *out, const float *in)
+static void normalize(const struct cpu_layer *layer, image_offset weights, float *out, const float *in)
 {
-	size_t n = layer->sizes.hidden;
+	const float *norm = layer_array(layer, weights);
+	size_t n = layer->base.sizes.hidden;
 
 	if (!norm)
 		return;
@@ -48,9 +49,9 @@ static void normalize(const struct cpu_layer *layer, const float *norm, float *o
 		out[i] = in[i] * inverse * norm[i];
 }
 
-static void scale_row(const struct cpu_layer *layer, float *out, const float *in, float factor, uint32_t length)
+static void scale_row(const struct cpu_batch *batch, float *out, const float *in, float factor, uint32_t length)
 {
-	layer->family->combine(out, &in, &factor, 1, length);
+	batch->family->combine(out, &in, &factor, 1, length);
 }
 
 /* ---- Views ---- */
@@ -87,17 +88,17 @@ static void write_floats(const struct view *view, const struct row *row, float *
 /* Of x and of y. */
 static uint32_t row_length(const struct cpu_layer *layer, const struct row *row)
 {
-	return row->segment->op == OP_EXPERTS ? layer->routed.hidden : layer->sizes.hidden;
+	return op_columns(row->segment->op, TENSOR_X, 0, &layer->base.sizes);
 }
 
 /* ---- The router's health ---- */
 
-static size_t health_offset(const struct batch *batch, const struct segment *segment)
+static size_t health_offset(const struct cpu_batch *batch, const struct segment *segment)
 {
 	return (size_t)(segment - batch->segments) * batch->layer->routed.count;
 }
 
-static void add_health(struct batch *batch, const struct row *row, const float *scores, struct score_totals totals)
+static void add_health(struct cpu_batch *batch, const struct row *row, const float *scores, struct score_totals totals)
 {
 	struct segment *segment = row->segment;
 	double *sums = batch->probability_sums + health_offset(batch, segment), share = 1 / totals.scores;
@@ -116,7 +117,7 @@ static void add_health(struct batch *batch, const struct row *row, const float *
 	pthread_mutex_unlock(&batch->health_lock);
 }
 
-static void finish_health(const struct batch *batch, const struct segment *segment)
+static void finish_health(const struct cpu_batch *batch, const struct segment *segment)
 {
 	size_t first = health_offset(batch, segment), end = first + batch->layer->routed.count;
 
@@ -124,20 +125,21 @@ static void finish_health(const struct batch *batch, const struct segment *segme
 		batch->probabilities[i] = (float)batch->probability_sums[i];
 }
 
-/* Leaves the scores on the desk. */
-static void score_row(const struct desk *desk, const struct row *row, const float *logits)
+/* Leaves the scores on the workspace. */
+static void score_row(const struct workspace *workspace, const struct row *row, const float *logits)
 {
-	const struct cpu_layer *layer = desk->batch->layer;
-	struct score_totals totals = route_score(layer->rule.score, layer->routed.count, logits, desk->route.scores);
+	const struct cpu_layer *layer = workspace->batch->layer;
+	struct score_totals totals =
+		route_score(layer->rule.score, layer->routed.count, logits, workspace->route.scores);
 
-	add_health(desk->batch, row, desk->route.scores, totals);
+	add_health(workspace->batch, row, workspace->route.scores, totals);
 }
 
 /* ---- Prepare ---- */
 
-static void read_routing(const struct desk *desk, const struct row *row)
+static void read_routing(const struct workspace *workspace, const struct row *row)
 {
-	const struct batch *batch = desk->batch;
+	const struct cpu_batch *batch = workspace->batch;
 	const struct segment *segment = row->segment;
 
 	for (uint32_t k = 0; k < segment->top_k; k++) {
@@ -149,32 +151,32 @@ static void read_routing(const struct desk *desk, const struct row *row)
 	if (segment->weights.dtype != DTYPE_NONE)
 		read_floats(&segment->weights, row, batch->weights + row->first_slot, segment->top_k);
 	if (segment->given_logits.dtype != DTYPE_NONE) {
-		read_floats(&segment->given_logits, row, desk->logits, batch->layer->routed.count);
-		score_row(desk, row, desk->logits);
+		read_floats(&segment->given_logits, row, workspace->logits, batch->layer->routed.count);
+		score_row(workspace, row, workspace->logits);
 	}
 }
 
-static void route_rows(const struct desk *desk, struct row *const *rows, uint32_t n)
+static void route_rows(const struct workspace *workspace, struct row *const *rows, uint32_t n)
 {
-	const struct batch *batch = desk->batch;
+	const struct cpu_batch *batch = workspace->batch;
 	const struct cpu_layer *layer = batch->layer;
-	const struct router *rule = &layer->rule;
+	const struct router *rule = &batch->rule;
 	uint32_t experts = layer->routed.count;
 	float *in[BLOCK_ROWS], *logits[BLOCK_ROWS];
 
 	for (uint32_t i = 0; i < n; i++) {
-		in[i] = rule->pre_norm ? desk->normed + i * pitch(layer->sizes.hidden) : rows[i]->x;
-		normalize(layer, rule->pre_norm, in[i], rows[i]->x);
-		logits[i] = desk->logits + i * pitch(experts);
+		in[i] = layer->router_norm ? workspace->normed + i * pitch(layer->base.sizes.hidden) : rows[i]->x;
+		normalize(layer, layer->router_norm, in[i], rows[i]->x);
+		logits[i] = workspace->logits + i * pitch(experts);
 	}
-	layer->family->gemm(&(struct gemm){ layer->router, 0, experts, n, in, logits });
+	batch->family->gemm(&(struct gemm){ layer_array(layer, layer->router), 0, experts, n, in, logits });
 
 	for (uint32_t i = 0; i < n; i++) {
 		const struct row *row = rows[i];
 		int64_t token = rule->vocabulary ? read_integer(&row->segment->token_ids, row, 0) : 0;
 
-		score_row(desk, row, logits[i]);
-		route_row(rule, experts, logits[i], token, &desk->route, batch->ids + row->first_slot,
+		score_row(workspace, row, logits[i]);
+		route_row(rule, experts, logits[i], token, &workspace->route, batch->ids + row->first_slot,
 			  batch->weights + row->first_slot);
 		if (row->logits)
 			memcpy(row->logits, logits[i], experts * sizeof(float));
@@ -186,46 +188,46 @@ static void prepare_inputs(const struct cpu_layer *layer, struct row *row)
 	normalize(layer, layer->routed.pre_norm, row->routed_in, row->x);
 	normalize(layer, layer->shared.pre_norm, row->shared_in, row->x);
 	if (layer->shared_gate)
-		row->shared_weight = sigmoid(dot(layer->shared_gate, row->x, layer->sizes.hidden));
+		row->shared_weight =
+			sigmoid(dot(layer_array(layer, layer->shared_gate), row->x, layer->base.sizes.hidden));
 }
 
 void prepare_block(const struct member *member, uint32_t block)
 {
-	const struct desk *desk = member->context;
-	const struct cpu_layer *layer = desk->batch->layer;
-	struct block rows = block_of(desk->batch, block);
+	const struct workspace *workspace = member->context;
+	const struct cpu_layer *layer = workspace->batch->layer;
+	struct block rows = block_of(workspace->batch, block);
 	struct row *unrouted[BLOCK_ROWS];
 	uint32_t n_unrouted = 0;
 
 	for (struct row *row = rows.first; row < rows.end; row++) {
-		read_floats(&row->segment->x, row, row->segment->op == OP_EXPERTS ? row->routed_in : row->x,
-			    row_length(layer, row));
-		if (row->segment->op == OP_LAYER)
+		read_floats(&row->segment->x, row, row->op->routes ? row->x : row->routed_in, row_length(layer, row));
+		if (row->op->is_whole)
 			prepare_inputs(layer, row);
-		if (row->segment->op == OP_EXPERTS)
-			read_routing(desk, row);
-		else
+		if (row->op->routes)
 			unrouted[n_unrouted++] = row;
+		else
+			read_routing(workspace, row);
 	}
 	if (n_unrouted)
-		route_rows(desk, unrouted, n_unrouted);
+		route_rows(workspace, unrouted, n_unrouted);
 }
 
 void weigh_block(const struct member *member, uint32_t block)
 {
-	const struct batch *batch = batch_of(member);
+	const struct cpu_batch *batch = batch_of(member);
 	struct block rows = block_of(batch, block);
 
 	for (const struct row *row = rows.first; row < rows.end; row++)
 		for (uint32_t slot = row->first_slot; slot < row->first_slot + row->segment->top_k; slot++)
 			if (slot_is_live(batch, row, slot))
-				scale_row(batch->layer, slot_row(batch, slot), row->routed_in, batch->weights[slot],
+				scale_row(batch, slot_row(batch, slot), row->routed_in, batch->weights[slot],
 					  batch->layer->routed.hidden);
 }
 
 /* ---- Finish ---- */
 
-static void sum_slots(const struct batch *batch, const struct row *row, float *sum)
+static void sum_slots(const struct cpu_batch *batch, const struct row *row, float *sum)
 {
 	const struct cpu_layer *layer = batch->layer;
 	const float *terms[LAYER_MAX_TOP_K];
@@ -238,50 +240,51 @@ static void sum_slots(const struct batch *batch, const struct row *row, float *s
 			weights[n++] = layer->weigh_inputs ? 1 : batch->weights[slot];
 		}
 	}
-	if (layer->is_trunk) {
+	if (!layer->routed.width) {
 		terms[n] = slot_row(batch, row - batch->rows);
 		weights[n++] = 1;
 	}
-	layer->family->combine(sum, terms, weights, n, layer->routed.hidden);
+	batch->family->combine(sum, terms, weights, n, layer->routed.hidden);
 }
 
 void sum_latent_block(const struct member *member, uint32_t block)
 {
-	const struct batch *batch = batch_of(member);
+	const struct cpu_batch *batch = batch_of(member);
 	struct block rows = block_of(batch, block);
 
 	for (const struct row *row = rows.first; row < rows.end; row++)
-		if (row->segment->op == OP_LAYER)
+		if (row->op->is_whole)
 			sum_slots(batch, row, row->routed_in);
 }
 
 /* From the routed experts' sum in row->x to the layer's output there. */
-static void add_shared(const struct cpu_layer *layer, const struct row *row)
+static void add_shared(const struct cpu_batch *batch, const struct row *row)
 {
+	const struct cpu_layer *layer = batch->layer;
 	const float *terms[] = { row->x, row->shared_out };
 	float weights[] = { 1, row->shared_weight };
 
 	normalize(layer, layer->routed.post_norm, row->x, row->x);
 	if (layer->shared.post_norm) {
-		scale_row(layer, row->shared_out, row->shared_out, row->shared_weight, layer->sizes.hidden);
+		scale_row(batch, row->shared_out, row->shared_out, row->shared_weight, layer->base.sizes.hidden);
 		normalize(layer, layer->shared.post_norm, row->shared_out, row->shared_out);
 		weights[1] = 1;
 	}
-	layer->family->combine(row->x, terms, weights, 1 + layer->shared.count, layer->sizes.hidden);
+	batch->family->combine(row->x, terms, weights, 1 + layer->shared.count, layer->base.sizes.hidden);
 }
 
-static void write_output(const struct batch *batch, const struct row *row)
+static void write_output(const struct cpu_batch *batch, const struct row *row)
 {
 	const struct cpu_layer *layer = batch->layer;
 
-	if (row->segment->op == OP_EXPERTS || !layer->latent)
+	if (!row->op->is_whole || !layer->latent)
 		sum_slots(batch, row, row->x);
-	if (row->segment->op == OP_LAYER)
-		add_shared(layer, row);
+	if (row->op->is_whole)
+		add_shared(batch, row);
 	write_floats(&row->segment->y, row, row->x, row_length(layer, row));
 }
 
-static void write_routing(const struct batch *batch, const struct row *row)
+static void write_routing(const struct cpu_batch *batch, const struct row *row)
 {
 	const struct segment *segment = row->segment;
 	const int32_t *ids = batch->ids + row->first_slot;
@@ -298,13 +301,13 @@ static void write_routing(const struct batch *batch, const struct row *row)
 
 void finish_block(const struct member *member, uint32_t block)
 {
-	const struct batch *batch = batch_of(member);
+	const struct cpu_batch *batch = batch_of(member);
 	struct block rows = block_of(batch, block);
 
 	for (const struct row *row = rows.first; row < rows.end; row++) {
-		if (row->segment->op != OP_EXPERTS)
+		if (row->op->routes)
 			write_routing(batch, row);
-		if (row->segment->op != OP_ROUTE)
+		if (row->op->runs_experts)
 			write_output(batch, row);
 		if (row->index == 0)
 			finish_health(batch, row->segment);

@@ -1,5 +1,5 @@
-/* What the stages of a batch share. scratch.c lays it out, and batch.c runs them; rows.c has those that work row by
- * row, and experts.c those that multiply. A stage's member->context is its thread's desk. */
+/* What the stages of a batch share. arrays.c lays it out, and batch.c runs them; rows.c has those that work row by
+ * row, and experts.c those that multiply. A stage's member->context is its thread's workspace. */
 #pragma once
 
 #include <pthread.h>
@@ -12,6 +12,7 @@
 
 struct row {
 	struct segment *segment;
+	const struct op_info *op;
 	uint32_t index; /* within the segment */
 	uint32_t first_slot;
 	float *logits; /* NULL unless wanted */
@@ -30,36 +31,41 @@ struct job {
 };
 
 /* The memory that each struct row points into. An array that the layer does not need is NULL. */
-struct row_arrays {
+struct row_memory {
 	float *x, *routed_in, *shared_in, *shared_out, *logits;
 };
 
-struct batch {
+struct cpu_batch {
+	const struct family *family;
 	const struct cpu_layer *layer;
+	struct router rule; /* This is the layer's, with its arrays. */
 	const struct segment *segments;
 	uint32_t n_rows, n_slots, n_jobs;
 	uint32_t block_rows;
 	uint32_t job_pieces; /* tasks per job, each a run of panels */
 	bool has_adapters;
-	bool exchanged; /* so a trunk is in its second half */
+	bool alone;	 /* The batch is too small for the team to help. */
+	unsigned stages; /* These are queued. */
 
 	struct row *rows;
-	struct row_arrays arrays;
+	struct row_memory arrays;
 
-	/* The rows of OP_LAYER, in a layer with latent projections: their x and their routed_in. */
+	/* These are the x and the routed_in of each row that goes through the layer's latent projections. */
 	uint32_t n_projected;
 	float **projected_x, **projected_latent;
 
 	/* By slot. */
 	int32_t *ids;
 	float *weights;
-	float *slot_rows; /* an expert's output, and before that its input if that is weighted */
-			  /* A trunk has one of those for each row instead: the sum that its exchange makes. */
+
+	/* Each slot has a row here for its expert's output, and before that for its input if that is weighted. In a
+	 * layer that does not hold its routed experts, each row of the batch has one instead, for their sum. */
+	float *slot_rows;
 
 	/* By entry, sorted by expert: the rows that go into, between and out of an expert's GEMMs. */
 	float **inputs, **middles, **outputs;
-	const struct packed_updates **updates; /* NULL for a row without an adapter */
-	float *low_ranks;		       /* [entry][role][ADAPTER_MAX_RANK]: A times the input */
+	const struct cpu_adapter **adapters; /* An entry without an adapter has NULL. */
+	float *low_ranks;		     /* [entry][role][ADAPTER_MAX_RANK]: A times the input */
 	float *routed_middles, *shared_middles;
 
 	uint32_t *cursors; /* [experts] */
@@ -71,7 +77,7 @@ struct batch {
 	float *probabilities;
 	uint32_t *scored; /* the segments' bits, each from the start of a word */
 
-	struct desk *desks; /* [threads] */
+	struct workspace *workspaces; /* [threads] */
 };
 
 /* A job's input after a matrix's input rule, kept because a thread's next task is often a piece of the same job. */
@@ -82,8 +88,8 @@ struct ruled_input {
 };
 
 /* What each thread has to itself. */
-struct desk {
-	struct batch *batch;
+struct workspace {
+	struct cpu_batch *batch;
 	struct route_scratch route;
 	float *logits; /* [BLOCK_ROWS][experts] */
 	float *normed; /* [BLOCK_ROWS][hidden]: the router's input */
@@ -100,19 +106,19 @@ static inline size_t pitch(uint32_t length)
 	return (DIV_ROUND_UP(length, line) | 1) * line;
 }
 
-static inline struct batch *batch_of(const struct member *member)
+static inline struct cpu_batch *batch_of(const struct member *member)
 {
-	return ((struct desk *)member->context)->batch;
+	return ((struct workspace *)member->context)->batch;
 }
 
-static inline float *slot_row(const struct batch *batch, uint32_t slot)
+static inline float *slot_row(const struct cpu_batch *batch, uint32_t slot)
 {
 	return batch->slot_rows + slot * pitch(batch->layer->routed.hidden);
 }
 
-static inline bool slot_is_live(const struct batch *batch, const struct row *row, uint32_t slot)
+static inline bool slot_is_live(const struct cpu_batch *batch, const struct row *row, uint32_t slot)
 {
-	return !batch->layer->is_trunk && row->segment->op != OP_ROUTE &&
+	return batch->layer->routed.width && row->op->runs_experts &&
 	       (uint32_t)batch->ids[slot] < batch->layer->routed.count;
 }
 

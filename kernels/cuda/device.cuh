@@ -103,6 +103,13 @@ DEVICE int64_t load_id(const void *row, enum dtype dtype, uint32_t k)
 	return dtype == DTYPE_I32 ? ((const volatile int32_t *)row)[k] : ((const volatile int64_t *)row)[k];
 }
 
+/* Finds an array that an entry of the table names. */
+template <typename T>
+DEVICE const T *table_array(const void *table, table_offset array)
+{
+	return (const T *)((const uint8_t *)table + array);
+}
+
 /* The last index below n whose start is at most `value`. Starts ascend from 0. */
 template <typename Start>
 DEVICE uint32_t find_range(uint32_t n, uint32_t value, Start start)
@@ -140,7 +147,7 @@ DEVICE void fill_slot(const device_batch &batch, const device_segment &segment, 
 	uint32_t index = first_slot_of(segment, row) + k;
 	slot filled = { EXPERT_NONE, row, 0, weight };
 
-	if (segment.op != OP_ROUTE && (uint32_t)id < batch.experts) {
+	if (segment.runs_experts && (uint32_t)id < batch.experts) {
 		filled.expert = id;
 		filled.place = atomicAdd(&batch.counts[id], 1U);
 	}

@@ -47,8 +47,8 @@ DEVICE Sources<S> find_sources(const gemm_params &p, const Work &work, const dev
 	static_assert(S::WEIGHT_TILES <= 2);
 	from.weights_step = p.k_tiles * S::TILE_BYTES;
 	from.scales_step = spans_in(matrix.format, p.k_tiles) * record_bytes(matrix.format);
-	from.weights = matrix.tiles + row_tile * from.weights_step + own_bytes;
-	from.scales = matrix.scales + row_tile * from.scales_step + own_bytes;
+	from.weights = table_array<uint8_t>(p.matrices, matrix.tiles) + row_tile * from.weights_step + own_bytes;
+	from.scales = table_array<uint8_t>(p.matrices, matrix.scales) + row_tile * from.scales_step + own_bytes;
 	if (row_tile + 1 == p.row_tiles)
 		from.weights_step = from.scales_step = 0;
 	from.tokens = find_tokens<S>(p, work);

@@ -29,7 +29,7 @@ DEVICE void add_updates(float *results, const gemm_params &p, const token_tile &
 	const uint2 *lower = (const uint2 *)shrunk_input(p.updates, place_of(fragment, quad_id() + 8), target);
 	float *own = results + quad_id() * S::RESULT_PITCH + group_warp() * PACK_GATE_RUN + lane_in_quad() * 2;
 
-	auto add = [&](const device_update &update, float factor, uint32_t members) {
+	auto add = [&](const Update &update, float factor, uint32_t members) {
 		const uint32_t vectors = update.rank / 4;
 		const uint2 *b =
 			(const uint2 *)update.b + (uint64_t)fragment.expert * part_runs * PACK_GATE_RUN * vectors;

@@ -25,49 +25,47 @@ static int load_kernels(struct gpu *gpu, CUmodule *module, const void *image, en
 		if (r == 0)
 			r = CUDA_CALL(err, FuncSetAttribute, gpu->kernels[i],
 				      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-				      (int)plan_launch(i, 1, &gpu->card.limits).shared_bytes);
+				      (int)plan_launch(i, 1, &gpu->properties.limits).shared_bytes);
 	}
 	if (r < 0)
-		error_prefix(err, "cannot load the kernels on %s (sm_%d%d)", gpu->card.name, gpu->card.major,
-			     gpu->card.minor);
+		error_prefix(err, "cannot load the kernels on %s (sm_%d%d)", gpu->properties.name,
+			     gpu->properties.major, gpu->properties.minor);
 	return r;
 }
 
-static int track_open(struct track *track, struct error *err)
+int stream_pair_open(struct stream_pair *streams, struct error *err)
 {
-	int r = CUDA_CALL(err, StreamCreate, &track->stream, CU_STREAM_NON_BLOCKING);
+	int r = CUDA_CALL(err, StreamCreate, &streams->main, CU_STREAM_NON_BLOCKING);
 
 	if (r == 0)
-		r = CUDA_CALL(err, StreamCreate, &track->beside, CU_STREAM_NON_BLOCKING);
+		r = CUDA_CALL(err, StreamCreate, &streams->beside, CU_STREAM_NON_BLOCKING);
 	if (r == 0)
-		r = CUDA_CALL(err, EventCreate, &track->handover, CU_EVENT_DISABLE_TIMING);
+		r = CUDA_CALL(err, EventCreate, &streams->handover, CU_EVENT_DISABLE_TIMING);
 	return r;
 }
 
-static void track_close(const struct track *track)
+void stream_pair_close(const struct stream_pair *streams)
 {
-	if (track->handover)
-		cu.EventDestroy(track->handover);
-	if (track->beside)
-		cu.StreamDestroy(track->beside);
-	if (track->stream)
-		cu.StreamDestroy(track->stream);
+	if (streams->handover)
+		cu.EventDestroy(streams->handover);
+	if (streams->beside)
+		cu.StreamDestroy(streams->beside);
+	if (streams->main)
+		cu.StreamDestroy(streams->main);
 }
 
 int gpu_open(struct gpu *gpu, uint32_t ordinal, struct error *err)
 {
-	int r = card_find(&gpu->card, ordinal, err);
+	int r = gpu_find(&gpu->properties, ordinal, err);
 
 	if (r == 0)
-		r = CUDA_CALL(err, DevicePrimaryCtxRetain, &gpu->context, gpu->card.device);
+		r = CUDA_CALL(err, DevicePrimaryCtxRetain, &gpu->context, gpu->properties.device);
 	if (r == 0)
 		r = gpu_enter(gpu, err);
 	if (r == 0)
 		r = load_kernels(gpu, &gpu->module, cuda_module_image, 0, KERNEL_FIRST_HOPPER, err);
 	if (r == 0)
-		r = track_open(&gpu->track, err);
-	if (r == 0)
-		r = track_open(&gpu->load_track, err);
+		r = stream_pair_open(&gpu->streams, err);
 	if (r == 0)
 		r = CUDA_CALL(err, StreamCreate, &gpu->side_stream, CU_STREAM_NON_BLOCKING);
 	return r;
@@ -81,7 +79,7 @@ static int check_chaining(const struct gpu *gpu, enum tactic tactic, struct erro
 	int r = CUDA_CALL(err, FuncGetAttribute, &target, CU_FUNC_ATTRIBUTE_PTX_VERSION, gpu->kernels[KERNEL_PREPARE]);
 	if (r == 0 && target < CHAINING_PTX)
 		return error_set(err, -ENOTSUP, "the tactic %s needs a build with %d%d among its gpu_archs",
-				 tactic_names[tactic], gpu->card.major, gpu->card.minor);
+				 tactic_names[tactic], gpu->properties.major, gpu->properties.minor);
 	return r;
 }
 
@@ -91,10 +89,10 @@ int gpu_load_tactic(struct gpu *gpu, enum tactic tactic, struct error *err)
 
 	if (tactic == TACTIC_MMA_SYNC)
 		return 0;
-	if (hopper ? !card_is_hopper(&gpu->card) : gpu->card.major < 9)
+	if (hopper ? !gpu_is_hopper(&gpu->properties) : gpu->properties.major < 9)
 		return error_set(err, -ENOTSUP, "the tactic %s needs compute capability 9.0%s, and %s has %d.%d",
-				 tactic_names[tactic], hopper ? "" : " or newer", gpu->card.name, gpu->card.major,
-				 gpu->card.minor);
+				 tactic_names[tactic], hopper ? "" : " or newer", gpu->properties.name,
+				 gpu->properties.major, gpu->properties.minor);
 	if (hopper && !hopper_image)
 		return error_set(err, -ENOTSUP, "the tactic %s needs a build with 90 among its gpu_archs",
 				 tactic_names[tactic]);
@@ -117,13 +115,12 @@ void gpu_close(struct gpu *gpu)
 	gpu_enter(gpu, NULL);
 	if (gpu->side_stream)
 		cu.StreamDestroy(gpu->side_stream);
-	track_close(&gpu->load_track);
-	track_close(&gpu->track);
+	stream_pair_close(&gpu->streams);
 	if (gpu->hopper_module)
 		cu.ModuleUnload(gpu->hopper_module);
 	if (gpu->module)
 		cu.ModuleUnload(gpu->module);
-	cu.DevicePrimaryCtxRelease(gpu->card.device);
+	cu.DevicePrimaryCtxRelease(gpu->properties.device);
 }
 
 int gpu_enter(const struct gpu *gpu, struct error *err)
@@ -150,22 +147,40 @@ int gpu_launch(const struct gpu *gpu, const struct launch *launch, void *params,
 
 int gpu_hand_over(const struct gpu *gpu, CUstream from, CUstream to, struct error *err)
 {
-	int r = CUDA_CALL(err, EventRecord, gpu->track.handover, from);
+	int r = CUDA_CALL(err, EventRecord, gpu->streams.handover, from);
 
-	return r < 0 ? r : CUDA_CALL(err, StreamWaitEvent, to, gpu->track.handover, 0);
+	return r < 0 ? r : CUDA_CALL(err, StreamWaitEvent, to, gpu->streams.handover, 0);
+}
+
+int stream_drain(CUstream stream, int result, struct error *err)
+{
+	struct error late;
+
+	int r = CUDA_CALL(&late, StreamSynchronize, stream);
+	if (r < 0 && (result == 0 || (r == -ENOTRECOVERABLE && result != r)))
+		return error_set(err, r, "%s", late.message);
+	return result;
 }
 
 int gpu_drain(const struct gpu *gpu, int result, struct error *err)
 {
-	struct error late;
+	if (result < 0) /* The main stream may not have been made to wait for this one. */
+		cu.StreamSynchronize(gpu->streams.beside);
+	return stream_drain(gpu->streams.main, result, err);
+}
 
-	if (result < 0) /* it may not have been handed back */
-		cu.StreamSynchronize(gpu->track.beside);
+int gpu_move_rows(const struct gpu *gpu, const struct row_move *moves, size_t n, struct error *err)
+{
+	int r = gpu_enter(gpu, err);
+	if (r < 0)
+		return r;
+	for (size_t i = 0; r == 0 && i < n; i++) {
+		struct move_params params = { moves[i], DIV_ROUND_UP(moves[i].columns, ROW_BLOCK_COLUMNS) };
+		const uint64_t blocks = (uint64_t)moves[i].rows * params.blocks_per_row;
 
-	int r = CUDA_CALL(&late, StreamSynchronize, gpu->track.stream);
-	if (r < 0 && (result == 0 || (r == -ENOTRECOVERABLE && result != r)))
-		return error_set(err, r, "%s", late.message);
-	return result;
+		r = gpu_launch(gpu, &(struct launch){ KERNEL_MOVE, blocks, .stream = gpu->streams.main }, &params, err);
+	}
+	return gpu_drain(gpu, r, err);
 }
 
 int gpu_alloc(uint64_t bytes, CUdeviceptr *ret, struct error *err)
@@ -186,7 +201,7 @@ int gpu_alloc_pinned(uint64_t bytes, struct pinned *ret, struct error *err)
 {
 	void *host;
 
-	int r = CUDA_CALL(err, MemHostAlloc, &host, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+	int r = CUDA_CALL(err, MemHostAlloc, &host, bytes, CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE);
 	if (r < 0) {
 		error_prefix(err, "cannot pin %.1f MiB of host memory", (double)bytes / MIB);
 		return r;

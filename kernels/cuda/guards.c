@@ -5,7 +5,7 @@
 /* A run of these is neither zero nor NaN in any dtype, which are what kernels pad with. */
 #define PATTERN 0xa5
 
-int guards_fill(const struct gpu *gpu, const struct scratch *scratch, const struct scratch_layout *at,
+int guards_fill(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
 		struct error *err)
 {
 	int r = 0;
@@ -14,7 +14,7 @@ int guards_fill(const struct gpu *gpu, const struct scratch *scratch, const stru
 		memset(scratch->pinned.host + at->pinned.guards[i], PATTERN, SCRATCH_GUARD_BYTES);
 	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
 		r = CUDA_CALL(err, MemsetD8Async, scratch->device + at->device.guards[i], PATTERN, SCRATCH_GUARD_BYTES,
-			      gpu->track.stream);
+			      gpu->streams.main);
 	return r < 0 ? gpu_drain(gpu, r, err) : 0;
 }
 
@@ -29,7 +29,7 @@ static int check_guard(const uint8_t *guard, const char *memory, uint64_t offset
 	return 0;
 }
 
-int guards_check(const struct gpu *gpu, const struct scratch *scratch, const struct scratch_layout *at,
+int guards_check(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
 		 struct error *err)
 {
 	uint8_t(*copies)[SCRATCH_GUARD_BYTES] = (void *)(scratch->pinned.host + at->device_guards.offset);
@@ -37,7 +37,7 @@ int guards_check(const struct gpu *gpu, const struct scratch *scratch, const str
 
 	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
 		r = CUDA_CALL(err, MemcpyDtoHAsync, copies[i], scratch->device + at->device.guards[i],
-			      SCRATCH_GUARD_BYTES, gpu->track.stream);
+			      SCRATCH_GUARD_BYTES, gpu->streams.main);
 	r = gpu_drain(gpu, r, err);
 	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
 		r = check_guard(copies[i], "the GPU's", at->device.guards[i], err);

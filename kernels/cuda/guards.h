@@ -5,9 +5,9 @@
 
 #include "kernels/cuda/batch.h"
 
-int guards_fill(const struct gpu *gpu, const struct scratch *scratch, const struct scratch_layout *at,
+int guards_fill(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
 		struct error *err);
 
-/* Waits for the GPU's track, and returns -EOVERFLOW if a guard has changed. */
-int guards_check(const struct gpu *gpu, const struct scratch *scratch, const struct scratch_layout *at,
+/* Waits for the GPU's streams, and returns -EOVERFLOW if a guard has changed. */
+int guards_check(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
 		 struct error *err);

@@ -39,11 +39,14 @@ DEVICE void copy_weights(const Ring<S> &ring, const gemm_params &p, const Work &
 		const uint64_t span = row_tile * spans_in(matrix.format, p.k_tiles) +
 				      (k_tile * PACK_TILE >> matrix.format.span_shift);
 
-		bulk_copy(stage + i * S::WEIGHT_BYTES, matrix.tiles + (row_tile * p.k_tiles + k_tile) * S::TILE_BYTES,
+		bulk_copy(stage + i * S::WEIGHT_BYTES,
+			  table_array<uint8_t>(p.matrices, matrix.tiles) +
+				  (row_tile * p.k_tiles + k_tile) * S::TILE_BYTES,
 			  bytes, ring.full());
 		if (S::QUANTIZED)
-			bulk_copy(stage + S::SCALES_OFFSET + i * S::SCALE_BYTES, matrix.scales + span * record,
-				  scale_bytes, ring.full());
+			bulk_copy(stage + S::SCALES_OFFSET + i * S::SCALE_BYTES,
+				  table_array<uint8_t>(p.matrices, matrix.scales) + span * record, scale_bytes,
+				  ring.full());
 	}
 }
 
@@ -65,7 +68,8 @@ DEVICE void prefetch_weights(const gemm_params &p, const Work &work, const devic
 	const uint32_t bytes = p.k_tiles * S::TILE_BYTES;
 
 	if (group_thread() < S::CONSUMERS)
-		prefetch_to_l2(matrix.tiles + row_tile_of(p, work, group_thread()) * bytes,
+		prefetch_to_l2(table_array<uint8_t>(p.matrices, matrix.tiles) +
+				       row_tile_of(p, work, group_thread()) * bytes,
 			       smaller(bytes, PREFETCH_BYTES));
 }
 

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "kernels/arena.h"
-#include "kernels/cuda/batch.h"
+#include "kernels/cuda/layer.h"
 
-struct batch {
+struct cuda_batch {
 	const struct gpu *gpu;
-	const struct scratch *scratch;
+	const struct cuda_scratch *scratch;
 	const struct scratch_layout *at;
 	const struct weights *weights;
-	struct exchange *exchange;
-	const struct segment *const *segments; /* in the order of their rows */
+	struct batch *given;
+	struct segment *segments[BATCH_MAX_SEGMENTS]; /* These are in the order of their rows. */
 	struct batch_size size;
 	struct plan plan;
 	struct device_batch device;
@@ -26,13 +26,19 @@ struct batch {
 	struct error *err;
 };
 
-static inline void *on_device(const struct batch *b, uint64_t offset)
+static inline void *in_image(const struct cuda_batch *b, image_offset array)
+{
+	return image_at(&b->given->layer->image, array);
+}
+
+static inline void *on_device(const struct cuda_batch *b, uint64_t offset)
 {
 	return (void *)(b->scratch->device + offset);
 }
 
 /* A launch says how much of an array it will use. If the layout has less, the batch fails before that launch. */
-static inline uint64_t checked_offset(struct batch *b, struct scratch_array array, uint64_t count, size_t item_size)
+static inline uint64_t checked_offset(struct cuda_batch *b, struct scratch_array array, uint64_t count,
+				      size_t item_size)
 {
 	if (b->result == 0)
 		b->result = arena_check(&(struct arena){ .size = array.bytes, .used = count * item_size },
@@ -40,18 +46,18 @@ static inline uint64_t checked_offset(struct batch *b, struct scratch_array arra
 	return array.offset;
 }
 
-static inline void *device_array(struct batch *b, struct scratch_array array, uint64_t count, size_t item_size)
+static inline void *device_array(struct cuda_batch *b, struct scratch_array array, uint64_t count, size_t item_size)
 {
 	return on_device(b, checked_offset(b, array, count, item_size));
 }
 
-static inline void *pinned_array(struct batch *b, struct scratch_array array, uint64_t count, size_t item_size)
+static inline void *pinned_array(struct cuda_batch *b, struct scratch_array array, uint64_t count, size_t item_size)
 {
 	return (void *)(b->scratch->pinned.device + checked_offset(b, array, count, item_size));
 }
 
 /* A precision that the layer does not keep is NULL. */
-static inline struct row_buffer rows_at(struct batch *b, struct row_arrays at, uint64_t rows, uint32_t cols)
+static inline struct row_buffer rows_at(struct cuda_batch *b, struct row_arrays at, uint64_t rows, uint32_t cols)
 {
 	const uint64_t values = rows * row_pitch(cols);
 
@@ -66,7 +72,7 @@ static inline struct row_buffer only_exact(struct row_buffer rows)
 	return rows;
 }
 
-static inline void launch_with(struct batch *b, enum kernel kernel, uint64_t blocks, uint32_t shared_bytes,
+static inline void launch_with(struct cuda_batch *b, enum kernel kernel, uint64_t blocks, uint32_t shared_bytes,
 			       void *params)
 {
 	const bool chained = b->after_kernel && b->plan.tactic != TACTIC_MMA_SYNC;
@@ -77,7 +83,7 @@ static inline void launch_with(struct batch *b, enum kernel kernel, uint64_t blo
 	b->after_kernel = true;
 }
 
-static inline void launch(struct batch *b, enum kernel kernel, uint64_t blocks, void *params)
+static inline void launch(struct cuda_batch *b, enum kernel kernel, uint64_t blocks, void *params)
 {
 	launch_with(b, kernel, blocks, kernel_table[kernel].shared_bytes, params);
 }

@@ -3,9 +3,9 @@ cuda_kernel_sources = files(
 )
 
 # The planner is plain host code, which moectl uses too.
-cuda_plan_needs = [layer_check_dep, have_cuda ? cuda_driver_dep : []]
+cuda_plan_needs = [kernels_dep, have_cuda ? cuda_driver_dep : []]
 cuda_plan_dep = declare_dependency(
-  link_with: static_library('cuda_plan', 'pack.c', 'plan.c', 'scratch.c', have_cuda ? 'card.c' : [],
+  link_with: static_library('cuda_plan', 'pack.c', 'plan.c', 'scratch.c', have_cuda ? 'properties.c' : [],
     dependencies: cuda_plan_needs,
   ),
   dependencies: cuda_plan_needs,
@@ -37,8 +37,8 @@ if have_cuda
   )
 
   cuda_backend_sources = [
-    'backend.c', 'batch.c', 'buffers.c', 'gpu.c', 'guards.c', 'mlp.c', 'probe.c', 'projection.c', 'self_check.c',
-    'stages.c', 'trials.c', 'upload.c', 'weights.c', cuda_module_image,
+    'backend.c', 'batch.c', 'context.c', 'device.c', 'gpu.c', 'guards.c', 'layer.c', 'mlp.c', 'probe.c', 'projection.c',
+    'self_check.c', 'stages.c', 'trials.c', 'upload.c', 'weights.c', cuda_module_image,
   ]
 
   have_hopper = '90' in gpu_archs
@@ -55,7 +55,7 @@ if have_cuda
   cuda_backend_needs = [hopper_dep, cpu_backend_dep, cuda_plan_dep]
 else
   cuda_backend_sources = ['absent.c']
-  cuda_backend_needs = [layer_check_dep]
+  cuda_backend_needs = [kernels_dep]
 endif
 
 cuda_backend_dep = declare_dependency(

@@ -12,7 +12,7 @@ struct pass {
 	enum gate_source gate;
 };
 
-static struct token_input transform(struct batch *b, const struct places *places, const struct pass *pass,
+static struct token_input transform(struct cuda_batch *b, const struct places *places, const struct pass *pass,
 				    const struct device_transform *transforms, bool rounds)
 {
 	const uint64_t values = (uint64_t)places->count * pass->from.pitch;
@@ -34,12 +34,12 @@ static struct token_input transform(struct batch *b, const struct places *places
 	return (struct token_input){ params.values, params.scales, params.pitch };
 }
 
-static uint32_t rank_for(const struct batch *b, const struct projection *projection, enum target target)
+static uint32_t rank_for(const struct cuda_batch *b, const struct projection *projection, enum target target)
 {
 	return target == TARGET_COUNT ? 0 : MAX(b->ranks[target], b->ranks[target + projection->parts - 1]);
 }
 
-static void shrink(struct batch *b, const struct gemm_params *gemm, uint32_t parts, uint32_t rank)
+static void shrink(struct cuda_batch *b, const struct gemm_params *gemm, uint32_t parts, uint32_t rank)
 {
 	const uint64_t fragments = (uint64_t)gemm->tokens.n_tiles * (gemm->tokens.tile_tokens / FRAGMENT);
 
@@ -49,15 +49,15 @@ static void shrink(struct batch *b, const struct gemm_params *gemm, uint32_t par
 }
 
 /* Launches what must come before a GEMM, and describes that. */
-static struct gemm_params prepare_gemm(struct batch *b, const struct places *places,
+static struct gemm_params prepare_gemm(struct cuda_batch *b, const struct places *places,
 				       const struct projection *projection, const struct pass *pass)
 {
 	const uint32_t rank = rank_for(b, projection, pass->target);
 	struct gemm_params params = {
 		.tokens = places->tokens,
 		.input = { pass->from.narrow, NULL, pass->from.pitch, pass->by_row },
-		.matrices = projection->matrices,
-		.bias = projection->bias,
+		.matrices = in_image(b, projection->matrices),
+		.bias = in_image(b, projection->bias),
 		.output = pass->to,
 		.row_tiles = projection->row_tiles,
 		.k_tiles = projection->k_tiles,
@@ -76,12 +76,13 @@ static struct gemm_params prepare_gemm(struct batch *b, const struct places *pla
 		shrink(b, &params, projection->parts, rank);
 	}
 	if (projection->transforms)
-		params.input = transform(b, places, pass, projection->transforms, projection->rounds);
+		params.input = transform(b, places, pass, in_image(b, projection->transforms), projection->rounds);
 	return params;
 }
 
 /* For the mma.sync kernels, `params` holds just one GEMM. */
-static void launch_gemms(struct batch *b, const struct places *places, uint32_t layouts, struct hopper_params *params)
+static void launch_gemms(struct cuda_batch *b, const struct places *places, uint32_t layouts,
+			 struct hopper_params *params)
 {
 	for (enum layout layout = 0; layout < LAYOUT_COUNT; layout++) {
 		if (!(layouts >> layout & 1))
@@ -92,7 +93,7 @@ static void launch_gemms(struct batch *b, const struct places *places, uint32_t 
 		const uint64_t across = DIV_ROUND_UP(params->gemms[0].row_tiles * PACK_TILE, rows) +
 					DIV_ROUND_UP(params->gemms[1].row_tiles * PACK_TILE, rows);
 		const struct gemm_launch plan =
-			plan_launch(kernel, places->tokens.n_tiles * across, &b->gpu->card.limits);
+			plan_launch(kernel, places->tokens.n_tiles * across, &b->gpu->properties.limits);
 
 		params->gemms[0].layout = params->gemms[1].layout = layout;
 		params->stages = plan.stages;
@@ -101,7 +102,7 @@ static void launch_gemms(struct batch *b, const struct places *places, uint32_t 
 	}
 }
 
-static void project(struct batch *b, const struct places *places, const struct projection *projection,
+static void project(struct cuda_batch *b, const struct places *places, const struct projection *projection,
 		    const struct pass *pass)
 {
 	launch_gemms(b, places, projection->layouts,
@@ -109,21 +110,22 @@ static void project(struct batch *b, const struct places *places, const struct p
 					      .wave_tiles = places->tokens.n_tiles });
 }
 
-static void project_fused(struct batch *b, const struct places *places, const struct mlp *mlp, const struct pass *up,
-			  const struct pass *down)
+static void project_fused(struct cuda_batch *b, const struct places *places, const struct mlp_weights *mlp,
+			  const struct pass *up, const struct pass *down)
 {
 	struct hopper_params params = {
 		.gemms = { prepare_gemm(b, places, &mlp->up, up), prepare_gemm(b, places, &mlp->down, down) },
 		.queue = places->queue,
 		.wave_tiles =
-			plan_wave(&b->weights->shape, b->size.expert_slots, places->tile, &b->gpu->card.limits).tiles,
+			plan_wave(&b->weights->shape, b->size.expert_slots, places->tile, &b->gpu->properties.limits)
+				.tiles,
 	};
 
 	launch_gemms(b, places, mlp->up.layouts, &params);
 }
 
-void launch_mlp(struct batch *b, const struct places *places, const struct mlp *mlp, struct row_buffer from,
-		struct row_buffer to)
+void launch_mlp(struct cuda_batch *b, const struct places *places, const struct mlp_weights *mlp,
+		struct row_buffer from, struct row_buffer to)
 {
 	const struct shape *shape = &b->weights->shape;
 	const bool routed = places->slots != NULL;
@@ -151,7 +153,7 @@ void launch_mlp(struct batch *b, const struct places *places, const struct mlp *
 	}
 }
 
-void launch_projection(struct batch *b, const struct places *places, const struct projection *projection,
+void launch_projection(struct cuda_batch *b, const struct places *places, const struct projection *projection,
 		       struct row_buffer from, struct row_buffer to)
 {
 	project(b, places, projection, &(struct pass){ from, to, .target = TARGET_COUNT, .activation = identity });

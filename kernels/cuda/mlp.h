@@ -14,9 +14,9 @@ struct places {
 };
 
 /* The routed experts for slots, and the shared one for rows. */
-void launch_mlp(struct batch *b, const struct places *places, const struct mlp *mlp, struct row_buffer from,
-		struct row_buffer to);
+void launch_mlp(struct cuda_batch *b, const struct places *places, const struct mlp_weights *mlp,
+		struct row_buffer from, struct row_buffer to);
 
 /* One matrix, with no adapter and no activation. */
-void launch_projection(struct batch *b, const struct places *places, const struct projection *projection,
+void launch_projection(struct cuda_batch *b, const struct places *places, const struct projection *projection,
 		       struct row_buffer from, struct row_buffer to);

@@ -1,8 +1,8 @@
 /* What the host code and the kernels agree on: launch shapes, the packed layout, and each kernel's one parameter.
- * Every pointer here is a device address. */
+ * Every pointer here is a device address. The structs that lie in an image hold no pointers; see table_offset. */
 #pragma once
 
-#include "kernels/backend.h"
+#include "kernels/batch.h"
 
 #define WARP_LANES 32
 
@@ -117,6 +117,9 @@ enum layout {
 
 /* ---- Weights ---- */
 
+/* An array's distance in bytes from the start of the table whose entry names it, or 0 if there is no such array. */
+typedef uint64_t table_offset;
+
 /* How a quantized matrix's scales are stored. A span is the run of K that one of them covers. */
 struct scale_format {
 	uint8_t type; /* an enum scale_type */
@@ -127,17 +130,18 @@ struct scale_format {
 
 /* One expert's packed matrix. */
 struct __attribute__((aligned(16))) device_matrix {
-	const uint8_t *tiles;  /* [row_tiles][k_tiles] */
-	const uint8_t *scales; /* [row_tiles][spans] records; this and what follows are for quantized layouts */
-	float outer_scale[2];  /* of the even and the odd runs of rows */
+	table_offset tiles;   /* [row_tiles][k_tiles] */
+	table_offset scales;  /* [row_tiles][spans] records; this and what follows are for quantized layouts */
+	float outer_scale[2]; /* of the even and the odd runs of rows */
 	struct scale_format format;
 	enum layout layout;
 };
 
 /* What a matrix does to its input; see struct quantization. */
 struct device_transform {
-	const float *scale;	 /* [cols], or NULL */
-	const uint32_t *columns; /* [cols], or NULL: where each input goes, which is the inverse of input_order */
+	table_offset scale; /* This has a float for each column. */
+	table_offset
+		columns; /* This has a uint32_t for each input, which says where it goes: the inverse of input_order. */
 	struct rounding rounding;
 	bool fp8; /* the matrix has LAYOUT_FP8 */
 };
@@ -155,9 +159,9 @@ enum target {
 
 /* A and B are in the compute type, and padded with zeros. */
 struct __attribute__((aligned(16))) device_update {
-	const uint16_t *a;   /* [experts][rank][k_tiles * PACK_TILE] */
-	const uint16_t *b;   /* [experts][rows, in whole tiles][rank] */
-	const float *factor; /* [experts] */
+	table_offset a;	     /* [experts][rank][k_tiles * PACK_TILE] */
+	table_offset b;	     /* [experts][rows, in whole tiles][rank] */
+	table_offset factor; /* [experts] floats */
 	uint32_t rank;	     /* a multiple of FRAGMENT, or 0 */
 };
 
@@ -181,7 +185,7 @@ struct device_segment {
 	struct view logits; /* the router's, in scratch memory, or the caller's */
 	uint32_t first_row, first_slot, first_chunk;
 	uint32_t rows, top_k;
-	enum op op;
+	bool routes, runs_experts, is_whole; /* These are from op_table. */
 	bool want_logits;
 };
 
@@ -361,7 +365,7 @@ struct hopper_params {
 struct slot_results {
 	struct row_buffer rows;
 	bool weighted; /* already, at their input */
-	bool summed;   /* already, by an exchange; then they are by row */
+	bool summed;   /* already, by the caller who ran them; then they are by row */
 };
 
 struct combine_params {

@@ -96,7 +96,7 @@ static void note_matrix(struct shape *shape, uint32_t *layouts, const struct mat
 static void note_stacks(struct shape *shape, const struct layer_desc *desc)
 {
 	static const struct experts none;
-	const struct experts *routed = desc->is_trunk ? &none : &desc->routed, *shared = &desc->shared;
+	const struct experts *routed = layer_holds_experts(desc) ? &desc->routed : &none, *shared = &desc->shared;
 	const bool gated = shape->gated;
 	const struct stack_use uses[] = {
 		{ &routed->gate, gated * routed->count }, { &routed->up, routed->count },
@@ -139,7 +139,6 @@ int shape_of(const struct layer_desc *desc, struct shape *ret, struct error *err
 		.norms = desc->router.pre_norm || routed->pre_norm || routed->post_norm || shared->pre_norm,
 		.routed_norm = routed->pre_norm != NULL,
 		.weighs_inputs = desc->weigh_inputs,
-		.is_trunk = desc->is_trunk,
 		.transforms = desc->weigh_inputs,
 		.kind = HASH_START,
 	};
@@ -270,8 +269,8 @@ uint32_t plan_max_tiles(uint32_t slots, uint32_t experts, uint32_t tile_tokens)
 	return live + (slots - live) / tile_tokens;
 }
 
-struct wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_tile tile,
-		      const struct device_limits *device)
+struct tile_wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_tile tile,
+			   const struct device_limits *device)
 {
 	const struct kernel_info *info = tile_info(tile);
 	const uint32_t live = MAX(MIN(slots, shape->experts), 1), mean = MAX(DIV_ROUND_UP(slots, live), 1);
@@ -283,7 +282,7 @@ struct wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_tile 
 	const uint64_t fitting = (uint64_t)device->l2_bytes * WAVE_L2_PERCENT / 100 / tile_bytes;
 	const uint32_t tiles = MAX(MIN(ROUND_UP(needed, expert_tiles), fitting), 1);
 
-	return (struct wave){ tiles, MIN(DIV_ROUND_UP(tiles, expert_tiles), live) };
+	return (struct tile_wave){ tiles, MIN(DIV_ROUND_UP(tiles, expert_tiles), live) };
 }
 
 uint32_t plan_top_k_shared_bytes(uint32_t experts, uint32_t n_groups)

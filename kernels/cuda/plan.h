@@ -57,10 +57,10 @@ extern const struct kernel_info kernel_table[KERNEL_COUNT];
 struct shape {
 	enum dtype compute; /* BF16 or F16 */
 	uint32_t hidden;
-	uint32_t experts, width;
-	uint32_t shared_width; /* 0 without a shared expert */
-	uint32_t latent;       /* 0 without a latent space */
-	bool gated, shared_gate, weighs_inputs, is_trunk;
+	uint32_t experts, width; /* The width is 0 if the layer does not hold its routed experts. */
+	uint32_t shared_width;	 /* 0 without a shared expert */
+	uint32_t latent;	 /* 0 without a latent space */
+	bool gated, shared_gate, weighs_inputs;
 	bool norms, routed_norm; /* any that needs room of its own; the one before the routed experts */
 	bool transforms;	 /* some input is made anew for each place, or some gate is computed apart */
 	uint32_t routed_layouts, dense_layouts; /* a bit for each; the dense matrices are all the others */
@@ -95,7 +95,7 @@ struct gemm_launch {
 
 /* What the fused kernel takes through both GEMMs at a time. It counts token tiles, so where routing is uneven a wave
  * has fewer experts but no less work. */
-struct wave {
+struct tile_wave {
 	uint32_t tiles;
 	uint32_t experts; /* at their mean number of slots */
 };
@@ -126,8 +126,8 @@ struct gemm_launch plan_launch(enum kernel kernel, uint64_t tiles, const struct 
 uint32_t plan_max_tiles(uint32_t slots, uint32_t experts, uint32_t tile_tokens);
 
 /* For the routed experts, on that tile. */
-struct wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_tile tile,
-		      const struct device_limits *device);
+struct tile_wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_tile tile,
+			   const struct device_limits *device);
 
 uint32_t plan_top_k_shared_bytes(uint32_t experts, uint32_t n_groups);
 uint32_t plan_sort_shared_bytes(uint32_t experts);

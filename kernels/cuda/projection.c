@@ -7,26 +7,27 @@
 #include "kernels/cuda/pack.h"
 
 /* One expert's share of a projection. */
-struct source {
+struct expert_source {
 	const struct part *parts;
 	uint32_t n_parts, expert;
 	enum dtype compute;
+	image_offset table; /* The projection's struct device_matrix are here. */
 };
 
-static const struct quantization *quantization_of(const struct source *source, uint32_t part)
+static const struct quantization *quantization_of(const struct expert_source *source, uint32_t part)
 {
 	return matrix_quantization(source->parts[part].stack, source->expert);
 }
 
-static struct packing packing_for(const struct source *source, uint32_t rows)
+static struct packing packing_for(const struct expert_source *source, uint32_t rows)
 {
 	return packing_of(quantization_of(source, 0), source->compute, source->n_parts, rows,
 			  source->parts->stack->cols);
 }
 
 /* The scales follow the tiles. Returns false as pack_codes() does. */
-static bool pack_rows(const struct source *source, uint32_t part, const struct packing *piece, uint8_t *staged,
-		      const struct rows *rows, uint32_t n)
+static bool pack_rows(const struct expert_source *source, uint32_t part, const struct packing *piece, uint8_t *staged,
+		      const struct source_rows *rows, uint32_t n)
 {
 	const struct matrices *stack = source->parts[part].stack;
 	const struct quantization *q = quantization_of(source, part);
@@ -50,13 +51,13 @@ static bool pack_rows(const struct source *source, uint32_t part, const struct p
 }
 
 /* Rows [first, first + n) of each part; `first` starts a tile. */
-static void upload_piece(struct uploader *up, struct device_matrix *matrix, const struct source *source, uint32_t first,
-			 uint32_t n)
+static void upload_piece(struct uploader *up, struct device_matrix *matrix, const struct expert_source *source,
+			 uint32_t first, uint32_t n)
 {
 	const struct packing before = packing_for(source, first), piece = packing_for(source, n);
 	const uint64_t bytes = packing_bytes(&piece), scale_bytes = packing_scale_bytes(&piece);
 	uint8_t *staged = NULL;
-	struct rows rows;
+	struct source_rows rows;
 
 	for (uint32_t part = 0; part < source->n_parts; part++) {
 		if (!upload_read(up, source->parts[part].stack, source->expert, first, n, &rows) ||
@@ -65,11 +66,11 @@ static void upload_piece(struct uploader *up, struct device_matrix *matrix, cons
 		if (!pack_rows(source, part, &piece, staged, &rows, n))
 			matrix->outer_scale[0] = matrix->outer_scale[1] = NAN;
 	}
-	upload_send(up, matrix->tiles + packing_bytes(&before), staged, bytes);
-	upload_send(up, matrix->scales + packing_scale_bytes(&before), staged + bytes, scale_bytes);
+	upload_send(up, source->table + matrix->tiles + packing_bytes(&before), staged, bytes);
+	upload_send(up, source->table + matrix->scales + packing_scale_bytes(&before), staged + bytes, scale_bytes);
 }
 
-static struct device_matrix upload_matrix(struct uploader *up, const struct source *source)
+static struct device_matrix upload_matrix(struct uploader *up, const struct expert_source *source)
 {
 	const uint32_t rows = source->parts->stack->rows;
 	const struct packing whole = packing_for(source, rows);
@@ -83,30 +84,32 @@ static struct device_matrix upload_matrix(struct uploader *up, const struct sour
 		.layout = whole.layout,
 	};
 
-	matrix.tiles = upload_reserve(up, packing_bytes(&whole));
-	matrix.scales = upload_reserve(up, packing_scale_bytes(&whole));
+	matrix.tiles = upload_reserve(up, packing_bytes(&whole)) - source->table;
+	matrix.scales = upload_reserve(up, packing_scale_bytes(&whole)) - source->table;
 	for (uint32_t first = 0; first < rows && upload_is_live(up); first += step)
 		upload_piece(up, &matrix, source, first, MIN(step, rows - first));
 	return matrix;
 }
 
-static void upload_matrices(struct uploader *up, struct projection *projection, struct source source, uint32_t count)
+static void upload_matrices(struct uploader *up, struct projection *projection, struct expert_source source,
+			    uint32_t count)
 {
 	struct device_matrix *matrices = upload_calloc(up, count, sizeof *matrices);
 
+	projection->matrices = source.table = upload_reserve(up, count * sizeof *matrices);
 	for (; matrices && source.expert < count; source.expert++) {
 		for (uint32_t part = 0; upload_is_live(up) && part < source.n_parts; part++)
 			matrices_read_ahead(source.parts[part].stack, source.expert, count);
 		matrices[source.expert] = upload_matrix(up, &source);
 		projection->layouts |= 1U << matrices[source.expert].layout;
 	}
-	projection->matrices = upload_array(up, matrices, count * sizeof *matrices);
+	upload_copy(up, source.table, matrices, count * sizeof *matrices);
 	free(matrices);
 }
 
-static const uint32_t *upload_inverse(struct uploader *up, const uint32_t *order, uint32_t cols)
+static image_offset upload_inverse(struct uploader *up, const uint32_t *order, uint32_t cols)
 {
-	const uint32_t *to = upload_reserve(up, cols * sizeof *order);
+	const image_offset to = upload_reserve(up, cols * sizeof *order);
 	uint32_t *staged = (uint32_t *)upload_begin(up, cols * sizeof *order);
 
 	for (uint32_t col = 0; staged && col < cols; col++)
@@ -119,42 +122,45 @@ static void upload_transforms(struct uploader *up, struct projection *projection
 			      uint32_t count)
 {
 	struct device_transform *transforms = upload_calloc(up, count, sizeof *transforms);
+	const image_offset table = projection->transforms = upload_reserve(up, count * sizeof *transforms);
 
 	for (uint32_t i = 0; transforms && i < count; i++) {
 		const struct quantization *q = matrix_quantization(stack, i);
 
 		if (q->coding == CODING_FLOAT)
 			continue;
-		transforms[i].scale = upload_array(up, q->input_scale, stack->cols * sizeof *q->input_scale);
-		transforms[i].columns = q->input_order ? upload_inverse(up, q->input_order, stack->cols) : NULL;
+		if (q->input_scale)
+			transforms[i].scale = upload_array(up, q->input_scale, stack->cols * sizeof(float)) - table;
+		if (q->input_order)
+			transforms[i].columns = upload_inverse(up, q->input_order, stack->cols) - table;
 		transforms[i].rounding = q->rounding;
 		transforms[i].fp8 = layout_of(q, DTYPE_BF16, stack->cols) == LAYOUT_FP8;
 		projection->rounds |= q->rounding.kind != ROUNDING_NONE;
 	}
-	projection->transforms = upload_array(up, transforms, count * sizeof *transforms);
+	upload_copy(up, table, transforms, count * sizeof *transforms);
 	free(transforms);
 }
 
-static const float *upload_biases(struct uploader *up, const struct part *parts, const struct packing *packing,
+static image_offset upload_biases(struct uploader *up, const struct part *parts, const struct packing *packing,
 				  uint32_t count)
 {
 	const size_t rows = parts->stack->rows, pitch = (size_t)packing->row_tiles * PACK_TILE;
-	const float *to = upload_reserve(up, count * pitch * sizeof *to);
-	float *staged = (float *)upload_begin(up, count * pitch * sizeof *to);
+	const image_offset to = upload_reserve(up, count * pitch * sizeof(float));
+	float *staged = (float *)upload_begin(up, count * pitch * sizeof(float));
 
 	for (size_t expert = 0; staged && expert < count; expert++)
 		for (uint32_t part = 0; part < packing->parts; part++)
 			for (size_t row = 0; row < rows; row++)
 				staged[expert * pitch + packing_row(packing, part, row)] =
 					parts[part].bias[expert * rows + row];
-	upload_send(up, to, (uint8_t *)staged, count * pitch * sizeof *to);
+	upload_send(up, to, (uint8_t *)staged, count * pitch * sizeof(float));
 	return to;
 }
 
 struct projection upload_projection(struct uploader *up, const struct part *parts, uint32_t n_parts, uint32_t count,
 				    enum dtype compute)
 {
-	const struct source first = { parts, n_parts, 0, compute };
+	const struct expert_source first = { parts, n_parts, 0, compute };
 	const struct packing packing = packing_for(&first, parts->stack->rows);
 	struct projection projection = { .parts = n_parts, .row_tiles = packing.row_tiles, .k_tiles = packing.k_tiles };
 

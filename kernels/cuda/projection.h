@@ -1,13 +1,13 @@
-/* One GEMM's matrices, for every expert, packed on the GPU. Every pointer is a device address. */
+/* One GEMM's matrices, for every expert, packed on the GPU. */
 #pragma once
 
 #include "kernels/cuda/upload.h"
 
 struct projection {
-	const struct device_matrix *matrices;
-	const struct device_transform *transforms; /* or NULL */
-	const float *bias;			   /* or NULL */
-	uint32_t parts;				   /* 2 for gate and up; 0 if the layer has no such projection */
+	image_offset matrices;	 /* This has a struct device_matrix for each expert. */
+	image_offset transforms; /* This has a struct device_transform for each expert, or is 0. */
+	image_offset bias;
+	uint32_t parts; /* 2 for gate and up; 0 if the layer has no such projection */
 	uint32_t row_tiles, k_tiles;
 	uint32_t layouts; /* a bit for each that some expert has */
 	bool rounds;	  /* some transform does */

@@ -1,5 +1,5 @@
 /* The first and last stages, which read and write the clients' rows, and the sum of a row's slots. */
-#include "kernels/cuda/span.cuh"
+#include "kernels/cuda/vec8.cuh"
 
 struct Position {
 	uint32_t row, column;
@@ -11,31 +11,31 @@ DEVICE Position thread_position(uint32_t blocks_per_row)
 		 blockIdx.x % blocks_per_row * ROW_BLOCK_COLUMNS + threadIdx.x * ROW_THREAD_COLUMNS };
 }
 
-DEVICE Span load_x(const view &x, uint32_t row, uint32_t column, uint32_t cols)
+DEVICE Vec8 load_x(const view &x, uint32_t row, uint32_t column, uint32_t cols)
 {
 	const uint8_t *from = view_row(x, row);
-	Span span;
+	Vec8 vec;
 
 	if (x.dtype != DTYPE_F8_E4M3)
-		return load_span(from, x.dtype, column, cols);
+		return load_vec8(from, x.dtype, column, cols);
 #pragma unroll
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
-		span.value[i] = column + i < cols ? widen_e4m3(from[column + i]) * x.scale : 0.0F;
-	return span;
+		vec.value[i] = column + i < cols ? widen_e4m3(from[column + i]) * x.scale : 0.0F;
+	return vec;
 }
 
-DEVICE void store_y(const view &y, uint32_t row, uint32_t column, uint32_t cols, const Span &span)
+DEVICE void store_y(const view &y, uint32_t row, uint32_t column, uint32_t cols, const Vec8 &vec)
 {
 	uint8_t *to = view_row(y, row);
 
 	if (y.dtype != DTYPE_F8_E4M3) {
-		store_span(to, y.dtype, column, cols, span);
+		store_vec8(to, y.dtype, column, cols, vec);
 		return;
 	}
 #pragma unroll
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
 		if (column + i < cols)
-			to[column + i] = narrow_e4m3(span.value[i] / y.scale);
+			to[column + i] = narrow_e4m3(vec.value[i] / y.scale);
 }
 
 DEVICE void copy_choice(const device_batch &batch, const device_segment &segment, uint32_t row, uint32_t k)
@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_prepare(const prep
 	row_buffer to = p.x;
 
 	static_assert(LAYER_MAX_TOP_K <= ROW_THREADS, "thread k of a row's first block copies its k-th choice");
-	if (segment.op == OP_EXPERTS) {
+	if (!segment.routes) {
 		to = p.expert_x;
 		if (column < ROW_BLOCK_COLUMNS && threadIdx.x < segment.top_k)
 			copy_choice(p.batch, segment, row, threadIdx.x);
@@ -70,25 +70,25 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_prepare(const prep
 		store_both(to, p.compute, row, column, load_x(segment.x, row - segment.first_row, column, to.cols));
 }
 
-DEVICE void accumulate(Span &sum, float weight, const Span &term)
+DEVICE void accumulate(Vec8 &sum, float weight, const Vec8 &term)
 {
 #pragma unroll
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
 		sum.value[i] = fmaf(weight, term.value[i], sum.value[i]);
 }
 
-DEVICE Span sum_slots(const device_batch &batch, const slot_results &results, const device_segment &segment,
+DEVICE Vec8 sum_slots(const device_batch &batch, const slot_results &results, const device_segment &segment,
 		      uint32_t row, uint32_t column)
 {
 	constexpr uint32_t IN_FLIGHT = 4; /* loads are issued together, then added in order */
 	const slot *slots = batch.slots + first_slot_of(segment, row);
 	const uint32_t top_k = segment.top_k;
-	Span sum = {};
+	Vec8 sum = {};
 
 	if (results.summed)
 		return load_exact(results.rows.exact, results.rows.pitch, row, column);
 	for (uint32_t first = 0; first < top_k; first += IN_FLIGHT) {
-		Span terms[IN_FLIGHT] = {};
+		Vec8 terms[IN_FLIGHT] = {};
 		float weights[IN_FLIGHT] = {};
 
 #pragma unroll
@@ -127,13 +127,13 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_finish(const finis
 
 	const auto [row, column] = thread_position(p.blocks_per_row);
 	const device_segment &segment = segment_of(p.batch, row);
-	const bool whole = segment.op == OP_LAYER;
+	const bool whole = segment.is_whole;
 	const uint32_t cols = whole ? p.hidden : p.results.rows.cols;
 
-	if (segment.op == OP_ROUTE || column >= cols)
+	if (!segment.runs_experts || column >= cols)
 		return;
 
-	Span sum = whole && p.routed ? load_exact(p.routed, p.pitch, row, column)
+	Vec8 sum = whole && p.routed ? load_exact(p.routed, p.pitch, row, column)
 				     : sum_slots(p.batch, p.results, segment, row, column);
 
 	if (whole && p.shared) {
@@ -157,12 +157,12 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_move(const move_pa
 
 	uint8_t *spread = view_row(move.spread, ((const uint32_t *)move.numbers)[row]),
 		*packed = view_row(move.packed, row);
-	Span span = load_span(spread, DTYPE_F32, column, move.columns);
+	Vec8 vec = load_vec8(spread, DTYPE_F32, column, move.columns);
 
 	if (move.add) {
-		accumulate(span, 1, load_span(packed, DTYPE_F32, column, move.columns));
-		store_span(spread, DTYPE_F32, column, move.columns, span);
+		accumulate(vec, 1, load_vec8(packed, DTYPE_F32, column, move.columns));
+		store_vec8(spread, DTYPE_F32, column, move.columns, vec);
 	} else {
-		store_span(packed, move.packed.dtype, column, move.columns, span);
+		store_vec8(packed, move.packed.dtype, column, move.columns, vec);
 	}
 }

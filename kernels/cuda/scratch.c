@@ -73,7 +73,7 @@ static void plan_routing(struct scratch_layout *at, const struct shape *shape)
 /* The projections of a latent space run before and after the routed experts, and use their pool. */
 static void plan_rows(struct scratch_layout *at, const struct shape *shape)
 {
-	const uint64_t rows = at->max_rows, places = shape->is_trunk ? rows : at->max_slots;
+	const uint64_t rows = at->max_rows, places = shape->width ? at->max_slots : rows;
 	const uint64_t pitch = row_pitch(shape->hidden), expert_pitch = row_pitch(shape_expert_hidden(shape));
 	const bool apart = shape->norms || shape->latent;
 	struct scratch_region *device = &at->device;
@@ -97,7 +97,7 @@ static void plan_pinned(struct scratch_layout *at, const struct shape *shape)
 	const uint64_t rows = at->max_rows, chunks = MIN(rows, rows / HEALTH_CHUNK_ROWS + BATCH_MAX_SEGMENTS);
 	struct scratch_region *pinned = &at->pinned;
 
-	at->host_slots = reserve(pinned, shape->is_trunk ? at->max_slots : 0, sizeof(struct slot));
+	at->host_slots = reserve(pinned, shape->width ? 0 : at->max_slots, sizeof(struct slot));
 	at->used_ids = reserve(pinned, at->max_slots, sizeof(int32_t));
 	at->scored = reserve(pinned, chunks, sizeof(uint32_t));
 	at->squared_logsumexp = reserve(pinned, chunks, sizeof(double));

@@ -44,7 +44,8 @@ struct scratch_layout {
 	struct token_pool routed_pool, shared_pool;	       /* apart, since the two run side by side */
 	struct row_arrays results;			       /* by place */
 
-	/* These are pinned. Only a trunk has the first, and the last receives a copy of the device's guards. */
+	/* These are pinned. Only a layer that does not hold its routed experts has the first, and the last receives a
+	 * copy of the device's guards. */
 	struct scratch_array host_slots, used_ids, scored, squared_logsumexp, probability, host_logits, device_guards;
 };
 

@@ -28,15 +28,16 @@ struct probe {
 	uint32_t passes;
 
 	struct backend *cpu;
+	struct context *cpu_context;
 	struct backend_layer *cpu_layer;
 	struct backend_adapter *cpu_adapter;
-	struct memory cpu_memory;
 	struct tensors expected;
 
 	struct gpu gpu; /* a copy that claims one multiprocessor, so that a persistent block takes many tiles */
-	struct scratch scratch;
+	struct cuda_scratch scratch;
 	struct cuda_layer layer;
 	struct cuda_adapter adapter;
+	CUdeviceptr adapter_image;
 	struct pinned actual; /* a struct tensors */
 };
 
@@ -48,40 +49,42 @@ struct pass {
 	uint32_t lone_rows; /* see fill_inputs() */
 };
 
-static int probe_open(struct probe *p, struct error *err)
+static int load_on_cpu(struct probe *p, struct error *err)
 {
-	const struct backend_options options = { .max_rows = MAX_ROWS, .threads = 1 };
+	int r = cpu_backend_open(&(struct backend_options){ .max_rows = MAX_ROWS, .threads = 1 }, &p->cpu, err);
+	if (r == 0)
+		r = p->cpu->ops->open_context(p->cpu, &p->cpu_context, err);
+	if (r == 0)
+		r = backend_load(p->cpu, p->cpu_context, &p->made_up.desc, &p->cpu_layer, err);
+	return r < 0 ? r : backend_load_adapter(p->cpu, p->cpu_layer, &p->made_up.adapter, &p->cpu_adapter, err);
+}
 
-	int r = cpu_backend_open(&options, &p->cpu, err);
-	if (r == 0)
-		r = p->cpu->ops->load(p->cpu, &p->made_up.desc, &p->cpu_layer, err);
-	if (r == 0)
-		r = p->cpu->ops->share_host(p->cpu, &p->expected, sizeof p->expected, &p->cpu_memory, err);
-	if (r == 0)
-		r = gpu_alloc_pinned(sizeof(struct tensors), &p->actual, err);
+static int load_on_gpu(struct probe *p, struct error *err)
+{
+	const struct shape *shape = &p->layer.weights.shape;
+	const struct adapter_desc *adapter = &p->made_up.adapter;
+
+	int r = gpu_alloc_pinned(sizeof(struct tensors), &p->actual, err);
 	if (r == 0)
 		r = cuda_layer_load(&p->layer, &p->gpu, &p->scratch, &p->made_up.desc, MAX_ROWS, err);
-	if (r == 0)
-		r = p->cpu->ops->load_adapter(p->cpu, p->cpu_layer, &p->made_up.adapter, &p->cpu_adapter, err);
-	if (r == 0)
-		r = cuda_adapter_load(&p->adapter, &p->gpu, &p->layer.weights, &p->made_up.adapter, err);
-	return r;
+	if (r != 0)
+		return r;
+
+	const uint64_t bytes = cuda_adapter_measure(shape, adapter);
+	r = gpu_alloc(bytes, &p->adapter_image, err);
+	return r < 0 ? r
+		     : cuda_adapter_load(&p->adapter, &p->gpu, shape, adapter,
+					 &(struct memory){ p->adapter_image, bytes }, err);
 }
 
 static void probe_close(struct probe *p)
 {
-	cuda_adapter_free(&p->adapter);
-	cuda_weights_free(&p->layer.weights);
-	cuda_scratch_free(&p->scratch);
+	gpu_free(p->adapter_image);
+	cuda_layer_free(&p->layer, &p->scratch);
 	gpu_free_pinned(&p->actual);
-	if (p->cpu_memory.size)
-		p->cpu->ops->release(p->cpu, &p->cpu_memory);
-	if (p->cpu_adapter)
-		p->cpu->ops->unload_adapter(p->cpu, p->cpu_adapter);
-	if (p->cpu_layer)
-		p->cpu->ops->unload(p->cpu, p->cpu_layer);
-	if (p->cpu)
-		p->cpu->ops->close(p->cpu);
+	backend_unload_adapter(p->cpu, p->cpu_adapter);
+	backend_unload(p->cpu, p->cpu_layer);
+	backend_close(p->cpu, p->cpu_context);
 }
 
 static struct segment segment_at(uint64_t tensors, enum op op, uint32_t rows)
@@ -91,9 +94,9 @@ static struct segment segment_at(uint64_t tensors, enum op op, uint32_t rows)
 	return (struct segment){
 		.op = op,
 		.rows = rows,
-		.top_k = op == OP_EXPERTS ? 1 : PROBE_TOP_K,
+		.top_k = op_table[op].routes ? PROBE_TOP_K : 1,
 		.x = { DTYPE_F32, tensors + offsetof(struct tensors, x), sizeof(float[PROBE_HIDDEN]) },
-		.y = op == OP_ROUTE ? (struct view){ DTYPE_NONE } : y,
+		.y = op_table[op].runs_experts ? y : (struct view){ DTYPE_NONE },
 		.ids = { DTYPE_I32, tensors + offsetof(struct tensors, ids), sizeof(int32_t[PROBE_TOP_K]) },
 		.weights = { DTYPE_F32, tensors + offsetof(struct tensors, weights), sizeof(float[PROBE_TOP_K]) },
 	};
@@ -155,18 +158,18 @@ static int compare_health(const struct router_health *actual, const struct route
 
 static int run_pass(struct probe *p, struct pass pass, struct error *err)
 {
-	struct segment on_cpu = segment_at(p->cpu_memory.address, pass.op, pass.rows);
+	struct segment on_cpu = segment_at((uintptr_t)&p->expected, pass.op, pass.rows);
 	struct segment on_gpu = segment_at(p->actual.device, pass.op, pass.rows);
 	const struct backend_adapter *cpu_adapters[LAYER_ROWS] = { p->cpu_adapter },
 				     *gpu_adapters[LAYER_ROWS] = { &p->adapter.base };
 
-	if (pass.op == OP_LAYER) {
+	if (op_table[pass.op].is_whole) {
 		on_cpu.adapters = cpu_adapters;
 		on_gpu.adapters = gpu_adapters;
 	}
 	pass.plan.tactic = p->tactic;
 	fill_inputs(p, pass.rows, pass.lone_rows);
-	int r = p->cpu->ops->run(p->cpu, p->cpu_layer, &on_cpu, 1, err);
+	int r = context_run(p->cpu_context, p->cpu_layer, &on_cpu, 1, err);
 	if (r == 0)
 		r = cuda_batch_run(&p->gpu, &p->scratch, &p->layer, &on_gpu, 1, &pass.plan, err);
 	for (uint32_t row = 0; r == 0 && row < pass.rows; row++)
@@ -184,7 +187,7 @@ static struct pass gemm_pass(const struct probe *p, enum gemm_tile tile)
 {
 	const enum kernel kernel = plan_gemm_kernel(p->tactic, p->layout, tile);
 	const struct kernel_info *info = &kernel_table[kernel];
-	const uint32_t stages = plan_launch(kernel, 1, &p->gpu.card.limits).stages;
+	const uint32_t stages = plan_launch(kernel, 1, &p->gpu.properties.limits).stages;
 	const uint32_t tile_steps = DIV_ROUND_UP(PROBE_HIDDEN, PACK_TILE * HOPPER_K_TILES(p->layout));
 	const uint32_t lone_rows = info->resident_blocks ? stages / tile_steps : 0;
 	const uint32_t rows = MIN(info->tokens - 1 + lone_rows, MAX_ROWS);
@@ -221,42 +224,24 @@ static int check_layout(const struct gpu *gpu, enum tactic tactic, enum layout l
 		return error_no_memory(err);
 
 	p->gpu = *gpu;
-	p->gpu.card.limits.multiprocessors = 1;
+	p->gpu.properties.limits.multiprocessors = 1;
 	p->tactic = tactic;
 	p->layout = layout;
 	probe_describe(&p->made_up, layout, score);
-	int r = probe_open(p, err);
+	int r = load_on_cpu(p, err);
+	if (r == 0)
+		r = load_on_gpu(p, err);
 	if (r == 0)
 		r = run_passes(p, err);
 	if (r < 0)
-		error_prefix(err, "%s failed the self-check of its kernels", gpu->card.name);
+		error_prefix(err, "%s failed the self-check of its kernels", gpu->properties.name);
 	probe_close(p);
 	free(p);
 	return r;
 }
 
-int cuda_self_check(struct checked *checked, const struct gpu *gpu, const struct shape *shape, enum router_score score,
-		    enum tactic tactic, struct error *err)
-{
-	const uint32_t layouts = shape->routed_layouts | shape->dense_layouts |
-				 1U << (shape->compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16);
-
-	for (enum layout layout = 0; layout < LAYOUT_COUNT; layout++) {
-		const uint32_t scores = LAYOUT_IS_QUANTIZED(layout) ? UINT32_MAX : 1U << score;
-
-		if (!(layouts >> layout & 1) || (checked->scores[tactic][layout] & scores))
-			continue;
-
-		int r = check_layout(gpu, tactic, layout, score, err);
-		if (r < 0)
-			return r;
-		checked->scores[tactic][layout] |= scores;
-	}
-	return 0;
-}
-
 /* Gathers two rows in reverse, and adds them back as they then stand. So each becomes the sum of both. */
-int cuda_check_moves(struct gpu_backend *backend, struct error *err)
+static int check_moves(const struct gpu *gpu, struct error *err)
 {
 	struct rows {
 		float spread[2][PROBE_HIDDEN], packed[2][PROBE_HIDDEN];
@@ -283,12 +268,32 @@ int cuda_check_moves(struct gpu_backend *backend, struct error *err)
 	*rows = (struct rows){ .numbers = { 1, 0, 1 } };
 	for (uint32_t i = 0; i < 2 * PROBE_HIDDEN; i++)
 		rows->spread[i % 2][i / 2] = probe_noise(i % 2, i / 2);
-	r = gpu_move_rows(&backend->base, moves, ARRAY_SIZE(moves), err);
+	r = gpu_move_rows(gpu, moves, ARRAY_SIZE(moves), err);
 	for (uint32_t i = 0; r == 0 && i < 2 * PROBE_HIDDEN; i++)
 		if (rows->spread[i % 2][i / 2] != probe_noise(0, i / 2) + probe_noise(1, i / 2))
 			r = error_set(err, -EIO,
 				      "%s failed the self-check of its kernels: moe_move's sums differ from the CPU's",
-				      backend->gpu.card.name);
+				      gpu->properties.name);
 	gpu_free_pinned(&pinned);
 	return r;
+}
+
+int cuda_self_check(struct checked *checked, const struct gpu *gpu, const struct shape *shape, enum router_score score,
+		    enum tactic tactic, struct error *err)
+{
+	const uint32_t layouts = shape->routed_layouts | shape->dense_layouts |
+				 1U << (shape->compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16);
+
+	for (enum layout layout = 0; layout < LAYOUT_COUNT; layout++) {
+		const uint32_t scores = LAYOUT_IS_QUANTIZED(layout) ? UINT32_MAX : 1U << score;
+
+		if (!(layouts >> layout & 1) || (checked->scores[tactic][layout] & scores))
+			continue;
+
+		int r = check_layout(gpu, tactic, layout, score, err);
+		if (r < 0)
+			return r;
+		checked->scores[tactic][layout] |= scores;
+	}
+	return shape->width ? 0 : check_moves(gpu, err); /* Only a layer without its routed experts needs those. */
 }

@@ -1,7 +1,7 @@
 /* Proves, on this very GPU and driver, that the kernels agree with the CPU back end. */
 #pragma once
 
-#include "kernels/cuda/buffers.h"
+#include "kernels/cuda/gpu.h"
 
 /* A model's layers use the same kernels, so only its first pays. Starts zeroed. */
 struct checked {
@@ -12,6 +12,3 @@ struct checked {
  */
 int cuda_self_check(struct checked *checked, const struct gpu *gpu, const struct shape *shape, enum router_score score,
 		    enum tactic tactic, struct error *err);
-
-/* The same for the kernel that only an exchange uses. */
-int cuda_check_moves(struct gpu_backend *backend, struct error *err);

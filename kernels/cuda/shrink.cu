@@ -51,26 +51,24 @@ DEVICE bool shrink(Shrunk &kept, const shrink_params &p, const token_tile &fragm
 
 		from.tokens[i] = (const uint4 *)(p.input.values + row * p.input.pitch);
 	}
-	for_each_update(p.tokens, p.updates, fragment, target,
-			[&](const device_update &update, float, uint32_t members) {
-				if (first_rank >= update.rank)
-					return;
+	for_each_update(p.tokens, p.updates, fragment, target, [&](const Update &update, float, uint32_t members) {
+		if (first_rank >= update.rank)
+			return;
 #pragma unroll
-				for (uint32_t i = 0; i < 2; i++) {
-					const uint64_t row = (uint64_t)fragment.expert * update.rank + first_rank +
-							     quad_id() + 8 * i;
+		for (uint32_t i = 0; i < 2; i++) {
+			const uint64_t row = (uint64_t)fragment.expert * update.rank + first_rank + quad_id() + 8 * i;
 
-					from.ranks[i] = (const uint4 *)(update.a + row * p.k_tiles * PACK_TILE);
-				}
+			from.ranks[i] = (const uint4 *)(update.a + row * p.k_tiles * PACK_TILE);
+		}
 
-				const Shrunk sums = warp_products(p, from);
+		const Shrunk sums = warp_products(p, from);
 
 #pragma unroll
-				for (uint32_t i = 0; i < 8; i++)
-					if (members >> (quad_id() + i % 4 / 2 * 8) & 1)
-						kept.value[i / 4][i % 4] = sums.value[i / 4][i % 4];
-				any = true;
-			});
+		for (uint32_t i = 0; i < 8; i++)
+			if (members >> (quad_id() + i % 4 / 2 * 8) & 1)
+				kept.value[i / 4][i % 4] = sums.value[i / 4][i % 4];
+		any = true;
+	});
 	return any;
 }
 

@@ -5,28 +5,28 @@
 
 /* ---- Rows ---- */
 
-static struct row_buffer hidden_rows(struct batch *b, struct row_arrays at)
+static struct row_buffer hidden_rows(struct cuda_batch *b, struct row_arrays at)
 {
 	return rows_at(b, at, b->size.rows, b->weights->shape.hidden);
 }
 
-static struct row_buffer expert_rows(struct batch *b, struct row_arrays at)
+static struct row_buffer expert_rows(struct cuda_batch *b, struct row_arrays at)
 {
 	return rows_at(b, at, b->size.rows, shape_expert_hidden(&b->weights->shape));
 }
 
-static uint32_t blocks_per_row(const struct batch *b)
+static uint32_t blocks_per_row(const struct cuda_batch *b)
 {
 	return DIV_ROUND_UP(MAX(b->weights->shape.hidden, b->weights->shape.latent), ROW_BLOCK_COLUMNS);
 }
 
-static float *all_logits(struct batch *b)
+static float *all_logits(struct cuda_batch *b)
 {
 	return device_array(b, b->at->logits, b->size.router_rows,
 			    sizeof(float) * shape_logit_columns(&b->weights->shape));
 }
 
-static const float *shared_logits(struct batch *b)
+static const float *shared_logits(struct cuda_batch *b)
 {
 	const struct shape *shape = &b->weights->shape;
 
@@ -34,16 +34,17 @@ static const float *shared_logits(struct batch *b)
 }
 
 /* Returns `to`. */
-static struct row_buffer normalize(struct batch *b, struct row_buffer to, struct row_buffer from, const float *norm,
-				   const float *gates, uint32_t rows)
+static struct row_buffer normalize(struct cuda_batch *b, struct row_buffer to, struct row_buffer from,
+				   image_offset norm, const float *gates, uint32_t rows)
 {
 	launch(b, KERNEL_NORMALIZE, rows,
-	       &(struct normalize_params){ from.exact, to, norm, gates, shape_logit_columns(&b->weights->shape),
-					   b->weights->norm_epsilon, b->weights->shape.compute });
+	       &(struct normalize_params){ from.exact, to, in_image(b, norm), gates,
+					   shape_logit_columns(&b->weights->shape), b->weights->norm_epsilon,
+					   b->weights->shape.compute });
 	return to;
 }
 
-static struct places layer_rows(const struct batch *b, const struct token_pool *pool)
+static struct places layer_rows(const struct cuda_batch *b, const struct token_pool *pool)
 {
 	const uint32_t rows = b->size.layer_rows, tokens = plan_tile_tokens(b->plan.dense);
 
@@ -52,7 +53,7 @@ static struct places layer_rows(const struct batch *b, const struct token_pool *
 	};
 }
 
-static void project_rows(struct batch *b, const struct projection *projection, struct row_buffer from,
+static void project_rows(struct cuda_batch *b, const struct projection *projection, struct row_buffer from,
 			 struct row_buffer to)
 {
 	const struct places places = layer_rows(b, &b->at->routed_pool);
@@ -60,7 +61,7 @@ static void project_rows(struct batch *b, const struct projection *projection, s
 	launch_projection(b, &places, projection, from, to);
 }
 
-static void hand_over(struct batch *b, CUstream from, CUstream to)
+static void hand_over(struct cuda_batch *b, CUstream from, CUstream to)
 {
 	if (b->result == 0)
 		b->result = gpu_hand_over(b->gpu, from, to, b->err);
@@ -69,26 +70,26 @@ static void hand_over(struct batch *b, CUstream from, CUstream to)
 
 /* ---- Stages ---- */
 
-static void prepare(struct batch *b)
+static void prepare(struct cuda_batch *b)
 {
 	struct prepare_params params = {
 		b->device,	   hidden_rows(b, b->at->x),  expert_rows(b, b->at->expert_x),
 		blocks_per_row(b), b->weights->shape.compute,
 	};
 
-	if (!b->weights->shape.transforms && !b->weights->shape.is_trunk)
+	if (!b->weights->shape.transforms && b->weights->shape.width)
 		params.expert_x.exact = NULL;
 	launch(b, KERNEL_PREPARE, (uint64_t)b->size.rows * params.blocks_per_row, &params);
 }
 
-static void compute_logits(struct batch *b, struct row_buffer x, uint32_t first_column, uint32_t end)
+static void compute_logits(struct cuda_batch *b, struct row_buffer x, uint32_t first_column, uint32_t end)
 {
 	const enum kernel kernel = KERNEL_ROUTER + b->plan.router;
 	const struct kernel_info *info = &kernel_table[kernel];
 	struct router_params params = {
 		.x = x.exact,
-		.weight = b->weights->router + (size_t)first_column * x.pitch,
-		.bias = b->weights->logit_bias + first_column,
+		.weight = (const float *)in_image(b, b->weights->router) + (size_t)first_column * x.pitch,
+		.bias = (const float *)in_image(b, b->weights->logit_bias) + first_column,
 		.logits = all_logits(b) + first_column,
 		.rows = b->size.router_rows,
 		.columns = end - first_column,
@@ -103,22 +104,26 @@ static void compute_logits(struct batch *b, struct row_buffer x, uint32_t first_
 		       &params);
 }
 
-static void route(struct batch *b)
+static void route(struct cuda_batch *b)
 {
 	const struct weights *weights = b->weights;
 	const uint32_t columns = shape_logit_columns(&weights->shape), rows = b->size.router_rows;
 	const uint32_t normed_columns = weights->router_norm ? weights->shape.experts : 0; /* never the shared gate */
 	const struct row_buffer x = hidden_rows(b, b->at->x), normed = only_exact(hidden_rows(b, b->at->normed));
 	float *host_logits = pinned_array(b, b->at->host_logits, rows, sizeof(float) * b->device.experts);
+	struct routing_rule rule = weights->rule;
 
+	rule.select_bias = in_image(b, weights->select_bias);
+	rule.expert_scale = in_image(b, weights->expert_scale);
+	rule.token_experts = in_image(b, weights->token_experts);
 	if (weights->router_norm)
 		compute_logits(b, normalize(b, normed, x, weights->router_norm, NULL, rows), 0, normed_columns);
 	compute_logits(b, x, normed_columns, columns);
 	launch_with(b, KERNEL_TOP_K, rows, plan_top_k_shared_bytes(b->device.experts, weights->rule.n_groups),
-		    &(struct top_k_params){ b->device, weights->rule, all_logits(b), host_logits, columns });
+		    &(struct top_k_params){ b->device, rule, all_logits(b), host_logits, columns });
 }
 
-static void measure_health(struct batch *b)
+static void measure_health(struct cuda_batch *b)
 {
 	struct health_params params = {
 		b->device,
@@ -133,7 +138,7 @@ static void measure_health(struct batch *b)
 }
 
 /* Only the device knows the routing, so the grids cover the worst case, and spare blocks return at once. */
-static struct places sort(struct batch *b)
+static struct places sort(struct cuda_batch *b)
 {
 	const uint32_t tokens = plan_tile_tokens(b->plan.routed);
 	const uint32_t tiles = plan_max_tiles(b->size.expert_slots, b->device.experts, tokens);
@@ -165,15 +170,13 @@ static struct view exact_view(struct row_buffer rows)
 	return (struct view){ DTYPE_F32, (uintptr_t)rows.exact, sizeof(float) * rows.pitch };
 }
 
-/* The one wait in the middle of a layer: the host must know the routing to address the other ranks. */
-static void exchange(struct batch *b, struct row_buffer input, struct row_buffer sums)
+/* Gives the caller, who runs the routed experts, the routing in host memory and zeroed rows for their sums. */
+static void export_routing(struct cuda_batch *b, struct row_buffer input, struct row_buffer sums)
 {
 	const uint64_t offset = checked_offset(b, b->at->host_slots, b->size.slots, sizeof(struct slot));
 	struct slot *slots = (struct slot *)(b->scratch->pinned.host + offset);
-	const struct routed_batch routed = {
-		b->segments,	   b->device.n_segments, &slots->weight, sizeof *slots / sizeof slots->weight,
-		exact_view(input), exact_view(sums),
-	};
+	const struct routed_rows routed = { &slots->weight, sizeof *slots / sizeof slots->weight, exact_view(input),
+					    exact_view(sums) };
 
 	if (b->result == 0)
 		b->result = CUDA_CALL(b->err, MemsetD8Async, routed.sums.address, 0, b->size.rows * routed.sums.stride,
@@ -181,36 +184,37 @@ static void exchange(struct batch *b, struct row_buffer input, struct row_buffer
 	if (b->result == 0)
 		b->result = CUDA_CALL(b->err, MemcpyDtoHAsync, slots, (uintptr_t)b->device.slots,
 				      b->size.slots * sizeof *slots, b->stream);
-	if (b->result == 0)
-		b->result = CUDA_CALL(b->err, StreamSynchronize, b->stream);
-	if (b->result == 0)
-		b->result = b->exchange->run(b->exchange, &routed, b->err);
+	b->given->routed = routed;
 	b->after_kernel = false;
 }
 
-static struct slot_results run_routed(struct batch *b)
+static struct slot_results routed_results(struct cuda_batch *b)
+{
+	const struct shape *shape = &b->weights->shape;
+	const uint32_t count = shape->width ? b->size.slots : b->size.rows;
+
+	return (struct slot_results){ rows_at(b, b->at->results, count, shape_expert_hidden(shape)),
+				      shape->weighs_inputs, !shape->width };
+}
+
+static void run_routed(struct cuda_batch *b)
 {
 	const struct weights *weights = b->weights;
-	const bool is_trunk = weights->shape.is_trunk;
 	const struct row_buffer x = hidden_rows(b, b->at->x), input = expert_rows(b, b->at->expert_x);
-	const struct row_buffer outputs =
-		rows_at(b, b->at->results, is_trunk ? b->size.rows : b->size.slots, input.cols);
-	const struct slot_results results = { outputs, weights->shape.weighs_inputs, is_trunk };
-	const struct places places = is_trunk ? (struct places){ 0 } : sort(b);
+	const struct places places = weights->shape.width ? sort(b) : (struct places){ 0 };
 
 	if (b->size.layer_rows && weights->routed.pre_norm)
 		normalize(b, input, x, weights->routed.pre_norm, NULL, b->size.layer_rows);
 	if (b->size.layer_rows && weights->shape.latent)
 		project_rows(b, &weights->to_latent, x, input);
-	if (is_trunk)
-		exchange(b, input, results.rows);
+	if (weights->shape.width)
+		launch_mlp(b, &places, &weights->routed, input, routed_results(b).rows);
 	else
-		launch_mlp(b, &places, &weights->routed, input, results.rows);
-	return results;
+		export_routing(b, input, routed_results(b).rows);
 }
 
 /* For a layer with a norm or a projection after the sum of a row's slots. */
-static const float *finish_routed(struct batch *b, struct slot_results results)
+static const float *finish_routed(struct cuda_batch *b, struct slot_results results)
 {
 	const struct weights *weights = b->weights;
 	const struct row_buffer routed = hidden_rows(b, b->at->routed);
@@ -226,32 +230,37 @@ static const float *finish_routed(struct batch *b, struct slot_results results)
 }
 
 /* On the other stream, so that it fills the time that routing leaves the memory idle. */
-static void start_shared(struct batch *b)
+static void start_shared(struct cuda_batch *b)
 {
-	const struct mlp *mlp = &b->weights->shared;
+	const struct mlp_weights *mlp = &b->weights->shared;
 	const struct places places = layer_rows(b, &b->at->shared_pool);
 	const struct row_buffer output = hidden_rows(b, b->at->shared);
-	const struct track *track = &b->gpu->track;
+	const struct stream_pair *streams = &b->gpu->streams;
 	struct row_buffer input = hidden_rows(b, b->at->x);
 
-	hand_over(b, track->stream, track->beside);
-	b->stream = track->beside;
+	hand_over(b, streams->main, streams->beside);
+	b->stream = streams->beside;
 	if (mlp->pre_norm)
 		input = normalize(b, hidden_rows(b, b->at->normed), input, mlp->pre_norm, NULL, places.count);
 	launch_mlp(b, &places, mlp, input, output);
 	if (mlp->post_norm)
 		normalize(b, output, output, mlp->post_norm, shared_logits(b), places.count);
-	b->stream = track->stream;
+	b->stream = streams->main;
 	b->after_kernel = false;
 }
 
-static void run_experts(struct batch *b, bool shared)
+static bool runs_shared(const struct cuda_batch *b)
+{
+	return b->size.layer_rows && b->weights->shape.shared_width;
+}
+
+static void finish_rows(struct cuda_batch *b)
 {
 	const struct weights *weights = b->weights;
 	const struct shape *shape = &weights->shape;
 	struct finish_params finish = {
 		.batch = b->device,
-		.results = run_routed(b),
+		.results = routed_results(b),
 		.shared_logits = weights->shared.post_norm ? NULL : shared_logits(b),
 		.hidden = shape->hidden,
 		.pitch = row_pitch(shape->hidden),
@@ -262,29 +271,36 @@ static void run_experts(struct batch *b, bool shared)
 	if (b->size.layer_rows && (shape->latent || weights->routed.post_norm))
 		finish.routed = finish_routed(b, finish.results);
 	measure_health(b);
-	if (shared) {
-		hand_over(b, b->gpu->track.beside, b->stream);
+	if (runs_shared(b)) {
+		hand_over(b, b->gpu->streams.beside, b->stream);
 		finish.shared = hidden_rows(b, b->at->shared).exact;
 	}
 	launch(b, KERNEL_FINISH, (uint64_t)b->size.rows * finish.blocks_per_row, &finish);
 }
 
-/* A shared expert with norms needs the router's logits, and the room of its normed input. */
-void launch_stages(struct batch *b)
+/* The shared expert starts as early as it can. One with norms needs the router's logits, and the room of its normed
+ * input. */
+static void prepare_and_route(struct cuda_batch *b)
 {
-	const bool shared = b->size.layer_rows && b->weights->shape.shared_width;
 	const bool after_router = b->weights->shape.norms || b->weights->shared.post_norm;
 
-	b->stream = b->gpu->track.stream;
 	prepare(b);
-	if (shared && !after_router)
+	if (runs_shared(b) && !after_router)
 		start_shared(b);
 	if (b->size.router_rows)
 		route(b);
-	if (shared && after_router)
+	if (runs_shared(b) && after_router)
 		start_shared(b);
-	if (b->size.expert_slots)
-		run_experts(b, shared);
-	else
+}
+
+void launch_stages(struct cuda_batch *b, unsigned stages)
+{
+	if (stages & STAGE_ROUTE)
+		prepare_and_route(b);
+	if (stages & STAGE_EXPERTS && b->size.expert_slots)
+		run_routed(b);
+	if (stages & STAGE_FINISH && b->size.expert_slots)
+		finish_rows(b);
+	else if (stages & STAGE_FINISH)
 		measure_health(b);
 }

@@ -3,4 +3,5 @@
 
 #include "kernels/cuda/launches.h"
 
-void launch_stages(struct batch *b);
+/* `stages` are flags of enum batch_stage. */
+void launch_stages(struct cuda_batch *b, unsigned stages);

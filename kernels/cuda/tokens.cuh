@@ -59,6 +59,12 @@ DEVICE uint16_t *shrunk_input(const token_updates &updates, uint32_t place, uint
 	return updates.shrunk + ((uint64_t)place * 2 + target % 2) * ADAPTER_MAX_RANK;
 }
 
+/* A struct device_update with its matrices found. */
+struct Update {
+	const uint16_t *a, *b;
+	uint32_t rank;
+};
+
 /* For a whole warp: calls visit(update, factor, members) for each adapter that changes the target matrix of a
  * fragment's expert. `members` has a bit for each token that uses it. So adapters need no sort of their own: a
  * request's rows lie together, and where they mix the tensor cores are idle anyway. */
@@ -70,13 +76,15 @@ DEVICE void for_each_update(const token_list &tokens, const token_updates &updat
 		lane_id() < fragment.count ? (uint64_t)updates.adapters[row_of(tokens, fragment.first + lane_id())] : 0;
 
 	for (uint32_t pending = __ballot_sync(ALL_LANES, own != 0); pending;) {
-		const uint64_t adapter = __shfl_sync(ALL_LANES, own, __ffs((int)pending) - 1);
-		const uint32_t members = __ballot_sync(ALL_LANES, own == adapter);
-		const device_update update = ((const device_adapter *)adapter)->updates[target];
-		const float factor = update.rank ? update.factor[fragment.expert] : 0.0F;
+		const auto *adapter = (const device_adapter *)__shfl_sync(ALL_LANES, own, __ffs((int)pending) - 1);
+		const uint32_t members = __ballot_sync(ALL_LANES, own == (uint64_t)adapter);
+		const device_update update = adapter->updates[target];
+		const float factor = update.rank ? table_array<float>(adapter, update.factor)[fragment.expert] : 0.0F;
 
 		if (factor != 0.0F)
-			visit(update, factor, members);
+			visit(Update{ table_array<uint16_t>(adapter, update.a),
+				      table_array<uint16_t>(adapter, update.b), update.rank },
+			      factor, members);
 		pending &= ~members;
 	}
 }

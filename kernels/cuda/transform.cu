@@ -1,6 +1,6 @@
 /* What is done to a whole row between two GEMMs: a norm, or a quantized matrix's transform of its input. A block takes
  * one row, and shared memory holds a word per warp. */
-#include "kernels/cuda/span.cuh"
+#include "kernels/cuda/vec8.cuh"
 
 /* As warp_reduce(), once per kernel. */
 template <typename T, typename Combine>
@@ -33,10 +33,10 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_normalize(const no
 	float squares = 0.0F;
 
 	for (uint32_t column = own_column(); column < cols; column += ROW_BLOCK_COLUMNS) {
-		const Span span = load_span(from, DTYPE_F32, column, cols) * gate;
+		const Vec8 vec = load_vec8(from, DTYPE_F32, column, cols) * gate;
 
 #pragma unroll
-		for (float value : span.value)
+		for (float value : vec.value)
 			squares = fmaf(value, value, squares);
 	}
 	squares = block_reduce(squares, [](float a, float b) { return a + b; });
@@ -45,8 +45,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_normalize(const no
 
 	for (uint32_t column = own_column(); column < p.to.pitch; column += ROW_BLOCK_COLUMNS)
 		store_both(p.to, p.compute, row, column,
-			   load_span(from, DTYPE_F32, column, cols) * factor *
-				   load_span(p.norm, DTYPE_F32, column, cols));
+			   load_vec8(from, DTYPE_F32, column, cols) * factor *
+				   load_vec8(p.norm, DTYPE_F32, column, cols));
 }
 
 /* ---- A matrix's input ----
@@ -64,29 +64,29 @@ struct Unrounded {
 	float weight;
 };
 
-DEVICE Span load_unrounded(const Unrounded &input, uint32_t column)
+DEVICE Vec8 load_unrounded(const Unrounded &input, uint32_t column)
 {
-	const Span span = load_span(input.row, DTYPE_F32, column, input.cols) * input.weight;
+	const Vec8 vec = load_vec8(input.row, DTYPE_F32, column, input.cols) * input.weight;
 
-	return input.scale ? span * load_span(input.scale, DTYPE_F32, column, input.cols) : span;
+	return input.scale ? vec * load_vec8(input.scale, DTYPE_F32, column, input.cols) : vec;
 }
 
 /* Magnitudes are compared by their bits, so that a NaN wins. */
-DEVICE uint32_t amax_bits(const Span &span)
+DEVICE uint32_t amax_bits(const Vec8 &vec)
 {
 	uint32_t bits = __float_as_uint(ROUNDING_MIN_AMAX);
 
 #pragma unroll
-	for (float value : span.value)
+	for (float value : vec.value)
 		bits = larger(bits, __float_as_uint(value) & INT32_MAX);
 	return bits;
 }
 
 /* Of the GROUP values around this thread's. */
 template <uint32_t GROUP>
-DEVICE float group_amax(const Span &span)
+DEVICE float group_amax(const Vec8 &vec)
 {
-	uint32_t bits = amax_bits(span);
+	uint32_t bits = amax_bits(vec);
 
 #pragma unroll
 	for (int distance = 1; distance < int{ GROUP / ROW_THREAD_COLUMNS }; distance *= 2)
@@ -116,45 +116,45 @@ DEVICE float nearest_e2m1(float value)
 	return copysignf(rintf(magnitude / step) * step, value);
 }
 
-DEVICE void round_to_e4m3(Span &span, float scale)
+DEVICE void round_to_e4m3(Vec8 &vec, float scale)
 {
 #pragma unroll
-	for (float &value : span.value)
+	for (float &value : vec.value)
 		value = nearest_e4m3(value / scale);
 }
 
 /* A code has two significant bits and its group's scale four, so their product is exact. */
-DEVICE void round_to_nvfp4(Span &span, float outer_scale)
+DEVICE void round_to_nvfp4(Vec8 &vec, float outer_scale)
 {
-	const float inner_scale = nearest_e4m3(group_amax<NVFP4_GROUP>(span) / E2M1_MAX / outer_scale);
+	const float inner_scale = nearest_e4m3(group_amax<NVFP4_GROUP>(vec) / E2M1_MAX / outer_scale);
 	const float scale = inner_scale * outer_scale;
 
 #pragma unroll
-	for (float &value : span.value)
+	for (float &value : vec.value)
 		value = scale == 0.0F ? 0.0F : nearest_e2m1(value / scale) * inner_scale;
 }
 
 DEVICE void store_values(uint16_t *to, enum dtype compute, const uint32_t *columns, uint32_t column, uint32_t cols,
-			 const Span &span)
+			 const Vec8 &vec)
 {
 	if (!columns) {
-		store_vectors(to, compute, column, span);
+		store_vectors(to, compute, column, vec);
 		return;
 	}
 #pragma unroll
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
-		to[column + i < cols ? columns[column + i] : column + i] = narrow(span.value[i], compute);
+		to[column + i < cols ? columns[column + i] : column + i] = narrow(vec.value[i], compute);
 }
 
 /* For a whole warp. Two neighbours hold a run of 16 values, and each returns half of it in the order of LAYOUT_FP8. */
-DEVICE uint2 interleaved_codes(const Span &span)
+DEVICE uint2 interleaved_codes(const Vec8 &vec)
 {
 	const bool far = lane_id() % 2;
 	uint32_t own[2] = {};
 
 #pragma unroll
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
-		own[i / 4] |= uint32_t{ narrow_e4m3(span.value[i]) } << i % 4 * 8;
+		own[i / 4] |= uint32_t{ narrow_e4m3(vec.value[i]) } << i % 4 * 8;
 
 	const uint32_t other = __shfl_xor_sync(ALL_LANES, far ? own[0] : own[1], 1);
 	const uint32_t even = far ? other : own[0], odd = far ? own[1] : other;
@@ -172,8 +172,10 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_transform(const tr
 		return;
 
 	const device_transform t = p.transforms ? p.transforms[s.expert] : device_transform{};
-	const Unrounded input = { p.from.exact + (uint64_t)(p.by_row ? s.row : s.place) * p.from.pitch, t.scale,
-				  p.from.cols, p.weighted ? s.weight : 1.0F };
+	const uint32_t *columns = t.columns ? table_array<uint32_t>(p.transforms, t.columns) : nullptr;
+	const Unrounded input = { p.from.exact + (uint64_t)(p.by_row ? s.row : s.place) * p.from.pitch,
+				  t.scale ? table_array<float>(p.transforms, t.scale) : nullptr, p.from.cols,
+				  p.weighted ? s.weight : 1.0F };
 	const bool dynamic = t.rounding.kind == ROUNDING_E4M3_DYNAMIC,
 		   grouped = dynamic && t.rounding.group < input.cols;
 	const bool as_codes = p.as_codes && t.fp8;
@@ -184,27 +186,27 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_transform(const tr
 		scale = row_amax(input) / E4M3_MAX;
 	for (uint32_t first = 0; first < p.pitch; first += ROW_BLOCK_COLUMNS) { /* whole warps, for the shuffles */
 		const uint32_t column = first + own_column();
-		Span span = load_unrounded(input, column);
+		Vec8 vec = load_unrounded(input, column);
 
 		if (grouped)
-			scale = group_amax<INPUT_SPAN>(span) / E4M3_MAX;
+			scale = group_amax<INPUT_SPAN>(vec) / E4M3_MAX;
 		if (t.rounding.kind == ROUNDING_NVFP4)
-			round_to_nvfp4(span, scale);
+			round_to_nvfp4(vec, scale);
 		else if (t.rounding.kind != ROUNDING_NONE)
-			round_to_e4m3(span, scale);
-		if (grouped && t.columns) { /* the order scatters a group, so each value must carry its own scale */
-			span = span * scale;
+			round_to_e4m3(vec, scale);
+		if (grouped && columns) { /* the order scatters a group, so each value must carry its own scale */
+			vec = vec * scale;
 			scale = 1.0F;
 		}
 
-		const uint2 codes = as_codes ? interleaved_codes(span) : uint2{};
+		const uint2 codes = as_codes ? interleaved_codes(vec) : uint2{};
 
 		if (column >= p.pitch)
 			continue;
 		if (as_codes)
 			*(uint2 *)((uint8_t *)(p.values + start) + column) = codes;
 		else
-			store_values(p.values + start, p.compute, t.columns, column, input.cols, span);
+			store_values(p.values + start, p.compute, columns, column, input.cols, vec);
 		if (p.scales && column % INPUT_SPAN == 0)
 			p.scales[(start + column) / INPUT_SPAN] = scale;
 	}

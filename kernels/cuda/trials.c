@@ -27,7 +27,7 @@ struct bench {
 
 	struct gpu gpu;
 	struct checked checked;
-	struct scratch scratch;
+	struct cuda_scratch scratch;
 	struct cuda_layer layer;
 	CUdeviceptr x, y, device_token_ids;
 	float *first, *latest; /* [rows][hidden]: what a tactic gave at first, and just now */
@@ -53,10 +53,12 @@ static struct segment segment_of(const struct bench *b, uint32_t rows, uint64_t 
 /* ---- Setting up ---- */
 
 /* The input is in b->first. */
-static int run_on_cpu(struct bench *b, struct backend *cpu, struct error *err)
+static int run_on_cpu(struct bench *b, struct error *err)
 {
 	struct layer_desc desc = *b->desc;
-	struct backend_layer *layer;
+	struct backend *cpu = NULL;
+	struct context *context = NULL;
+	struct backend_layer *layer = NULL;
 	uint32_t token_ids[SAMPLE_ROWS];
 	struct segment segment =
 		segment_of(b, b->samples, (uintptr_t)b->expected, (uintptr_t)b->expected, (uintptr_t)token_ids);
@@ -69,20 +71,23 @@ static int run_on_cpu(struct bench *b, struct backend *cpu, struct error *err)
 
 	desc.allow_integer_inputs = false;
 
-	int r = cpu->ops->load(cpu, &desc, &layer, err);
-	if (r < 0)
-		return r;
-	r = cpu->ops->run(cpu, layer, &segment, 1, err);
+	int r = cpu_backend_open(&(struct backend_options){ .max_rows = b->samples }, &cpu, err);
+	if (r == 0)
+		r = cpu->ops->open_context(cpu, &context, err);
+	if (r == 0)
+		r = backend_load(cpu, context, &desc, &layer, err);
+	if (r == 0)
+		r = context_run(context, layer, &segment, 1, err);
 	if (r == 0)
 		memcpy(b->expected_ids, segment.used_ids, sizeof(int32_t) * b->samples * segment.top_k);
-	cpu->ops->unload(cpu, layer);
+	backend_unload(cpu, layer);
+	backend_close(cpu, context);
 	return r;
 }
 
 static int make_problem(struct bench *b, struct error *err)
 {
 	const uint32_t hidden = b->desc->hidden;
-	struct backend *cpu;
 
 	b->token_ids = calloc(b->rows, sizeof *b->token_ids);
 	b->expected = calloc(b->samples, b->row_bytes);
@@ -95,13 +100,7 @@ static int make_problem(struct bench *b, struct error *err)
 			b->first[(size_t)row * hidden + i] = probe_noise(row, i);
 		b->token_ids[row] = row % MAX(b->desc->router.vocabulary, 1);
 	}
-
-	int r = cpu_backend_open(&(struct backend_options){ .max_rows = b->samples }, &cpu, err);
-	if (r == 0) {
-		r = run_on_cpu(b, cpu, err);
-		cpu->ops->close(cpu);
-	}
-	return r;
+	return run_on_cpu(b, err);
 }
 
 static int to_device(const struct bench *b, CUdeviceptr *ret, const void *data, size_t bytes, struct error *err)
@@ -109,7 +108,7 @@ static int to_device(const struct bench *b, CUdeviceptr *ret, const void *data, 
 	int r = gpu_alloc(bytes, ret, err);
 
 	if (r == 0)
-		r = CUDA_CALL(err, MemcpyHtoDAsync, *ret, data, bytes, b->gpu.track.stream);
+		r = CUDA_CALL(err, MemcpyHtoDAsync, *ret, data, bytes, b->gpu.streams.main);
 	return gpu_drain(&b->gpu, r, err);
 }
 
@@ -135,8 +134,7 @@ static void bench_close(struct bench *b)
 	gpu_free(b->y);
 	gpu_free(b->device_token_ids);
 	gpu_free(b->x);
-	cuda_weights_free(&b->layer.weights);
-	cuda_scratch_free(&b->scratch);
+	cuda_layer_free(&b->layer, &b->scratch);
 	gpu_close(&b->gpu);
 	free(b->latest);
 	free(b->first);
@@ -149,9 +147,9 @@ static void bench_close(struct bench *b)
 /* So that no earlier result can pass for a new one. */
 static int spoil(const struct bench *b, struct error *err)
 {
-	int r = CUDA_CALL(err, MemsetD8Async, b->scratch.device, 0xff, b->scratch.device_bytes, b->gpu.track.stream);
+	int r = CUDA_CALL(err, MemsetD8Async, b->scratch.device, 0xff, b->scratch.device_bytes, b->gpu.streams.main);
 
-	return r < 0 ? r : CUDA_CALL(err, MemsetD8Async, b->y, 0xff, b->rows * b->row_bytes, b->gpu.track.stream);
+	return r < 0 ? r : CUDA_CALL(err, MemsetD8Async, b->y, 0xff, b->rows * b->row_bytes, b->gpu.streams.main);
 }
 
 static int run_rows(const struct bench *b, struct segment *ret, uint32_t rows, const struct plan *plan,
@@ -163,7 +161,7 @@ static int run_rows(const struct bench *b, struct segment *ret, uint32_t rows, c
 
 static int fetch(const struct bench *b, float *to, uint32_t rows, struct error *err)
 {
-	return gpu_drain(&b->gpu, CUDA_CALL(err, MemcpyDtoHAsync, to, b->y, rows * b->row_bytes, b->gpu.track.stream),
+	return gpu_drain(&b->gpu, CUDA_CALL(err, MemcpyDtoHAsync, to, b->y, rows * b->row_bytes, b->gpu.streams.main),
 			 err);
 }
 

@@ -10,7 +10,7 @@
 struct uploader {
 	const struct gpu *gpu;
 	CUdeviceptr address; /* This is 0 during the first run, in which the arena only measures. */
-	struct arena arena;
+	struct arena arena;  /* It starts with one byte used, since offset 0 stands for no array. */
 	int result;
 	struct error *err;
 
@@ -25,13 +25,13 @@ bool upload_is_live(const struct uploader *up)
 	return up->address && up->result == 0;
 }
 
-void *upload_reserve(struct uploader *up, uint64_t bytes)
+image_offset upload_reserve(struct uploader *up, uint64_t bytes)
 {
 	const uint64_t offset = arena_reserve(&up->arena, 1, bytes, ALIGNMENT);
 
 	if (upload_is_live(up))
 		up->result = arena_check(&up->arena, "the weights", up->err);
-	return (void *)(up->address + offset);
+	return offset;
 }
 
 void *upload_calloc(struct uploader *up, size_t count, size_t size)
@@ -44,7 +44,7 @@ void *upload_calloc(struct uploader *up, size_t count, size_t size)
 }
 
 bool upload_read(struct uploader *up, const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
-		 struct rows *ret)
+		 struct source_rows *ret)
 {
 	const struct quantization *q = matrix_quantization(stack, index);
 	const bool coded = q->coding != CODING_FLOAT;
@@ -62,7 +62,7 @@ bool upload_read(struct uploader *up, const struct matrices *stack, uint32_t ind
 	float *scales = up->rows;
 	uint8_t *values = (uint8_t *)(scales + n_scales), *zeros = values + value_bytes;
 
-	*ret = (struct rows){ values, scales, zeros };
+	*ret = (struct source_rows){ values, scales, zeros };
 	up->result = stack->read(stack, index, first_row, n_rows, values, up->err);
 	if (up->result == 0 && coded)
 		up->result = stack->read_scales(stack, index, first_row, n_rows, scales, zeros, up->err);
@@ -82,22 +82,27 @@ uint8_t *upload_begin(struct uploader *up, uint64_t bytes)
 	return up->result == 0 && up->staging.host ? memset(up->staging.host, 0, bytes) : NULL;
 }
 
-void upload_send(struct uploader *up, const void *to, const uint8_t *staged, uint64_t bytes)
+void upload_send(struct uploader *up, image_offset to, const uint8_t *staged, uint64_t bytes)
 {
 	if (upload_is_live(up) && bytes)
-		up->result = CUDA_CALL(up->err, MemcpyHtoDAsync, (CUdeviceptr)to, staged, bytes, up->gpu->track.stream);
+		up->result =
+			CUDA_CALL(up->err, MemcpyHtoDAsync, up->address + to, staged, bytes, up->gpu->streams.main);
 }
 
-void *upload_array(struct uploader *up, const void *items, uint64_t bytes)
+void upload_copy(struct uploader *up, image_offset to, const void *items, uint64_t bytes)
 {
-	if (!items)
-		return NULL;
-
-	void *to = upload_reserve(up, bytes);
 	uint8_t *staged = upload_begin(up, bytes);
 
 	if (staged)
 		upload_send(up, to, memcpy(staged, items, bytes), bytes);
+}
+
+image_offset upload_array(struct uploader *up, const void *items, uint64_t bytes)
+{
+	const image_offset to = items ? upload_reserve(up, bytes) : 0;
+
+	if (items)
+		upload_copy(up, to, items, bytes);
 	return to;
 }
 
@@ -111,7 +116,7 @@ static void convert(uint8_t *out, enum dtype to, const uint8_t *in, enum dtype f
 	}
 }
 
-void upload_plain(struct uploader *up, const void *to, const struct matrices *stack, uint32_t index, enum dtype dtype,
+void upload_plain(struct uploader *up, image_offset to, const struct matrices *stack, uint32_t index, enum dtype dtype,
 		  uint32_t rows, uint32_t pitch)
 {
 	const uint64_t row_bytes = pitch * dtype_size(dtype), source_bytes = stack->cols * dtype_size(stack->dtype);
@@ -119,7 +124,7 @@ void upload_plain(struct uploader *up, const void *to, const struct matrices *st
 
 	for (uint32_t first = 0; first < rows && upload_is_live(up); first += step) {
 		const uint32_t n = MIN(step, rows - first), stored = MIN(n, stack->rows - MIN(first, stack->rows));
-		struct rows source = { 0 };
+		struct source_rows source = { 0 };
 
 		if (stored && !upload_read(up, stack, index, first, stored, &source))
 			return;
@@ -128,39 +133,27 @@ void upload_plain(struct uploader *up, const void *to, const struct matrices *st
 		for (uint32_t i = 0; staged && i < stored; i++)
 			convert(staged + i * row_bytes, dtype, (const uint8_t *)source.values + i * source_bytes,
 				stack->dtype, stack->cols);
-		upload_send(up, (const uint8_t *)to + first * row_bytes, staged, n * row_bytes);
+		upload_send(up, to + first * row_bytes, staged, n * row_bytes);
 	}
 }
 
 int upload_measure(upload_filler *fill, void *context, uint64_t *ret_bytes, struct error *err)
 {
-	struct uploader up = { .err = err };
+	struct uploader up = { .arena.used = 1, .err = err };
 
 	fill(&up, context);
 	*ret_bytes = up.arena.used;
 	return up.result;
 }
 
-int upload_all(const struct gpu *gpu, upload_filler *fill, void *context, struct allocation *ret, struct error *err)
+int upload_all(const struct gpu *gpu, upload_filler *fill, void *context, const struct memory *image, struct error *err)
 {
-	struct uploader up = { .gpu = gpu, .err = err };
-
-	int r = upload_measure(fill, context, &up.arena.size, err);
-	if (r < 0)
-		return r;
-	r = gpu_alloc(up.arena.size, &up.address, err);
-	if (r < 0) {
-		error_prefix(err, "no room for the weights");
-		return r;
-	}
+	struct uploader up = { gpu, image->address, { .size = image->size, .used = 1 }, .err = err };
 
 	fill(&up, context);
-	r = gpu_drain(gpu, up.result, err);
+
+	int r = gpu_drain(gpu, up.result, err);
 	free(up.rows);
 	gpu_free_pinned(&up.staging);
-	if (r < 0)
-		gpu_free(up.address);
-	else
-		*ret = (struct allocation){ up.address, up.arena.size };
 	return r;
 }

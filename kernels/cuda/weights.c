@@ -10,19 +10,19 @@ struct layer_upload {
 	const struct layer_desc *desc;
 };
 
-static const float *upload_floats(struct uploader *up, const float *values, uint32_t n)
+static image_offset upload_floats(struct uploader *up, const float *values, uint32_t n)
 {
 	return upload_array(up, values, n * sizeof *values);
 }
 
 /* Pads them with zeros to `length`. NULL values are all zeros. */
-static void send_floats(struct uploader *up, const float *to, const float *values, uint32_t n, uint32_t length)
+static void send_floats(struct uploader *up, image_offset to, const float *values, uint32_t n, uint32_t length)
 {
-	uint8_t *staged = upload_begin(up, length * sizeof *to);
+	uint8_t *staged = upload_begin(up, length * sizeof *values);
 
 	if (staged && values)
 		memcpy(staged, values, n * sizeof *values);
-	upload_send(up, to, staged, length * sizeof *to);
+	upload_send(up, to, staged, length * sizeof *values);
 }
 
 static void upload_router(struct uploader *up, struct weights *weights, const struct layer_desc *desc)
@@ -34,7 +34,8 @@ static void upload_router(struct uploader *up, struct weights *weights, const st
 	weights->router = upload_reserve(up, columns * pitch * sizeof(float));
 	upload_plain(up, weights->router, &router->weight, 0, DTYPE_F32, experts, pitch);
 	if (weights->shape.shared_gate && upload_is_live(up))
-		send_floats(up, weights->router + (size_t)experts * pitch, desc->shared_gate, desc->hidden, pitch);
+		send_floats(up, weights->router + sizeof(float) * experts * pitch, desc->shared_gate, desc->hidden,
+			    pitch);
 	weights->logit_bias = upload_reserve(up, columns * sizeof(float));
 	send_floats(up, weights->logit_bias, router->logit_bias, experts, columns);
 	weights->router_norm = upload_floats(up, router->pre_norm, desc->hidden);
@@ -51,19 +52,19 @@ static void upload_router(struct uploader *up, struct weights *weights, const st
 		.scale = router->scale,
 		.jitter = router->jitter,
 	};
-	weights->rule.select_bias = upload_floats(up, router->select_bias, experts);
-	weights->rule.expert_scale = upload_floats(up, router->expert_scale, experts);
+	weights->select_bias = upload_floats(up, router->select_bias, experts);
+	weights->expert_scale = upload_floats(up, router->expert_scale, experts);
 	if (router->vocabulary)
-		weights->rule.token_experts =
+		weights->token_experts =
 			upload_array(up, router->token_experts, sizeof(int32_t) * router->vocabulary * router->top_k);
 }
 
-static void upload_mlp(struct uploader *up, struct mlp *mlp, const struct experts *experts,
+static void upload_mlp(struct uploader *up, struct mlp_weights *mlp, const struct experts *experts,
 		       const struct weights *weights)
 {
 	const struct part gate_up[] = { { &experts->gate, experts->gate_bias }, { &experts->up, experts->up_bias } };
 	const struct part down = { &experts->down, experts->down_bias };
-	const bool gated = weights->sizes.gated, interleaved = gated && gate_and_up_match(experts);
+	const bool gated = weights->shape.gated, interleaved = gated && gate_and_up_match(experts);
 	const enum dtype compute = weights->shape.compute;
 
 	if (gated && !interleaved)
@@ -72,7 +73,7 @@ static void upload_mlp(struct uploader *up, struct mlp *mlp, const struct expert
 	mlp->down = upload_projection(up, &down, 1, experts->count, compute);
 }
 
-static void upload_norms(struct uploader *up, struct mlp *mlp, const struct experts *experts, uint32_t hidden)
+static void upload_norms(struct uploader *up, struct mlp_weights *mlp, const struct experts *experts, uint32_t hidden)
 {
 	mlp->pre_norm = upload_floats(up, experts->pre_norm, hidden);
 	mlp->post_norm = upload_floats(up, experts->post_norm, hidden);
@@ -84,8 +85,10 @@ static void upload_layer(struct uploader *up, void *context)
 	const struct layer_desc *desc = ((struct layer_upload *)context)->desc;
 	const enum dtype compute = weights->shape.compute;
 
+	weights->activation = desc->activation;
+	weights->norm_epsilon = desc->norm_epsilon;
 	upload_router(up, weights, desc);
-	if (!desc->is_trunk)
+	if (layer_holds_experts(desc))
 		upload_mlp(up, &weights->routed, &desc->routed, weights);
 	upload_norms(up, &weights->routed, &desc->routed, desc->hidden);
 	upload_norms(up, &weights->shared, &desc->shared, desc->hidden);
@@ -97,61 +100,40 @@ static void upload_layer(struct uploader *up, void *context)
 	}
 }
 
-static struct weights empty_weights(const struct layer_desc *desc, const struct shape *shape)
+int cuda_weights_measure(struct weights *weights, const struct layer_desc *desc, uint64_t *ret_bytes, struct error *err)
 {
-	return (struct weights){
-		.shape = *shape,
-		.sizes = layer_sizes(desc),
-		.activation = desc->activation,
-		.norm_epsilon = desc->norm_epsilon,
-	};
-}
-
-int cuda_weights_measure(const struct layer_desc *desc, const struct shape *shape, uint64_t *ret_bytes,
-			 struct error *err)
-{
-	struct weights weights = empty_weights(desc, shape);
-
-	return upload_measure(upload_layer, &(struct layer_upload){ &weights, desc }, ret_bytes, err);
+	return upload_measure(upload_layer, &(struct layer_upload){ weights, desc }, ret_bytes, err);
 }
 
 int cuda_weights_load(struct weights *weights, const struct gpu *gpu, const struct layer_desc *desc,
-		      const struct shape *shape, struct error *err)
+		      const struct memory *image, struct error *err)
 {
-	*weights = empty_weights(desc, shape);
-	return upload_all(gpu, upload_layer, &(struct layer_upload){ weights, desc }, &weights->allocation, err);
-}
-
-void cuda_weights_free(const struct weights *weights)
-{
-	gpu_free(weights->allocation.address);
+	return upload_all(gpu, upload_layer, &(struct layer_upload){ weights, desc }, image, err);
 }
 
 /* ---- Adapters ---- */
 
 struct adapter_upload {
 	struct cuda_adapter *adapter;
-	const struct weights *weights;
+	const struct shape *shape;
 	const struct adapter_desc *desc;
 };
 
-static struct device_update upload_update(struct uploader *up, const struct update *update, uint32_t count,
-					  enum dtype compute)
+static struct device_update upload_update(struct uploader *up, image_offset table, const struct update *update,
+					  uint32_t count, enum dtype compute)
 {
 	const uint64_t rank = ROUND_UP(update->rank, FRAGMENT);
 	const uint64_t cols = ROUND_UP(update->a.cols, PACK_TILE), rows = ROUND_UP(update->b.rows, PACK_TILE);
-	struct device_update device = { .rank = rank };
+	const uint64_t a_bytes = rank * cols * sizeof(uint16_t), b_bytes = rows * rank * sizeof(uint16_t);
+	const image_offset a = upload_reserve(up, count * a_bytes), b = upload_reserve(up, count * b_bytes);
 
-	device.a = upload_reserve(up, count * rank * cols * sizeof *device.a);
-	device.b = upload_reserve(up, count * rows * rank * sizeof *device.b);
-	device.factor = upload_floats(up, update->factor, count);
 	for (uint32_t i = 0; i < count && upload_is_live(up); i++) {
 		if (update->factor[i] == 0) /* no kernel reads it */
 			continue;
-		upload_plain(up, device.a + i * rank * cols, &update->a, i, compute, rank, cols);
-		upload_plain(up, device.b + i * rows * rank, &update->b, i, compute, rows, rank);
+		upload_plain(up, a + i * a_bytes, &update->a, i, compute, rank, cols);
+		upload_plain(up, b + i * b_bytes, &update->b, i, compute, rows, rank);
 	}
-	return device;
+	return (struct device_update){ a - table, b - table, upload_floats(up, update->factor, count) - table, rank };
 }
 
 static void upload_adapter(struct uploader *up, void *context)
@@ -160,32 +142,31 @@ static void upload_adapter(struct uploader *up, void *context)
 	const struct expert_updates *routed = &upload->desc->routed, *shared = &upload->desc->shared;
 	const struct update *updates[TARGET_COUNT] = { &routed->gate, &routed->up, &routed->down,
 						       &shared->gate, &shared->up, &shared->down };
-	const struct shape *shape = &upload->weights->shape;
+	const struct shape *shape = upload->shape;
 	struct device_adapter device = { 0 };
+	const image_offset table = upload->adapter->table = upload_reserve(up, sizeof device);
 
 	for (enum target i = 0; i < TARGET_COUNT; i++) {
 		if (updates[i]->rank)
-			device.updates[i] = upload_update(up, updates[i], i < TARGET_SHARED_GATE ? shape->experts : 1,
-							  shape->compute);
+			device.updates[i] = upload_update(up, table, updates[i],
+							  i < TARGET_SHARED_GATE ? shape->experts : 1, shape->compute);
 		upload->adapter->ranks[i] = device.updates[i].rank;
 	}
-	upload->adapter->device = upload_array(up, &device, sizeof device);
+	upload_copy(up, table, &device, sizeof device);
 }
 
-int cuda_adapter_load(struct cuda_adapter *adapter, const struct gpu *gpu, const struct weights *weights,
-		      const struct adapter_desc *desc, struct error *err)
+uint64_t cuda_adapter_measure(const struct shape *shape, const struct adapter_desc *desc)
 {
-	*adapter = (struct cuda_adapter){ 0 };
+	struct cuda_adapter adapter;
+	uint64_t bytes;
 
-	int r = adapter_check(&weights->sizes, desc, err);
-	if (r == 0)
-		r = upload_all(gpu, upload_adapter, &(struct adapter_upload){ adapter, weights, desc },
-			       &adapter->allocation, err);
-	adapter->base.bytes = adapter->allocation.bytes;
-	return r;
+	upload_measure(upload_adapter, &(struct adapter_upload){ &adapter, shape, desc }, &bytes, NULL);
+	return bytes;
 }
 
-void cuda_adapter_free(const struct cuda_adapter *adapter)
+int cuda_adapter_load(struct cuda_adapter *adapter, const struct gpu *gpu, const struct shape *shape,
+		      const struct adapter_desc *desc, const struct memory *image, struct error *err)
 {
-	gpu_free(adapter->allocation.address);
+	adapter->base = (struct backend_adapter){ *image, image->size };
+	return upload_all(gpu, upload_adapter, &(struct adapter_upload){ adapter, shape, desc }, image, err);
 }

@@ -4,8 +4,8 @@
 
 #include "common/util.h"
 #include "kernels/cpu/family.h"
+#include "kernels/cpu/pages.h"
 #include "kernels/cpu/team.h"
-#include "kernels/pages.h"
 
 /* Samples go round a buffer that is far larger than any cache. */
 #define BUFFER_SIZE ((size_t)2 << 30)
@@ -184,7 +184,7 @@ int ceilings_create(struct ceilings **ret, struct error *err)
 	if (r == 0)
 		r = team_create(0, &ceilings->team, err);
 	if (r == 0)
-		r = pages_map(&ceilings->buffer, BUFFER_SIZE + PREFETCH_BYTES, "the bandwidth test", err);
+		r = pages_map(&ceilings->buffer, BUFFER_SIZE + PREFETCH_BYTES, err);
 	if (r < 0) {
 		ceilings_destroy(ceilings);
 		return r;

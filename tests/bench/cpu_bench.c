@@ -108,8 +108,8 @@ static int measure_layer(struct subject *subject, struct error *err)
 
 /* ---- A tiny layer, through the socket and without it ---- */
 
-static int load_directly(const struct subject *subject, struct backend *backend, struct backend_layer **ret,
-			 struct error *err)
+static int load_directly(const struct subject *subject, struct backend *backend, struct context *context,
+			 struct backend_layer **ret, struct error *err)
 {
 	struct checkpoint *checkpoint;
 	struct checkpoint_layer *source;
@@ -119,14 +119,14 @@ static int load_directly(const struct subject *subject, struct backend *backend,
 		return r;
 	r = checkpoint_layer_open(checkpoint, subject->layer->number, &source, err);
 	if (r == 0) {
-		r = backend->ops->load(backend, &source->desc, ret, err);
+		r = backend_load(backend, context, &source->desc, ret, err);
 		checkpoint_layer_close(source);
 	}
 	checkpoint_close(checkpoint);
 	return r;
 }
 
-static int run_directly(const struct subject *subject, struct backend *backend, const struct backend_layer *layer,
+static int run_directly(const struct subject *subject, struct context *context, const struct backend_layer *layer,
 			double *ret_seconds, struct error *err)
 {
 	struct segment segment = {
@@ -138,14 +138,14 @@ static int run_directly(const struct subject *subject, struct backend *backend, 
 		.ids = { DTYPE_I32, (uintptr_t)subject->ids },
 	};
 	uint64_t start = now_ns();
-	int r = backend->ops->run(backend, layer, &segment, 1, err);
+	int r = context_run(context, layer, &segment, 1, err);
 
 	*ret_seconds = (double)(now_ns() - start) / NS_PER_S;
 	return r;
 }
 
-static int compare_paths(struct subject *subject, struct backend *backend, const struct backend_layer *layer,
-			 struct error *err)
+static int compare_paths(struct subject *subject, struct backend *backend, struct context *context,
+			 const struct backend_layer *layer, struct error *err)
 {
 	static double direct[OVERHEAD_SAMPLES], served[OVERHEAD_SAMPLES];
 	int r = 0;
@@ -153,7 +153,7 @@ static int compare_paths(struct subject *subject, struct backend *backend, const
 	for (size_t first = 0; first < OVERHEAD_SAMPLES && r == 0; first += OVERHEAD_REPEATS) {
 		subject_draw_tokens(subject, 1);
 		for (size_t i = first; i < first + OVERHEAD_REPEATS && r == 0; i++)
-			r = run_directly(subject, backend, layer, &direct[i], err);
+			r = run_directly(subject, context, layer, &direct[i], err);
 		for (size_t i = first; i < first + OVERHEAD_REPEATS && r == 0; i++)
 			r = subject_run(subject, 1, &served[i], err);
 	}
@@ -174,17 +174,20 @@ static int compare_paths(struct subject *subject, struct backend *backend, const
 static int measure_overhead(struct subject *subject, struct error *err)
 {
 	struct backend *backend;
+	struct context *context = NULL;
 	struct backend_layer *layer;
 
 	int r = cpu_backend_open(&(struct backend_options){ .max_rows = 1 }, &backend, err);
 	if (r < 0)
 		return r;
-	r = load_directly(subject, backend, &layer, err);
+	r = backend->ops->open_context(backend, &context, err);
+	if (r == 0)
+		r = load_directly(subject, backend, context, &layer, err);
 	if (r == 0) {
-		r = compare_paths(subject, backend, layer, err);
-		backend->ops->unload(backend, layer);
+		r = compare_paths(subject, backend, context, layer, err);
+		backend_unload(backend, layer);
 	}
-	backend->ops->close(backend);
+	backend_close(backend, context);
 	return r;
 }
 

@@ -91,15 +91,15 @@ static CUdeviceptr to_device(const struct balanced_layer *b, const void *data, s
 	CUdeviceptr address;
 
 	must(gpu_alloc(bytes, &address, &error));
-	must(CUDA_CALL(&error, MemcpyHtoDAsync, address, data, bytes, b->gpu->track.stream));
-	must(CUDA_CALL(&error, StreamSynchronize, b->gpu->track.stream));
+	must(CUDA_CALL(&error, MemcpyHtoDAsync, address, data, bytes, b->gpu->streams.main));
+	must(CUDA_CALL(&error, StreamSynchronize, b->gpu->streams.main));
 	return address;
 }
 
 static void from_device(const struct balanced_layer *b, void *data, CUdeviceptr address, size_t bytes)
 {
-	must(CUDA_CALL(&error, MemcpyDtoHAsync, data, address, bytes, b->gpu->track.stream));
-	must(CUDA_CALL(&error, StreamSynchronize, b->gpu->track.stream));
+	must(CUDA_CALL(&error, MemcpyDtoHAsync, data, address, bytes, b->gpu->streams.main));
+	must(CUDA_CALL(&error, StreamSynchronize, b->gpu->streams.main));
 }
 
 /* Balanced routing: the slots go to the experts in turn, by the ids and by the router. */
@@ -147,8 +147,7 @@ void balanced_layer_close(struct balanced_layer *b)
 	gpu_free(b->ids);
 	gpu_free(b->y);
 	gpu_free(b->x);
-	cuda_weights_free(&b->layer.weights);
-	cuda_scratch_free(&b->scratch);
+	cuda_layer_free(&b->layer, &b->scratch);
 	free(b->pool);
 	random_layer_free(b->desc);
 }
@@ -180,7 +179,7 @@ void balanced_layer_run(const struct balanced_layer *b, enum op op, uint32_t row
 static int compute(const struct balanced_layer *b, enum op op, uint32_t rows, uint32_t batch_rows, uint16_t *out,
 		   struct error *err)
 {
-	CUstream stream = b->gpu->track.stream;
+	CUstream stream = b->gpu->streams.main;
 	bool balanced = true;
 
 	must(CUDA_CALL(&error, MemsetD8Async, b->y, NAN_BYTE, rows * row_bytes(b), stream));

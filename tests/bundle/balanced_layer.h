@@ -8,7 +8,7 @@
 struct balanced_layer {
 	const struct gpu *gpu;
 	struct layer_desc *desc;
-	struct scratch scratch;
+	struct cuda_scratch scratch;
 	struct cuda_layer layer;
 	uint16_t *pool; /* random BF16 values: making each weight afresh would take minutes */
 	uint32_t max_rows;

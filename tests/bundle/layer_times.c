@@ -176,7 +176,7 @@ static void time_model(struct bench *b, const struct model *model)
 
 static void print_heading(const struct bench *b)
 {
-	printf("%s. Ceilings: copy %.2f TB/s, read %.2f TB/s; BF16 TFLOPS with mma.sync %.0f", b->gpu.card.name,
+	printf("%s. Ceilings: copy %.2f TB/s, read %.2f TB/s; BF16 TFLOPS with mma.sync %.0f", b->gpu.properties.name,
 	       b->ceilings.copy / 1e6, b->ceilings.read / 1e6, b->ceilings.mma / 1e6);
 	if (b->ceilings.wgmma > 0)
 		printf(", with wgmma %.0f", b->ceilings.wgmma / 1e6);

@@ -29,13 +29,14 @@ void must(int result)
 void stopwatch_open(struct stopwatch *watch, const struct gpu *gpu)
 {
 	*watch = (struct stopwatch){ gpu };
-	watch->ballast_bytes = ROUND_UP((uint64_t)gpu->card.limits.l2_bytes * BALLAST_IN_L2S, 2 * BLOCK_READ_BYTES);
+	watch->ballast_bytes =
+		ROUND_UP((uint64_t)gpu->properties.limits.l2_bytes * BALLAST_IN_L2S, 2 * BLOCK_READ_BYTES);
 	must(CUDA_CALL(&error, EventCreate, &watch->start, CU_EVENT_DEFAULT));
 	must(CUDA_CALL(&error, EventCreate, &watch->end, CU_EVENT_DEFAULT));
 	must(CUDA_CALL(&error, ModuleLoadData, &watch->module, ceilings_fatbin));
 	must(gpu_alloc_pinned(sizeof(uint32_t), &watch->gate, &error));
 	must(gpu_alloc(watch->ballast_bytes, &watch->ballast, &error));
-	must(CUDA_CALL(&error, MemsetD8Async, watch->ballast, 0x5a, watch->ballast_bytes, gpu->track.stream));
+	must(CUDA_CALL(&error, MemsetD8Async, watch->ballast, 0x5a, watch->ballast_bytes, gpu->streams.main));
 }
 
 void stopwatch_close(const struct stopwatch *watch)
@@ -59,7 +60,7 @@ static CUresult release_and_synchronize(CUstream stream)
 
 double stopwatch_us(const struct stopwatch *watch, void (*work)(const void *context), const void *context)
 {
-	CUstream stream = watch->gpu->track.stream;
+	CUstream stream = watch->gpu->streams.main;
 	float ms;
 
 	atomic_store((atomic_uint *)watch->gate.host, 0);
@@ -86,7 +87,7 @@ static void queue_burst(const struct burst *burst)
 	const struct stopwatch *watch = burst->watch;
 	struct ceiling_args args = { watch->ballast, burst->rounds };
 	const uint64_t half = watch->ballast_bytes / 2;
-	CUstream stream = watch->gpu->track.stream;
+	CUstream stream = watch->gpu->streams.main;
 	CUfunction function;
 
 	if (!burst->kernel) {
@@ -130,7 +131,7 @@ void stopwatch_cool(const struct stopwatch *watch)
 
 struct ceilings stopwatch_ceilings(const struct stopwatch *watch, uint32_t rounds, uint32_t runs)
 {
-	const uint32_t multiprocessors = watch->gpu->card.limits.multiprocessors;
+	const uint32_t multiprocessors = watch->gpu->properties.limits.multiprocessors;
 	const struct burst read = reading(watch), mma = { watch, "ceiling_mma", 4 * multiprocessors, 0, rounds };
 	const struct burst wgmma = { watch, "ceiling_wgmma", multiprocessors, CEILING_SHARED_BYTES, rounds };
 	const double warp_steps = (double)rounds * CEILING_THREADS / WARP_LANES * 2 * FRAGMENT * FRAGMENT;

@@ -23,7 +23,7 @@ void must(int result);
 void stopwatch_open(struct stopwatch *watch, const struct gpu *gpu);
 void stopwatch_close(const struct stopwatch *watch);
 
-/* work() queues on the GPU's track and ends with gpu_drain(). The stream is held until then, so that the time has no
+/* work() queues on the GPU's streams and ends with gpu_drain(). The stream is held until then, so that the time has no
  * gaps for the host's launches, as in a replayed graph. It must have run before, for the driver to load its kernels. */
 double stopwatch_us(const struct stopwatch *watch, void (*work)(const void *context), const void *context);
 

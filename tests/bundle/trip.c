@@ -32,8 +32,10 @@ int bench_load(struct bench *b, const struct trip_options *options, bool weights
 	struct checkpoint *checkpoint;
 	struct checkpoint_layer *layer;
 
-	if ((weights && cuda_backend_open(&wanted, &b->backend, &b->err) < 0) ||
-	    checkpoint_open(options->folder, &checkpoint, &b->err) < 0)
+	if (weights && (cuda_backend_open(&wanted, &b->backend, &b->err) < 0 ||
+			b->backend->ops->open_context(b->backend, &b->context, &b->err) < 0))
+		return -1;
+	if (checkpoint_open(options->folder, &checkpoint, &b->err) < 0)
 		return -1;
 	b->layer_number = model_config_layers(checkpoint_config(checkpoint), &(size_t){ 0 })[0];
 	int r = checkpoint_layer_open(checkpoint, b->layer_number, &layer, &b->err);
@@ -44,7 +46,7 @@ int bench_load(struct bench *b, const struct trip_options *options, bool weights
 		if (b->hidden % 2)
 			r = error_set(&b->err, -EINVAL, "the client's kernel needs an even hidden size");
 		else if (weights)
-			r = b->backend->ops->load(b->backend, desc, &b->layer, &b->err);
+			r = backend_load(b->backend, b->context, desc, &b->layer, &b->err);
 		checkpoint_layer_close(layer);
 	}
 	checkpoint_close(checkpoint);
@@ -88,10 +90,8 @@ void bench_finish(struct bench *b)
 {
 	if (b->client)
 		moe_disconnect(b->client);
-	if (b->layer)
-		b->backend->ops->unload(b->backend, b->layer);
-	if (b->backend)
-		b->backend->ops->close(b->backend);
+	backend_unload(b->backend, b->layer);
+	backend_close(b->backend, b->context);
 	free(b->expected);
 	free(b->got);
 }
@@ -148,7 +148,7 @@ static int run_here(struct bench *b, const struct way *way, size_t slot, uint64_
 	};
 
 	uint64_t start = now_ns();
-	int r = b->backend->ops->run(b->backend, b->layer, &segment, 1, &b->err);
+	int r = context_run(b->context, b->layer, &segment, 1, &b->err);
 	*ret_layer_ns = now_ns() - start;
 	return r;
 }

@@ -38,6 +38,7 @@ struct bench {
 	uint16_t *expected, *got;
 
 	struct backend *backend;
+	struct context *context;
 	struct backend_layer *layer;
 	struct moe_client *client;
 	struct moe_model *model;

@@ -79,7 +79,7 @@ static void set_up(void)
 		be_client(fds[1]);
 	channel = fds[0];
 	ck_assert_int_eq(read(channel, &exports, sizeof exports), sizeof exports);
-	backend = open_backend(1);
+	backend = open_backend(1, NULL);
 }
 
 static void let_client_go_on(void)
@@ -117,7 +117,7 @@ static void assert_filled(uint64_t address, size_t size, uint8_t value)
 
 static int import(uint64_t offset, uint64_t size, struct memory *ret)
 {
-	return backend->ops->import_ipc(backend, (uint8_t *)&exports.memory, offset, size, ret, &error);
+	return backend->device->ops->import_ipc(backend->device, (uint8_t *)&exports.memory, offset, size, ret, &error);
 }
 
 static void assert_unmapped(uint64_t address)
@@ -136,9 +136,9 @@ START_TEST(two_tensors_of_one_allocation_live_apart)
 	assert_ok(import(TENSOR_BYTES, TENSOR_BYTES, &twos));
 	ck_assert_uint_eq(twos.size, TENSOR_BYTES);
 	assert_filled(ones.address, TENSOR_BYTES, 1);
-	backend->ops->release(backend, &ones);
+	backend->device->ops->release(backend->device, &ones);
 	assert_filled(twos.address, TENSOR_BYTES, 2);
-	backend->ops->release(backend, &twos);
+	backend->device->ops->release(backend->device, &twos);
 	assert_unmapped(twos.address);
 }
 END_TEST
@@ -152,7 +152,7 @@ START_TEST(a_claim_beyond_the_allocation_is_refused)
 	assert_fails(import(ALLOCATION_BYTES, 1, &refused), -ERANGE, "offset 2097152");
 	assert_fails(import(UINT64_MAX, 2, &refused), -ERANGE, "outside");
 	assert_fails(import(2, UINT64_MAX, &refused), -ERANGE, "outside");
-	backend->ops->release(backend, &last_byte);
+	backend->device->ops->release(backend->device, &last_byte);
 	assert_unmapped(last_byte.address); /* so no refusal kept it open */
 }
 END_TEST
@@ -160,25 +160,26 @@ END_TEST
 START_TEST(a_bad_handle_is_refused)
 {
 	const uint8_t zeros[IPC_HANDLE_SIZE] = { 0 };
-	struct backend_event *event;
+	struct device_event *event;
 	struct memory memory;
 
-	assert_fails(backend->ops->import_ipc(backend, zeros, 0, 1, &memory, &error), -EINVAL, "memory handle");
-	assert_fails(backend->ops->event_open(backend, zeros, &event, &error), -EINVAL, "event handle");
+	assert_fails(backend->device->ops->import_ipc(backend->device, zeros, 0, 1, &memory, &error), -EINVAL,
+		     "memory handle");
+	assert_fails(backend->device->ops->event_open(backend->device, zeros, &event, &error), -EINVAL, "event handle");
 	assert_ok(import(0, 1, &memory));
-	backend->ops->release(backend, &memory);
+	backend->device->ops->release(backend->device, &memory);
 }
 END_TEST
 
 START_TEST(an_event_is_ready_once_its_record_completes)
 {
-	struct backend_event *event;
+	struct device_event *event;
 
-	assert_ok(backend->ops->event_open(backend, (uint8_t *)&exports.event, &event, &error));
-	ck_assert_int_eq(backend->ops->event_ready(backend, event, &error), 0);
+	assert_ok(backend->device->ops->event_open(backend->device, (uint8_t *)&exports.event, &event, &error));
+	ck_assert_int_eq(backend->device->ops->event_ready(backend->device, event, &error), 0);
 	let_client_go_on();
-	ck_assert_int_eq(backend->ops->event_ready(backend, event, &error), 1);
-	backend->ops->event_close(backend, event);
+	ck_assert_int_eq(backend->device->ops->event_ready(backend->device, event, &error), 1);
+	backend->device->ops->event_close(backend->device, event);
 }
 END_TEST
 
@@ -189,7 +190,7 @@ START_TEST(a_vmm_buffer_is_zeroed_and_its_fd_names_the_same_bytes)
 	struct memory memory;
 	int fd;
 
-	assert_ok(backend->ops->create_vmm(backend, 100, &memory, &fd, &error));
+	assert_ok(backend->device->ops->create_vmm(backend->device, 100, &memory, &fd, &error));
 	ck_assert_uint_ge(memory.size, 100);
 	assert_filled(memory.address, memory.size, 0);
 
@@ -200,13 +201,15 @@ START_TEST(a_vmm_buffer_is_zeroed_and_its_fd_names_the_same_bytes)
 	close(fd);
 	assert_ok(CUDA_CALL(&error, MemsetD8Async, memory.address, 7, memory.size, NULL));
 	assert_ok(CUDA_CALL(&error, CtxSynchronize));
-	backend->ops->release(backend, &memory);
+	backend->device->ops->release(backend->device, &memory);
 	assert_filled(second_view, memory.size, 7);
 	cuda_unmap_vmm(second_view, memory.size);
 
-	assert_fails(backend->ops->create_vmm(backend, 0, &memory, &fd, &error), -EINVAL, "0 bytes");
-	assert_fails(backend->ops->create_vmm(backend, UINT64_MAX, &memory, &fd, &error), -EINVAL, "bytes");
-	assert_fails(backend->ops->create_vmm(backend, UINT64_C(1) << 50, &memory, &fd, &error), -ENOMEM, "bytes");
+	assert_fails(backend->device->ops->create_vmm(backend->device, 0, &memory, &fd, &error), -EINVAL, "0 bytes");
+	assert_fails(backend->device->ops->create_vmm(backend->device, UINT64_MAX, &memory, &fd, &error), -EINVAL,
+		     "bytes");
+	assert_fails(backend->device->ops->create_vmm(backend->device, UINT64_C(1) << 50, &memory, &fd, &error),
+		     -ENOMEM, "bytes");
 }
 END_TEST
 
@@ -217,7 +220,7 @@ static void *import_here(void *memory)
 
 static void *release_here(void *memory)
 {
-	backend->ops->release(backend, memory);
+	backend->device->ops->release(backend->device, memory);
 	return memory;
 }
 

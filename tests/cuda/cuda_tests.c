@@ -8,11 +8,13 @@
 
 struct error error;
 
-struct backend *open_backend(uint32_t max_rows)
+struct backend *open_backend(uint32_t max_rows, struct context **ret_context)
 {
 	struct backend *backend;
 
 	assert_ok(cuda_backend_open(&(struct backend_options){ .max_rows = max_rows }, &backend, &error));
+	if (ret_context)
+		assert_ok(backend->ops->open_context(backend, ret_context, &error));
 	return backend;
 }
 

@@ -27,7 +27,8 @@ extern struct error error;
 		ck_assert_msg(strstr(error.message, words), "'%s' lacks '%s'", error.message, words);                  \
 	} while (0)
 
-struct backend *open_backend(uint32_t max_rows);
+/* Opens a context too, unless `ret_context` is NULL. */
+struct backend *open_backend(uint32_t max_rows, struct context **ret_context);
 
 /* Of the device whose context is current. */
 size_t free_device_bytes(void);

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "common/util.h"
-#include "kernels/cuda/self_check.h"
+#include "kernels/cuda/device.h"
 #include "tests/cuda/cuda_tests.h"
 
 #define HIDDEN 24
@@ -65,13 +65,14 @@ static CUresult spy_copy(CUdeviceptr to, const void *from, size_t bytes, CUstrea
 }
 
 static struct backend *backend;
+static struct context *context;
 static struct backend_layer *layer;
 static struct layer_desc *desc;
 static struct pinned tensor;
 
 static void set_up(void)
 {
-	backend = open_backend(ROWS);
+	backend = open_backend(ROWS, &context);
 	layer = NULL;
 	desc = random_layer_create(&(struct random_layer_options){ HIDDEN, 8, 4, TOP_K, .shared_width = 8 });
 	assert_ok(gpu_alloc_pinned(sizeof(float[ROWS][HIDDEN]), &tensor, &error));
@@ -90,15 +91,14 @@ static void tear_down(void)
 {
 	cu = real;
 	gpu_free_pinned(&tensor);
-	if (layer)
-		backend->ops->unload(backend, layer);
-	backend->ops->close(backend);
+	backend_unload(backend, layer);
+	backend_close(backend, context);
 	random_layer_free(desc);
 }
 
 static int load(void)
 {
-	int r = backend->ops->load(backend, desc, &layer, &error);
+	int r = backend_load(backend, context, desc, &layer, &error);
 
 	spy.launches = spy.allocations = spy.waits = spy.copies = 0;
 	return r;
@@ -109,7 +109,7 @@ static int run(uint32_t rows, uint32_t top_k)
 	const struct view view = { DTYPE_F32, tensor.device, sizeof(float[HIDDEN]) };
 	struct segment segment = { .op = OP_LAYER, .rows = rows, .top_k = top_k, .x = view, .y = view };
 
-	return backend->ops->run(backend, layer, &segment, 1, &error);
+	return context_run(context, layer, &segment, 1, &error);
 }
 
 static void use_f16(struct experts *experts)
@@ -130,12 +130,10 @@ START_TEST(a_kernel_that_does_not_work_fails_the_load)
 		use_f16(&desc->routed);
 		use_f16(&desc->shared);
 	}
-	spy.skipped = container_of(backend, struct gpu_backend, base)->gpu.kernels[_i];
-	if (_i == KERNEL_MOVE) /* which is checked when a back end for trunks is opened */
-		assert_fails(cuda_check_moves(container_of(backend, struct gpu_backend, base), &error), -EIO,
-			     "failed the self-check");
-	else
-		assert_fails(load(), -EIO, "failed the self-check");
+	spy.skipped = container_of(backend->device, struct gpu_device, base)->gpu.kernels[_i];
+	if (_i == KERNEL_MOVE) /* Only a layer that does not hold its routed experts needs that kernel. */
+		desc->routed = (struct experts){ desc->routed.count };
+	assert_fails(load(), -EIO, "failed the self-check");
 	ck_assert_ptr_nonnull(strstr(error.message, "CPU"));
 	ck_assert_uint_eq(free_device_bytes(), free_bytes);
 }
@@ -145,19 +143,19 @@ START_TEST(only_a_passed_check_is_remembered)
 {
 	struct backend_layer *second;
 
-	spy.skipped = container_of(backend, struct gpu_backend, base)->gpu.kernels[KERNEL_FINISH];
+	spy.skipped = container_of(backend->device, struct gpu_device, base)->gpu.kernels[KERNEL_FINISH];
 	assert_fails(load(), -EIO, "output differs");
 	assert_fails(load(), -EIO, "output differs");
 	spy.skipped = NULL;
 	assert_ok(load());
 
-	assert_ok(backend->ops->load(backend, desc, &second, &error));
-	backend->ops->unload(backend, second);
+	assert_ok(backend_load(backend, context, desc, &second, &error));
+	backend_unload(backend, second);
 	ck_assert_uint_eq(spy.launches, 0);
 
 	desc->router.score = ROUTER_SIGMOID;
-	assert_ok(backend->ops->load(backend, desc, &second, &error));
-	backend->ops->unload(backend, second);
+	assert_ok(backend_load(backend, context, desc, &second, &error));
+	backend_unload(backend, second);
 	ck_assert_uint_gt(spy.launches, 0);
 }
 END_TEST
@@ -208,8 +206,8 @@ START_TEST(a_batch_beyond_the_scratch_memory_is_refused)
 	assert_ok(load());
 	assert_fails(run(ROWS + 1, TOP_K), -EINVAL, "3 rows");
 	assert_fails(run(0, TOP_K), -EINVAL, "0 rows");
-	assert_fails(run(ROWS, TOP_K + 1), -EINVAL, "3 slots");
-	assert_fails(backend->ops->run(backend, layer, NULL, 0, &error), -EINVAL, "0 segments");
+	assert_fails(run(ROWS, TOP_K + 1), -EINVAL, "top_k is 3");
+	assert_fails(context_run(context, layer, NULL, 0, &error), -EINVAL, "0 segments");
 	ck_assert_uint_eq(spy.launches + spy.copies, 0);
 }
 END_TEST
@@ -223,7 +221,7 @@ START_TEST(any_allocation_may_fail)
 	}
 	ck_assert_uint_gt(spy.failing_allocation, 5);
 	assert_ok(run(ROWS, TOP_K));
-	backend->ops->unload(backend, layer);
+	backend_unload(backend, layer);
 
 	const size_t free_bytes = free_device_bytes();
 

@@ -134,7 +134,7 @@ START_TEST(a_wave_fills_the_gpu_twice_unless_l2_is_too_small)
 		const struct shape *shape;
 		uint32_t slots;
 		enum gemm_tile tile;
-		struct wave wave;
+		struct tile_wave wave;
 	} cases[] = {
 		{ &narrow, 8, GEMM_TILE_16, { 22, 8 } },	  /* 528 blocks' worth, at 24 for each token tile */
 		{ &narrow, 2048 * 8, GEMM_TILE_192, { 22, 22 } }, /* 264, at 12 */
@@ -143,7 +143,7 @@ START_TEST(a_wave_fills_the_gpu_twice_unless_l2_is_too_small)
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
-		const struct wave wave = plan_wave(cases[i].shape, cases[i].slots, cases[i].tile, &h100);
+		const struct tile_wave wave = plan_wave(cases[i].shape, cases[i].slots, cases[i].tile, &h100);
 
 		ck_assert_uint_eq(wave.tiles, cases[i].wave.tiles);
 		ck_assert_uint_eq(wave.experts, cases[i].wave.experts);

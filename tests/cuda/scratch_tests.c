@@ -8,19 +8,20 @@
 #define HIDDEN 128
 
 struct loaded {
-	struct backend *backend;
 	struct layer_desc *desc;
+	struct backend *backend;
+	struct context *context;
 	struct cuda_layer *layer;
 	struct pinned rows;
 };
 
 static struct loaded load(void)
 {
-	struct loaded loaded = { open_backend(ROWS),
-				 random_layer_create(&(struct random_layer_options){ HIDDEN, 8, 2, 1 }) };
+	struct loaded loaded = { random_layer_create(&(struct random_layer_options){ HIDDEN, 8, 2, 1 }) };
 	struct backend_layer *layer;
 
-	assert_ok(loaded.backend->ops->load(loaded.backend, loaded.desc, &layer, &error));
+	loaded.backend = open_backend(ROWS, &loaded.context);
+	assert_ok(backend_load(loaded.backend, loaded.context, loaded.desc, &layer, &error));
 	assert_ok(gpu_alloc_pinned(sizeof(float[ROWS][HIDDEN]), &loaded.rows, &error));
 	memset(loaded.rows.host, 0, sizeof(float[ROWS][HIDDEN]));
 	loaded.layer = container_of(layer, struct cuda_layer, base);
@@ -32,14 +33,14 @@ static int run(const struct loaded *loaded, uint32_t rows)
 	const struct view view = { DTYPE_F32, loaded->rows.device, sizeof(float[HIDDEN]) };
 	struct segment segment = { OP_LAYER, .rows = rows, .top_k = 1, .x = view, .y = view };
 
-	return loaded->backend->ops->run(loaded->backend, &loaded->layer->base, &segment, 1, &error);
+	return context_run(loaded->context, &loaded->layer->base, &segment, 1, &error);
 }
 
 static void unload(struct loaded *loaded)
 {
 	gpu_free_pinned(&loaded->rows);
-	loaded->backend->ops->unload(loaded->backend, &loaded->layer->base);
-	loaded->backend->ops->close(loaded->backend);
+	backend_unload(loaded->backend, &loaded->layer->base);
+	backend_close(loaded->backend, loaded->context);
 	random_layer_free(loaded->desc);
 }
 

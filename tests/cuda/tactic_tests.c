@@ -49,7 +49,7 @@ START_TEST(a_batch_uses_the_tactic_of_its_range)
 	static const unsigned expected[TACTIC_COUNT][2] = { { 8, 0 }, { 8, 7 }, { 8, 7 }, { 7, 6 } };
 	struct cuda_layer layer = { 0 };
 	struct gpu gpu = { 0 };
-	struct scratch scratch;
+	struct cuda_scratch scratch;
 	struct pinned rows;
 
 	assert_ok(gpu_open(&gpu, 0, &error));
@@ -69,8 +69,7 @@ START_TEST(a_batch_uses_the_tactic_of_its_range)
 		ck_assert_uint_eq(chained, expected[n == 2 ? TACTIC_MMA_SYNC : _i][1]);
 	}
 	gpu_free_pinned(&rows);
-	cuda_weights_free(&layer.weights);
-	cuda_scratch_free(&scratch);
+	cuda_layer_free(&layer, &scratch);
 	gpu_close(&gpu);
 }
 END_TEST
@@ -138,7 +137,7 @@ START_TEST(the_self_check_wraps_every_pipeline_on_a_full_size_gpu)
 	setenv("GPUSIM_TRACE", text, 1);
 	setenv("GPUSIM_MULTIPROCESSORS", "132", 1);
 	assert_ok(gpu_open(&gpu, 0, &error));
-	ck_assert_uint_eq(gpu.card.limits.multiprocessors, 132);
+	ck_assert_uint_eq(gpu.properties.limits.multiprocessors, 132);
 	assert_ok(gpu_load_tactic(&gpu, _i, &error));
 	assert_ok(cuda_self_check(&checked, &gpu, &shape, ROUTER_SOFTMAX, _i, &error));
 	gpu_close(&gpu);

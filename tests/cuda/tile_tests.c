@@ -41,7 +41,7 @@ static const struct tile_case {
 
 struct rig {
 	struct gpu gpu;
-	struct scratch scratch;
+	struct cuda_scratch scratch;
 	struct cuda_layer layer;
 	struct layer_desc *desc;
 	uint32_t rows;
@@ -69,8 +69,7 @@ static void rig_open(struct rig *rig, const struct tile_case *c)
 static void rig_close(struct rig *rig)
 {
 	gpu_free_pinned(&rig->tensors);
-	cuda_weights_free(&rig->layer.weights);
-	cuda_scratch_free(&rig->scratch);
+	cuda_layer_free(&rig->layer, &rig->scratch);
 	gpu_close(&rig->gpu);
 	random_layer_free(rig->desc);
 }
@@ -93,7 +92,7 @@ static float *run_plan(struct rig *rig, struct plan plan)
 	memset(rig->tensors.host + y_bytes, 0xff, y_bytes);
 	memset(rig->scratch.pinned.host, 0xff, rig->scratch.pinned_bytes);
 	assert_ok(CUDA_CALL(&error, MemsetD8Async, rig->scratch.device, 0xff, rig->scratch.device_bytes,
-			    rig->gpu.track.stream));
+			    rig->gpu.streams.main));
 	assert_ok(cuda_batch_run(&rig->gpu, &rig->scratch, &rig->layer, &segment, 1, &plan, &error));
 	memcpy(results, rig->tensors.host + y_bytes, y_bytes);
 	memcpy(results + rig->values, segment.logits, logit_bytes);
@@ -146,20 +145,20 @@ static void open_hopper(struct rig *rig, const struct tile_case *c)
  * tiles and laps, and a wave is one token tile. */
 static void require_bits_on_every_tile(struct rig *rig, enum tactic tactic, const float *expected, uint32_t parity)
 {
-	const struct device_limits whole = rig->gpu.card.limits;
+	const struct device_limits whole = rig->gpu.properties.limits;
 
 	for (enum gemm_tile tile = 0; tile <= plan_last_tile(tactic, rig->layer.weights.shape.routed_layouts); tile++) {
 		const struct kernel_info *info = &kernel_table[plan_gemm_kernel(
 			TACTIC_WGMMA, tile == GEMM_TILE_192 ? LAYOUT_BF16 : LAYOUT_FP8, tile)];
 
 		if ((tile + parity) % 2)
-			rig->gpu.card.limits =
+			rig->gpu.properties.limits =
 				(struct device_limits){ 2, info->shared_bytes + 2 * info->stage_bytes, 1 << 20, 1 };
 
 		float *y = run_plan(rig, (struct plan){ 0, tile, tile, tactic });
 		ck_assert_msg(memcmp((void *)expected, (void *)y, rig->values * sizeof *y) == 0,
 			      "tile %d of %s gives other bits", tile, tactic_names[tactic]);
-		rig->gpu.card.limits = whole;
+		rig->gpu.properties.limits = whole;
 		free(y);
 	}
 }

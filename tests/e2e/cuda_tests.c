@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "common/cuda_driver.h"
-#include "kernels/cuda/buffers.h"
+#include "kernels/cuda/device.h"
 #include "tests/e2e/problem.h"
 #include "tests/e2e/wire.h"
 

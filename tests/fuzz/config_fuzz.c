@@ -9,11 +9,13 @@
 static struct replica *replicas;
 static size_t n_replicas;
 static struct backend *backend;
+static struct context *context;
 
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
 	n_replicas = replicas_make("*/model", "config.json", &replicas);
 	require(cpu_backend_open(&(struct backend_options){ .max_rows = 1, .threads = 1 }, &backend, NULL) == 0);
+	require(backend->ops->open_context(backend, &context, NULL) == 0);
 	return 0;
 }
 
@@ -25,8 +27,8 @@ static void load_layer(struct checkpoint *checkpoint, uint32_t number, enum laye
 
 	if (refused(checkpoint_layer_open_as(checkpoint, number, mode, &layer, &err), &err))
 		return;
-	if (!refused(backend->ops->load(backend, &layer->desc, &loaded, &err), &err))
-		backend->ops->unload(backend, loaded);
+	if (!refused(backend_load(backend, context, &layer->desc, &loaded, &err), &err))
+		backend_unload(backend, loaded);
 	checkpoint_layer_close(layer);
 }
 

@@ -277,9 +277,9 @@ START_TEST(adapters_come_and_go)
 	struct error err;
 
 	broken.shared.down.b.read = fail_to_read;
-	assert_fails(backend->ops->load_adapter(backend, fixture.layer, &broken, &unused, &err), -EIO, "is on fire");
+	assert_fails(backend_load_adapter(backend, fixture.layer, &broken, &unused, &err), -EIO, "is on fire");
 	broken.routed.up.a.cols++;
-	assert_fails(backend->ops->load_adapter(backend, fixture.layer, &broken, &unused, &err), -EINVAL, "4 x 41");
+	assert_fails(backend_load_adapter(backend, fixture.layer, &broken, &unused, &err), -EINVAL, "4 x 41");
 
 	run_requests(&fixture, &request, 1);
 	request_expect_outputs(&request, before, "after other adapters");

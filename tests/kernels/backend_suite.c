@@ -69,6 +69,7 @@ int main(int argc, char **argv)
 	} else {
 		add(suite, accuracy_tests());
 		add(suite, invariance_tests());
+		add(suite, interface_tests());
 		add(suite, limit_tests());
 		add(suite, full_batch_tests(target.open == cpu_backend_open ? 30 : 6));
 		add(suite, feature_tests());

@@ -113,7 +113,7 @@ static void expect_refusal(const struct fixture *fixture, const struct layer_des
 	struct backend_layer *layer;
 	struct error err;
 
-	ck_assert_int_lt(fixture->backend->ops->load(fixture->backend, desc, &layer, &err), 0);
+	ck_assert_int_lt(backend_load(fixture->backend, fixture->context, desc, &layer, &err), 0);
 	ck_assert_msg(strstr(err.message, cause), "'%s' does not say '%s'", err.message, cause);
 }
 
@@ -153,7 +153,7 @@ START_TEST(an_oversized_batch_is_refused)
 	struct request request = request_create(&fixture, batches[_i]);
 	struct segment segment = request_segment(&request, 0, request.options.rows);
 
-	ck_assert_int_eq(fixture.backend->ops->run(fixture.backend, fixture.layer, &segment, 1, NULL), -EINVAL);
+	ck_assert_int_eq(context_run(fixture.context, fixture.layer, &segment, 1, NULL), -EINVAL);
 	request_free(&fixture, &request);
 	fixture_close(&fixture);
 }

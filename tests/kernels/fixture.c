@@ -29,14 +29,17 @@ struct fixture fixture_open(struct layer_desc *desc, uint32_t max_rows, uint32_t
 	struct error err;
 
 	expect(target.open(&options, &fixture.backend, &err) == 0, "open: %s", err.message);
-	expect(fixture.backend->ops->load(fixture.backend, desc, &fixture.layer, &err) == 0, "load: %s", err.message);
+	expect(fixture.backend->ops->open_context(fixture.backend, &fixture.context, &err) == 0, "context: %s",
+	       err.message);
+	expect(backend_load(fixture.backend, fixture.context, desc, &fixture.layer, &err) == 0, "load: %s",
+	       err.message);
 	return fixture;
 }
 
 void fixture_close(struct fixture *fixture)
 {
-	fixture->backend->ops->unload(fixture->backend, fixture->layer);
-	fixture->backend->ops->close(fixture->backend);
+	backend_unload(fixture->backend, fixture->layer);
+	backend_close(fixture->backend, fixture->context);
 	random_layer_free(fixture->desc);
 }
 
@@ -46,15 +49,14 @@ struct adapter adapter_open(struct fixture *fixture, struct random_adapter_optio
 	struct backend *backend = fixture->backend;
 	struct error err;
 
-	expect(backend->ops->load_adapter(backend, fixture->layer, adapter.desc, &adapter.loaded, &err) == 0,
+	expect(backend_load_adapter(backend, fixture->layer, adapter.desc, &adapter.loaded, &err) == 0,
 	       "load_adapter: %s", err.message);
 	return adapter;
 }
 
 void adapter_close(struct fixture *fixture, struct adapter *adapter)
 {
-	if (adapter->loaded)
-		fixture->backend->ops->unload_adapter(fixture->backend, adapter->loaded);
+	backend_unload_adapter(fixture->backend, adapter->loaded);
 	random_adapter_free(adapter->desc);
 }
 
@@ -93,8 +95,8 @@ struct tensor tensor_create(struct fixture *fixture, enum dtype dtype, uint32_t 
 	tensor.mapping = mmap(NULL, mapped + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 	expect(tensor.mapping != MAP_FAILED && mprotect(tensor.mapping + page, mapped, PROT_READ | PROT_WRITE) == 0,
 	       "cannot map %zu bytes", mapped);
-	expect(fixture->backend->ops->share_host(fixture->backend, tensor.mapping + page, mapped, &tensor.memory,
-						 &err) == 0,
+	expect(fixture->backend->device->ops->share_host(fixture->backend->device, tensor.mapping + page, mapped,
+							 &tensor.memory, &err) == 0,
 	       "share_host: %s", err.message);
 	tensor.data = tensor.mapping + page + mapped - size;
 	tensor.view.address = tensor.memory.address + mapped - size;
@@ -108,7 +110,7 @@ void tensor_free(struct fixture *fixture, struct tensor *tensor)
 {
 	if (!tensor->mapping)
 		return;
-	fixture->backend->ops->release(fixture->backend, &tensor->memory);
+	fixture->backend->device->ops->release(fixture->backend->device, &tensor->memory);
 	munmap(tensor->mapping, tensor->memory.size + 2 * sysconf(_SC_PAGESIZE));
 }
 
@@ -301,8 +303,7 @@ void run_segments(struct fixture *fixture, struct segment *segments, size_t n)
 {
 	struct error err;
 
-	expect(fixture->backend->ops->run(fixture->backend, fixture->layer, segments, n, &err) == 0, "run: %s",
-	       err.message);
+	expect(context_run(fixture->context, fixture->layer, segments, n, &err) == 0, "run: %s", err.message);
 }
 
 void run_requests(struct fixture *fixture, struct request *requests, size_t n)

@@ -35,6 +35,7 @@ extern struct target target;
 /* A back end with one layer loaded. */
 struct fixture {
 	struct backend *backend;
+	struct context *context;
 	struct layer_desc *desc;
 	struct backend_layer *layer;
 	uint64_t random;
@@ -153,6 +154,7 @@ void check_layer_invariance(struct layer_desc *desc);
 /* The parts of the suite. */
 TCase *accuracy_tests(void);
 TCase *invariance_tests(void);
+TCase *interface_tests(void);
 TCase *feature_tests(void);
 TCase *fp8_tests(void);
 TCase *health_tests(void);

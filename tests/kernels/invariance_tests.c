@@ -196,7 +196,7 @@ START_TEST(other_layers_change_nothing)
 	struct outputs before = request_take_outputs(&request);
 
 	large.desc = full_featured_layer(DTYPE_F16);
-	ck_assert_int_eq(large.backend->ops->load(large.backend, large.desc, &large.layer, NULL), 0);
+	ck_assert_int_eq(backend_load(large.backend, large.context, large.desc, &large.layer, NULL), 0);
 	check_batch(&large, &(struct request_options){ OP_LAYER, 12 }, 1);
 
 	struct request poison = request_create(&large, (struct request_options){ OP_LAYER, 12 });
@@ -205,7 +205,7 @@ START_TEST(other_layers_change_nothing)
 		tensor_fill_row(&poison.x, row, NAN);
 	run_requests(&large, &poison, 1);
 	request_free(&large, &poison);
-	large.backend->ops->unload(large.backend, large.layer);
+	backend_unload(large.backend, large.layer);
 	random_layer_free(large.desc);
 
 	run_requests(&small, &request, 1);

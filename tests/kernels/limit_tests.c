@@ -97,6 +97,7 @@ START_TEST(an_impossible_batch_limit_is_refused)
 	static const char *const texts[] = { "200000000", "4294967295" };
 	struct layer_desc *desc = random_layer_create(&(struct random_layer_options){ 8192, 8, 8, 8 });
 	struct backend *backend;
+	struct context *context;
 	struct backend_layer *layer;
 	struct error err;
 	int r = target.open(
@@ -104,8 +105,9 @@ START_TEST(an_impossible_batch_limit_is_refused)
 		&err);
 
 	if (r == 0) {
-		r = backend->ops->load(backend, desc, &layer, &err);
-		backend->ops->close(backend);
+		ck_assert_int_eq(backend->ops->open_context(backend, &context, &err), 0);
+		r = backend_load(backend, context, desc, &layer, &err);
+		backend_close(backend, context);
 	}
 	ck_assert_int_lt(r, 0);
 	ck_assert_msg(strstr(err.message, texts[_i]), "'%s' does not name the limit", err.message);
@@ -130,7 +132,7 @@ START_TEST(a_failed_load_harms_nothing)
 	struct error err;
 
 	broken.routed.down.read = fail_to_read;
-	ck_assert_int_eq(fixture.backend->ops->load(fixture.backend, &broken, &layer, &err), -EIO);
+	ck_assert_int_eq(backend_load(fixture.backend, fixture.context, &broken, &layer, &err), -EIO);
 	ck_assert_ptr_nonnull(strstr(err.message, "the disk is on fire"));
 	check_batch(&fixture, &(struct request_options){ OP_LAYER, 4 }, 1);
 	fixture_close(&fixture);

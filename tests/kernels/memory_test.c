@@ -28,7 +28,7 @@ START_TEST(an_arena_holds_exactly_what_was_measured)
 
 	take_three(&measure, arrays);
 	ck_assert(!arrays[0] && !arrays[2]);
-	assert_ok(pages_map(&pages, measure.used, "a test", &err));
+	assert_ok(pages_map(&pages, measure.used, &err));
 
 	struct arena exact = { pages.data, measure.used }, too_small = { pages.data, measure.used - 1 };
 
@@ -63,7 +63,7 @@ START_TEST(a_write_beside_pages_faults)
 	const size_t page = sysconf(_SC_PAGESIZE);
 	struct pages pages;
 
-	assert_ok(pages_map(&pages, HUGE_PAGE_SIZE, "a test", &err));
+	assert_ok(pages_map(&pages, HUGE_PAGE_SIZE, &err));
 
 	char *beside = _i ? (char *)pages.data - page : (char *)pages.data + pages.size;
 
@@ -80,20 +80,19 @@ START_TEST(a_batch_that_does_not_fit_fails_and_touches_no_client)
 	struct request request = request_create(&fixture, (struct request_options){ OP_LAYER, 50 });
 	struct segment segment = request_segment(&request, 0, 50);
 	const struct cpu_layer *layer = container_of(fixture.layer, struct cpu_layer, base);
-	const uint64_t size = scratch_size(&layer->scratch_shape, batch_measure(&segment, 1), 1);
+	const uint64_t size = arrays_size(&layer->array_shape, batch_count(&segment, 1), 1);
 	const struct outputs untouched = request_take_outputs(&request);
 	struct pages pages;
-	struct team *team;
+	struct batch given = { fixture.layer, &segment, 1 };
+	struct cpu_batch batch;
 
-	assert_ok(team_create(1, &team, &err));
-	assert_ok(pages_map(&pages, size, "a test", &err));
-	assert_fails(batch_run(layer, &segment, 1, team, (struct arena){ pages.data, size - 1 }, NULL, &err),
+	assert_ok(pages_map(&pages, size, &err));
+	assert_fails(cpu_batch_begin(&batch, &given, &family_portable, 1, (struct arena){ pages.data, size - 1 }, &err),
 		     -EOVERFLOW, "scratch memory");
 	request_expect_outputs(&request, untouched, "in a batch that failed");
-	assert_ok(batch_run(layer, &segment, 1, team, (struct arena){ pages.data, size }, NULL, &err));
+	assert_ok(cpu_batch_begin(&batch, &given, &family_portable, 1, (struct arena){ pages.data, size }, &err));
 
 	pages_unmap(&pages);
-	team_destroy(team);
 	free(untouched.bytes);
 	request_free(&fixture, &request);
 	fixture_close(&fixture);
@@ -128,13 +127,13 @@ START_TEST(a_refused_numa_placement_is_reported_once)
 	struct fixture fixture =
 		fixture_open(random_layer_create(&(struct random_layer_options){ 1024, 1024, 6, 1 }), 1, 1);
 
-	assert_ok(fixture.backend->ops->load(fixture.backend, fixture.desc, &second, &err));
+	assert_ok(backend_load(fixture.backend, fixture.context, fixture.desc, &second, &err));
 	dup2(saved, STDERR_FILENO);
 	ck_assert_int_gt(pread(log, text, sizeof text - 1, 0), 0);
 	ck_assert_msg(strstr(text, "warning: cannot spread the weights over 2 NUMA nodes") && strstr(text, "SYS_NICE"),
 		      "%s", text);
 	ck_assert_ptr_eq(strchr(text, '\n'), strrchr(text, '\n'));
-	fixture.backend->ops->unload(fixture.backend, second);
+	backend_unload(fixture.backend, second);
 	fixture_close(&fixture);
 }
 END_TEST

@@ -6,7 +6,7 @@ reference_dep = declare_dependency(
   dependencies: common_dep,
 )
 
-test('layer check', executable('check_test', 'check_test.c', dependencies: [check_dep, layer_check_dep, reference_dep]),
+test('layer check', executable('check_test', 'check_test.c', dependencies: [check_dep, kernels_dep, reference_dep]),
   suite: 'cpu')
 
 executable('rounding_error', 'rounding_error.c', dependencies: reference_dep)
@@ -16,7 +16,7 @@ backend_tests_dep = declare_dependency(
   link_with: static_library('backend_tests',
     'compare.c', 'fixture.c', 'probe.c',
     'accuracy_tests.c', 'adapter_tests.c', 'feature_tests.c', 'fp8_tests.c', 'full_batch_tests.c', 'health_tests.c',
-    'invariance_tests.c', 'limit_tests.c', 'quantized_tests.c', 'rounding_tests.c',
+    'interface_tests.c', 'invariance_tests.c', 'limit_tests.c', 'quantized_tests.c', 'rounding_tests.c',
     'cpu_exact_tests.c', 'cpu_tests.c', 'cpu_tile_tests.c',
     dependencies: backend_tests_needs,
   ),

@@ -237,10 +237,11 @@ START_TEST(a_failed_load_of_scales_harms_nothing)
 	struct error err;
 
 	broken.shared.down.read_scales = fail_to_read;
-	assert_fails(fixture.backend->ops->load(fixture.backend, &broken, &layer, &err), -EIO,
+	assert_fails(backend_load(fixture.backend, fixture.context, &broken, &layer, &err), -EIO,
 		     "the scales are on fire");
 	broken.routed.up.read_scales = NULL;
-	assert_fails(fixture.backend->ops->load(fixture.backend, &broken, &layer, &err), -EINVAL, "scales are missing");
+	assert_fails(backend_load(fixture.backend, fixture.context, &broken, &layer, &err), -EINVAL,
+		     "scales are missing");
 	check_batch(&fixture, &(struct request_options){ OP_LAYER, 2 }, 1);
 	fixture_close(&fixture);
 }

@@ -1,4 +1,4 @@
-shard_suite = executable('shard_suite', 'shard_suite.c', 'threads.c', dependencies: [backend_tests_dep, wrappers_dep])
+shard_suite = executable('shard_suite', 'shard_suite.c', 'threads.c', dependencies: [backend_tests_dep, sharded_dep])
 
 test('shards', shard_suite, args: 'cpu', suite: 'cpu', timeout: 600)
 if have_cuda

@@ -166,9 +166,9 @@ START_TEST(a_load_that_one_rank_fails_leaves_nothing_on_any)
 
 	ck_assert_uint_eq(held(backend), fixture.layer->bytes);
 	job_spoil(backend, 1);
-	assert_fails(backend->ops->load(backend, fixture.desc, &layer, &err), -EIO, "rank 1 on ");
+	assert_fails(backend_load(backend, fixture.context, fixture.desc, &layer, &err), -EIO, "rank 1 on ");
 	job_spoil(backend, 2);
-	assert_fails(backend->ops->load_adapter(backend, fixture.layer, updates, &adapter, &err), -EIO, "on fire");
+	assert_fails(backend_load_adapter(backend, fixture.layer, updates, &adapter, &err), -EIO, "on fire");
 	ck_assert_uint_eq(held(backend), fixture.layer->bytes);
 	check_batch(&fixture, &(struct request_options){ OP_LAYER, 4 }, 1);
 	random_adapter_free(updates);
@@ -193,7 +193,7 @@ START_TEST(what_cannot_be_split_is_refused_with_the_sizes)
 
 	struct fixture fixture = open_plain(4);
 
-	assert_fails(fixture.backend->ops->load(fixture.backend, desc, &layer, &err), _i ? -ENOTSUP : -EINVAL,
+	assert_fails(backend_load(fixture.backend, fixture.context, desc, &layer, &err), _i ? -ENOTSUP : -EINVAL,
 		     causes[_i]);
 	random_layer_free(desc);
 	fixture_close(&fixture);
@@ -215,10 +215,11 @@ static int open_fake_device(const struct backend_options *options, struct backen
 {
 	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 	static struct backend_ops ops;
+	static struct device devices[8];
 	static unsigned opened;
 
 	int r = cpu_backend_open(options, ret, err);
-	if (r < 0 || options->exchange)
+	if (r < 0 || options->max_rows == 1) /* That is rank 0's dense part. */
 		return r;
 	pthread_mutex_lock(&lock);
 	if (opened++ == 0) {
@@ -226,7 +227,9 @@ static int open_fake_device(const struct backend_options *options, struct backen
 		ops.free_memory = fixed_free_memory;
 	}
 	(*ret)->ops = &ops;
-	(*ret)->uuid[0] = fake_gpus ? 1 + opened % fake_gpus : 0;
+	devices[opened] = cpu_device;
+	(*ret)->device = &devices[opened];
+	(*ret)->device->uuid[0] = fake_gpus ? 1 + opened % fake_gpus : 0;
 	pthread_mutex_unlock(&lock);
 	return 0;
 }
@@ -270,7 +273,7 @@ START_TEST(a_silent_rank_fails_the_batch)
 	struct segment segment = request_segment(&request, 0, 40);
 
 	job_cut_off(fixture.backend, 2);
-	assert_fails(fixture.backend->ops->run(fixture.backend, fixture.layer, &segment, 1, &err), -ENOTRECOVERABLE,
+	assert_fails(context_run(fixture.context, fixture.layer, &segment, 1, &err), -ENOTRECOVERABLE,
 		     "rank 2 has been silent for 0.5 s");
 	_Exit(EXIT_SUCCESS);
 }

@@ -27,7 +27,7 @@ struct rank {
 	struct job *job;
 	struct rank_setup setup;
 	pthread_t thread;
-	atomic_bool cut_off, spoilt;
+	atomic_bool cut_off, will_be_spoilt, spoilt;
 };
 
 struct job {
@@ -168,31 +168,40 @@ static struct job *job_of(struct backend *backend)
 	return container_of(backend->ops, struct job, ops);
 }
 
-static int load(struct backend *backend, const struct layer_desc *desc, struct backend_layer **ret, struct error *err)
+static int measure(struct backend *backend, const struct layer_desc *desc, struct backend_need *ret, struct error *err)
 {
 	struct layer_desc told = *desc;
 
 	told.origin = (struct blob){ &desc, sizeof(void *) };
-	return job_of(backend)->inner->load(backend, &told, ret, err);
+	return job_of(backend)->inner->measure(backend, &told, ret, err);
+}
+
+/* A rank is spoilt only now, so that it fails a load and not the measuring before it. */
+static struct job *start_load(struct backend *backend)
+{
+	struct job *job = job_of(backend);
+
+	for (struct rank *rank = job->ranks; rank < job->ranks + MAX_RANKS; rank++)
+		rank->spoilt = atomic_exchange(&rank->will_be_spoilt, false);
+	return job;
+}
+
+static int load(struct backend *backend, const struct layer_desc *desc, const struct memory *image,
+		struct backend_layer **ret, struct error *err)
+{
+	struct layer_desc told = *desc;
+
+	told.origin = (struct blob){ &desc, sizeof(void *) };
+	return start_load(backend)->inner->load(backend, &told, image, ret, err);
 }
 
 static int load_adapter(struct backend *backend, const struct backend_layer *layer, const struct adapter_desc *desc,
-			struct backend_adapter **ret, struct error *err)
+			const struct memory *image, struct backend_adapter **ret, struct error *err)
 {
 	struct adapter_desc told = *desc;
 
 	told.origin = (struct blob){ &desc, sizeof(void *) };
-	return job_of(backend)->inner->load_adapter(backend, layer, &told, ret, err);
-}
-
-static int share_host(struct backend *backend, void *data, uint64_t size, struct memory *ret, struct error *err)
-{
-	return sharded_trunk(backend)->ops->share_host(sharded_trunk(backend), data, size, ret, err);
-}
-
-static void release(struct backend *backend, const struct memory *memory)
-{
-	sharded_trunk(backend)->ops->release(sharded_trunk(backend), memory);
+	return start_load(backend)->inner->load_adapter(backend, layer, &told, image, ret, err);
 }
 
 static void end_job(struct job *job)
@@ -254,10 +263,9 @@ int job_open(const struct backend_options *options, struct backend **ret, struct
 	}
 	job->inner = (*ret)->ops;
 	job->ops = *job->inner;
+	job->ops.measure = measure;
 	job->ops.load = load;
 	job->ops.load_adapter = load_adapter;
-	job->ops.share_host = share_host;
-	job->ops.release = release;
 	job->ops.close = close_job;
 	(*ret)->ops = &job->ops;
 	return 0;
@@ -270,5 +278,5 @@ void job_cut_off(struct backend *backend, uint32_t rank)
 
 void job_spoil(struct backend *backend, uint32_t rank)
 {
-	job_of(backend)->ranks[rank].spoilt = true;
+	job_of(backend)->ranks[rank].will_be_spoilt = true;
 }

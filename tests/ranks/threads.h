@@ -1,8 +1,8 @@
 /* A sharded back end whose ranks are threads of this process, so that the back ends' suite runs on it without MPI. */
 #pragma once
 
-#include "kernels/shard/cut.h"
-#include "kernels/shard/shard.h"
+#include "daemon/ranks/sharded.h"
+#include "kernels/cut.h"
 
 /* Of the next one to be opened. */
 extern struct job_options {

@@ -3,7 +3,7 @@ foreach name : [
   'tactic', 'transpose',
 ]
   program = executable(name + '_test', name + '_test.c',
-    dependencies: [check_dep, daemon_core_dep, layer_check_dep, proto_dep, support_dep],
+    dependencies: [check_dep, daemon_core_dep, kernels_dep, proto_dep, support_dep],
   )
   test(name, program, suite: 'cpu', timeout: 120)
 endforeach

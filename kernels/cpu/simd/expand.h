@@ -115,17 +115,17 @@ static inline bool has_zeros(const struct packed *weights)
 	return weights->head_size > weights->scales_size;
 }
 
-TEMPLATE bvec nibbles_to_bytes(enum layout layout, uvec words, bvec zeros)
+TEMPLATE bvec nibbles_to_bytes(enum packed_layout layout, uvec words, bvec zeros)
 {
 	const bvec codes = (bvec)(words & 0x0f0f0f0f);
 
-	if (layout == LAYOUT_E2M1)
+	if (layout == PACKED_E2M1)
 		return bytes_from_e2m1(codes);
 	return codes - zeros;
 }
 
 /* Four registers hold four inputs, or a vector each if the words are of four bytes. */
-TEMPLATE void expand_nibbles(enum layout layout, const struct packed *weights, bvec *out, const char *head,
+TEMPLATE void expand_nibbles(enum packed_layout layout, const struct packed *weights, bvec *out, const char *head,
 			     const char *lines, size_t inputs)
 {
 	const char *given = head + weights->scales_size;
@@ -133,7 +133,7 @@ TEMPLATE void expand_nibbles(enum layout layout, const struct packed *weights, b
 
 	UNROLL
 	for (int i = 0; i < 4; i++) {
-		if (layout == LAYOUT_E2M1 || !has_zeros(weights))
+		if (layout == PACKED_E2M1 || !has_zeros(weights))
 			zeros[i] = (bvec){ 0 } + 8;
 		else if (weights->dot_group)
 			zeros[i] = (bvec)(vec_load_u8(given + i * LANES) * 0x01010101);
@@ -188,11 +188,11 @@ TEMPLATE void expand_e4m3(bvec *out, const char *lines, size_t inputs)
 static enum form form_of(const struct packed *weights)
 {
 	static const enum form forms[] = {
-		[LAYOUT_F32] = FORM_F32,  [LAYOUT_F16] = FORM_F16,  [LAYOUT_BF16] = FORM_BF16, [LAYOUT_E4M3] = FORM_F16,
-		[LAYOUT_UINT8] = FORM_I8, [LAYOUT_UINT4] = FORM_I8, [LAYOUT_E2M1] = FORM_I8,
+		[PACKED_F32] = FORM_F32,  [PACKED_F16] = FORM_F16,  [PACKED_BF16] = FORM_BF16, [PACKED_E4M3] = FORM_F16,
+		[PACKED_UINT8] = FORM_I8, [PACKED_UINT4] = FORM_I8, [PACKED_E2M1] = FORM_I8,
 	};
 
-	return weights->layout == LAYOUT_UINT8 && has_zeros(weights) ? FORM_F32 : forms[weights->layout];
+	return weights->layout == PACKED_UINT8 && has_zeros(weights) ? FORM_F32 : forms[weights->layout];
 }
 
 /* Leaves the scales on the bench, and the weights in their form_of(). */
@@ -200,17 +200,17 @@ static void expand_codes(struct workbench *restrict bench, const struct packed *
 			 const struct extent *extent)
 {
 	const char *head = panel + extent->head, *lines = panel + extent->lines;
-	const enum layout layout = weights->layout;
+	const enum packed_layout layout = weights->layout;
 
 	for (size_t k = 0, block = 0; k < extent->length; k += extent->block, block++) {
 		const size_t inputs = MIN(extent->block, ROUND_UP(extent->length, STEP_INPUTS) - k);
 
 		decode_scales(weights->scale_type, bench->scales[block], head);
-		if (layout == LAYOUT_UINT4)
-			expand_nibbles(LAYOUT_UINT4, weights, bench->bytes + k, head, lines, inputs);
-		else if (layout == LAYOUT_E2M1)
-			expand_nibbles(LAYOUT_E2M1, weights, bench->bytes + k, head, lines, inputs);
-		else if (layout == LAYOUT_E4M3)
+		if (layout == PACKED_UINT4)
+			expand_nibbles(PACKED_UINT4, weights, bench->bytes + k, head, lines, inputs);
+		else if (layout == PACKED_E2M1)
+			expand_nibbles(PACKED_E2M1, weights, bench->bytes + k, head, lines, inputs);
+		else if (layout == PACKED_E4M3)
 			expand_e4m3(bench->bytes + 2 * k, lines, inputs);
 		else if (has_zeros(weights))
 			expand_uint8_with_zeros(bench->floats + k, head + weights->scales_size, lines, inputs);

@@ -38,7 +38,7 @@ static uint32_t count_fetches(const struct method *method, int rows)
 
 #if DOT_REGISTERS
 	if (weights->dot_group)
-		return dot_fetches_per_turn(weights->layout != LAYOUT_UINT8, rows) * tile.width / dot_vectors(rows);
+		return dot_fetches_per_turn(weights->layout != PACKED_UINT8, rows) * tile.width / dot_vectors(rows);
 #endif
 	return fetches_per_turn(tile) * tile.width / tile_vectors(tile.width, rows) * 16 / TURN_INPUTS;
 }
@@ -54,7 +54,7 @@ static struct method choose_method(const struct gemm *gemm)
 	method.tiles = narrow ? narrow_tiles : tiles_for[method.widens ? FORM_F32 : method.form];
 #if DOT_REGISTERS
 	if (weights->dot_group) {
-		method.tiles = weights->layout == LAYOUT_UINT8 ? byte_dot_tiles : nibble_dot_tiles;
+		method.tiles = weights->layout == PACKED_UINT8 ? byte_dot_tiles : nibble_dot_tiles;
 		tallest = DOT_TILE_ROWS;
 	}
 #endif
@@ -125,10 +125,11 @@ static void multiply_chunk(const struct method *method, struct workbench *bench,
 static void store_panel(const struct gemm *gemm, size_t first, const struct strip *sums)
 {
 	const struct packed *weights = gemm->weights;
+	const float *bias = packed_array(weights, weights->bias);
 	const size_t vectors = DIV_ROUND_UP(MIN(weights->panel_width, gemm->end - first), LANES);
 
 	for (uint32_t i = 0; i < gemm->rows; i++) {
-		const float *base = gemm->accumulate ? gemm->out[i] : weights->bias;
+		const float *base = gemm->accumulate ? gemm->out[i] : bias;
 		vec *out = (vec *)(gemm->out[i] + first);
 
 		for (size_t v = 0; v < vectors; v++) {

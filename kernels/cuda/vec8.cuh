@@ -4,12 +4,12 @@
 #include "kernels/cuda/device.cuh"
 
 /* One thread's share of a row. */
-struct Span {
+struct Vec8 {
 	float value[ROW_THREAD_COLUMNS];
 };
 
-/* These two need a whole span, in a row that is aligned to 16 bytes. */
-DEVICE Span load_vectors(const void *row, enum dtype dtype, uint32_t column)
+/* These two need all eight values, in a row that is aligned to 16 bytes. */
+DEVICE Vec8 load_vectors(const void *row, enum dtype dtype, uint32_t column)
 {
 	if (dtype == DTYPE_F32) {
 		const float4 *from = (const float4 *)((const float *)row + column);
@@ -24,9 +24,9 @@ DEVICE Span load_vectors(const void *row, enum dtype dtype, uint32_t column)
 		   widen(v.z, dtype), widen(v.z >> 16, dtype), widen(v.w, dtype), widen(v.w >> 16, dtype) } };
 }
 
-DEVICE void store_vectors(void *row, enum dtype dtype, uint32_t column, const Span &span)
+DEVICE void store_vectors(void *row, enum dtype dtype, uint32_t column, const Vec8 &vec)
 {
-	const float(&v)[ROW_THREAD_COLUMNS] = span.value;
+	const float(&v)[ROW_THREAD_COLUMNS] = vec.value;
 
 	if (dtype == DTYPE_F32) {
 		float4 *to = (float4 *)((float *)row + column);
@@ -46,57 +46,57 @@ DEVICE bool vectors_fit(const void *row, uint32_t column, uint32_t hidden)
 }
 
 /* Columns past the row's end read as zero. */
-DEVICE Span load_span(const void *row, enum dtype dtype, uint32_t column, uint32_t hidden)
+DEVICE Vec8 load_vec8(const void *row, enum dtype dtype, uint32_t column, uint32_t hidden)
 {
 	if (vectors_fit(row, column, hidden))
 		return load_vectors(row, dtype, column);
 
-	Span span;
+	Vec8 vec;
 #pragma unroll
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
-		span.value[i] = column + i < hidden ? load_float(row, dtype, column + i) : 0.0F;
-	return span;
+		vec.value[i] = column + i < hidden ? load_float(row, dtype, column + i) : 0.0F;
+	return vec;
 }
 
-DEVICE void store_span(void *row, enum dtype dtype, uint32_t column, uint32_t hidden, const Span &span)
+DEVICE void store_vec8(void *row, enum dtype dtype, uint32_t column, uint32_t hidden, const Vec8 &vec)
 {
 	if (vectors_fit(row, column, hidden)) {
-		store_vectors(row, dtype, column, span);
+		store_vectors(row, dtype, column, vec);
 		return;
 	}
 #pragma unroll
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
 		if (column + i < hidden)
-			store_float(row, dtype, column + i, span.value[i]);
+			store_float(row, dtype, column + i, vec.value[i]);
 }
 
-DEVICE Span load_exact(const float *rows, uint32_t pitch, uint32_t row, uint32_t column)
+DEVICE Vec8 load_exact(const float *rows, uint32_t pitch, uint32_t row, uint32_t column)
 {
 	return load_vectors(rows + (uint64_t)row * pitch, DTYPE_F32, column);
 }
 
-DEVICE void store_both(const row_buffer &to, enum dtype compute, uint32_t row, uint32_t column, const Span &span)
+DEVICE void store_both(const row_buffer &to, enum dtype compute, uint32_t row, uint32_t column, const Vec8 &vec)
 {
 	const uint64_t start = (uint64_t)row * to.pitch;
 
 	if (to.exact)
-		store_vectors(to.exact + start, DTYPE_F32, column, span);
+		store_vectors(to.exact + start, DTYPE_F32, column, vec);
 	if (to.narrow)
-		store_vectors(to.narrow + start, compute, column, span);
+		store_vectors(to.narrow + start, compute, column, vec);
 }
 
-DEVICE Span operator*(Span span, float factor)
+DEVICE Vec8 operator*(Vec8 vec, float factor)
 {
 #pragma unroll
-	for (float &value : span.value)
+	for (float &value : vec.value)
 		value *= factor;
-	return span;
+	return vec;
 }
 
-DEVICE Span operator*(Span span, const Span &factors)
+DEVICE Vec8 operator*(Vec8 vec, const Vec8 &factors)
 {
 #pragma unroll
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
-		span.value[i] *= factors.value[i];
-	return span;
+		vec.value[i] *= factors.value[i];
+	return vec;
 }

@@ -1,4 +1,4 @@
-#include "kernels/shard/link.h"
+#include "daemon/ranks/link.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -18,14 +18,14 @@
 #define SLEEP_SHARE 32
 #define MAX_SLEEP_NS (4 * NS_PER_MS)
 
-enum pulse {
-	PULSE_ALIVE,
-	PULSE_LEAVING,
+enum heartbeat {
+	HEARTBEAT_ALIVE,
+	HEARTBEAT_LEAVING,
 };
 
 struct partner {
 	struct transfer in, out;
-	uint8_t heard, said; /* enum pulse */
+	uint8_t heard, said; /* enum heartbeat */
 	bool has_left;
 	uint32_t silent_beats; /* not a time, so that a job which was suspended as a whole carries on */
 };
@@ -97,10 +97,10 @@ static void listen_to(struct link *link, struct partner *partner)
 {
 	while (!partner->has_left && !is_lost(link) && has_ended(link, &partner->in)) {
 		partner->silent_beats = 0;
-		partner->has_left = partner->heard == PULSE_LEAVING;
+		partner->has_left = partner->heard == HEARTBEAT_LEAVING;
 		if (!partner->has_left)
 			start(link, &partner->in,
-			      (struct message){ rank_of(link, partner), TAG_PULSE, &partner->heard, 1 }, false);
+			      (struct message){ rank_of(link, partner), TAG_HEARTBEAT, &partner->heard, 1 }, false);
 		else if (link->transport->rank)
 			end_with(link, &(struct error){ -ESHUTDOWN, "rank 0 has stopped" });
 		else if (!link->leaving)
@@ -110,9 +110,9 @@ static void listen_to(struct link *link, struct partner *partner)
 
 static void speak_to(struct link *link, struct partner *partner)
 {
-	if (has_ended(link, &partner->out) && partner->said != PULSE_LEAVING) {
-		partner->said = link->leaving ? PULSE_LEAVING : PULSE_ALIVE;
-		start(link, &partner->out, (struct message){ rank_of(link, partner), TAG_PULSE, &partner->said, 1 },
+	if (has_ended(link, &partner->out) && partner->said != HEARTBEAT_LEAVING) {
+		partner->said = link->leaving ? HEARTBEAT_LEAVING : HEARTBEAT_ALIVE;
+		start(link, &partner->out, (struct message){ rank_of(link, partner), TAG_HEARTBEAT, &partner->said, 1 },
 		      true);
 	}
 }
@@ -129,7 +129,7 @@ static void count_silence(struct link *link, struct partner *partner)
 }
 
 /* Returns whether there is more to do. */
-static bool take_pulse(struct link *link, bool beat)
+static bool exchange_heartbeats(struct link *link, bool beat)
 {
 	bool parted = link->leaving;
 
@@ -139,20 +139,20 @@ static bool take_pulse(struct link *link, bool beat)
 			speak_to(link, partner);
 		if (beat)
 			count_silence(link, partner);
-		parted &= partner->has_left && partner->said == PULSE_LEAVING && !partner->out.active;
+		parted &= partner->has_left && partner->said == HEARTBEAT_LEAVING && !partner->out.active;
 		if (!beat && !link->leaving)
 			break; /* one test moves all transfers on */
 	}
 	return !parted && !is_lost(link);
 }
 
-static void *keep_pulse(void *argument)
+static void *keep_beating(void *argument)
 {
 	struct link *link = argument;
 	uint64_t next_beat = 0;
 
 	pthread_mutex_lock(&link->lock);
-	for (uint64_t now = now_ns(); take_pulse(link, now >= next_beat); now = now_ns()) {
+	for (uint64_t now = now_ns(); exchange_heartbeats(link, now >= next_beat); now = now_ns()) {
 		next_beat = now >= next_beat ? now + BEAT_NS : next_beat;
 
 		const uint64_t until = link->hurry || link->leaving ? now + HURRIED_POLL_NS : next_beat;
@@ -275,7 +275,7 @@ int link_open(struct transport *transport, uint32_t timeout_ms, struct link **re
 			       .n_partners = n_partners };
 
 	int r = link->alarm < 0 ? error_errno(err, "cannot start to watch the other ranks")
-				: thread_start(&link->thread, "moed-pulse", keep_pulse, link, err);
+				: thread_start(&link->thread, "moed-heartbeat", keep_beating, link, err);
 	if (r < 0) {
 		if (link->alarm >= 0)
 			close(link->alarm);

@@ -14,16 +14,11 @@ struct pages {
 	size_t size;
 };
 
-/* `what` names the purpose in an error. Refuses more than the machine's memory, whatever the kernel would promise. */
-int pages_map(struct pages *pages, uint64_t size, const char *what, struct error *err);
+/* Refuses more than the machine's memory, whatever the kernel would promise. */
+int pages_map(struct pages *pages, uint64_t size, struct error *err);
 
 /* Accepts a zeroed struct. */
 void pages_unmap(struct pages *pages);
-
-static inline struct arena pages_arena(const struct pages *pages)
-{
-	return (struct arena){ pages->data, pages->size };
-}
 
 /* Asks for untouched memory to be placed on a NUMA node. Returns a negative errno if the system refuses. */
 int pages_prefer_node(void *data, size_t size, unsigned node);

@@ -1,4 +1,4 @@
-#include "kernels/pages.h"
+#include "kernels/cpu/pages.h"
 
 #include <inttypes.h>
 #include <numa.h>
@@ -8,18 +8,18 @@
 
 #define MIB ((uint64_t)1 << 20)
 
-static int explain_failure(uint64_t size, const char *what, struct error *err)
+static int explain_failure(uint64_t size, struct error *err)
 {
-	return error_errno(err, "cannot allocate %" PRIu64 " MiB for %s", DIV_ROUND_UP(size, MIB), what);
+	return error_errno(err, "cannot allocate %" PRIu64 " MiB", DIV_ROUND_UP(size, MIB));
 }
 
-int pages_map(struct pages *pages, uint64_t size, const char *what, struct error *err)
+int pages_map(struct pages *pages, uint64_t size, struct error *err)
 {
 	uint64_t page = sysconf(_SC_PAGESIZE), machine = page * sysconf(_SC_PHYS_PAGES);
 
 	if (size > machine)
-		return error_set(err, -ENOMEM, "%s would take %" PRIu64 " MiB, but this machine has %" PRIu64 " MiB",
-				 what, size / MIB, machine / MIB);
+		return error_set(err, -ENOMEM, "%" PRIu64 " MiB are needed, but this machine has %" PRIu64 " MiB",
+				 size / MIB, machine / MIB);
 
 	/* Only the start is aligned. Rounding the end up too would double the footprint of a small layer. */
 	size = ROUND_UP(size, page);
@@ -27,7 +27,7 @@ int pages_map(struct pages *pages, uint64_t size, const char *what, struct error
 	const size_t guarded = size + 2 * page;
 	char *mapping = mmap(NULL, guarded + HUGE_PAGE_SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (mapping == MAP_FAILED)
-		return explain_failure(size, what, err);
+		return explain_failure(size, err);
 
 	const size_t head = -(uintptr_t)(mapping + page) % HUGE_PAGE_SIZE;
 	if (head)
@@ -36,7 +36,7 @@ int pages_map(struct pages *pages, uint64_t size, const char *what, struct error
 
 	*pages = (struct pages){ mapping + head + page, size };
 	if (mprotect(pages->data, size, PROT_READ | PROT_WRITE) < 0) {
-		int r = explain_failure(size, what, err);
+		int r = explain_failure(size, err);
 
 		pages_unmap(pages);
 		return r;

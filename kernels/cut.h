@@ -22,11 +22,11 @@ int cut_plan(struct cut *cut, const struct layer_desc *desc, const uint16_t *own
 void cut_free(struct cut *cut);
 
 /* The memory behind the descriptions below. Starts as NULL. */
-struct cuttings;
-void cuttings_free(struct cuttings *cuttings);
+struct cut_arrays;
+void cut_arrays_free(struct cut_arrays *arrays);
 
 /* For a cut with experts. The results refer to their originals. */
-int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct cuttings **cuttings, struct layer_desc *ret,
+int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct cut_arrays **arrays, struct layer_desc *ret,
 	      struct error *err);
-int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct cuttings **cuttings,
+int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct cut_arrays **arrays,
 		struct adapter_desc *ret, struct error *err);

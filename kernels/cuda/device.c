@@ -1,7 +1,8 @@
-#include "kernels/cuda/buffers.h"
+#include "kernels/cuda/device.h"
 
 #include <inttypes.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -10,9 +11,9 @@
 _Static_assert(sizeof(CUipcMemHandle) == IPC_HANDLE_SIZE && sizeof(CUipcEventHandle) == IPC_HANDLE_SIZE,
 	       "handles are copied whole");
 
-static const struct gpu *gpu_of(struct backend *backend)
+static const struct gpu *gpu_of(struct device *device)
 {
-	return &container_of(backend, struct gpu_backend, base)->gpu;
+	return &container_of(device, struct gpu_device, base)->gpu;
 }
 
 /* The driver has many ways to refuse a handle, and all are the fault of whoever sent it. */
@@ -70,11 +71,11 @@ static void unpin(void *data)
 	end_pinning(began_ns);
 }
 
-int gpu_share_host(struct backend *backend, void *data, uint64_t size, struct memory *ret, struct error *err)
+static int share_host(struct device *device, void *data, uint64_t size, struct memory *ret, struct error *err)
 {
 	CUdeviceptr address;
 
-	int r = gpu_enter(gpu_of(backend), err);
+	int r = gpu_enter(gpu_of(device), err);
 	if (r == 0)
 		r = pin(data, size, err);
 	if (r < 0)
@@ -106,13 +107,13 @@ static int check_claim(CUdeviceptr opened, uint64_t offset, uint64_t size, struc
 
 /* The driver counts the opens of one allocation and maps it once, so buffers that share it need no table here: each
  * opens and closes for itself. */
-int gpu_import_ipc(struct backend *backend, const uint8_t handle[IPC_HANDLE_SIZE], uint64_t offset, uint64_t size,
-		   struct memory *ret, struct error *err)
+static int import_ipc(struct device *device, const uint8_t handle[IPC_HANDLE_SIZE], uint64_t offset, uint64_t size,
+		      struct memory *ret, struct error *err)
 {
 	CUipcMemHandle name;
 	CUdeviceptr opened;
 
-	int r = gpu_enter(gpu_of(backend), err);
+	int r = gpu_enter(gpu_of(device), err);
 	if (r < 0)
 		return r;
 	memcpy(&name, handle, sizeof name);
@@ -134,7 +135,7 @@ static int map_and_export(const struct gpu *gpu, CUmemGenericAllocationHandle ha
 {
 	CUdeviceptr address;
 
-	int r = cuda_map_vmm(handle, size, gpu->card.device, &address, err);
+	int r = cuda_map_vmm(handle, size, gpu->properties.device, &address, err);
 	if (r < 0)
 		return r;
 	r = CUDA_CALL(err, MemsetD8Async, address, 0, size, gpu->side_stream);
@@ -151,13 +152,13 @@ static int map_and_export(const struct gpu *gpu, CUmemGenericAllocationHandle ha
 	return 0;
 }
 
-int gpu_create_vmm(struct backend *backend, uint64_t size, struct memory *ret, int *ret_fd, struct error *err)
+static int create_vmm(struct device *device, uint64_t size, struct memory *ret, int *ret_fd, struct error *err)
 {
-	const struct gpu *gpu = gpu_of(backend);
+	const struct gpu *gpu = gpu_of(device);
 	const CUmemAllocationProp properties = {
 		.type = CU_MEM_ALLOCATION_TYPE_PINNED,
 		.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-		.location = { .type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->card.device },
+		.location = { .type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->properties.device },
 	};
 	CUmemGenericAllocationHandle handle;
 	size_t unit;
@@ -181,21 +182,31 @@ int gpu_create_vmm(struct backend *backend, uint64_t size, struct memory *ret, i
 	return r;
 }
 
-int gpu_allocate(struct backend *backend, uint64_t size, struct memory *ret, struct error *err)
+static int allocate(struct device *device, uint64_t size, struct memory *ret, struct error *err)
 {
 	CUdeviceptr address;
 
-	int r = gpu_enter(gpu_of(backend), err);
-	if (r == 0)
-		r = gpu_alloc(size, &address, err);
-	if (r == 0)
-		*ret = (struct memory){ .address = address, .size = size, .kind = MEMORY_CUDA_OWN };
+	int r = gpu_enter(gpu_of(device), err);
+	if (r == 0 && (r = gpu_alloc(size, &address, err)) == 0)
+		*ret = (struct memory){ address, size, MEMORY_OWN };
 	return r;
 }
 
-void gpu_release(struct backend *backend, const struct memory *memory)
+static int allocate_host(struct device *device, uint64_t size, struct memory *ret, struct error *err)
 {
-	gpu_enter(gpu_of(backend), NULL);
+	struct pinned pinned;
+
+	int r = gpu_enter(gpu_of(device), err);
+	if (r == 0 && (r = gpu_alloc_pinned(size, &pinned, err)) == 0)
+		*ret = (struct memory){ pinned.device, size, MEMORY_OWN_HOST, pinned.host };
+	return r;
+}
+
+static void release(struct device *device, const struct memory *memory)
+{
+	if (memory->size == 0)
+		return;
+	gpu_enter(gpu_of(device), NULL);
 	switch (memory->kind) {
 	case MEMORY_HOST:
 		unpin(memory->host);
@@ -206,14 +217,17 @@ void gpu_release(struct backend *backend, const struct memory *memory)
 	case MEMORY_CUDA_VMM:
 		cuda_unmap_vmm(memory->address, memory->size);
 		break;
-	case MEMORY_CUDA_OWN:
-		gpu_free(memory->address);
+	case MEMORY_OWN:
+		cu.MemFree(memory->address);
+		break;
+	case MEMORY_OWN_HOST:
+		cu.MemFreeHost(memory->host);
 		break;
 	}
 }
 
 /* Rows with gaps between them go one by one. */
-static int queue_copy(CUstream stream, enum direction direction, const struct row_copy *copy, struct error *err)
+static int queue_copy(CUstream stream, enum copy_direction direction, const struct row_copy *copy, struct error *err)
 {
 	const bool packed = copy->stride == copy->row_bytes;
 	const uint64_t pieces = packed ? 1 : copy->rows, bytes = copy->row_bytes * (packed ? copy->rows : 1);
@@ -223,61 +237,45 @@ static int queue_copy(CUstream stream, enum direction direction, const struct ro
 		const CUdeviceptr address = copy->address + i * copy->stride;
 		char *host = copy->host + i * bytes;
 
-		r = direction == FROM_CLIENT ? CUDA_CALL(err, MemcpyDtoHAsync, host, address, bytes, stream)
-					     : CUDA_CALL(err, MemcpyHtoDAsync, address, host, bytes, stream);
+		r = direction == COPY_TO_HOST ? CUDA_CALL(err, MemcpyDtoHAsync, host, address, bytes, stream)
+					      : CUDA_CALL(err, MemcpyHtoDAsync, address, host, bytes, stream);
 	}
 	return r;
 }
 
-int gpu_copy_rows(struct backend *backend, enum direction direction, const struct row_copy *copies, size_t n,
-		  struct error *err)
+static int copy_rows(struct device *device, enum copy_direction direction, const struct row_copy *copies, size_t n,
+		     struct error *err)
 {
-	const struct gpu *gpu = gpu_of(backend);
+	const struct gpu *gpu = gpu_of(device);
 
 	int r = gpu_enter(gpu, err);
 	if (r < 0)
 		return r;
 	for (size_t i = 0; r == 0 && i < n; i++)
-		r = queue_copy(gpu->track.stream, direction, &copies[i], err);
-	return gpu_drain(gpu, r, err);
+		r = queue_copy(gpu->side_stream, direction, &copies[i], err);
+	return stream_drain(gpu->side_stream, r, err);
 }
 
-int gpu_move_rows(struct backend *backend, const struct row_move *moves, size_t n, struct error *err)
-{
-	const struct gpu *gpu = gpu_of(backend);
-
-	int r = gpu_enter(gpu, err);
-	if (r < 0)
-		return r;
-	for (size_t i = 0; r == 0 && i < n; i++) {
-		struct move_params params = { moves[i], DIV_ROUND_UP(moves[i].columns, ROW_BLOCK_COLUMNS) };
-		const uint64_t blocks = (uint64_t)moves[i].rows * params.blocks_per_row;
-
-		r = gpu_launch(gpu, &(struct launch){ KERNEL_MOVE, blocks, .stream = gpu->track.stream }, &params, err);
-	}
-	return gpu_drain(gpu, r, err);
-}
-
-int gpu_event_open(struct backend *backend, const uint8_t handle[IPC_HANDLE_SIZE], struct backend_event **ret,
-		   struct error *err)
+static int event_open(struct device *device, const uint8_t handle[IPC_HANDLE_SIZE], struct device_event **ret,
+		      struct error *err)
 {
 	CUipcEventHandle name;
 	CUevent event;
 
-	int r = gpu_enter(gpu_of(backend), err);
+	int r = gpu_enter(gpu_of(device), err);
 	if (r < 0)
 		return r;
 	memcpy(&name, handle, sizeof name);
 	r = CUDA_CALL(err, IpcOpenEventHandle, &event, name);
 	if (r < 0)
 		return refuse_handle(r, "event", err);
-	*ret = (struct backend_event *)event;
+	*ret = (struct device_event *)event;
 	return 0;
 }
 
-int gpu_event_ready(struct backend *backend, struct backend_event *event, struct error *err)
+static int event_ready(struct device *device, struct device_event *event, struct error *err)
 {
-	int r = gpu_enter(gpu_of(backend), err);
+	int r = gpu_enter(gpu_of(device), err);
 	if (r < 0)
 		return r;
 
@@ -288,8 +286,26 @@ int gpu_event_ready(struct backend *backend, struct backend_event *event, struct
 	return result == CUDA_SUCCESS ? 1 : refuse_handle(cuda_check(result, "cuEventQuery", err), "event", err);
 }
 
-void gpu_event_close(struct backend *backend, struct backend_event *event)
+static void event_close(struct device *device, struct device_event *event)
 {
-	gpu_enter(gpu_of(backend), NULL);
+	gpu_enter(gpu_of(device), NULL);
 	cu.EventDestroy((CUevent)event);
+}
+
+static const struct device_ops gpu_device_ops = {
+	allocate, allocate_host, share_host, import_ipc,  create_vmm,
+	release,  copy_rows,	 event_open, event_ready, event_close,
+};
+
+int gpu_device_open(struct gpu_device *device, uint32_t ordinal, struct error *err)
+{
+	const struct gpu_properties *properties = &device->gpu.properties;
+	struct device *base = &device->base;
+
+	int r = gpu_open(&device->gpu, ordinal, err);
+	*base = (struct device){ &gpu_device_ops, .is_gpu = true, .ordinal = ordinal };
+	base->host_piece_bytes = properties->uses_host_addresses ? PINNED_PIECE_BYTES : 0;
+	snprintf(base->name, sizeof base->name, "cuda:%u", ordinal);
+	memcpy(base->uuid, properties->uuid.bytes, sizeof base->uuid);
+	return r;
 }

@@ -1,4 +1,4 @@
-#include "kernels/shard/cut.h"
+#include "kernels/cut.h"
 
 #include <stdlib.h>
 
@@ -268,34 +268,34 @@ static int read_zeros(const struct matrices *stack, uint32_t index, uint32_t fir
 
 /* ---- Describing ---- */
 
-struct cuttings {
-	struct cuttings *next;
+struct cut_arrays {
+	struct cut_arrays *next;
 	max_align_t data[];
 };
 
 struct cutter {
 	const struct cut *cut;
-	struct cuttings **cuttings;
+	struct cut_arrays **arrays;
 	bool short_of_memory;
 };
 
 static void *allocate(struct cutter *cutter, size_t count, size_t size)
 {
-	struct cuttings *cutting = malloc(sizeof *cutting + count * size);
+	struct cut_arrays *array = malloc(sizeof *array + count * size);
 
-	cutter->short_of_memory |= !cutting;
-	if (!cutting)
+	cutter->short_of_memory |= !array;
+	if (!array)
 		return NULL;
-	cutting->next = *cutter->cuttings;
-	*cutter->cuttings = cutting;
-	return cutting->data;
+	array->next = *cutter->arrays;
+	*cutter->arrays = array;
+	return array->data;
 }
 
-void cuttings_free(struct cuttings *cuttings)
+void cut_arrays_free(struct cut_arrays *arrays)
 {
-	for (struct cuttings *next; cuttings; cuttings = next) {
-		next = cuttings->next;
-		free(cuttings);
+	for (struct cut_arrays *next; arrays; arrays = next) {
+		next = arrays->next;
+		free(arrays);
 	}
 }
 
@@ -359,12 +359,12 @@ static struct matrices cut_stack(struct cutter *cutter, const struct matrices *w
 }
 
 /* The output's bias goes with the first slice, so that it is added once. */
-int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct cuttings **cuttings, struct layer_desc *ret,
+int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct cut_arrays **arrays, struct layer_desc *ret,
 	      struct error *err)
 {
 	const struct experts *routed = &whole->routed;
 	const uint32_t hidden = layer_expert_hidden(whole);
-	struct cutter cutter = { cut, cuttings };
+	struct cutter cutter = { cut, arrays };
 
 	*ret = (struct layer_desc){
 		.hidden = hidden,
@@ -398,10 +398,10 @@ static void cut_update(struct cutter *cutter, struct update *out, const struct u
 	out->factor = cut_vectors(cutter, whole->factor, 1, false);
 }
 
-int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct cuttings **cuttings,
+int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct cut_arrays **arrays,
 		struct adapter_desc *ret, struct error *err)
 {
-	struct cutter cutter = { cut, cuttings };
+	struct cutter cutter = { cut, arrays };
 
 	*ret = (struct adapter_desc){ 0 };
 	cut_update(&cutter, &ret->routed.gate, &whole->routed.gate, AXIS_NONE, AXIS_ROWS);

@@ -4,7 +4,7 @@
 #include "common/cuda_driver.h"
 #include "kernels/cuda/plan.h"
 
-struct card {
+struct gpu_properties {
 	CUdevice device;
 	struct device_limits limits;
 	int major, minor;	 /* compute capability */
@@ -14,9 +14,9 @@ struct card {
 };
 
 /* Returns -ENODEV if there is no driver, no such GPU, or only one that is too old. */
-int card_find(struct card *card, uint32_t ordinal, struct error *err);
+int gpu_find(struct gpu_properties *properties, uint32_t ordinal, struct error *err);
 
-static inline bool card_is_hopper(const struct card *card)
+static inline bool gpu_is_hopper(const struct gpu_properties *properties)
 {
-	return card->major == 9 && card->minor == 0;
+	return properties->major == 9 && properties->minor == 0;
 }

@@ -2,12 +2,12 @@
  * each of the others, and they only to it. */
 #pragma once
 
-#include "kernels/shard/transport.h"
+#include "daemon/ranks/transport.h"
 
 enum tag {
-	TAG_PULSE,
+	TAG_HEARTBEAT,
 	TAG_GREETING,
-	TAG_ORDER,
+	TAG_COMMAND,
 	TAG_ANSWER,
 	TAG_WAVE,
 	TAG_INPUTS,

@@ -6,29 +6,30 @@
 
 #include "common/util.h"
 #include "kernels/backend.h"
-#include "kernels/shard/cut.h"
+#include "kernels/cut.h"
 
 /* A longer batch goes in waves, so that one travels while another is computed. */
 #define WAVE_ROWS 512
 
 #define MAX_ORIGIN_SIZE (PATH_MAX + 64)
 
-/* It must keep its size and its first field, since it is how other builds are found out. */
-struct greeting {
+/* Each rank sends this to rank 0 at the start. It must keep its size and its first field, since it is how other builds
+ * are found out. */
+struct rank_greeting {
 	uint64_t build;
 	struct error failure; /* its code is 0 if the rank has its device */
 	char host[64], device[16];
 };
 
-/* From rank 0 to every rank, one at a time. */
-struct order {
-	enum order_kind {
-		ORDER_FREE_MEMORY,
-		ORDER_MEASURE,
-		ORDER_LOAD,
-		ORDER_UNLOAD,
-		ORDER_LOAD_ADAPTER,
-		ORDER_UNLOAD_ADAPTER,
+/* Rank 0 sends these to every rank, one at a time. */
+struct rank_command {
+	enum rank_command_kind {
+		RANK_FREE_MEMORY,
+		RANK_MEASURE,
+		RANK_LOAD,
+		RANK_UNLOAD,
+		RANK_LOAD_ADAPTER,
+		RANK_UNLOAD_ADAPTER,
 	} kind;
 	struct rank_grid grid;
 	void *handle; /* of the layer, or of the adapter to unload; NULL in a rank that has no part in it */
@@ -36,7 +37,7 @@ struct order {
 	uint16_t owners[LAYER_MAX_EXPERTS]; /* only the layer's are sent */
 };
 
-struct answer {
+struct rank_answer {
 	struct error failure;
 	void *handle;
 	uint64_t bytes; /* free, needed or loaded */
@@ -74,7 +75,7 @@ static inline size_t wave_size(const struct wave *wave)
 	return wave_weights_at(wave) + sizeof(float) * wave->rows * wave->top_k;
 }
 
-struct outcome {
+struct wave_result {
 	uint64_t busy_ns;
 	struct error failure;
 };

@@ -1,9 +1,9 @@
-/* A back end whose routed experts are spread over ranks. Rank 0 keeps the rest of each layer, its trunk, and like every
- * other rank has a local back end for its share. docs/internals/ranks.md describes the whole. */
+/* A back end whose routed experts are spread over ranks. Rank 0 keeps the rest of each layer, its dense part, and like
+ * every other rank has a local back end for its share. docs/internals/ranks.md describes the whole. */
 #pragma once
 
+#include "daemon/ranks/link.h"
 #include "kernels/backend.h"
-#include "kernels/shard/link.h"
 
 #define SHARD_MAX_RANKS 1024
 
@@ -33,9 +33,6 @@ struct rank_setup {
 
 /* On rank 0. `slices` divides the number of ranks. */
 int sharded_open(const struct rank_setup *setup, uint32_t slices, struct backend **ret, struct error *err);
-
-/* What opens clients' buffers for it. */
-struct backend *sharded_trunk(struct backend *backend);
 
 /* On every other rank. Returns when rank 0 has stopped, or a rank is lost. */
 int shard_serve(const struct rank_setup *setup, struct finder *finder, struct error *err);

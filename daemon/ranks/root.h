@@ -1,0 +1,68 @@
+/* Rank 0's state. sharded.c loads weights with it, and exchange.c runs batches. */
+#pragma once
+
+#include "daemon/ranks/share.h"
+
+/* This is what one rank holds of a layer or an adapter. */
+struct rank_handle {
+	void *handle; /* This is NULL if the rank holds nothing of it. */
+	uint64_t bytes;
+};
+
+/* The dense part of a layer is all but its routed experts. Rank 0 holds it, in the image that the caller supplied. */
+struct sharded_layer {
+	struct backend_layer base;
+	struct backend_layer *dense;
+	bool changes_inputs;	/* A norm or a projection lies between x and the routed experts. */
+	uint16_t *owners;	/* This gives each expert's group of ranks. */
+	int32_t *local_ids;	/* This gives each expert's number within that group. */
+	uint64_t share_scratch; /* Rank 0's share needs so many bytes of scratch memory. */
+	uint64_t other_scratch; /* No other rank needs more than this. */
+	struct rank_handle handles[];
+};
+
+struct sharded_adapter {
+	struct backend_adapter base;
+	struct backend_adapter *dense;
+	bool updates_dense;
+	struct rank_handle handles[];
+};
+
+struct root {
+	struct backend base;
+	struct link *link;
+	struct rank_grid grid;
+	uint32_t n_ranks, max_rows;
+	struct backend *dense;
+	struct rank_share share;
+	struct rank_stats *stats; /* This has an entry for each rank, as does the next. */
+	struct rank_call *calls;
+	bool has_context;
+};
+
+static inline uint32_t root_wave_rows(const struct root *root)
+{
+	return MIN(root->max_rows, WAVE_ROWS);
+}
+
+/* Rank 0 holds the rows that all ranks together get in a wave. */
+static inline struct wave_layout root_wave_layout(const struct root *root, const struct layer_sizes *sizes)
+{
+	const uint64_t rows = (uint64_t)root_wave_rows(root) * MIN(root->n_ranks, sizes->top_k * root->grid.slices);
+
+	return wave_layout(MAX(rows, root->n_ranks), sizes->expert_hidden);
+}
+
+/* Keeps the first failure, or a later one that is fatal, and says whose it is. */
+static inline void root_note_failure(const struct root *root, uint32_t rank, const struct error *failure,
+				     struct error *first)
+{
+	if (failure->code == 0 || (first->code && (failure->code != -ENOTRECOVERABLE || first->code == failure->code)))
+		return;
+	*first = *failure;
+	if (rank)
+		error_prefix(first, "rank %u on %s", rank, root->stats[rank].host);
+}
+
+/* Opens the sharded back end's context. It has only one, since each of the other ranks has. */
+int exchange_open(struct backend *backend, struct context **ret, struct error *err);

@@ -1,0 +1,81 @@
+/* The CPU as a device. It addresses host memory where it is, and has no handles or events to open. */
+#include "kernels/device.h"
+
+#include "kernels/cpu/pages.h"
+
+static int allocate(struct device *device, uint64_t size, struct memory *ret, struct error *err)
+{
+	struct pages pages;
+
+	int r = pages_map(&pages, size, err);
+	if (r == 0)
+		*ret = (struct memory){ (uintptr_t)pages.data, pages.size, MEMORY_OWN, pages.data };
+	return r;
+}
+
+static int share_host(struct device *device, void *data, uint64_t size, struct memory *ret, struct error *err)
+{
+	*ret = (struct memory){ (uintptr_t)data, size, MEMORY_HOST, data };
+	return 0;
+}
+
+static void release(struct device *device, const struct memory *memory)
+{
+	if (memory->kind == MEMORY_OWN)
+		pages_unmap(&(struct pages){ memory->host, memory->size });
+}
+
+static int copy_rows(struct device *device, enum copy_direction direction, const struct row_copy *copies, size_t n,
+		     struct error *err)
+{
+	for (const struct row_copy *copy = copies; copy < copies + n; copy++) {
+		for (uint64_t row = 0; row < copy->rows; row++) {
+			char *spread = (char *)(uintptr_t)(copy->address + row * copy->stride);
+			char *packed = copy->host + row * copy->row_bytes;
+
+			if (direction == COPY_TO_HOST)
+				memcpy(packed, spread, copy->row_bytes);
+			else
+				memcpy(spread, packed, copy->row_bytes);
+		}
+	}
+	return 0;
+}
+
+static int refuse(struct error *err)
+{
+	return error_set(err, -ENOTSUP, "the CPU takes no CUDA memory or events");
+}
+
+static int import_ipc(struct device *device, const uint8_t handle[IPC_HANDLE_SIZE], uint64_t offset, uint64_t size,
+		      struct memory *ret, struct error *err)
+{
+	return refuse(err);
+}
+
+static int create_vmm(struct device *device, uint64_t size, struct memory *ret, int *ret_fd, struct error *err)
+{
+	return refuse(err);
+}
+
+static int event_open(struct device *device, const uint8_t handle[IPC_HANDLE_SIZE], struct device_event **ret,
+		      struct error *err)
+{
+	return refuse(err);
+}
+
+static int event_ready(struct device *device, struct device_event *event, struct error *err)
+{
+	return refuse(err);
+}
+
+static void event_close(struct device *device, struct device_event *event)
+{
+}
+
+static const struct device_ops cpu_device_ops = {
+	allocate, allocate,  share_host, import_ipc,  create_vmm,
+	release,  copy_rows, event_open, event_ready, event_close,
+};
+
+struct device cpu_device = { &cpu_device_ops, "cpu" };

@@ -1,0 +1,15 @@
+/* A GPU as a device. */
+#pragma once
+
+#include "kernels/cuda/gpu.h"
+
+#define PINNED_PIECE_BYTES ((size_t)8 << 20)
+
+/* Nothing in it changes once its back end is open, so any thread may read it. */
+struct gpu_device {
+	struct device base;
+	struct gpu gpu;
+};
+
+/* *device starts zeroed, and needs gpu_close(&device->gpu) even if this fails. */
+int gpu_device_open(struct gpu_device *device, uint32_t ordinal, struct error *err);
