@@ -1,4 +1,4 @@
-/* The worker thread. It runs one batch at a time, through its layer's back end. */
+/* An engine is the thread that runs one device's batches, one at a time. */
 #pragma once
 
 #include "daemon/engine/staging.h"
@@ -11,12 +11,12 @@ struct engine_batch {
 	size_t n_segments;
 	struct segment segments[BATCH_MAX_SEGMENTS];
 	segment_buffers buffers[BATCH_MAX_SEGMENTS];
-	struct routing_tally *reports[BATCH_MAX_SEGMENTS]; /* added to, where a segment's request wants one */
+	struct routing_tally *reports[BATCH_MAX_SEGMENTS]; /* The engine adds to those that are not NULL. */
 
-	/* Set by the engine. */
-	struct error error; /* of the whole batch; its code is 0 if the batch ran */
+	/* The engine sets these. */
+	struct error error; /* Its code is 0 if the batch ran. */
 	uint64_t compute_ns;
-	const int32_t *bad_ids[BATCH_MAX_SEGMENTS]; /* the first of a segment's used_ids outside the layer, or NULL */
+	const int32_t *bad_ids[BATCH_MAX_SEGMENTS]; /* Each is its segment's first id outside the layer, or NULL. */
 };
 
 struct engine;
@@ -24,11 +24,11 @@ struct engine;
 /* `done` is called on the engine's thread after each batch. */
 int engine_create(void (*done)(void *context), void *context, struct engine **ret, struct error *err);
 
-/* The engine is idle. */
+/* The engine must be idle. */
 void engine_destroy(struct engine *engine);
 
-/* The engine is idle, and the batch is its own until it calls `done`. */
+/* The engine must be idle. The batch belongs to it until it calls `done`. */
 void engine_start(struct engine *engine, struct engine_batch *batch);
 
-/* After `done`: makes the batch's results visible to the calling thread. */
+/* Call this after `done`, to make the batch's results visible to the calling thread. */
 void engine_collect(struct engine *engine);
