@@ -22,7 +22,6 @@
 
 static long n_clients = 4, n_tokens = 1, think_us, buffers, priority;
 static double seconds = 5;
-static bool as_json;
 
 /* What a client leaves for the parent, in shared memory. */
 struct score {

@@ -2,12 +2,11 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "client/moectl/document.h"
 #include "client/moectl/session.h"
 #include "common/log.h"
 #include "common/source.h"
 
-static bool as_json, of_adapter;
+static bool of_adapter;
 
 static void print_entries(const json_object *root, const char *key)
 {
@@ -24,31 +23,23 @@ static void print_entries(const json_object *root, const char *key)
 	}
 }
 
-static int print_summary(char *summary, struct error *err)
+static void print_summary(json_object *root)
 {
-	json_object *root = NULL, *option;
+	json_object *option;
 
-	int r = document_parse(summary, NULL, &root, err);
-	if (r < 0)
-		return r;
-	if (as_json) {
-		print_json(root);
-		return 0;
-	}
 	print_entries(root, "unloaded");
 	print_entries(root, "loaded");
 	if (length(root, "unloaded") + length(root, "loaded") == 0)
 		puts("the models and adapters are as they were");
 	for (size_t i = 0; (option = item(root, "needs_restart", i)); i++)
 		log_warning("the option %s changes only with a restart", json_object_get_string(option));
-	json_object_put(root);
-	return 0;
 }
 
 /* Without a source it reloads, and without a folder it unloads. */
 static int order(const struct globals *globals, const struct moe_source *source, struct error *err)
 {
 	struct moe_client *client;
+	json_object *root = NULL;
 	char *summary;
 
 	if (source && !source->adapter && globals->model)
@@ -59,7 +50,9 @@ static int order(const struct globals *globals, const struct moe_source *source,
 	r = source ? (source->folder ? moe_load : moe_unload)(client, source, &summary, MOE_ERROR(err))
 		   : moe_reload(client, &summary, MOE_ERROR(err));
 	moe_disconnect(client);
-	return r < 0 ? r : print_summary(summary, err);
+	if (r == 0 && (r = document_parse(summary, NULL, &root, err)) == 0)
+		document_print(root, print_summary);
+	return r;
 }
 
 static int load_run(const struct globals *globals, char **operands, struct error *err)
@@ -106,5 +99,5 @@ const struct command load_command = { "load", "[NAME=]DIR", "Serve a model or an
 				      flags, load_run };
 const struct command unload_command = { "unload", "NAME", "Stop serving a model or an adapter, and free its memory",
 					flags, unload_run };
-const struct command reload_command = { "reload", NULL, "Have the daemon read its config file again", flags + 1,
+const struct command reload_command = { "reload", NULL, "Have the daemon read its config file again", json_flags,
 					reload_run };

@@ -1,8 +1,6 @@
 /* doctor: looks for what keeps this user from using the daemon, and says how to mend it. */
 #include "client/moectl/doctor.h"
 
-static bool as_json;
-
 static void examine_library(struct examination *examination)
 {
 	if (strcmp(moe_version(), MOED_VERSION) == 0)
@@ -16,7 +14,7 @@ static void examine_library(struct examination *examination)
 static int doctor_run(const struct globals *globals, char **operands, struct error *err)
 {
 	json_object *root = json_object_new_object();
-	struct examination examination = { globals, json_add(root, "findings", json_object_new_array()), as_json };
+	struct examination examination = { globals, json_add(root, "findings", json_object_new_array()) };
 
 	examine_library(&examination);
 	if (examine_sockets(&examination))
@@ -32,10 +30,5 @@ static int doctor_run(const struct globals *globals, char **operands, struct err
 	return 0;
 }
 
-static const struct flag flags[] = {
-	{ "json", NULL, "print JSON", .on = &as_json },
-	{ NULL },
-};
-
-const struct command doctor_command = { "doctor", NULL, "Check the sockets, the daemon, the driver and the GPUs", flags,
-					doctor_run };
+const struct command doctor_command = { "doctor", NULL, "Check the sockets, the daemon, the driver and the GPUs",
+					json_flags, doctor_run };

@@ -12,7 +12,6 @@ enum severity {
 struct examination {
 	const struct globals *globals;
 	json_object *findings;
-	bool as_json; /* findings are printed together at the end, and not as they come */
 	unsigned problems;
 	char daemon_gpu[64]; /* the UUID of the daemon's GPU; empty if the daemon is on the CPU, or did not say */
 };

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "client/moectl/doctor.h"
-#include "client/moectl/document.h"
 #include "common/util.h"
 
 #define TIMEOUT_MS 5000

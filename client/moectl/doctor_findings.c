@@ -23,7 +23,7 @@ void add_finding(struct examination *examination, const char *check, enum severi
 	json_add_text(out, "detail", detail);
 	if (remedy)
 		json_add_text(out, "remedy", remedy);
-	if (examination->as_json)
+	if (as_json) /* the findings are then printed together at the end */
 		return;
 	printf("%-8s %-14s%s\n", names[severity], check, detail);
 	if (remedy)

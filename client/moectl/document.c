@@ -2,6 +2,13 @@
 
 #include <stdlib.h>
 
+bool as_json;
+
+const struct flag json_flags[] = {
+	{ "json", NULL, "print JSON", .on = &as_json },
+	{ NULL },
+};
+
 static void keep_one_model(json_object *root, const char *name)
 {
 	const json_object *model;
@@ -25,4 +32,19 @@ int document_parse(char *json, const char *model, json_object **document, struct
 	json_object_put(*document);
 	*document = root;
 	return 0;
+}
+
+void print_json(json_object *root)
+{
+	puts(json_object_to_json_string_ext(root, JSON_FLAGS));
+	json_object_put(root);
+}
+
+void document_print(json_object *root, void (*print)(json_object *root))
+{
+	if (as_json)
+		puts(json_object_to_json_string_ext(root, JSON_FLAGS));
+	else
+		print(root);
+	json_object_put(root);
 }

@@ -1,15 +1,22 @@
-/* Reads the daemon's JSON documents. What is missing counts as 0, NaN, "?" or NULL, as does all within a NULL object.
- */
+/* Reads and prints JSON documents. What is missing counts as 0, NaN, "?" or NULL, as does all within a NULL object. */
 #pragma once
 
-#include <stdbool.h>
-
-#include "common/error.h"
+#include "client/moectl/moectl.h"
 #include "common/json.h"
 #include "common/json_reader.h"
 
 /* Frees the text, and replaces *document. If `model` is not NULL, other models are left out. */
 int document_parse(char *json, const char *model, json_object **document, struct error *err);
+
+/* Prints a document on one line, and frees it. */
+void print_json(json_object *root);
+
+/* Prints a document as JSON if --json was given, and otherwise through `print`. Then it frees the document. */
+void document_print(json_object *root, void (*print)(json_object *root));
+
+/* A command's --json sets this. A command that has no other option uses this list. */
+extern bool as_json;
+extern const struct flag json_flags[];
 
 static inline json_object *member(const json_object *object, const char *key)
 {

@@ -14,8 +14,6 @@ static const struct {
 	{ MOE_FEATURE_IDENTITY, "identity", "gives each layer and adapter an identity" },
 };
 
-static bool as_json;
-
 static void print_table(const char *version, uint64_t offered)
 {
 	printf("moed %s\n", version);
@@ -52,14 +50,9 @@ static int run(const struct globals *globals, char **operands, struct error *err
 	return 0;
 }
 
-static const struct flag flags[] = {
-	{ "json", NULL, "print JSON", .on = &as_json },
-	{ NULL },
-};
-
 const struct command features_command = {
 	.name = "features",
 	.summary = "Show the daemon's version, and what it supports",
-	.flags = flags,
+	.flags = json_flags,
 	.run = run,
 };

@@ -2,12 +2,11 @@
 #include <stdio.h>
 
 #include "checkpoint/checkpoint.h"
+#include "client/moectl/document.h"
 #include "client/moectl/inspect_plan.h"
-#include "client/moectl/moectl.h"
-#include "common/json.h"
 
 static const char *adapter_name;
-static bool as_json, with_plan;
+static bool with_plan;
 static long max_batch_tokens = 4096;
 
 static const struct flag flags[] = {
@@ -90,43 +89,32 @@ static int add_adapter(json_object *root, const struct checkpoint *checkpoint, s
 	return 0;
 }
 
-static const char *cell(const json_object *object, const char *key)
-{
-	json_object *value = json_object_object_get(object, key);
-
-	return value ? json_object_get_string(value) : "-";
-}
-
 static double megabytes(const json_object *object, const char *key)
 {
-	return json_object_get_double(json_object_object_get(object, key)) / 1e6;
+	return real(object, key) / 1e6;
 }
 
-static void print_model(const json_object *root)
+static void print_model(json_object *root)
 {
-	const json_object *layers = json_object_object_get(root, "layers");
-	size_t count = json_object_array_length(layers);
+	const json_object *layer, *adapter = member(root, "adapter");
+	const size_t n = length(root, "layers");
 
-	printf("%s (%s)\n", cell(root, "folder"), cell(root, "family"));
+	printf("%s (%s)\n", text(root, "folder"), text(root, "family"));
 	puts("layer  hidden  width  experts  top_k  format  shared  format         MB  fingerprint       identity");
-	for (size_t i = 0; i < count; i++) {
-		const json_object *layer = json_object_array_get_idx(layers, i);
-
-		printf("%5s %7s %6s %8s %6s  %-6s %7s  %-7s %9.1f  %s  %s\n", cell(layer, "layer"),
-		       cell(layer, "hidden"), cell(layer, "width"), cell(layer, "experts"), cell(layer, "top_k"),
-		       cell(layer, "format"), cell(layer, "shared_width"), cell(layer, "shared_format"),
-		       megabytes(layer, "weight_bytes"), cell(layer, "fingerprint"), cell(layer, "identity"));
-	}
-	printf("\n%zu MoE layer%s: %.1f MB on disk, and about %.1f MB in memory\n", count, count == 1 ? "" : "s",
+	for (size_t i = 0; (layer = item(root, "layers", i)); i++)
+		printf("%5s %7s %6s %8s %6s  %-6s %7s  %-7s %9.1f  %s  %s\n", text(layer, "layer"),
+		       text(layer, "hidden"), text(layer, "width"), text(layer, "experts"), text(layer, "top_k"),
+		       text(layer, "format"), text(layer, "shared_width"),
+		       member(layer, "shared_format") ? text(layer, "shared_format") : "-",
+		       megabytes(layer, "weight_bytes"), text(layer, "fingerprint"), text(layer, "identity"));
+	printf("\n%zu MoE layer%s: %.1f MB on disk, and about %.1f MB in memory\n", n, n == 1 ? "" : "s",
 	       megabytes(root, "disk_bytes"), megabytes(root, "weight_bytes"));
-
-	const json_object *adapter = json_object_object_get(root, "adapter");
 	if (adapter)
 		printf("The adapter: rank %s, %.1f MB for experts, fingerprint %s, identity %s\n",
-		       cell(adapter, "rank"), megabytes(adapter, "disk_bytes"), cell(adapter, "fingerprint"),
-		       cell(adapter, "identity"));
+		       text(adapter, "rank"), megabytes(adapter, "disk_bytes"), text(adapter, "fingerprint"),
+		       text(adapter, "identity"));
 	if (with_plan)
-		print_plan(json_object_object_get(root, "plan"));
+		print_plan(member(root, "plan"));
 }
 
 static int run(const struct globals *globals, char **operands, struct error *err)
@@ -142,11 +130,10 @@ static int run(const struct globals *globals, char **operands, struct error *err
 		r = add_adapter(root, checkpoint, err);
 	if (r == 0 && with_plan)
 		r = add_plan(json_add(root, "plan", json_object_new_object()), checkpoint, max_batch_tokens, err);
-	if (r == 0 && as_json)
-		puts(json_object_to_json_string_ext(root, JSON_FLAGS));
-	else if (r == 0)
-		print_model(root);
-	json_object_put(root);
+	if (r == 0)
+		document_print(root, print_model);
+	else
+		json_object_put(root);
 	checkpoint_close(checkpoint);
 	return r;
 }

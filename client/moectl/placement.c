@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "client/moectl/document.h"
 #include "client/moectl/session.h"
 #include "common/json_file.h"
 #include "common/log.h"
@@ -100,22 +99,6 @@ static int place_model(json_object *list, const json_object *model, struct error
 	return 0;
 }
 
-static int fetch_stats(const struct globals *globals, json_object **ret, struct error *err)
-{
-	struct moe_client *client;
-	char *document;
-
-	if (stats_path)
-		return json_file_load(stats_path, ret, err);
-
-	int r = connect_as_operator(globals, &client, err);
-	if (r < 0)
-		return r;
-	r = moe_query(client, MOE_TOPIC_STATS, &document, MOE_ERROR(err));
-	moe_disconnect(client);
-	return r < 0 ? r : document_parse(document, NULL, ret, err);
-}
-
 static int place_all(json_object *root, const json_object *stats, const char *only, struct error *err)
 {
 	const json_object *model;
@@ -144,7 +127,8 @@ static int placement_run(const struct globals *globals, char **operands, struct 
 {
 	json_object *stats = NULL, *root = json_object_new_object();
 
-	int r = fetch_stats(globals, &stats, err);
+	int r = stats_path ? json_file_load(stats_path, &stats, err)
+			   : query_document(globals, MOE_TOPIC_STATS, &stats, err);
 	if (r == 0)
 		r = place_all(root, stats, globals->model, err);
 	if (r == 0)

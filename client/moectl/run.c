@@ -9,7 +9,6 @@
 
 static long layer_number, buffers;
 static const char *adapter_name;
-static bool as_json;
 
 /* A tensor of the call, and its place in the one buffer. */
 struct operand {

@@ -62,8 +62,15 @@ int connect_as_operator(const struct globals *globals, struct moe_client **ret, 
 	return r < 0 ? r : check_model(globals, *ret, err);
 }
 
-void print_json(json_object *root)
+int query_document(const struct globals *globals, enum moe_topic topic, json_object **ret, struct error *err)
 {
-	puts(json_object_to_json_string_ext(root, JSON_FLAGS));
-	json_object_put(root);
+	struct moe_client *client;
+	char *json;
+
+	int r = connect_as_operator(globals, &client, err);
+	if (r < 0)
+		return r;
+	r = moe_query(client, topic, &json, MOE_ERROR(err));
+	moe_disconnect(client);
+	return r < 0 ? r : document_parse(json, globals->model, ret, err);
 }

@@ -3,8 +3,7 @@
 
 #include <moe.h>
 
-#include "client/moectl/moectl.h"
-#include "common/json.h"
+#include "client/moectl/document.h"
 #include "proto/paths.h"
 
 /* The two structs have one layout. */
@@ -38,5 +37,5 @@ int connect_to_admin(const struct globals *globals, int32_t timeout_ms, struct m
 /* Connects through the admin socket if this user may, or else as a client, and checks the model. */
 int connect_as_operator(const struct globals *globals, struct moe_client **ret, struct error *err);
 
-/* Prints a document on one line, and frees it. */
-void print_json(json_object *root);
+/* Asks the daemon for a topic, as an operator. With --model, other models are left out. *ret starts as NULL. */
+int query_document(const struct globals *globals, enum moe_topic topic, json_object **ret, struct error *err);

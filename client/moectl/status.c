@@ -12,7 +12,7 @@
 #define RETRY_US 10000
 
 static double timeout_seconds = 60;
-static bool as_json, recent;
+static bool recent;
 
 static int wait_run(const struct globals *globals, char **operands, struct error *err)
 {
@@ -124,25 +124,12 @@ static void show_clients(json_object *root)
 static int show(const struct globals *globals, enum moe_topic topic, void (*print)(json_object *root),
 		struct error *err)
 {
-	struct moe_client *client;
 	json_object *root = NULL;
-	char *document;
 
-	int r = connect_as_operator(globals, &client, err);
-	if (r < 0)
-		return r;
-	r = moe_query(client, topic, &document, MOE_ERROR(err));
-	moe_disconnect(client);
+	int r = query_document(globals, topic, &root, err);
 	if (r == 0)
-		r = document_parse(document, globals->model, &root, err);
-	if (r < 0)
-		return r;
-	if (as_json)
-		puts(json_object_to_json_string_ext(root, JSON_FLAGS));
-	else
-		print(root);
-	json_object_put(root);
-	return 0;
+		document_print(root, print);
+	return r;
 }
 
 static int stats_run(const struct globals *globals, char **operands, struct error *err)
@@ -165,11 +152,6 @@ static const struct flag wait_flags[] = {
 	{ NULL },
 };
 
-static const struct flag models_flags[] = {
-	{ "json", NULL, "print JSON", .on = &as_json },
-	{ NULL },
-};
-
 static const struct flag meter_flags[] = {
 	{ "recent", NULL, "list the recent figures, not those since the start", .on = &recent },
 	{ "json", NULL, "print JSON, which has both", .on = &as_json },
@@ -179,7 +161,7 @@ static const struct flag meter_flags[] = {
 const struct command wait_command = { "wait", NULL, "Exit with 0 once the daemon is ready", wait_flags, wait_run };
 const struct command stats_command = { "stats", NULL, "Show utilization, latency and expert load", meter_flags,
 				       stats_run };
-const struct command models_command = { "models", NULL, "List the models and layers being served", models_flags,
+const struct command models_command = { "models", NULL, "List the models and layers being served", json_flags,
 					models_run };
 const struct command clients_command = { "clients", NULL, "List the clients and what they use", meter_flags,
 					 clients_run };

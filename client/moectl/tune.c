@@ -1,17 +1,9 @@
 /* moectl tune: has the daemon try its tactics, and shows what it found. */
 #include <stdio.h>
 
-#include "client/moectl/document.h"
 #include "client/moectl/session.h"
 
 #define LABEL "%-16s"
-
-static bool as_json;
-
-static const struct flag flags[] = {
-	{ "json", NULL, "print JSON", .on = &as_json },
-	{ NULL },
-};
 
 static void print_row(const char *label, const json_object *object, const char *key)
 {
@@ -46,6 +38,14 @@ static void print_finding(const json_object *finding)
 		print_row("after next load", finding, "after_next_load");
 }
 
+static void print_findings(json_object *root)
+{
+	for (size_t i = 0; i < length(root, "tuned"); i++) {
+		fputs(i ? "\n" : "", stdout);
+		print_finding(item(root, "tuned", i));
+	}
+}
+
 static int run(const struct globals *globals, char **operands, struct error *err)
 {
 	struct moe_client *client;
@@ -57,25 +57,14 @@ static int run(const struct globals *globals, char **operands, struct error *err
 		return r;
 	r = moe_tune(client, globals->model, &summary, MOE_ERROR(err));
 	moe_disconnect(client);
-	if (r == 0)
-		r = document_parse(summary, NULL, &root, err);
-	if (r < 0)
-		return r;
-	if (as_json) {
-		print_json(root);
-		return 0;
-	}
-	for (size_t i = 0; i < length(root, "tuned"); i++) {
-		fputs(i ? "\n" : "", stdout);
-		print_finding(item(root, "tuned", i));
-	}
-	json_object_put(root);
-	return 0;
+	if (r == 0 && (r = document_parse(summary, NULL, &root, err)) == 0)
+		document_print(root, print_findings);
+	return r;
 }
 
 const struct command tune_command = {
 	.name = "tune",
 	.summary = "Have the daemon try its GPU kernels again, and use the fastest that are right",
-	.flags = flags,
+	.flags = json_flags,
 	.run = run,
 };
