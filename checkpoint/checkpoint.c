@@ -4,7 +4,6 @@
 
 #include "checkpoint/container/hub.h"
 #include "checkpoint/layer/describe.h"
-#include "checkpoint/layer/fingerprint.h"
 #include "checkpoint/layer/footprint.h"
 #include "checkpoint/layer/identity.h"
 #include "common/util.h"
@@ -18,14 +17,13 @@ struct checkpoint {
 struct open_layer {
 	struct checkpoint_layer layer;
 	struct layer_block block;
-	struct pool pool;
 };
 
 /* Leaving such a layer out in silence would hide a config that does not belong to these weights. */
 static int check_has_no_router(const struct checkpoint *checkpoint, uint32_t number, struct error *err)
 {
 	struct layer_block block;
-	int r = block_open(&block, &checkpoint->config, &checkpoint->shards, "", number, err);
+	int r = block_open(&block, &checkpoint->config, &checkpoint->shards, "", number, LAYER_HEADERS_ONLY, err);
 
 	if (r < 0)
 		return r;
@@ -93,13 +91,10 @@ static int fill_layer(struct open_layer *open, const struct checkpoint *checkpoi
 		      enum layer_mode mode, struct error *err)
 {
 	struct layer_block *block = &open->block;
-	int r = block_open(block, &checkpoint->config, &checkpoint->shards, "", number, err);
+	int r = block_open(block, &checkpoint->config, &checkpoint->shards, "", number, mode, err);
 
-	if (r < 0)
-		return r;
-	block->mode = mode;
-	block->pool = &open->pool;
-	r = describe_layer(&open->layer.desc, block, checkpoint->config.layers.kinds[number], err);
+	if (r == 0)
+		r = describe_layer(&open->layer.desc, block, checkpoint->config.layers.kinds[number], err);
 	open->layer.desc.allow_integer_inputs = mode == LAYER_QUANTIZED_ACTIVATIONS;
 	if (r == 0)
 		r = fingerprint(block->tensors, strlen(block->prefix.text), &open->layer.fingerprint, err);
@@ -136,7 +131,6 @@ void checkpoint_layer_close(struct checkpoint_layer *layer)
 
 	struct open_layer *open = container_of(layer, struct open_layer, layer);
 	block_close(&open->block);
-	pool_free(&open->pool);
 	free(open);
 }
 

@@ -11,7 +11,6 @@ checkpoint_sources = files(
   'container/shards.c',
   'layer/block.c',
   'layer/describe.c',
-  'layer/fingerprint.c',
   'layer/footprint.c',
   'layer/identity.c',
   'layer/mlp.c',

@@ -42,16 +42,9 @@ static int explain_no_weights(const char *folder, struct error *err)
 /* By its spelling alone: links may lead anywhere, as those of the Hugging Face cache do. */
 static bool stays_in_folder(const char *name)
 {
-	if (name[0] == '/' || name[0] == '\0')
-		return false;
-	for (const char *part = name; *part; part += strspn(part, "/")) {
-		size_t length = strcspn(part, "/");
+	const bool climbs = strcmp(basename(name), "..") == 0 || strncmp(name, "../", 3) == 0 || strstr(name, "/../");
 
-		if (length == 2 && strncmp(part, "..", 2) == 0)
-			return false;
-		part += length;
-	}
-	return true;
+	return *name && *name != '/' && !climbs;
 }
 
 static int add_file(struct shards *shards, const char *folder, const char *name, struct error *err)

@@ -52,9 +52,10 @@ static bool is_member(const struct model_family *family, const char *name)
 }
 
 int block_open(struct layer_block *block, const struct model_config *config, const struct shards *shards,
-	       const char *root, uint32_t number, struct error *err)
+	       const char *root, uint32_t number, enum layer_mode mode, struct error *err)
 {
-	*block = (struct layer_block){ config, shards->path, find_prefix(config, shards->tensors, root, number) };
+	*block = (struct layer_block){ config, shards->path, find_prefix(config, shards->tensors, root, number),
+				       .mode = mode };
 
 	struct tensor_list under = tensors_under(shards->tensors, block->prefix.text);
 	block->tensors.items = calloc(under.count + 1, sizeof(struct tensor *));
@@ -73,8 +74,8 @@ void block_close(struct layer_block *block)
 {
 	free(block->tensors.items);
 	free(block->taken);
-	block->tensors = (struct tensor_list){ 0 };
-	block->taken = NULL;
+	pool_free(&block->pool);
+	*block = (struct layer_block){ 0 };
 }
 
 struct tensor_list block_under(const struct layer_block *block, const char *start)
@@ -178,7 +179,7 @@ static int read_values(struct layer_block *block, const char *name, struct tenso
 	if (r < 0)
 		return r;
 	block_take(block, tensor);
-	*ret = pool_alloc(block->pool, n, sizeof(float));
+	*ret = pool_alloc(&block->pool, n, sizeof(float));
 	if (!*ret)
 		return error_no_memory(err);
 	if (block->mode == LAYER_HEADERS_ONLY)

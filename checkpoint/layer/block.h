@@ -13,10 +13,8 @@ struct layer_block {
 	struct tensor_name prefix; /* "model.layers.3.mlp." */
 	struct tensor_list tensors;
 	bool *taken; /* a flag for each of `tensors` */
-
-	/* The caller sets these two before it reads any values. */
 	enum layer_mode mode;
-	struct pool *pool;
+	struct pool pool; /* holds all that a description of the block points to */
 
 	/* Readers note here how they took the tensors, since that is a part of the identity. */
 	bool uses_scheme[MAX_SCHEMES]; /* a flag for each of the config's schemes */
@@ -26,7 +24,7 @@ struct layer_block {
 /* `root` is what precedes the model's own names: "" in a model, and ADAPTER_ROOT in an adapter. */
 struct tensor_name block_prefix(const char *root, const char *stack, uint32_t number, const char *block);
 int block_open(struct layer_block *block, const struct model_config *config, const struct shards *shards,
-	       const char *root, uint32_t number, struct error *err);
+	       const char *root, uint32_t number, enum layer_mode mode, struct error *err);
 
 /* Does nothing to a block that is closed already, or that failed to open. */
 void block_close(struct layer_block *block);

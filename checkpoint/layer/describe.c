@@ -44,14 +44,14 @@ static int take_matrix(struct layer_block *block, const char *name, uint32_t row
 		       struct error *err)
 {
 	struct weight weight = { tensor_name("%s", name), .rows = rows, .cols = cols };
-	struct matrix *matrix = pool_alloc(block->pool, 1, sizeof *matrix);
+	struct matrix *matrix = pool_alloc(&block->pool, 1, sizeof *matrix);
 
 	if (!matrix)
 		return error_no_memory(err);
 	int r = bind_weight(block, &weight, matrix, err);
 	if (r == 0)
 		r = drop_zero_bias(block, &weight, matrix, err);
-	return r < 0 ? r : matrix_stack(matrix, 1, matrix_common_dtype(matrix, 1), rows, cols, block->pool, ret, err);
+	return r < 0 ? r : matrix_stack(matrix, 1, matrix_common_dtype(matrix, 1), rows, cols, &block->pool, ret, err);
 }
 
 /* ---- Experts ---- */
@@ -120,7 +120,7 @@ static int take_weight(void *context, const struct mlp_weight *piece, struct err
 
 static int make_room(struct mlp_tensors *found, const struct mlps *mlps, struct error *err)
 {
-	struct pool *pool = found->block->pool;
+	struct pool *pool = &found->block->pool;
 	struct matrix *matrices = pool_alloc(pool, N_ROLES * mlps->count, sizeof *matrices);
 
 	if (!matrices)
@@ -152,7 +152,7 @@ static int describe_experts(struct experts *experts, struct layer_block *block, 
 									   (ROLE_DOWN - first) * mlps->count);
 
 		r = matrix_stack(found.matrices[role], mlps->count, dtype, mlp_outputs(mlps, role),
-				 mlp_inputs(mlps, role), block->pool, stacks[role], err);
+				 mlp_inputs(mlps, role), &block->pool, stacks[role], err);
 	}
 	experts->gate_bias = found.biases[ROLE_GATE];
 	experts->up_bias = found.biases[ROLE_UP];

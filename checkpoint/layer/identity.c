@@ -1,12 +1,18 @@
 #include "checkpoint/layer/identity.h"
 
+#include <stdlib.h>
+
 #include "common/hash.h"
 #include "common/util.h"
 
 #define SAMPLE_BYTES 128
 #define SCATTER UINT64_C(0x9e3779b97f4a7c15) /* 2^64 over the golden ratio, whose multiples spread evenly */
 
-/* ---- Which bytes are sampled ---- */
+#define FINGERPRINT_SAMPLES 64 /* for each of the two kinds of tensor */
+#define FINGERPRINT_SAMPLE_BYTES 32
+#define TENSOR_STEP UINT64_C(1000003) /* a prime above any count, so no tensor comes up twice in a round */
+
+/* ---- Which bytes an identity samples ---- */
 
 /* Is called for each sample, with an offset within the tensor. It stops the walk by failing. */
 typedef int sample_visitor(void *context, const struct tensor *tensor, uint64_t offset, uint64_t size,
@@ -105,19 +111,14 @@ static uint64_t hash_text(uint64_t hash, const char *text)
 	return hash_add(hash, text, strlen(text) + 1);
 }
 
-static int hash_tensors(uint64_t *hash, const struct layer_block *block, struct error *err)
+static uint64_t hash_headers(uint64_t hash, struct tensor_list tensors, size_t prefix_length)
 {
-	for (size_t i = 0; i < block->tensors.count; i++) {
-		const struct tensor *tensor = block->tensors.items[i];
-
-		*hash = hash_text(*hash, tensor->name + strlen(block->prefix.text));
-		*hash = hash_text(*hash, tensor->type);
-		*hash = hash_text(*hash, shape_show(&tensor->shape).text);
+	for (size_t i = 0; i < tensors.count; i++) {
+		hash = hash_text(hash, tensors.items[i]->name + prefix_length);
+		hash = hash_text(hash, tensors.items[i]->type);
+		hash = hash_text(hash, shape_show(&tensors.items[i]->shape).text);
 	}
-
-	/* A disk fetches the samples much sooner if it is asked for all of them at once. */
-	visit_samples(block, prefetch_sample, NULL, NULL);
-	return visit_samples(block, hash_sample, hash, err);
+	return hash;
 }
 
 /* ---- Rules ---- */
@@ -179,8 +180,12 @@ static uint64_t hash_factors(uint64_t hash, const struct expert_updates *updates
 
 static int finish(uint64_t hash, const struct layer_block *block, uint64_t *ret, struct error *err)
 {
-	int r = hash_tensors(&hash, block, err);
+	hash = hash_headers(hash, block->tensors, strlen(block->prefix.text));
 
+	/* A disk fetches the samples much sooner if it is asked for all of them at once. */
+	visit_samples(block, prefetch_sample, NULL, NULL);
+
+	int r = visit_samples(block, hash_sample, &hash, err);
 	if (r == 0)
 		*ret = MAX(hash, 1);
 	return r;
@@ -200,4 +205,33 @@ int adapter_identity_add(uint64_t *identity, const struct layer_block *block, co
 
 	hash = hash_factors(hash, &desc->routed, block->config->layer.routed.count);
 	return finish(hash_factors(hash, &desc->shared, 1), block, identity, err);
+}
+
+/* ---- Fingerprints ---- */
+
+int fingerprint(struct tensor_list tensors, size_t prefix_length, uint64_t *ret, struct error *err)
+{
+	const struct tensor **kind = calloc(tensors.count + 1, sizeof(struct tensor *));
+	int r = 0;
+
+	if (!kind)
+		return error_no_memory(err);
+	*ret = hash_headers(HASH_START, tensors, prefix_length);
+
+	/* The two kinds are sampled apart, or hundreds of experts would crowd out the router and the shared expert. */
+	for (int per_expert = 0; per_expert <= 1; per_expert++) {
+		size_t count = 0;
+
+		for (size_t i = 0; i < tensors.count; i++)
+			if (belongs_to_one_expert(tensors.items[i]->name + prefix_length) == per_expert)
+				kind[count++] = tensors.items[i];
+		for (uint64_t i = 0; r == 0 && count > 0 && i < FINGERPRINT_SAMPLES; i++) {
+			const struct tensor *tensor = kind[i * TENSOR_STEP % count];
+			const uint64_t offset = (i + 1) * SCATTER % MAX(tensor->size, 1);
+
+			r = hash_sample(ret, tensor, offset, MIN(tensor->size - offset, FINGERPRINT_SAMPLE_BYTES), err);
+		}
+	}
+	free(kind);
+	return r;
 }

@@ -1,4 +1,6 @@
-/* An identity is a 64-bit hash of samples of every tensor of every expert, and of the rules that turn those tensors
+/* Two hashes tell one set of weights from another, without reading it whole: the fingerprint and the identity.
+ *
+ * An identity is a 64-bit hash of samples of every tensor of every expert, and of the rules that turn those tensors
  * into outputs. It is never 0. docs/models.md says what it covers.
  *
  * A client compares its own result with that of a daemon of another release, so the identity of a checkpoint that is
@@ -6,6 +8,10 @@
 #pragma once
 
 #include "checkpoint/layer/block.h"
+
+/* Reads at most 4 KiB. Clients compute it too, so it is part of the protocol: docs/internals/protocol.md has the
+ * definition. `tensors` is everything under a block, and `prefix_length` what to drop from their names. */
+int fingerprint(struct tensor_list tensors, size_t prefix_length, uint64_t *ret, struct error *err);
 
 /* `desc` is what describe_layer() made of the block, in any mode. */
 int layer_identity(const struct layer_block *block, const struct layer_desc *desc, uint64_t *ret, struct error *err);

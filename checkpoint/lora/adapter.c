@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "checkpoint/container/hub.h"
-#include "checkpoint/layer/fingerprint.h"
 #include "checkpoint/layer/identity.h"
 #include "checkpoint/lora/updates.h"
 #include "common/hash.h"
@@ -22,7 +21,6 @@ struct open_adapter {
 struct layer_updates {
 	struct adapter_desc desc;
 	struct layer_block block;
-	struct pool pool;
 };
 
 static const struct update *update_at(const struct adapter_desc *desc, size_t i)
@@ -40,26 +38,13 @@ static uint32_t largest_rank(const struct adapter_desc *desc)
 	return rank;
 }
 
-static void close_updates(struct layer_updates *layer)
-{
-	block_close(&layer->block);
-	pool_free(&layer->pool);
-}
-
+/* Close the block whatever the result. */
 static int open_updates(struct layer_updates *layer, const struct open_adapter *open, uint32_t number,
 			enum layer_mode mode, struct error *err)
 {
-	*layer = (struct layer_updates){ 0 };
+	int r = block_open(&layer->block, open->model, &open->shards, ADAPTER_ROOT, number, mode, err);
 
-	int r = block_open(&layer->block, open->model, &open->shards, ADAPTER_ROOT, number, err);
-	if (r < 0)
-		return r;
-	layer->block.mode = mode;
-	layer->block.pool = &layer->pool;
-	r = describe_updates(&layer->desc, &layer->block, &open->config, err);
-	if (r < 0)
-		close_updates(layer);
-	return r;
+	return r < 0 ? r : describe_updates(&layer->desc, &layer->block, &open->config, err);
 }
 
 /* `taken` is for each tensor of the file. */
@@ -104,11 +89,12 @@ static int check_layers(struct open_adapter *open, bool *taken, struct error *er
 	for (uint32_t i = 0; i < layers->n_moe; i++) {
 		int r = open_updates(&layer, open, layers->moe[i], LAYER_HEADERS_ONLY, err);
 
-		if (r < 0)
-			return r;
-		summarize(open, &layer, taken);
-		r = adapter_identity_add(&open->adapter.identity, &layer.block, &layer.desc, layers->moe[i], err);
-		close_updates(&layer);
+		if (r == 0) {
+			summarize(open, &layer, taken);
+			r = adapter_identity_add(&open->adapter.identity, &layer.block, &layer.desc, layers->moe[i],
+						 err);
+		}
+		block_close(&layer.block);
 		if (r < 0)
 			return r;
 	}
@@ -173,10 +159,8 @@ int adapter_read_layer(const struct checkpoint_adapter *adapter, uint32_t number
 	struct layer_updates layer;
 
 	int r = open_updates(&layer, container_of(adapter, struct open_adapter, adapter), number, LAYER_EXACT, err);
-	if (r < 0)
-		return r;
-	if (largest_rank(&layer.desc))
+	if (r == 0 && largest_rank(&layer.desc))
 		r = use(context, &layer.desc, err);
-	close_updates(&layer);
+	block_close(&layer.block);
 	return r;
 }

@@ -16,9 +16,10 @@
 
 /* A key of alpha_pattern, which is a regular expression for the end of a module's name. Tools write a key for each
  * module, so every one of thousands of names meets thousands of keys. PCRE2 takes over 15 times as long for that as a
- * comparison of suffixes does, so it gets only the keys that hold more than PLAIN_CHARACTERS. */
+ * comparison of suffixes does, so it gets only the keys that hold more than PLAIN_CHARACTERS. One pattern of all the
+ * keys is too large for PCRE2, and a hash table cannot serve, since a dot in a key matches any character. */
 struct alpha_pattern {
-	char *text;
+	const char *text;
 	size_t length;
 	pcre2_code *code; /* NULL if it is plain */
 	double alpha;
@@ -93,10 +94,8 @@ static int compile(struct alpha_pattern *pattern, const char *text)
 	char *whole;
 	int fault;
 
-	pattern->text = strdup(text);
+	pattern->text = text;
 	pattern->length = strlen(text);
-	if (!pattern->text)
-		return -ENOMEM;
 	if (!text[strspn(text, PLAIN_CHARACTERS)])
 		return 0;
 	if (asprintf(&whole, "(.*\\.)?(%s)$", text) < 0)
@@ -154,7 +153,7 @@ static int parse(void *context, json_object *json, struct error *err)
 	config->alpha = key_real_or(&reader, "lora_alpha", 0, MAX_ALPHA, DEFAULT_ALPHA);
 	config->rslora = key_boolean_or(&reader, "use_rslora", false);
 	config->peft_version = read_version(&reader);
-	config->target_parameters = json_object_get(key_value(&reader, "target_parameters"));
+	config->json = json_object_get(json);
 	read_patterns(&reader, config);
 	return err->code;
 }
@@ -166,12 +165,10 @@ int adapter_config_load(struct adapter_config *config, const char *folder, struc
 
 void adapter_config_free(struct adapter_config *config)
 {
-	for (size_t i = 0; i < config->n_patterns; i++) {
-		free(config->patterns[i].text);
+	for (size_t i = 0; i < config->n_patterns; i++)
 		pcre2_code_free(config->patterns[i].code);
-	}
 	free(config->patterns);
-	json_object_put(config->target_parameters);
+	json_object_put(config->json);
 }
 
 /* Whether the name is the tail, or ends with a dot and the tail. With `wild`, a dot in the tail is any character. */
@@ -187,8 +184,10 @@ static bool ends_with(const char *name, size_t name_length, const char *tail, si
 
 bool adapter_targets(const struct adapter_config *config, const char *parameter)
 {
-	for (size_t i = 0; i < json_length(config->target_parameters); i++) {
-		const char *target = json_text(json_object_array_get_idx(config->target_parameters, i));
+	json_object *targets = json_object_object_get(config->json, "target_parameters");
+
+	for (size_t i = 0; i < json_length(targets); i++) {
+		const char *target = json_text(json_object_array_get_idx(targets, i));
 
 		if (ends_with(parameter, strlen(parameter), target, strlen(target), false))
 			return true;

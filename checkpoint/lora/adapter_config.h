@@ -18,7 +18,7 @@ struct adapter_config {
 	uint64_t peft_version; /* 0 if it is not recorded, as before 0.18 */
 	struct alpha_pattern *patterns;
 	size_t n_patterns;
-	json_object *target_parameters; /* or NULL */
+	json_object *json; /* the whole file, which holds the patterns' texts */
 };
 
 /* *config starts zeroed, and must be freed whatever the result. An error names the file and the key. */

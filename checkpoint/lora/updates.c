@@ -156,7 +156,7 @@ static int load_factor(struct layer_block *block, const struct tensor *tensor, u
 	if (r < 0 || block->mode == LAYER_HEADERS_ONLY)
 		return r;
 
-	char *data = pool_alloc(block->pool, 1, tensor->size);
+	char *data = pool_alloc(&block->pool, 1, tensor->size);
 	ret->data = data;
 	return data ? file_read(tensor->file, tensor->offset, tensor->size, data, err) : error_no_memory(err);
 }
@@ -274,9 +274,9 @@ static int describe_experts(struct expert_updates *updates, struct mlp_updates f
 	int r = 0;
 
 	for (struct role_updates *role = found.roles; role < found.roles + N_ROLES; role++) {
-		role->a = pool_alloc(found.block->pool, mlps->count, sizeof *role->a);
-		role->b = pool_alloc(found.block->pool, mlps->count, sizeof *role->b);
-		role->factors = pool_alloc(found.block->pool, mlps->count, sizeof *role->factors);
+		role->a = pool_alloc(&found.block->pool, mlps->count, sizeof *role->a);
+		role->b = pool_alloc(&found.block->pool, mlps->count, sizeof *role->b);
+		role->factors = pool_alloc(&found.block->pool, mlps->count, sizeof *role->factors);
 		if (!role->a || !role->b || !role->factors)
 			return error_no_memory(err);
 	}

@@ -174,7 +174,7 @@ static int read_factors(struct layer_block *block, const struct match *match, co
 	int r = block_read_floats(block, name.text, SHAPE(stored), &values, err);
 	if (r < 0)
 		return r;
-	*ret = pool_alloc(block->pool, count, sizeof **ret);
+	*ret = pool_alloc(&block->pool, count, sizeof **ret);
 	if (!*ret)
 		return error_no_memory(err);
 	for (uint32_t i = 0; i < count; i++) {
@@ -259,8 +259,8 @@ static int read_input_order(struct layer_block *block, const struct match *match
 	if (in_place == cols)
 		return 0;
 
-	uint32_t *order = pool_alloc(block->pool, cols, sizeof *order);
-	uint32_t *filled = pool_alloc(block->pool, DIV_ROUND_UP(cols, q->group), sizeof *filled);
+	uint32_t *order = pool_alloc(&block->pool, cols, sizeof *order);
+	uint32_t *filled = pool_alloc(&block->pool, DIV_ROUND_UP(cols, q->group), sizeof *filled);
 	if (!order || !filled)
 		return error_no_memory(err);
 	if (!sort_by_group(groups, cols, q->group, filled, order))

@@ -30,19 +30,17 @@ static bool made_by_synth(const char *config_path)
 
 static int check_holds_no_checkpoint(const char *folder, struct error *err)
 {
-	static const char *const patterns[] = { CONFIG_FILE, ADAPTER_CONFIG_FILE, "*.safetensors*", "pytorch_model*",
-						"*.gguf" };
+	static const char pattern[] = "@(" CONFIG_FILE "|" ADAPTER_CONFIG_FILE "|*.safetensors*|pytorch_model*|*.gguf)";
 	DIR *dir = opendir(folder);
 	int r = 0;
 
 	if (!dir)
 		return error_errno(err, "cannot open the folder %s", folder);
 	for (const struct dirent *entry; r == 0 && (entry = readdir(dir));)
-		for (size_t i = 0; i < ARRAY_SIZE(patterns); i++)
-			if (fnmatch(patterns[i], entry->d_name, 0) == 0)
-				r = error_set(err, -EEXIST,
-					      "%s holds %s, which moectl synth did not make; choose another folder",
-					      folder, entry->d_name);
+		if (fnmatch(pattern, entry->d_name, FNM_EXTMATCH) == 0)
+			r = error_set(err, -EEXIST,
+				      "%s holds %s, which moectl synth did not make; choose another folder", folder,
+				      entry->d_name);
 	closedir(dir);
 	return r;
 }
@@ -154,8 +152,7 @@ int synth_write(const char *folder, const struct synth_options *options, struct 
 	if (r < 0)
 		error_prefix(err, "shape %s", options->shape);
 	if (r == 0)
-		r = rank ? synth_adapter(plan, &config, format->dtype, rank, err)
-			 : synth_model(plan, &config, format->dtype, err);
+		r = synth_tensors(plan, &config, format->dtype, rank, err);
 	if (r == 0) {
 		*ret = (struct synth_result){ shape.family.model_types[0], format->name, config.layer };
 		r = rank ? write_adapter(folder, rank, plan, &ret->bytes, err)

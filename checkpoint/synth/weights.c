@@ -194,28 +194,18 @@ static void add_block(struct lister *lister)
 	}
 }
 
-static int add_layers(struct lister lister)
+int synth_tensors(struct tensor_plan *plan, const struct model_config *config, enum dtype dtype, uint32_t rank,
+		  struct error *err)
 {
-	const struct model_config *config = lister.config;
+	struct lister lister = { plan, config, dtype_name(dtype), rank, .err = err };
 
 	for (uint32_t i = 0; lister.result == 0 && i < config->layers.n_moe; i++) {
-		lister.prefix = block_prefix(lister.rank ? ADAPTER_ROOT : "", config->family.stack,
-					     config->layers.moe[i], config->family.blocks[0]);
-		if (lister.rank)
+		lister.prefix = block_prefix(rank ? ADAPTER_ROOT : "", config->family.stack, config->layers.moe[i],
+					     config->family.blocks[0]);
+		if (rank)
 			add_experts(&lister, add_update);
 		else
 			add_block(&lister);
 	}
 	return lister.result;
-}
-
-int synth_model(struct tensor_plan *plan, const struct model_config *config, enum dtype dtype, struct error *err)
-{
-	return add_layers((struct lister){ plan, config, dtype_name(dtype), .err = err });
-}
-
-int synth_adapter(struct tensor_plan *plan, const struct model_config *config, enum dtype dtype, uint32_t rank,
-		  struct error *err)
-{
-	return add_layers((struct lister){ plan, config, dtype_name(dtype), rank, .err = err });
 }

@@ -5,9 +5,7 @@
 #include "checkpoint/config/model_config.h"
 #include "checkpoint/synth/values.h"
 
-/* Lists every MoE tensor that the config implies. The experts take its first scheme, if it has one. */
-int synth_model(struct tensor_plan *plan, const struct model_config *config, enum dtype dtype, struct error *err);
-
-/* Lists a LoRA update to every matrix of every expert, of about a quarter of that matrix's size. */
-int synth_adapter(struct tensor_plan *plan, const struct model_config *config, enum dtype dtype, uint32_t rank,
+/* With a rank of 0, this lists every MoE tensor that the config implies; the experts take its first scheme, if it has
+ * one. Otherwise it lists a LoRA update to every matrix of every expert, of about a quarter of that matrix's size. */
+int synth_tensors(struct tensor_plan *plan, const struct model_config *config, enum dtype dtype, uint32_t rank,
 		  struct error *err);
