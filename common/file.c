@@ -1,5 +1,6 @@
 #include "common/file.h"
 
+#include <ctype.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
@@ -112,6 +113,22 @@ void file_will_read(const struct file *file, uint64_t offset, uint64_t size)
 	for (uint64_t done = 0; done < size; done += step)
 		posix_fadvise(file->fd, (off_t)(offset + done), (off_t)(size - done < step ? size - done : step),
 			      POSIX_FADV_WILLNEED);
+}
+
+uint64_t file_read_number(const char *folder, const char *name, const char *key, uint64_t otherwise)
+{
+	char path[PATH_MAX], line[256];
+	const char *value = NULL;
+
+	FILE *file =
+		(size_t)snprintf(path, sizeof path, "%s/%s", folder, name) < sizeof path ? fopen(path, "re") : NULL;
+	if (!file)
+		return otherwise;
+	while (!value && fgets(line, sizeof line, file))
+		if (strncmp(line, key, strlen(key)) == 0)
+			value = line + strlen(key) + strspn(line + strlen(key), " \t");
+	fclose(file);
+	return value && isdigit((unsigned char)*value) ? strtoull(value, NULL, 0) : otherwise;
 }
 
 char *path_join(const char *folder, const char *name)

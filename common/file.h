@@ -33,6 +33,10 @@ static inline int file_read(const struct file *file, uint64_t offset, size_t siz
 /* Has the kernel start to read these bytes. */
 void file_will_read(const struct file *file, uint64_t offset, uint64_t size);
 
+/* Reads one of the kernel's files, and returns the number that follows `key` at the start of a line. The number is
+ * decimal, or hexadecimal after "0x". If there is no such file, line or number, the result is `otherwise`. */
+uint64_t file_read_number(const char *folder, const char *name, const char *key, uint64_t otherwise);
+
 /* Release the result with free(). NULL means that memory ran out. */
 char *path_join(const char *folder, const char *name);
 

@@ -1,18 +1,16 @@
 #include "common/machine.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <numa.h>
 #include <stdbool.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
+#include "common/file.h"
 #include "common/util.h"
 
 #define UNLIMITED UINT64_MAX
-#define LINE_SIZE 4096
 
 /* Control groups of version 2, and of version 1. */
 static const struct hierarchy {
@@ -22,45 +20,14 @@ static const struct hierarchy {
 	{ "memory.limit_in_bytes", NULL, "memory.usage_in_bytes", { "total_active_file ", "total_inactive_file " } },
 };
 
-static FILE *open_in(const char *folder, const char *name)
-{
-	char path[PATH_MAX];
-
-	return (size_t)snprintf(path, sizeof path, "%s/%s", folder, name) < sizeof path ? fopen(path, "re") : NULL;
-}
-
-/* Returns what follows `key` at the start of a line and after any blanks, which points into `line`; or else "". */
-static char *read_value(const char *folder, const char *name, const char *key, char line[LINE_SIZE])
-{
-	FILE *file = open_in(folder, name);
-	bool found = false;
-
-	while (file && !found && fgets(line, LINE_SIZE, file))
-		found = strncmp(line, key, strlen(key)) == 0;
-	if (file)
-		fclose(file);
-	if (!found) {
-		*line = '\0';
-		return line;
-	}
-	line += strlen(key);
-	return line + strspn(line, " \t");
-}
-
-static uint64_t read_number(const char *folder, const char *name, const char *key, uint64_t otherwise)
-{
-	char line[LINE_SIZE];
-	const char *value = read_value(folder, name, key, line);
-
-	return isdigit((unsigned char)*value) ? strtoull(value, NULL, 10) : otherwise;
-}
-
 /* Appends this process's group to the path of the mount. Lines read "id:controllers:group". */
 static void find_group(const char *root, const char *controller, char path[PATH_MAX])
 {
-	FILE *file = open_in(root, "proc/self/cgroup");
-	char line[PATH_MAX];
+	char listing[PATH_MAX], line[PATH_MAX];
 
+	snprintf(listing, sizeof listing, "%s/proc/self/cgroup", root);
+
+	FILE *file = fopen(listing, "re");
 	if (!file)
 		return;
 	while (fgets(line, sizeof line, file)) {
@@ -78,21 +45,21 @@ static void find_group(const char *root, const char *controller, char path[PATH_
 
 static uint64_t limit_of_group(const struct hierarchy *hierarchy, const char *group)
 {
-	return read_number(group, hierarchy->limit, "", UNLIMITED);
+	return file_read_number(group, hierarchy->limit, "", UNLIMITED);
 }
 
 static uint64_t free_in_group(const struct hierarchy *hierarchy, const char *group)
 {
 	uint64_t limit = limit_of_group(hierarchy, group);
-	uint64_t usage = read_number(group, hierarchy->usage, "", 0);
+	uint64_t usage = file_read_number(group, hierarchy->usage, "", 0);
 
 	/* Past this second limit a process is not killed, but it is slowed to a crawl. */
 	const uint64_t throttle =
-		hierarchy->throttle ? read_number(group, hierarchy->throttle, "", UNLIMITED) : UNLIMITED;
+		hierarchy->throttle ? file_read_number(group, hierarchy->throttle, "", UNLIMITED) : UNLIMITED;
 
 	limit = MIN(limit, throttle);
 	for (size_t i = 0; i < ARRAY_SIZE(hierarchy->cache); i++) {
-		uint64_t cached = read_number(group, "memory.stat", hierarchy->cache[i], 0);
+		uint64_t cached = file_read_number(group, "memory.stat", hierarchy->cache[i], 0);
 
 		usage -= MIN(usage, cached);
 	}
@@ -138,7 +105,7 @@ static uint64_t free_on_node(const char *root, int id)
 	snprintf(name, sizeof name, "sys/devices/system/node/node%d/meminfo", id);
 	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
 		snprintf(key, sizeof key, "Node %d %s:", id, kinds[i]);
-		sum += read_number(root, name, key, 0) << 10;
+		sum += file_read_number(root, name, key, 0) << 10;
 	}
 	return sum;
 }
@@ -156,7 +123,7 @@ static uint64_t free_on_usable_nodes(const char *root)
 
 uint64_t machine_free_memory(const char *root)
 {
-	const uint64_t available = read_number(root, "proc/meminfo", "MemAvailable:", UNLIMITED >> 10) << 10;
+	const uint64_t available = file_read_number(root, "proc/meminfo", "MemAvailable:", UNLIMITED >> 10) << 10;
 	const uint64_t in_groups = least_of_groups(root, "memory", free_in_group),
 		       on_nodes = free_on_usable_nodes(root);
 
@@ -165,7 +132,7 @@ uint64_t machine_free_memory(const char *root)
 
 uint64_t machine_memory_limit(const char *root)
 {
-	const uint64_t total = read_number(root, "proc/meminfo", "MemTotal:", UNLIMITED >> 10) << 10;
+	const uint64_t total = file_read_number(root, "proc/meminfo", "MemTotal:", UNLIMITED >> 10) << 10;
 	const uint64_t allowed = least_of_groups(root, "memory", limit_of_group);
 
 	return MIN(total, allowed);
@@ -175,12 +142,13 @@ uint64_t machine_memory_limit(const char *root)
 static uint64_t cores_in_group(const struct hierarchy *hierarchy, const char *group)
 {
 	const bool old = hierarchy != hierarchies;
-	const uint64_t quota = read_number(group, old ? "cpu.cfs_quota_us" : "cpu.max", "", UNLIMITED);
+	const uint64_t quota = file_read_number(group, old ? "cpu.cfs_quota_us" : "cpu.max", "", UNLIMITED);
 	char before_period[32];
 
 	snprintf(before_period, sizeof before_period, "%" PRIu64 " ", quota);
 
-	const uint64_t period = read_number(group, old ? "cpu.cfs_period_us" : "cpu.max", old ? "" : before_period, 0);
+	const uint64_t period =
+		file_read_number(group, old ? "cpu.cfs_period_us" : "cpu.max", old ? "" : before_period, 0);
 	return quota == UNLIMITED || period == 0 ? UNLIMITED : DIV_ROUND_UP(quota, period);
 }
 

@@ -4,12 +4,12 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "common/file.h"
 #include "common/log.h"
 #include "common/util.h"
 
@@ -42,36 +42,19 @@ static glob_t find_paths(const char *root, const char *pattern)
 	return found;
 }
 
-static unsigned long read_hex(int folder, const char *name)
+static bool read_gpu(const char *folder, struct pci_gpu *ret)
 {
-	const int fd = openat(folder, name, O_RDONLY | O_CLOEXEC);
-	char text[32] = "";
+	char path[PATH_MAX], link[PATH_MAX] = "";
 
-	if (fd < 0)
-		return 0;
-
-	const ssize_t length = read(fd, text, sizeof text - 1);
-
-	close(fd);
-	return length > 0 ? strtoul(text, NULL, 16) : 0;
-}
-
-static bool read_gpu(const char *path, struct pci_gpu *ret)
-{
-	const int folder = open(path, O_PATH | O_CLOEXEC);
-	char link[PATH_MAX] = "";
-
-	if (folder < 0)
+	if (file_read_number(folder, "vendor", "", 0) != PCI_VENDOR_NVIDIA ||
+	    file_read_number(folder, "class", "", 0) >> 16 != PCI_CLASS_DISPLAY)
 		return false;
+	snprintf(path, sizeof path, "%s/driver", folder);
 
-	const bool is_gpu =
-		read_hex(folder, "vendor") == PCI_VENDOR_NVIDIA && read_hex(folder, "class") >> 16 == PCI_CLASS_DISPLAY;
-	const bool bound = is_gpu && readlinkat(folder, "driver", link, sizeof link - 1) > 0;
-
-	close(folder);
-	snprintf(ret->address, sizeof ret->address, "%.31s", basename(path));
+	const bool bound = readlink(path, link, sizeof link - 1) > 0;
+	snprintf(ret->address, sizeof ret->address, "%.31s", basename(folder));
 	snprintf(ret->driver, sizeof ret->driver, "%.31s", bound ? basename(link) : "");
-	return is_gpu;
+	return true;
 }
 
 /* Prefers a GPU that NVIDIA's driver has taken. */
@@ -91,17 +74,6 @@ static bool find_gpu(const char *root, struct pci_gpu *ret)
 	}
 	globfree(&devices);
 	return found;
-}
-
-__attribute__((format(printf, 3, 4))) static void set_fault(struct nvidia_fault *fault, const char *remedy,
-							    const char *format, ...)
-{
-	va_list args;
-
-	va_start(args, format);
-	vsnprintf(fault->cause, sizeof fault->cause, format, args);
-	va_end(args);
-	fault->remedy = remedy;
 }
 
 /* Returns 0 if any node that matches can be opened. Only an open() shows what a control group's device policy forbids.
@@ -140,7 +112,8 @@ static void examine_nodes(const char *root, struct nvidia_fault *fault)
 		const int r = try_node(root, node->pattern);
 
 		if (r < 0) {
-			set_fault(fault, remedy_for_node(node, r), "cannot open %s: %s", node->name, strerror(-r));
+			snprintf(fault->cause, sizeof fault->cause, "cannot open %s: %s", node->name, strerror(-r));
+			fault->remedy = remedy_for_node(node, r);
 			return;
 		}
 	}
@@ -165,14 +138,16 @@ bool nvidia_diagnose(const char *root, struct nvidia_fault *ret)
 	/* A sandbox may hide the PCI bus, and still pass the nodes in. */
 	if (all_are_hidden() || (!find_gpu(root, &gpu) && try_node(root, device_nodes[0].pattern) == -ENOENT))
 		return false;
-	if (*gpu.driver == '\0')
-		set_fault(ret, "install NVIDIA's driver; if it is installed, see what `sudo modprobe nvidia` says",
-			  "no kernel driver has taken the GPU at %s", gpu.address);
-	else if (strcmp(gpu.driver, "nvidia") != 0)
-		set_fault(ret, "install NVIDIA's driver in its place, and reboot",
-			  "the GPU at %s has the kernel driver %s, which does not run CUDA", gpu.address, gpu.driver);
-	else
+	if (*gpu.driver == '\0') {
+		snprintf(ret->cause, sizeof ret->cause, "no kernel driver has taken the GPU at %s", gpu.address);
+		ret->remedy = "install NVIDIA's driver; if it is installed, see what `sudo modprobe nvidia` says";
+	} else if (strcmp(gpu.driver, "nvidia") != 0) {
+		snprintf(ret->cause, sizeof ret->cause,
+			 "the GPU at %s has the kernel driver %s, which does not run CUDA", gpu.address, gpu.driver);
+		ret->remedy = "install NVIDIA's driver in its place, and reboot";
+	} else {
 		examine_nodes(root, ret);
+	}
 	return true;
 }
 
