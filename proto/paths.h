@@ -2,7 +2,6 @@
 #pragma once
 
 #include <limits.h>
-#include <stdbool.h>
 
 #define CLIENT_SOCKET_FOLDER "/run/moed/"
 #define ADMIN_SOCKET_FOLDER "/run/moed-admin/"

@@ -71,9 +71,9 @@ struct moe_model {
 
 struct moe_adapter {
 	struct client_handle handle;
-	uint64_t id, identity;
+	uint64_t id;
+	struct rpc opening; /* its reply owns the name */
 	struct moe_adapter_info info;
-	char name[];
 };
 
 /* A buffer or an event, which the daemon knows by an id. */

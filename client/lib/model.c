@@ -107,39 +107,28 @@ static void destroy_adapter(struct client_handle *handle)
 	moe_adapter_close(container_of(handle, struct moe_adapter, handle));
 }
 
-static struct moe_adapter *adapter_from_reply(const Moe__Adapter *source)
-{
-	size_t name_size = strlen(source->name) + 1;
-
-	struct moe_adapter *adapter = malloc(sizeof *adapter + name_size);
-	if (!adapter)
-		return NULL;
-	adapter->id = source->handle;
-	adapter->identity = source->identity;
-	adapter->info =
-		(struct moe_adapter_info){ adapter->name, source->rank, source->weight_bytes, source->fingerprint };
-	memcpy(adapter->name, source->name, name_size);
-	return adapter;
-}
-
 int moe_adapter_open(struct moe_model *model, const char *name, struct moe_adapter **ret, struct moe_error *err)
 {
 	struct moe_client *client = model->handle.client;
 	Moe__OpenAdapter open = MOE__OPEN_ADAPTER__INIT;
-	struct rpc rpc;
 
+	struct moe_adapter *adapter = malloc(sizeof *adapter);
+	if (!adapter)
+		return error_no_memory(as_error(err));
 	open.model = model->id;
 	if (name)
 		open.name = (char *)name;
-	int r = rpc_call(client, COMMAND(OPEN_ADAPTER, open_adapter, &open), -1, MOE__REPLY__BODY_ADAPTER, &rpc,
-			 as_error(err));
-	if (r < 0)
+	int r = rpc_call(client, COMMAND(OPEN_ADAPTER, open_adapter, &open), -1, MOE__REPLY__BODY_ADAPTER,
+			 &adapter->opening, as_error(err));
+	if (r < 0) {
+		free(adapter);
 		return r;
+	}
 
-	struct moe_adapter *adapter = adapter_from_reply(rpc.reply->adapter);
-	rpc_clear(client, &rpc);
-	if (!adapter)
-		return error_no_memory(as_error(err));
+	const Moe__Adapter *source = adapter->opening.reply->adapter;
+	adapter->id = source->handle;
+	adapter->info =
+		(struct moe_adapter_info){ source->name, source->rank, source->weight_bytes, source->fingerprint };
 	client_handle_add(&adapter->handle, client, destroy_adapter);
 	*ret = adapter;
 	return 0;
@@ -149,6 +138,7 @@ void moe_adapter_close(struct moe_adapter *adapter)
 {
 	if (!adapter)
 		return;
+	rpc_clear(adapter->handle.client, &adapter->opening);
 	client_handle_remove(&adapter->handle);
 	free(adapter);
 }
@@ -160,5 +150,5 @@ const struct moe_adapter_info *moe_adapter_describe(const struct moe_adapter *ad
 
 uint64_t moe_adapter_identity(const struct moe_adapter *adapter)
 {
-	return adapter->identity;
+	return adapter->opening.reply->adapter->identity;
 }

@@ -1,6 +1,5 @@
 /* Sends a command, and waits for its replies. */
 #include "client/lib/client.h"
-#include "common/util.h"
 
 static int wait_until(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase expected, uint64_t progress,
 		      uint64_t deadline, struct error *err)

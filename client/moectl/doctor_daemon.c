@@ -1,5 +1,4 @@
 /* The daemon, as a client finds it: whether it answers, and each way of sharing memory with it. */
-#include <stdlib.h>
 
 #include "client/moectl/doctor.h"
 #include "common/util.h"

@@ -1,5 +1,4 @@
 /* placement: from the load on each expert to a file for moed --placement. */
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "client/moectl/session.h"

@@ -1,7 +1,6 @@
 /* wait, stats, models and clients: the commands that only ask. */
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "client/moectl/session.h"

@@ -9,8 +9,10 @@
 struct column {
 	const char *heading;
 	int width;
-	void (*format)(char *cell, const json_object *object, const char *key);
+	void (*format)(char *cell, const json_object *object, const struct column *column);
 	const char *key;
+	const char *quantile; /* which one as_duration() shows */
+	double unit;	      /* as_number() divides by this, unless it is 0 */
 };
 
 /* ---- Cells ---- */
@@ -26,8 +28,10 @@ static void put_number(char *cell, double value, const char *unit)
 		snprintf(cell, CELL_SIZE, value < 1e7 ? "%.*f%s" : "%.*e%s", decimals, value, unit);
 }
 
-static void put_duration(char *cell, double seconds)
+static void as_duration(char *cell, const json_object *object, const struct column *column)
 {
+	const double seconds = real(member(object, column->key), column->quantile);
+
 	if (seconds < 1e-3)
 		put_number(cell, seconds * 1e6, " us");
 	else if (seconds < 1)
@@ -36,44 +40,24 @@ static void put_duration(char *cell, double seconds)
 		put_number(cell, seconds, " s");
 }
 
-static void as_text(char *cell, const json_object *object, const char *key)
+static void as_text(char *cell, const json_object *object, const struct column *column)
 {
-	snprintf(cell, CELL_SIZE, "%s", text(object, key));
+	snprintf(cell, CELL_SIZE, "%s", text(object, column->key));
 }
 
-static void as_number(char *cell, const json_object *object, const char *key)
+static void as_number(char *cell, const json_object *object, const struct column *column)
 {
-	put_number(cell, real(object, key), "");
+	put_number(cell, real(object, column->key) / (column->unit ? column->unit : 1), "");
 }
 
-static void in_millions(char *cell, const json_object *object, const char *key)
+static void as_percent(char *cell, const json_object *object, const struct column *column)
 {
-	put_number(cell, real(object, key) / 1e6, "");
+	snprintf(cell, CELL_SIZE, "%.0f%%", 100 * real(object, column->key));
 }
 
-static void in_billions(char *cell, const json_object *object, const char *key)
+static void as_expert(char *cell, const json_object *object, const struct column *column)
 {
-	put_number(cell, real(object, key) / 1e9, "");
-}
-
-static void as_percent(char *cell, const json_object *object, const char *key)
-{
-	snprintf(cell, CELL_SIZE, "%.0f%%", 100 * real(object, key));
-}
-
-static void as_median(char *cell, const json_object *object, const char *key)
-{
-	put_duration(cell, real(member(object, key), "p50"));
-}
-
-static void as_tail(char *cell, const json_object *object, const char *key)
-{
-	put_duration(cell, real(member(object, key), "p99"));
-}
-
-static void as_expert(char *cell, const json_object *object, const char *key)
-{
-	uint64_t expert = count(object, key);
+	uint64_t expert = count(object, column->key);
 
 	snprintf(cell, CELL_SIZE, "%" PRIu64 " (%" PRIu64 ")", expert,
 		 json_object_get_uint64(item(object, "expert_counts", expert)));
@@ -85,13 +69,13 @@ static void as_expert(char *cell, const json_object *object, const char *key)
 static const struct column usage_columns[] = {
 	{ "busy", 4, as_percent, "busy_share" },
 	{ "tokens/s", 8, as_number, "tokens_per_second" },
-	{ "p50", 7, as_median, "request_duration_seconds" },
-	{ "p99", 7, as_tail, "request_duration_seconds" },
+	{ "p50", 7, as_duration, "request_duration_seconds", .quantile = "p50" },
+	{ "p99", 7, as_duration, "request_duration_seconds", .quantile = "p99" },
 	{ "clients/batch", 13, as_number, "clients_per_batch" },
-	{ "GB/s", 5, in_billions, "read_bytes_per_busy_second" },
-	{ "GFLOP/s", 7, in_billions, "flop_per_busy_second" },
+	{ "GB/s", 5, as_number, "read_bytes_per_busy_second", .unit = 1e9 },
+	{ "GFLOP/s", 7, as_number, "flop_per_busy_second", .unit = 1e9 },
 	{ "tokens/batch", 12, as_number, "tokens_per_batch" },
-	{ "queue p50", 9, as_median, "queue_duration_seconds" },
+	{ "queue p50", 9, as_duration, "queue_duration_seconds", .quantile = "p50" },
 	{ NULL },
 };
 
@@ -99,7 +83,7 @@ static const struct column client_columns[] = {
 	{ "pid", 7, as_text, "pid" },
 	{ "uid", 5, as_text, "uid" },
 	{ "in flight", 9, as_text, "requests_in_flight" },
-	{ "buffer MB", 9, in_millions, "buffer_bytes" },
+	{ "buffer MB", 9, as_number, "buffer_bytes", .unit = 1e6 },
 	{ NULL },
 };
 
@@ -133,7 +117,7 @@ static int print_cells(FILE *out, const struct column *columns, const json_objec
 		char cell[CELL_SIZE];
 
 		if (object)
-			column->format(cell, object, column->key);
+			column->format(cell, object, column);
 		if (out)
 			fprintf(out, "  %*s", column->width, object ? cell : column->heading);
 		used += 2 + column->width;

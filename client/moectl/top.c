@@ -1,7 +1,6 @@
 /* A live view of the daemon, its clients, and the load on each layer's experts. */
 #include <curses.h>
 #include <locale.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "client/moectl/heat_map.h"
