@@ -4,7 +4,6 @@
 
 #include "checkpoint/container/hub.h"
 #include "checkpoint/layer/describe.h"
-#include "checkpoint/layer/footprint.h"
 #include "checkpoint/layer/identity.h"
 #include "common/util.h"
 
@@ -74,6 +73,37 @@ const char *checkpoint_folder(const struct checkpoint *checkpoint)
 const struct model_config *checkpoint_config(const struct checkpoint *checkpoint)
 {
 	return &checkpoint->config;
+}
+
+static const char *matrix_format(const struct matrices *stack, uint32_t index)
+{
+	const struct quantization *q = matrix_quantization(stack, index);
+
+	switch (q->coding) {
+	case CODING_E4M3:
+		return "FP8";
+	case CODING_UINT8:
+		return "INT8";
+	case CODING_UINT4:
+		return "INT4";
+	case CODING_E2M1:
+		return q->scale_type == SCALE_E8M0 ? "MXFP4" : "NVFP4";
+	default:
+		return dtype_name(stack->dtype);
+	}
+}
+
+/* Returns the name that checkpoint_layer.format documents. */
+static const char *experts_format(const struct experts *experts)
+{
+	const struct matrices *stacks[] = { &experts->gate, &experts->up, &experts->down };
+	const char *format = experts->count ? matrix_format(&experts->up, 0) : NULL;
+
+	for (size_t i = 0; i < ARRAY_SIZE(stacks); i++)
+		for (uint32_t index = 0; stacks[i]->read && index < experts->count; index++)
+			if (strcmp(matrix_format(stacks[i], index), format) != 0)
+				return "mixed";
+	return format;
 }
 
 static void summarize(struct checkpoint_layer *layer, struct tensor_list tensors)

@@ -6,7 +6,6 @@
 #include <sys/stat.h>
 
 #include "common/json_file.h"
-#include "common/util.h"
 
 #define MAX_REAL 1e6 /* of a scale or a limit: far above any in use, and far below overflow */
 #define DEFAULT_JITTER 0.01

@@ -10,8 +10,8 @@
 #include "common/file.h"
 #include "common/util.h"
 
-#define ID_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
-#define ID_SIZE 200 /* the hub allows 96 bytes for each half */
+#define ID_SIZE 200		    /* the hub allows 96 bytes for each half */
+#define ID_WORD "%99[A-Za-z0-9_.-]" /* scans one half */
 #define COMMIT_LENGTH 40
 
 /* In huggingface_hub's order. */
@@ -54,21 +54,14 @@ static void find_cache(char cache[PATH_MAX])
 	snprintf(cache, PATH_MAX, "%s%s%s", at_home ? home() : "", root + at_home, rest);
 }
 
-static bool scan_word(const char **text, char word[ID_SIZE / 2])
-{
-	size_t length = strspn(*text, ID_CHARACTERS);
-
-	if (length == 0 || length >= ID_SIZE / 2 || **text == '.')
-		return false;
-	snprintf(word, ID_SIZE / 2, "%.*s", (int)length, *text);
-	*text += length;
-	return true;
-}
-
 static bool parse_id(const char *text, struct hub_id *id)
 {
-	if (!scan_word(&text, id->organization) || *text++ != '/' || !scan_word(&text, id->name))
+	int length;
+
+	if (sscanf(text, ID_WORD "/" ID_WORD "%n", id->organization, id->name, &length) != 2 ||
+	    *id->organization == '.' || *id->name == '.')
 		return false;
+	text += length;
 	id->revision = *text == '@' ? text + 1 : NULL;
 	return id->revision ? *id->revision && !strstr(id->revision, "..") : *text == '\0';
 }

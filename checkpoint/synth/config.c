@@ -2,7 +2,7 @@
 
 #include <strings.h>
 
-#include "checkpoint/config/layer_list.h"
+#include "checkpoint/checkpoint.h"
 #include "common/json.h"
 #include "common/util.h"
 

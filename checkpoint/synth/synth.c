@@ -13,7 +13,6 @@
 #include "checkpoint/synth/config.h"
 #include "checkpoint/synth/weights.h"
 #include "common/json.h"
-#include "common/util.h"
 
 #define MARK_KEY "moectl_synth" /* in the config of a folder that may be overwritten */
 

@@ -61,6 +61,8 @@ static const struct {
 	{ 3, INDEX, "{\"weight_map\": {\"a\": null}}", INDEX ": the file of tensor a is null" },
 	{ 3, INDEX, "{\"weight_map\": {\"a\": \"shard-1.safetensors\"}}", SHARD " lacks tensor a" },
 	{ 3, INDEX, "{\"weight_map\": {\"a\": \"../" SHARD "\"}}", "not a file within the folder" },
+	{ 3, INDEX, "{\"weight_map\": {\"a\": \"..\"}}", "not a file within the folder" },
+	{ 3, INDEX, "{\"weight_map\": {\"a\": \"b/..\"}}", "not a file within the folder" },
 	{ 3, INDEX, "{\"weight_map\": {\"a\": \"b//../../" SHARD "\"}}", "not a file within the folder" },
 	{ 3, INDEX, "{\"weight_map\": {\"a\": \"/" SHARD "\"}}", "not a file within the folder" },
 	{ 3, INDEX, "{\"weight_map\": {\"model.layers.0.mlp.gate.weight\": \"shard-0.safetensors\"}}",
