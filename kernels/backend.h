@@ -63,8 +63,7 @@ struct backend_ops {
 	/* Checks a layer and says what it would take. It reads no matrix, and keeps nothing. */
 	int (*measure)(struct backend *backend, const struct layer_desc *desc, struct backend_need *ret,
 		       struct error *err);
-	/* Packs the weights into `image`, which is untouched memory from the device, and keeps no pointer into *desc.
-	 */
+	/* Packs the weights into `image`, which is untouched memory from the device. It keeps nothing of *desc. */
 	int (*load)(struct backend *backend, const struct layer_desc *desc, const struct memory *image,
 		    struct backend_layer **ret, struct error *err);
 	/* The image remains the caller's. */

@@ -27,8 +27,7 @@ struct memory {
 	uint64_t origin; /* The device keeps here what release() needs. */
 };
 
-/* A copy between rows in a device's memory, which may have gaps between them, and rows that are packed in the host's.
- */
+/* A copy between rows in a device's memory, which may have gaps between them, and packed rows in the host's. */
 struct row_copy {
 	uint64_t address, stride;
 	char *host;

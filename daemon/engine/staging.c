@@ -37,9 +37,7 @@ void staging_destroy(struct staging *staging)
 	free(staging);
 }
 
-/* No real batch needs more than this: every tensor is present in its widest dtype, and each leaves the most room
- * unused.
- */
+/* No batch needs more than this, which has every tensor in its widest dtype, with the most padding after each. */
 int staging_reserve(struct staging *staging, const struct backend_layer *layer, struct error *err)
 {
 	const struct layer_sizes *sizes = &layer->sizes;

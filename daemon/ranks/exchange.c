@@ -14,14 +14,14 @@ struct routed_row {
 	const struct sharded_adapter *adapter;
 };
 
-/* These are the rows that one group of ranks gets in a wave. */
+/* The rows that one group of ranks gets in a wave. */
 struct group_rows {
 	uint32_t first, rows; /* `first` counts through the rows of all groups. */
 	uint32_t top_k;
 	uint32_t slots; /* This counts the group's slots in the row that is being entered. */
 };
 
-/* This is one rank's part in a wave. */
+/* One rank's part in a wave. */
 struct rank_part {
 	bool takes_part;
 	uint64_t sums; /* This is an offset into the waves' rows. */
@@ -31,8 +31,8 @@ struct rank_part {
 
 /* Two waves may be under way, each in one of these. */
 struct wave_slot {
-	struct group_rows *groups;
-	struct rank_part *parts;
+	struct group_rows groups[SHARD_MAX_RANKS];
+	struct rank_part parts[SHARD_MAX_RANKS];
 	uint64_t waves;	  /* Each rank's struct wave follows this offset into the pinned memory. */
 	uint64_t numbers; /* The groups' rows have their numbers in the batch at this offset there. */
 	uint64_t inputs;  /* This is an offset into the waves' rows. */
@@ -46,10 +46,9 @@ struct exchange {
 	struct wave_slot wave_slots[2];
 	struct routed_row *rows;
 	const struct routed_row **sorted; /* These are one wave's rows, by group. */
-	struct row_move *moves;		  /* This has room for one for each rank. */
+	struct row_move moves[SHARD_MAX_RANKS];
 
-	/* These belong to the batch that is running. The dense part runs copies of its segments, with its own adapters.
-	 */
+	/* These belong to the running batch. The dense part runs copies of its segments, with its own adapters. */
 	const struct sharded_layer *layer;
 	struct batch *given, batch;
 	struct segment segments[BATCH_MAX_SEGMENTS];
@@ -116,14 +115,13 @@ static void plan_waves(struct exchange *exchange)
 }
 
 /* Gives the group that a slot goes into, or NULL if it adds nothing. */
-static struct group_rows *group_of(const struct exchange *exchange, const struct wave_slot *slot, int32_t id)
+static struct group_rows *group_of(const struct exchange *exchange, struct wave_slot *slot, int32_t id)
 {
 	return (uint32_t)id < exchange->layer->base.sizes.experts ? &slot->groups[exchange->layer->owners[id]] : NULL;
 }
 
 /* Counts the row in each group that it is for; and lists it there too, once they have their places. */
-static void enter_row(struct exchange *exchange, const struct wave_slot *slot, const struct routed_row *row,
-		      bool listing)
+static void enter_row(struct exchange *exchange, struct wave_slot *slot, const struct routed_row *row, bool listing)
 {
 	uint32_t *numbers = (uint32_t *)((char *)exchange->pinned.host + slot->numbers);
 	struct group_rows *group;
@@ -145,7 +143,7 @@ static void enter_row(struct exchange *exchange, const struct wave_slot *slot, c
 }
 
 /* Returns the rows of all groups. */
-static uint32_t fill_groups(struct exchange *exchange, const struct wave_slot *slot, uint64_t wave)
+static uint32_t fill_groups(struct exchange *exchange, struct wave_slot *slot, uint64_t wave)
 {
 	const struct routed_row *first = exchange->rows + exchange->n_rows * wave / exchange->n_waves;
 	const struct routed_row *end = exchange->rows + exchange->n_rows * (wave + 1) / exchange->n_waves;
@@ -166,12 +164,12 @@ static uint32_t fill_groups(struct exchange *exchange, const struct wave_slot *s
 
 /* ---- Waves ---- */
 
-static const struct group_rows *group_for(const struct exchange *exchange, const struct wave_slot *slot, uint32_t rank)
+static const struct group_rows *group_for(const struct exchange *exchange, struct wave_slot *slot, uint32_t rank)
 {
 	return &slot->groups[rank / exchange->root->grid.slices];
 }
 
-static struct wave *wave_for(const struct exchange *exchange, const struct wave_slot *slot, uint32_t rank)
+static struct wave *wave_for(const struct exchange *exchange, struct wave_slot *slot, uint32_t rank)
 {
 	return (struct wave *)((char *)exchange->pinned.host + slot->waves + rank * MAX_WAVE_SIZE);
 }
@@ -186,7 +184,7 @@ static uint64_t sum_bytes(const struct exchange *exchange, uint64_t rows)
 	return rows * exchange->layer->base.sizes.expert_hidden * sizeof(float);
 }
 
-static void write_wave(struct exchange *exchange, const struct wave_slot *slot, uint32_t rank, bool more)
+static void write_wave(struct exchange *exchange, struct wave_slot *slot, uint32_t rank, bool more)
 {
 	const struct group_rows *group = group_for(exchange, slot, rank);
 	struct wave *wave = wave_for(exchange, slot, rank);
@@ -223,23 +221,23 @@ static void write_wave(struct exchange *exchange, const struct wave_slot *slot, 
 	exchange->root->stats[rank].slots += slots;
 }
 
-static void send_wave(struct exchange *exchange, const struct wave_slot *slot, uint32_t rank)
+static void send_wave(struct exchange *exchange, struct wave_slot *slot, uint32_t rank)
 {
 	const struct group_rows *group = group_for(exchange, slot, rank);
 	struct wave *wave = wave_for(exchange, slot, rank);
-	struct rank_part *d = &slot->parts[rank];
+	struct rank_part *part = &slot->parts[rank];
 	const struct message inputs = {
 		rank, TAG_INPUTS, wave_pointer(exchange->wave_rows, slot->inputs + input_bytes(exchange, group->first)),
 		input_bytes(exchange, group->rows)
 	};
-	const struct message sums = { rank, TAG_SUMS, wave_pointer(exchange->wave_rows, d->sums),
+	const struct message sums = { rank, TAG_SUMS, wave_pointer(exchange->wave_rows, part->sums),
 				      sum_bytes(exchange, group->rows) };
 
-	link_receive(exchange->root->link, &d->outcome,
-		     (struct message){ rank, TAG_OUTCOME, &d->result, sizeof d->result });
-	link_receive(exchange->root->link, &d->sums_transfer, sums);
-	link_send(exchange->root->link, &d->wave, (struct message){ rank, TAG_WAVE, wave, wave_size(wave) });
-	link_send(exchange->root->link, &d->inputs, inputs);
+	link_receive(exchange->root->link, &part->outcome,
+		     (struct message){ rank, TAG_OUTCOME, &part->result, sizeof part->result });
+	link_receive(exchange->root->link, &part->sums_transfer, sums);
+	link_send(exchange->root->link, &part->wave, (struct message){ rank, TAG_WAVE, wave, wave_size(wave) });
+	link_send(exchange->root->link, &part->inputs, inputs);
 	exchange->root->stats[rank].transferred_bytes += wave_size(wave) + inputs.size + sums.size;
 }
 
@@ -254,7 +252,7 @@ static void move_rows(struct exchange *exchange, size_t n)
 }
 
 /* A wave that would overrun its memory fails the batch, and goes out empty. Returns the rows that are left. */
-static uint32_t fit_groups(struct exchange *exchange, const struct wave_slot *slot, uint32_t total, uint64_t room)
+static uint32_t fit_groups(struct exchange *exchange, struct wave_slot *slot, uint32_t total, uint64_t room)
 {
 	const struct arena sums = { .size = room, .used = sum_bytes(exchange, total) * exchange->root->grid.slices };
 	struct error failure;
@@ -286,44 +284,44 @@ static void start_wave(struct exchange *exchange, uint32_t wave)
 	uint64_t sums = at.sums[wave % 2];
 	for (uint32_t rank = 0; rank < exchange->root->n_ranks; rank++) {
 		const uint32_t rows = group_for(exchange, slot, rank)->rows;
-		struct rank_part *d = &slot->parts[rank];
+		struct rank_part *part = &slot->parts[rank];
 
-		d->takes_part = exchange->layer->handles[rank].handle && (rows || exchange->n_waves > 1);
-		d->sums = sums;
+		part->takes_part = exchange->layer->handles[rank].handle && (rows || exchange->n_waves > 1);
+		part->sums = sums;
 		sums += sum_bytes(exchange, rows);
-		if (d->takes_part)
+		if (part->takes_part)
 			write_wave(exchange, slot, rank, wave + 1 < exchange->n_waves);
-		if (d->takes_part && rank)
+		if (part->takes_part && rank)
 			send_wave(exchange, slot, rank);
 	}
 }
 
-static void finish_sending(struct exchange *exchange, const struct wave_slot *slot)
+static void finish_sending(struct exchange *exchange, struct wave_slot *slot)
 {
-	for (struct rank_part *d = slot->parts + 1; d < slot->parts + exchange->root->n_ranks; d++) {
-		if (d->takes_part) {
-			link_wait_eagerly(exchange->root->link, &d->wave, NULL);
-			link_wait_eagerly(exchange->root->link, &d->inputs, NULL);
+	for (struct rank_part *part = slot->parts + 1; part < slot->parts + exchange->root->n_ranks; part++) {
+		if (part->takes_part) {
+			link_wait_eagerly(exchange->root->link, &part->wave, NULL);
+			link_wait_eagerly(exchange->root->link, &part->inputs, NULL);
 		}
 	}
 }
 
-static void collect(struct exchange *exchange, const struct wave_slot *slot, uint32_t rank)
+static void collect(struct exchange *exchange, struct wave_slot *slot, uint32_t rank)
 {
-	struct rank_part *d = &slot->parts[rank];
+	struct rank_part *part = &slot->parts[rank];
 
 	if (rank) {
-		link_wait(exchange->root->link, &d->outcome, NULL);
-		if (link_wait_eagerly(exchange->root->link, &d->sums_transfer, &exchange->failure) < 0)
+		link_wait(exchange->root->link, &part->outcome, NULL);
+		if (link_wait_eagerly(exchange->root->link, &part->sums_transfer, &exchange->failure) < 0)
 			return;
 	}
-	exchange->root->stats[rank].busy_ns += d->result.busy_ns;
-	root_note_failure(exchange->root, rank, &d->result.failure, &exchange->failure);
+	exchange->root->stats[rank].busy_ns += part->result.busy_ns;
+	root_note_failure(exchange->root, rank, &part->result.failure, &exchange->failure);
 }
 
 static void finish_wave(struct exchange *exchange, uint32_t wave)
 {
-	const struct wave_slot *slot = &exchange->wave_slots[wave % 2];
+	struct wave_slot *slot = &exchange->wave_slots[wave % 2];
 	const uint64_t rows = exchange->wave_rows->address;
 	size_t n = 0;
 
@@ -456,15 +454,10 @@ static void exchange_close(struct context *context)
 
 	device->ops->release(device, &exchange->pinned);
 	backend_close(NULL, exchange->dense);
-	for (size_t i = 0; i < 2; i++) {
-		free(exchange->wave_slots[i].groups);
-		free(exchange->wave_slots[i].parts);
-	}
 	exchange->root->has_context = false;
 	free(exchange->dense_adapters);
 	free(exchange->rows);
 	free(exchange->sorted);
-	free(exchange->moves);
 	free(exchange);
 }
 
@@ -477,19 +470,13 @@ static int allocate_arrays(struct exchange *exchange, const struct root *root, s
 	exchange->dense_adapters = calloc(root->max_rows, sizeof(struct backend_adapter *));
 	exchange->rows = calloc(root->max_rows, sizeof *exchange->rows);
 	exchange->sorted = calloc(listed, sizeof(struct routed_row *));
-	exchange->moves = calloc(ranks, sizeof *exchange->moves);
-
-	bool whole = exchange->dense_adapters && exchange->rows && exchange->sorted && exchange->moves;
+	if (!exchange->dense_adapters || !exchange->rows || !exchange->sorted)
+		return error_no_memory(err);
 	for (size_t i = 0; i < 2; i++) {
-		struct wave_slot *slot = &exchange->wave_slots[i];
-
-		slot->groups = calloc(root->grid.groups, sizeof *slot->groups);
-		slot->parts = calloc(ranks, sizeof *slot->parts);
-		slot->waves = i * slot_size;
-		slot->numbers = slot->waves + ranks * MAX_WAVE_SIZE;
-		whole &= slot->groups && slot->parts;
+		exchange->wave_slots[i].waves = i * slot_size;
+		exchange->wave_slots[i].numbers = i * slot_size + ranks * MAX_WAVE_SIZE;
 	}
-	return whole ? device->ops->allocate_host(device, 2 * slot_size, &exchange->pinned, err) : error_no_memory(err);
+	return device->ops->allocate_host(device, 2 * slot_size, &exchange->pinned, err);
 }
 
 int exchange_open(struct backend *backend, struct context **ret, struct error *err)

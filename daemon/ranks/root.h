@@ -3,7 +3,7 @@
 
 #include "daemon/ranks/share.h"
 
-/* This is what one rank holds of a layer or an adapter. */
+/* What one rank holds of a layer or an adapter. */
 struct rank_handle {
 	void *handle; /* This is NULL if the rank holds nothing of it. */
 	uint64_t bytes;

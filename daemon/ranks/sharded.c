@@ -4,7 +4,7 @@
 
 #include "daemon/ranks/root.h"
 
-/* This is a command on its way to one rank, and the answer. */
+/* A command on its way to one rank, and the answer. */
 struct rank_call {
 	struct rank_command command;
 	struct rank_answer answer;
@@ -136,11 +136,8 @@ static int sharded_free_memory(struct backend *backend, uint64_t *ret, struct er
 
 	int r = command_all(root, RANK_FREE_MEMORY, &(struct command_weights){ 0 }, NULL, err);
 	*ret = UINT64_MAX;
-	for (uint32_t rank = 0; rank < root->n_ranks; rank++) {
-		const uint64_t bytes = free_for_rank(root, rank);
-
-		*ret = MIN(*ret, bytes);
-	}
+	for (uint32_t rank = 0; rank < root->n_ranks; rank++)
+		*ret = MIN(*ret, free_for_rank(root, rank));
 	return r;
 }
 

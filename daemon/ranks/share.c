@@ -19,11 +19,10 @@ struct wave_layout wave_layout(uint64_t rows, uint32_t columns)
 	return at;
 }
 
-int share_open(struct rank_share *share, const struct rank_setup *setup, struct rank_greeting *ret_greeting)
+int share_open(struct rank_share *share, const struct rank_setup *setup, struct rank_greeting *greeting)
 {
 	const struct transport *transport = link_transport(setup->link);
 	struct backend_options options = setup->options;
-	struct rank_greeting *greeting = ret_greeting;
 
 	*share = (struct rank_share){ .rank = transport->rank };
 	*greeting = (struct rank_greeting){ setup->build };

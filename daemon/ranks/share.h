@@ -19,10 +19,10 @@ struct rank_share {
 };
 
 /* Fills in the greeting, with the failure if there is one. */
-int share_open(struct rank_share *share, const struct rank_setup *setup, struct rank_greeting *ret_greeting);
+int share_open(struct rank_share *share, const struct rank_setup *setup, struct rank_greeting *greeting);
 void share_close(struct rank_share *share);
 
-/* These are the weights that a command refers to. All is zero for a command that needs none. */
+/* The weights that a command refers to. All is zero for a command that needs none. */
 struct command_weights {
 	const struct layer_desc *layer;
 	struct blob notes;
@@ -36,7 +36,7 @@ void share_execute(struct rank_share *share, const struct rank_command *command,
 void share_run(struct rank_share *share, const struct wave *wave, uint64_t wave_address, uint64_t inputs, uint64_t sums,
 	       struct wave_result *outcome);
 
-/* These are the offsets of the inputs and the sums of the two waves that may be under way. */
+/* The offsets of the inputs and the sums of the two waves that may be under way. */
 struct wave_layout {
 	uint64_t inputs[2], sums[2];
 	uint64_t room; /* Each of those four has so many bytes. */

@@ -5,12 +5,7 @@
 
 static int allocate(struct device *device, uint64_t size, struct memory *ret, struct error *err)
 {
-	struct pages pages;
-
-	int r = pages_map(&pages, size, err);
-	if (r == 0)
-		*ret = (struct memory){ (uintptr_t)pages.data, pages.size, MEMORY_OWN, pages.data };
-	return r;
+	return pages_map(size, ret, err);
 }
 
 static int share_host(struct device *device, void *data, uint64_t size, struct memory *ret, struct error *err)
@@ -21,8 +16,7 @@ static int share_host(struct device *device, void *data, uint64_t size, struct m
 
 static void release(struct device *device, const struct memory *memory)
 {
-	if (memory->kind == MEMORY_OWN)
-		pages_unmap(&(struct pages){ memory->host, memory->size });
+	pages_unmap(memory);
 }
 
 static int copy_rows(struct device *device, enum copy_direction direction, const struct row_copy *copies, size_t n,

@@ -254,7 +254,7 @@ struct filling {
 	const struct packed *stack;
 	uint32_t piece_rows, pieces_per_matrix;
 	size_t staging_size;
-	struct pages staging; /* [thread][staging_size] */
+	struct memory staging; /* [thread][staging_size] */
 	atomic_int result;
 	struct error *err; /* written by the first task to fail */
 };
@@ -269,7 +269,7 @@ static void fill_task(const struct member *member, uint32_t task)
 	if (filling->result < 0 || is_left_out(recipe, index))
 		return;
 
-	struct arena staging = { (char *)filling->staging.data + member->index * filling->staging_size,
+	struct arena staging = { (char *)filling->staging.host + member->index * filling->staging_size,
 				 filling->staging_size };
 	struct piece piece =
 		place_piece(recipe, index, MIN(filling->piece_rows, recipe->source->rows - first_row), &staging);
@@ -322,7 +322,7 @@ static int fill_stack(const struct recipe *recipe, const struct memory *image, s
 	filling.pieces_per_matrix = DIV_ROUND_UP(recipe->source->rows, filling.piece_rows);
 	filling.staging_size = staging_size(recipe, filling.piece_rows);
 
-	int r = pages_map(&filling.staging, filling.staging_size * team_size(team), err);
+	int r = pages_map(filling.staging_size * team_size(team), &filling.staging, err);
 	if (r < 0)
 		return r;
 	team_run(team, recipe->count * filling.pieces_per_matrix == 1, fill_tasks, &filling);

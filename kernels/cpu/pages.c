@@ -13,7 +13,7 @@ static int explain_failure(uint64_t size, struct error *err)
 	return error_errno(err, "cannot allocate %" PRIu64 " MiB", DIV_ROUND_UP(size, MIB));
 }
 
-int pages_map(struct pages *pages, uint64_t size, struct error *err)
+int pages_map(uint64_t size, struct memory *ret, struct error *err)
 {
 	uint64_t page = sysconf(_SC_PAGESIZE), machine = page * sysconf(_SC_PHYS_PAGES);
 
@@ -34,26 +34,26 @@ int pages_map(struct pages *pages, uint64_t size, struct error *err)
 		munmap(mapping, head);
 	munmap(mapping + head + guarded, HUGE_PAGE_SIZE - head);
 
-	*pages = (struct pages){ mapping + head + page, size };
-	if (mprotect(pages->data, size, PROT_READ | PROT_WRITE) < 0) {
+	char *data = mapping + head + page;
+	if (mprotect(data, size, PROT_READ | PROT_WRITE) < 0) {
 		int r = explain_failure(size, err);
 
-		pages_unmap(pages);
+		munmap(data - page, guarded);
 		return r;
 	}
-	madvise(pages->data, size, MADV_HUGEPAGE); /* a refusal costs only speed */
+	madvise(data, size, MADV_HUGEPAGE); /* A refusal costs only speed. */
+	*ret = (struct memory){ (uintptr_t)data, size, MEMORY_OWN, data };
 	return 0;
 }
 
-void pages_unmap(struct pages *pages)
+void pages_unmap(const struct memory *memory)
 {
 	const size_t page = sysconf(_SC_PAGESIZE);
 
-	if (pages->data) {
-		arena_unpoison(pages->data, pages->size);
-		munmap((char *)pages->data - page, pages->size + 2 * page);
+	if (memory->kind == MEMORY_OWN) {
+		arena_unpoison(memory->host, memory->size);
+		munmap((char *)memory->host - page, memory->size + 2 * page);
 	}
-	*pages = (struct pages){ 0 };
 }
 
 int pages_prefer_node(void *data, size_t size, unsigned node)

@@ -6,19 +6,15 @@
 #include <stdbool.h>
 
 #include "kernels/arena.h"
+#include "kernels/device.h"
 
 #define HUGE_PAGE_SIZE ((size_t)2 << 20)
 
-struct pages {
-	void *data;
-	size_t size;
-};
-
 /* Refuses more than the machine's memory, whatever the kernel would promise. */
-int pages_map(struct pages *pages, uint64_t size, struct error *err);
+int pages_map(uint64_t size, struct memory *ret, struct error *err);
 
-/* Accepts a zeroed struct. */
-void pages_unmap(struct pages *pages);
+/* Leaves memory of any other kind alone, and a zeroed struct too. */
+void pages_unmap(const struct memory *memory);
 
 /* Asks for untouched memory to be placed on a NUMA node. Returns a negative errno if the system refuses. */
 int pages_prefer_node(void *data, size_t size, unsigned node);

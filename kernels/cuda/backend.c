@@ -6,7 +6,6 @@
 
 #include "common/hash.h"
 #include "common/log.h"
-#include "common/util.h"
 #include "kernels/cuda/context.h"
 #include "kernels/cuda/layer.h"
 #include "kernels/cuda/self_check.h"
@@ -26,11 +25,6 @@ struct cuda_backend {
 static struct cuda_backend *cuda_of(struct backend *backend)
 {
 	return container_of(backend, struct cuda_backend, base);
-}
-
-static struct cuda_layer *layer_of(const struct backend_layer *layer)
-{
-	return container_of(layer, struct cuda_layer, base);
 }
 
 static void cuda_close(struct backend *backend)
@@ -109,13 +103,13 @@ static int cuda_load(struct backend *backend, const struct layer_desc *desc, con
 
 static void cuda_unload(struct backend *backend, struct backend_layer *layer)
 {
-	free(layer_of(layer));
+	free(cuda_layer_of(layer));
 }
 
 static int cuda_use_tactics(struct backend *backend, struct backend_layer *base, const struct tactic_choice *choice,
 			    struct error *err)
 {
-	struct cuda_layer *layer = layer_of(base);
+	struct cuda_layer *layer = cuda_layer_of(base);
 	struct cuda_backend *cuda = cuda_of(backend);
 
 	int r = gpu_enter(&cuda->device.gpu, err);
@@ -130,7 +124,7 @@ static int cuda_use_tactics(struct backend *backend, struct backend_layer *base,
 static uint64_t cuda_measure_adapter(struct backend *backend, const struct backend_layer *layer,
 				     const struct adapter_desc *desc)
 {
-	return cuda_adapter_measure(&layer_of(layer)->weights.shape, desc);
+	return cuda_adapter_measure(&cuda_layer_of(layer)->weights.shape, desc);
 }
 
 static int cuda_load_adapter(struct backend *backend, const struct backend_layer *layer,
@@ -142,7 +136,7 @@ static int cuda_load_adapter(struct backend *backend, const struct backend_layer
 
 	int r = adapter ? gpu_enter(gpu, err) : error_no_memory(err);
 	if (r == 0)
-		r = cuda_adapter_load(adapter, gpu, &layer_of(layer)->weights.shape, desc, image, err);
+		r = cuda_adapter_load(adapter, gpu, &cuda_layer_of(layer)->weights.shape, desc, image, err);
 	if (r == 0)
 		*ret = &adapter->base;
 	else

@@ -4,8 +4,8 @@
 
 int cuda_scratch_check(const struct cuda_scratch *scratch, const struct scratch_layout *layout, struct error *err)
 {
-	const struct arena device = { .size = scratch->device_bytes, .used = layout->device.bytes };
-	const struct arena pinned = { .size = scratch->pinned_bytes, .used = layout->pinned.bytes };
+	const struct arena device = { .size = scratch->device.size, .used = layout->device.bytes };
+	const struct arena pinned = { .size = scratch->pinned.size, .used = layout->pinned.bytes };
 
 	int r = arena_check(&device, "the layer's scratch memory on the GPU", err);
 	return r < 0 ? r : arena_check(&pinned, "the layer's pinned scratch memory", err);
@@ -13,7 +13,7 @@ int cuda_scratch_check(const struct cuda_scratch *scratch, const struct scratch_
 
 static void *on_host(const struct cuda_batch *b, uint64_t offset)
 {
-	return b->scratch->pinned.host + offset;
+	return (uint8_t *)b->scratch->pinned.host + offset;
 }
 
 static struct view logits_of(const struct cuda_batch *b, const struct segment *segment)
@@ -110,7 +110,7 @@ static int upload_segments(struct cuda_batch *b, struct segment *const *segments
 		add_segment(b, segments[i]);
 	}
 	b->adapters = on_device(b, adapters_at);
-	return CUDA_CALL(b->err, MemcpyHtoDAsync, b->scratch->device, on_host(b, 0),
+	return CUDA_CALL(b->err, MemcpyHtoDAsync, b->scratch->device.address, on_host(b, 0),
 			 adapters_at + (adapted ? b->size.rows : 0) * sizeof(struct device_adapter *),
 			 b->gpu->streams.main);
 }
@@ -145,7 +145,7 @@ static enum tactic tactic_for(const struct cuda_layer *layer, const struct batch
 int cuda_batch_begin(struct cuda_batch *b, const struct gpu *gpu, const struct cuda_scratch *scratch,
 		     struct batch *given, const struct plan *plan, struct error *err)
 {
-	const struct cuda_layer *layer = container_of(given->layer, struct cuda_layer, base);
+	const struct cuda_layer *layer = cuda_layer_of(given->layer);
 	const struct shape *shape = &layer->weights.shape;
 
 	*b = (struct cuda_batch){

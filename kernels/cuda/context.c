@@ -22,11 +22,6 @@ static struct cuda_context *context_of(struct context *context)
 	return container_of(context, struct cuda_context, base);
 }
 
-static struct cuda_layer *layer_of(const struct backend_layer *layer)
-{
-	return container_of(layer, struct cuda_layer, base);
-}
-
 static void cuda_close_context(struct context *base)
 {
 	struct cuda_context *context = context_of(base);
@@ -40,7 +35,7 @@ static void cuda_close_context(struct context *base)
 
 static int cuda_reserve(struct context *base, const struct backend_layer *layer, struct error *err)
 {
-	const struct scratch_layout *layout = &layer_of(layer)->layout;
+	const struct scratch_layout *layout = &cuda_layer_of(layer)->layout;
 	struct cuda_context *context = context_of(base);
 
 	int r = scratch_reserve(&context->on_device, layout->device.bytes, err);
@@ -51,12 +46,9 @@ static int cuda_reserve(struct context *base, const struct backend_layer *layer,
 /* The guards are checked around each batch that is the layer's largest so far, which soon becomes rare. */
 static int begin(struct cuda_context *context, struct batch *batch, struct error *err)
 {
-	const struct memory *on_device = scratch_take(&context->on_device), *pinned = scratch_take(&context->pinned);
-	const struct cuda_layer *layer = layer_of(batch->layer);
+	const struct cuda_layer *layer = cuda_layer_of(batch->layer);
 
-	context->scratch = (struct cuda_scratch){
-		on_device->address, { pinned->host, pinned->address }, on_device->size, pinned->size
-	};
+	context->scratch = (struct cuda_scratch){ *scratch_take(&context->on_device), *scratch_take(&context->pinned) };
 	context->size = 0;
 	for (size_t i = 0; i < batch->n_segments; i++)
 		context->size += (uint64_t)batch->segments[i].rows * (1 + batch->segments[i].top_k);
@@ -88,7 +80,7 @@ static int cuda_wait(struct context *base, struct error *err)
 	if (r < 0 || !context->is_finishing)
 		return r;
 
-	struct cuda_layer *layer = layer_of(context->batch.given->layer);
+	struct cuda_layer *layer = cuda_layer_of(context->batch.given->layer);
 
 	context->is_finishing = false;
 	cuda_batch_collect(&context->batch);

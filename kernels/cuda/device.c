@@ -53,8 +53,7 @@ static void end_pinning(uint64_t began_ns)
 
 static int pin(void *data, uint64_t size, struct error *err)
 {
-	/* Most of the time goes to allocating the pages, which needs none of those locks. A refusal costs only speed.
-	 */
+	/* Allocating the pages takes most of the time, and none of those locks. A refusal costs only speed. */
 	madvise(data, size, MADV_POPULATE_WRITE);
 
 	const uint64_t began_ns = begin_pinning();
@@ -81,12 +80,11 @@ static int share_host(struct device *device, void *data, uint64_t size, struct m
 	if (r < 0)
 		return r;
 	r = CUDA_CALL(err, MemHostGetDevicePointer, &address, data, 0);
-	if (r < 0) {
+	if (r < 0)
 		unpin(data);
-		return r;
-	}
-	*ret = (struct memory){ .address = address, .size = size, .kind = MEMORY_HOST, .host = data };
-	return 0;
+	else
+		*ret = (struct memory){ .address = address, .size = size, .kind = MEMORY_HOST, .host = data };
+	return r;
 }
 
 static int check_claim(CUdeviceptr opened, uint64_t offset, uint64_t size, struct error *err)
@@ -184,22 +182,16 @@ static int create_vmm(struct device *device, uint64_t size, struct memory *ret, 
 
 static int allocate(struct device *device, uint64_t size, struct memory *ret, struct error *err)
 {
-	CUdeviceptr address;
-
 	int r = gpu_enter(gpu_of(device), err);
-	if (r == 0 && (r = gpu_alloc(size, &address, err)) == 0)
-		*ret = (struct memory){ address, size, MEMORY_OWN };
-	return r;
+
+	return r < 0 ? r : gpu_alloc(size, ret, err);
 }
 
 static int allocate_host(struct device *device, uint64_t size, struct memory *ret, struct error *err)
 {
-	struct pinned pinned;
-
 	int r = gpu_enter(gpu_of(device), err);
-	if (r == 0 && (r = gpu_alloc_pinned(size, &pinned, err)) == 0)
-		*ret = (struct memory){ pinned.device, size, MEMORY_OWN_HOST, pinned.host };
-	return r;
+
+	return r < 0 ? r : gpu_alloc_pinned(size, ret, err);
 }
 
 static void release(struct device *device, const struct memory *memory)
@@ -218,10 +210,8 @@ static void release(struct device *device, const struct memory *memory)
 		cuda_unmap_vmm(memory->address, memory->size);
 		break;
 	case MEMORY_OWN:
-		cu.MemFree(memory->address);
-		break;
 	case MEMORY_OWN_HOST:
-		cu.MemFreeHost(memory->host);
+		gpu_free(memory);
 		break;
 	}
 }

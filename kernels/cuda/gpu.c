@@ -183,7 +183,7 @@ int gpu_move_rows(const struct gpu *gpu, const struct row_move *moves, size_t n,
 	return gpu_drain(gpu, r, err);
 }
 
-int gpu_alloc(uint64_t bytes, CUdeviceptr *ret, struct error *err)
+int gpu_alloc(uint64_t bytes, struct memory *ret, struct error *err)
 {
 	size_t free_bytes, total_bytes;
 	CUdeviceptr address;
@@ -193,12 +193,13 @@ int gpu_alloc(uint64_t bytes, CUdeviceptr *ret, struct error *err)
 		return error_set(err, r, "%.1f MiB of GPU memory are needed, but %.1f of %.1f MiB are free",
 				 (double)bytes / MIB, (double)free_bytes / MIB, (double)total_bytes / MIB);
 	if (r == 0)
-		*ret = address;
+		*ret = (struct memory){ address, bytes, MEMORY_OWN };
 	return r;
 }
 
-int gpu_alloc_pinned(uint64_t bytes, struct pinned *ret, struct error *err)
+int gpu_alloc_pinned(uint64_t bytes, struct memory *ret, struct error *err)
 {
+	CUdeviceptr address;
 	void *host;
 
 	int r = CUDA_CALL(err, MemHostAlloc, &host, bytes, CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE);
@@ -206,23 +207,18 @@ int gpu_alloc_pinned(uint64_t bytes, struct pinned *ret, struct error *err)
 		error_prefix(err, "cannot pin %.1f MiB of host memory", (double)bytes / MIB);
 		return r;
 	}
-	r = CUDA_CALL(err, MemHostGetDevicePointer, &ret->device, host, 0);
-	if (r < 0) {
+	r = CUDA_CALL(err, MemHostGetDevicePointer, &address, host, 0);
+	if (r < 0)
 		cu.MemFreeHost(host);
-		return r;
-	}
-	ret->host = host;
-	return 0;
+	else
+		*ret = (struct memory){ address, bytes, MEMORY_OWN_HOST, host };
+	return r;
 }
 
-void gpu_free(CUdeviceptr address)
+void gpu_free(const struct memory *memory)
 {
-	if (address)
-		cu.MemFree(address);
-}
-
-void gpu_free_pinned(const struct pinned *pinned)
-{
-	if (pinned->host)
-		cu.MemFreeHost(pinned->host);
+	if (memory->kind == MEMORY_OWN)
+		cu.MemFree(memory->address);
+	else if (memory->kind == MEMORY_OWN_HOST)
+		cu.MemFreeHost(memory->host);
 }

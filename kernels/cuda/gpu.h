@@ -28,12 +28,6 @@ struct launch {
 	bool chained; /* to the kernel before it; see await_turn() */
 };
 
-/* Host memory that kernels can address. */
-struct pinned {
-	uint8_t *host;
-	CUdeviceptr device;
-};
-
 /* *gpu starts zeroed, and needs gpu_close() even if this fails. */
 int gpu_open(struct gpu *gpu, uint32_t ordinal, struct error *err);
 void gpu_close(struct gpu *gpu);
@@ -62,10 +56,9 @@ int gpu_drain(const struct gpu *gpu, int result, struct error *err);
 /* This is context_ops.move_rows(). */
 int gpu_move_rows(const struct gpu *gpu, const struct row_move *moves, size_t n, struct error *err);
 
-/* Both explain a shortage with the sizes. */
-int gpu_alloc(uint64_t bytes, CUdeviceptr *ret, struct error *err);
-int gpu_alloc_pinned(uint64_t bytes, struct pinned *ret, struct error *err);
+/* These allocate GPU memory, and host memory that kernels can address. Both explain a shortage with the sizes. */
+int gpu_alloc(uint64_t bytes, struct memory *ret, struct error *err);
+int gpu_alloc_pinned(uint64_t bytes, struct memory *ret, struct error *err);
 
-/* Both accept what was never allocated, if it is zero. */
-void gpu_free(CUdeviceptr address);
-void gpu_free_pinned(const struct pinned *pinned);
+/* Frees either kind. It accepts a zeroed struct. */
+void gpu_free(const struct memory *memory);

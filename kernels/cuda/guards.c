@@ -11,10 +11,10 @@ int guards_fill(const struct gpu *gpu, const struct cuda_scratch *scratch, const
 	int r = 0;
 
 	for (uint32_t i = 0; i < at->pinned.n_guards; i++)
-		memset(scratch->pinned.host + at->pinned.guards[i], PATTERN, SCRATCH_GUARD_BYTES);
+		memset((uint8_t *)scratch->pinned.host + at->pinned.guards[i], PATTERN, SCRATCH_GUARD_BYTES);
 	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
-		r = CUDA_CALL(err, MemsetD8Async, scratch->device + at->device.guards[i], PATTERN, SCRATCH_GUARD_BYTES,
-			      gpu->streams.main);
+		r = CUDA_CALL(err, MemsetD8Async, scratch->device.address + at->device.guards[i], PATTERN,
+			      SCRATCH_GUARD_BYTES, gpu->streams.main);
 	return r < 0 ? gpu_drain(gpu, r, err) : 0;
 }
 
@@ -32,16 +32,17 @@ static int check_guard(const uint8_t *guard, const char *memory, uint64_t offset
 int guards_check(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
 		 struct error *err)
 {
-	uint8_t(*copies)[SCRATCH_GUARD_BYTES] = (void *)(scratch->pinned.host + at->device_guards.offset);
+	uint8_t(*copies)[SCRATCH_GUARD_BYTES] = (void *)((uint8_t *)scratch->pinned.host + at->device_guards.offset);
 	int r = 0;
 
 	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
-		r = CUDA_CALL(err, MemcpyDtoHAsync, copies[i], scratch->device + at->device.guards[i],
+		r = CUDA_CALL(err, MemcpyDtoHAsync, copies[i], scratch->device.address + at->device.guards[i],
 			      SCRATCH_GUARD_BYTES, gpu->streams.main);
 	r = gpu_drain(gpu, r, err);
 	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
 		r = check_guard(copies[i], "the GPU's", at->device.guards[i], err);
 	for (uint32_t i = 0; r == 0 && i < at->pinned.n_guards; i++)
-		r = check_guard(scratch->pinned.host + at->pinned.guards[i], "the pinned", at->pinned.guards[i], err);
+		r = check_guard((uint8_t *)scratch->pinned.host + at->pinned.guards[i], "the pinned",
+				at->pinned.guards[i], err);
 	return r;
 }

@@ -33,7 +33,7 @@ static inline void *in_image(const struct cuda_batch *b, image_offset array)
 
 static inline void *on_device(const struct cuda_batch *b, uint64_t offset)
 {
-	return (void *)(b->scratch->device + offset);
+	return (void *)(b->scratch->device.address + offset);
 }
 
 /* A launch says how much of an array it will use. If the layout has less, the batch fails before that launch. */
@@ -53,7 +53,7 @@ static inline void *device_array(struct cuda_batch *b, struct scratch_array arra
 
 static inline void *pinned_array(struct cuda_batch *b, struct scratch_array array, uint64_t count, size_t item_size)
 {
-	return (void *)(b->scratch->pinned.device + checked_offset(b, array, count, item_size));
+	return (void *)(b->scratch->pinned.address + checked_offset(b, array, count, item_size));
 }
 
 /* A precision that the layer does not keep is NULL. */

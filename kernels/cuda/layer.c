@@ -20,22 +20,19 @@ void cuda_layer_use(struct cuda_layer *layer, struct tactic_choice choice)
 int cuda_layer_load(struct cuda_layer *layer, const struct gpu *gpu, struct cuda_scratch *scratch,
 		    const struct layer_desc *desc, uint32_t max_rows, struct error *err)
 {
-	CUdeviceptr image = 0;
-
 	int r = cuda_layer_plan(layer, desc, max_rows, err);
 	if (r == 0)
-		r = gpu_alloc(scratch->device_bytes = layer->layout.device.bytes, &scratch->device, err);
+		r = gpu_alloc(layer->layout.device.bytes, &scratch->device, err);
 	if (r == 0)
-		r = gpu_alloc_pinned(scratch->pinned_bytes = layer->layout.pinned.bytes, &scratch->pinned, err);
+		r = gpu_alloc_pinned(layer->layout.pinned.bytes, &scratch->pinned, err);
 	if (r == 0)
-		r = gpu_alloc(layer->base.bytes, &image, err);
-	layer->base.image = (struct memory){ image, layer->base.bytes };
+		r = gpu_alloc(layer->base.bytes, &layer->base.image, err);
 	return r < 0 ? r : cuda_weights_load(&layer->weights, gpu, desc, &layer->base.image, err);
 }
 
 void cuda_layer_free(const struct cuda_layer *layer, const struct cuda_scratch *scratch)
 {
-	gpu_free(layer->base.image.address);
-	gpu_free(scratch->device);
-	gpu_free_pinned(&scratch->pinned);
+	gpu_free(&layer->base.image);
+	gpu_free(&scratch->device);
+	gpu_free(&scratch->pinned);
 }

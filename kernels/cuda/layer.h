@@ -1,14 +1,13 @@
 /* A layer on the GPU, and the scratch memory that it runs in. */
 #pragma once
 
+#include "common/util.h"
 #include "kernels/cuda/scratch.h"
 #include "kernels/cuda/weights.h"
 
 /* Each layer lays this memory out in its own way. No batch reads what an earlier one left. */
 struct cuda_scratch {
-	CUdeviceptr device;
-	struct pinned pinned;
-	uint64_t device_bytes, pinned_bytes;
+	struct memory device, pinned;
 };
 
 struct cuda_layer {
@@ -18,6 +17,11 @@ struct cuda_layer {
 	uint64_t largest_checked; /* The most rows plus slots of any batch that has left the guards intact. */
 	_Atomic(enum tactic) tactics[TACTIC_RANGES];
 };
+
+static inline struct cuda_layer *cuda_layer_of(const struct backend_layer *layer)
+{
+	return container_of(layer, struct cuda_layer, base);
+}
 
 /* Checks the layer, and fills in all of a zeroed *layer but its image. */
 int cuda_layer_plan(struct cuda_layer *layer, const struct layer_desc *desc, uint32_t max_rows, struct error *err);

@@ -4,7 +4,7 @@
 
 static const struct activation identity = { ACTIVATION_IDENTITY };
 
-struct pass {
+struct gemm_pass {
 	struct row_buffer from, to;
 	bool by_row, weighted; /* as in struct transform_params */
 	enum target target;    /* TARGET_COUNT for none */
@@ -12,7 +12,7 @@ struct pass {
 	enum gate_source gate;
 };
 
-static struct token_input transform(struct cuda_batch *b, const struct places *places, const struct pass *pass,
+static struct token_input transform(struct cuda_batch *b, const struct places *places, const struct gemm_pass *pass,
 				    const struct device_transform *transforms, bool rounds)
 {
 	const uint64_t values = (uint64_t)places->count * pass->from.pitch;
@@ -50,7 +50,7 @@ static void shrink(struct cuda_batch *b, const struct gemm_params *gemm, uint32_
 
 /* Launches what must come before a GEMM, and describes that. */
 static struct gemm_params prepare_gemm(struct cuda_batch *b, const struct places *places,
-				       const struct projection *projection, const struct pass *pass)
+				       const struct projection *projection, const struct gemm_pass *pass)
 {
 	const uint32_t rank = rank_for(b, projection, pass->target);
 	struct gemm_params params = {
@@ -103,7 +103,7 @@ static void launch_gemms(struct cuda_batch *b, const struct places *places, uint
 }
 
 static void project(struct cuda_batch *b, const struct places *places, const struct projection *projection,
-		    const struct pass *pass)
+		    const struct gemm_pass *pass)
 {
 	launch_gemms(b, places, projection->layouts,
 		     &(struct hopper_params){ { prepare_gemm(b, places, projection, pass) },
@@ -111,7 +111,7 @@ static void project(struct cuda_batch *b, const struct places *places, const str
 }
 
 static void project_fused(struct cuda_batch *b, const struct places *places, const struct mlp_weights *mlp,
-			  const struct pass *up, const struct pass *down)
+			  const struct gemm_pass *up, const struct gemm_pass *down)
 {
 	struct hopper_params params = {
 		.gemms = { prepare_gemm(b, places, &mlp->up, up), prepare_gemm(b, places, &mlp->down, down) },
@@ -132,7 +132,7 @@ void launch_mlp(struct cuda_batch *b, const struct places *places, const struct 
 	const enum target gate = routed ? TARGET_GATE : TARGET_SHARED_GATE, up = gate + 1, down = gate + 2;
 	struct row_buffer activations =
 		rows_at(b, places->pool->activations, places->count, routed ? shape->width : shape->shared_width);
-	struct pass pass = { from, only_exact(activations), true, routed && shape->weighs_inputs, gate, identity };
+	struct gemm_pass pass = { from, only_exact(activations), true, routed && shape->weighs_inputs, gate, identity };
 
 	if (mlp->gate.parts)
 		project(b, places, &mlp->gate, &pass);
@@ -143,7 +143,7 @@ void launch_mlp(struct cuda_batch *b, const struct places *places, const struct 
 	pass.gate = mlp->gate.parts ? GATE_IN_OUTPUT : mlp->up.parts == 2 ? GATE_INTERLEAVED : GATE_NONE;
 	pass.target = pass.gate == GATE_INTERLEAVED ? gate : up;
 
-	const struct pass down_pass = { activations, to, .target = down, .activation = identity };
+	const struct gemm_pass down_pass = { activations, to, .target = down, .activation = identity };
 
 	if (b->plan.tactic == TACTIC_FUSED && routed && shape->fusable && !b->ranks[down]) {
 		project_fused(b, places, mlp, &pass, &down_pass);
@@ -156,5 +156,5 @@ void launch_mlp(struct cuda_batch *b, const struct places *places, const struct 
 void launch_projection(struct cuda_batch *b, const struct places *places, const struct projection *projection,
 		       struct row_buffer from, struct row_buffer to)
 {
-	project(b, places, projection, &(struct pass){ from, to, .target = TARGET_COUNT, .activation = identity });
+	project(b, places, projection, &(struct gemm_pass){ from, to, .target = TARGET_COUNT, .activation = identity });
 }

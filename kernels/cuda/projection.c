@@ -8,7 +8,7 @@
 
 /* One expert's share of a projection. */
 struct expert_source {
-	const struct part *parts;
+	const struct projection_part *parts;
 	uint32_t n_parts, expert;
 	enum dtype compute;
 	image_offset table; /* The projection's struct device_matrix are here. */
@@ -141,8 +141,8 @@ static void upload_transforms(struct uploader *up, struct projection *projection
 	free(transforms);
 }
 
-static image_offset upload_biases(struct uploader *up, const struct part *parts, const struct packing *packing,
-				  uint32_t count)
+static image_offset upload_biases(struct uploader *up, const struct projection_part *parts,
+				  const struct packing *packing, uint32_t count)
 {
 	const size_t rows = parts->stack->rows, pitch = (size_t)packing->row_tiles * PACK_TILE;
 	const image_offset to = upload_reserve(up, count * pitch * sizeof(float));
@@ -157,8 +157,8 @@ static image_offset upload_biases(struct uploader *up, const struct part *parts,
 	return to;
 }
 
-struct projection upload_projection(struct uploader *up, const struct part *parts, uint32_t n_parts, uint32_t count,
-				    enum dtype compute)
+struct projection upload_projection(struct uploader *up, const struct projection_part *parts, uint32_t n_parts,
+				    uint32_t count, enum dtype compute)
 {
 	const struct expert_source first = { parts, n_parts, 0, compute };
 	const struct packing packing = packing_for(&first, parts->stack->rows);

@@ -14,11 +14,11 @@ struct projection {
 };
 
 /* What a projection is made from. */
-struct part {
+struct projection_part {
 	const struct matrices *stack;
 	const float *bias;
 };
 
 /* Two parts must match; see gate_and_up_match(). */
-struct projection upload_projection(struct uploader *up, const struct part *parts, uint32_t n_parts, uint32_t count,
-				    enum dtype compute);
+struct projection upload_projection(struct uploader *up, const struct projection_part *parts, uint32_t n_parts,
+				    uint32_t count, enum dtype compute);

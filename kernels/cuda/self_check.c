@@ -37,11 +37,11 @@ struct probe {
 	struct cuda_scratch scratch;
 	struct cuda_layer layer;
 	struct cuda_adapter adapter;
-	CUdeviceptr adapter_image;
-	struct pinned actual; /* a struct tensors */
+	struct memory adapter_image;
+	struct memory actual; /* This holds a struct tensors. */
 };
 
-struct pass {
+struct probe_pass {
 	const char *name;
 	enum op op;
 	uint32_t rows;
@@ -67,21 +67,16 @@ static int load_on_gpu(struct probe *p, struct error *err)
 	int r = gpu_alloc_pinned(sizeof(struct tensors), &p->actual, err);
 	if (r == 0)
 		r = cuda_layer_load(&p->layer, &p->gpu, &p->scratch, &p->made_up.desc, MAX_ROWS, err);
-	if (r != 0)
-		return r;
-
-	const uint64_t bytes = cuda_adapter_measure(shape, adapter);
-	r = gpu_alloc(bytes, &p->adapter_image, err);
-	return r < 0 ? r
-		     : cuda_adapter_load(&p->adapter, &p->gpu, shape, adapter,
-					 &(struct memory){ p->adapter_image, bytes }, err);
+	if (r == 0)
+		r = gpu_alloc(cuda_adapter_measure(shape, adapter), &p->adapter_image, err);
+	return r < 0 ? r : cuda_adapter_load(&p->adapter, &p->gpu, shape, adapter, &p->adapter_image, err);
 }
 
 static void probe_close(struct probe *p)
 {
-	gpu_free(p->adapter_image);
+	gpu_free(&p->adapter_image);
 	cuda_layer_free(&p->layer, &p->scratch);
-	gpu_free_pinned(&p->actual);
+	gpu_free(&p->actual);
 	backend_unload_adapter(p->cpu, p->cpu_adapter);
 	backend_unload(p->cpu, p->cpu_layer);
 	backend_close(p->cpu, p->cpu_context);
@@ -132,7 +127,7 @@ static double relative_error(const float *actual, const float *expected, size_t 
 
 static int compare_row(const struct probe *p, uint32_t row, struct error *err)
 {
-	const struct tensors *actual = (const struct tensors *)p->actual.host, *expected = &p->expected;
+	const struct tensors *actual = p->actual.host, *expected = &p->expected;
 	const double weights = relative_error(actual->weights[row], expected->weights[row], PROBE_TOP_K);
 	const double output = relative_error(actual->y[row], expected->y[row], PROBE_HIDDEN);
 
@@ -156,10 +151,10 @@ static int compare_health(const struct router_health *actual, const struct route
 	return 0;
 }
 
-static int run_pass(struct probe *p, struct pass pass, struct error *err)
+static int run_pass(struct probe *p, struct probe_pass pass, struct error *err)
 {
 	struct segment on_cpu = segment_at((uintptr_t)&p->expected, pass.op, pass.rows);
-	struct segment on_gpu = segment_at(p->actual.device, pass.op, pass.rows);
+	struct segment on_gpu = segment_at(p->actual.address, pass.op, pass.rows);
 	const struct backend_adapter *cpu_adapters[LAYER_ROWS] = { p->cpu_adapter },
 				     *gpu_adapters[LAYER_ROWS] = { &p->adapter.base };
 
@@ -183,7 +178,7 @@ static int run_pass(struct probe *p, struct pass pass, struct error *err)
 
 /* Nearly fills one token tile, and adds tiles of one row until the first GEMM has more steps than its ring has stages.
  * Only then is a stage released and filled again. */
-static struct pass gemm_pass(const struct probe *p, enum gemm_tile tile)
+static struct probe_pass gemm_pass(const struct probe *p, enum gemm_tile tile)
 {
 	const enum kernel kernel = plan_gemm_kernel(p->tactic, p->layout, tile);
 	const struct kernel_info *info = &kernel_table[kernel];
@@ -192,12 +187,12 @@ static struct pass gemm_pass(const struct probe *p, enum gemm_tile tile)
 	const uint32_t lone_rows = info->resident_blocks ? stages / tile_steps : 0;
 	const uint32_t rows = MIN(info->tokens - 1 + lone_rows, MAX_ROWS);
 
-	return (struct pass){ info->name, OP_EXPERTS, rows, { .routed = tile }, lone_rows };
+	return (struct probe_pass){ info->name, OP_EXPERTS, rows, { .routed = tile }, lone_rows };
 }
 
-static struct pass router_pass(enum router_tile tile)
+static struct probe_pass router_pass(enum router_tile tile)
 {
-	return (struct pass){ kernel_table[KERNEL_ROUTER + tile].name, OP_ROUTE, ROUTE_ROWS, { .router = tile } };
+	return (struct probe_pass){ kernel_table[KERNEL_ROUTER + tile].name, OP_ROUTE, ROUTE_ROWS, { .router = tile } };
 }
 
 /* The whole layer on the smallest tiles, then each larger tile by itself. The whole layer's adapter keeps its two GEMMs
@@ -206,7 +201,7 @@ static int run_passes(struct probe *p, struct error *err)
 {
 	const bool whole = !LAYOUT_IS_QUANTIZED(p->layout);
 	const enum gemm_tile first_tile = whole && p->tactic != TACTIC_FUSED;
-	int r = whole ? run_pass(p, (struct pass){ "a whole layer", OP_LAYER, LAYER_ROWS }, err) : 0;
+	int r = whole ? run_pass(p, (struct probe_pass){ "a whole layer", OP_LAYER, LAYER_ROWS }, err) : 0;
 
 	for (enum router_tile tile = 1; r == 0 && whole && tile < ROUTER_TILE_COUNT; tile++)
 		r = run_pass(p, router_pass(tile), err);
@@ -247,17 +242,17 @@ static int check_moves(const struct gpu *gpu, struct error *err)
 		float spread[2][PROBE_HIDDEN], packed[2][PROBE_HIDDEN];
 		uint32_t numbers[3];
 	};
-	struct pinned pinned;
+	struct memory pinned;
 
 	int r = gpu_alloc_pinned(sizeof(struct rows), &pinned, err);
 	if (r < 0)
 		return r;
 
-	struct rows *rows = (struct rows *)pinned.host;
+	struct rows *rows = pinned.host;
 	struct row_move moves[2] = { {
-		{ DTYPE_F32, pinned.device, sizeof *rows->spread },
-		{ DTYPE_F32, pinned.device + offsetof(struct rows, packed), sizeof *rows->packed },
-		pinned.device + offsetof(struct rows, numbers),
+		{ DTYPE_F32, pinned.address, sizeof *rows->spread },
+		{ DTYPE_F32, pinned.address + offsetof(struct rows, packed), sizeof *rows->packed },
+		pinned.address + offsetof(struct rows, numbers),
 		2,
 		PROBE_HIDDEN,
 	} };
@@ -274,7 +269,7 @@ static int check_moves(const struct gpu *gpu, struct error *err)
 			r = error_set(err, -EIO,
 				      "%s failed the self-check of its kernels: moe_move's sums differ from the CPU's",
 				      gpu->properties.name);
-	gpu_free_pinned(&pinned);
+	gpu_free(&pinned);
 	return r;
 }
 

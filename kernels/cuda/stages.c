@@ -174,7 +174,7 @@ static struct view exact_view(struct row_buffer rows)
 static void export_routing(struct cuda_batch *b, struct row_buffer input, struct row_buffer sums)
 {
 	const uint64_t offset = checked_offset(b, b->at->host_slots, b->size.slots, sizeof(struct slot));
-	struct slot *slots = (struct slot *)(b->scratch->pinned.host + offset);
+	struct slot *slots = (struct slot *)((uint8_t *)b->scratch->pinned.host + offset);
 	const struct routed_rows routed = { &slots->weight, sizeof *slots / sizeof slots->weight, exact_view(input),
 					    exact_view(sums) };
 

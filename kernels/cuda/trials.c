@@ -29,7 +29,7 @@ struct bench {
 	struct checked checked;
 	struct cuda_scratch scratch;
 	struct cuda_layer layer;
-	CUdeviceptr x, y, device_token_ids;
+	struct memory x, y, device_token_ids;
 	float *first, *latest; /* [rows][hidden]: what a tactic gave at first, and just now */
 };
 
@@ -103,12 +103,12 @@ static int make_problem(struct bench *b, struct error *err)
 	return run_on_cpu(b, err);
 }
 
-static int to_device(const struct bench *b, CUdeviceptr *ret, const void *data, size_t bytes, struct error *err)
+static int to_device(const struct bench *b, struct memory *ret, const void *data, size_t bytes, struct error *err)
 {
 	int r = gpu_alloc(bytes, ret, err);
 
 	if (r == 0)
-		r = CUDA_CALL(err, MemcpyHtoDAsync, *ret, data, bytes, b->gpu.streams.main);
+		r = CUDA_CALL(err, MemcpyHtoDAsync, ret->address, data, bytes, b->gpu.streams.main);
 	return gpu_drain(&b->gpu, r, err);
 }
 
@@ -131,9 +131,9 @@ static int bench_open(struct bench *b, const struct trial_order *order, struct e
 
 static void bench_close(struct bench *b)
 {
-	gpu_free(b->y);
-	gpu_free(b->device_token_ids);
-	gpu_free(b->x);
+	gpu_free(&b->y);
+	gpu_free(&b->device_token_ids);
+	gpu_free(&b->x);
 	cuda_layer_free(&b->layer, &b->scratch);
 	gpu_close(&b->gpu);
 	free(b->latest);
@@ -147,21 +147,23 @@ static void bench_close(struct bench *b)
 /* So that no earlier result can pass for a new one. */
 static int spoil(const struct bench *b, struct error *err)
 {
-	int r = CUDA_CALL(err, MemsetD8Async, b->scratch.device, 0xff, b->scratch.device_bytes, b->gpu.streams.main);
+	int r = CUDA_CALL(err, MemsetD8Async, b->scratch.device.address, 0xff, b->scratch.device.size,
+			  b->gpu.streams.main);
 
-	return r < 0 ? r : CUDA_CALL(err, MemsetD8Async, b->y, 0xff, b->rows * b->row_bytes, b->gpu.streams.main);
+	return r < 0 ? r : CUDA_CALL(err, MemsetD8Async, b->y.address, 0xff, b->y.size, b->gpu.streams.main);
 }
 
 static int run_rows(const struct bench *b, struct segment *ret, uint32_t rows, const struct plan *plan,
 		    struct error *err)
 {
-	*ret = segment_of(b, rows, b->x, b->y, b->device_token_ids);
+	*ret = segment_of(b, rows, b->x.address, b->y.address, b->device_token_ids.address);
 	return cuda_batch_run(&b->gpu, &b->scratch, &b->layer, ret, 1, plan, err);
 }
 
 static int fetch(const struct bench *b, float *to, uint32_t rows, struct error *err)
 {
-	return gpu_drain(&b->gpu, CUDA_CALL(err, MemcpyDtoHAsync, to, b->y, rows * b->row_bytes, b->gpu.streams.main),
+	return gpu_drain(&b->gpu,
+			 CUDA_CALL(err, MemcpyDtoHAsync, to, b->y.address, rows * b->row_bytes, b->gpu.streams.main),
 			 err);
 }
 

@@ -16,8 +16,7 @@ struct uploader {
 
 	void *rows;
 	uint64_t rows_size;
-	struct pinned staging;
-	uint64_t staging_size;
+	struct memory staging;
 };
 
 bool upload_is_live(const struct uploader *up)
@@ -74,10 +73,10 @@ uint8_t *upload_begin(struct uploader *up, uint64_t bytes)
 	if (!upload_is_live(up))
 		return NULL;
 	up->result = gpu_drain(up->gpu, 0, up->err);
-	if (up->result == 0 && bytes > up->staging_size) {
-		gpu_free_pinned(&up->staging);
-		up->staging = (struct pinned){ 0 };
-		up->result = gpu_alloc_pinned(up->staging_size = bytes, &up->staging, up->err);
+	if (up->result == 0 && bytes > up->staging.size) {
+		gpu_free(&up->staging);
+		up->staging = (struct memory){ 0 };
+		up->result = gpu_alloc_pinned(bytes, &up->staging, up->err);
 	}
 	return up->result == 0 && up->staging.host ? memset(up->staging.host, 0, bytes) : NULL;
 }
@@ -154,6 +153,6 @@ int upload_all(const struct gpu *gpu, upload_filler *fill, void *context, const 
 
 	int r = gpu_drain(gpu, up.result, err);
 	free(up.rows);
-	gpu_free_pinned(&up.staging);
+	gpu_free(&up.staging);
 	return r;
 }

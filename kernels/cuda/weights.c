@@ -62,8 +62,9 @@ static void upload_router(struct uploader *up, struct weights *weights, const st
 static void upload_mlp(struct uploader *up, struct mlp_weights *mlp, const struct experts *experts,
 		       const struct weights *weights)
 {
-	const struct part gate_up[] = { { &experts->gate, experts->gate_bias }, { &experts->up, experts->up_bias } };
-	const struct part down = { &experts->down, experts->down_bias };
+	const struct projection_part gate_up[] = { { &experts->gate, experts->gate_bias },
+						   { &experts->up, experts->up_bias } };
+	const struct projection_part down = { &experts->down, experts->down_bias };
 	const bool gated = weights->shape.gated, interleaved = gated && gate_and_up_match(experts);
 	const enum dtype compute = weights->shape.compute;
 
@@ -95,8 +96,10 @@ static void upload_layer(struct uploader *up, void *context)
 	if (desc->shared.count)
 		upload_mlp(up, &weights->shared, &desc->shared, weights);
 	if (desc->latent) {
-		weights->to_latent = upload_projection(up, &(struct part){ &desc->to_latent }, 1, 1, compute);
-		weights->from_latent = upload_projection(up, &(struct part){ &desc->from_latent }, 1, 1, compute);
+		weights->to_latent =
+			upload_projection(up, &(struct projection_part){ &desc->to_latent }, 1, 1, compute);
+		weights->from_latent =
+			upload_projection(up, &(struct projection_part){ &desc->from_latent }, 1, 1, compute);
 	}
 }
 

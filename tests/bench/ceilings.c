@@ -41,7 +41,7 @@ struct loops {
 struct ceilings {
 	const struct loops *loops;
 	struct team *team;
-	struct pages buffer;
+	struct memory buffer;
 	size_t offset;
 	struct reading reading;
 };
@@ -101,7 +101,7 @@ static void read_task(const struct member *member, uint32_t task)
 {
 	const struct ceilings *ceilings = member->context;
 
-	ceilings->loops->read((char *)ceilings->buffer.data + ceilings->offset + task * READ_TASK_SIZE,
+	ceilings->loops->read((char *)ceilings->buffer.host + ceilings->offset + task * READ_TASK_SIZE,
 			      ceilings->reading);
 }
 
@@ -184,12 +184,12 @@ int ceilings_create(struct ceilings **ret, struct error *err)
 	if (r == 0)
 		r = team_create(0, &ceilings->team, err);
 	if (r == 0)
-		r = pages_map(&ceilings->buffer, BUFFER_SIZE + PREFETCH_BYTES, err);
+		r = pages_map(BUFFER_SIZE + PREFETCH_BYTES, &ceilings->buffer, err);
 	if (r < 0) {
 		ceilings_destroy(ceilings);
 		return r;
 	}
-	memset(ceilings->buffer.data, 1, BUFFER_SIZE); /* untouched pages would all be the one page of zeros */
+	memset(ceilings->buffer.host, 1, BUFFER_SIZE); /* untouched pages would all be the one page of zeros */
 	*ret = ceilings;
 	return 0;
 }

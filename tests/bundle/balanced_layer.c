@@ -86,14 +86,14 @@ static void make_layer(struct balanced_layer *b, const struct random_layer_optio
 	must(cuda_layer_load(&b->layer, b->gpu, &b->scratch, b->desc, b->max_rows, &error));
 }
 
-static CUdeviceptr to_device(const struct balanced_layer *b, const void *data, size_t bytes)
+static struct memory to_device(const struct balanced_layer *b, const void *data, size_t bytes)
 {
-	CUdeviceptr address;
+	struct memory memory;
 
-	must(gpu_alloc(bytes, &address, &error));
-	must(CUDA_CALL(&error, MemcpyHtoDAsync, address, data, bytes, b->gpu->streams.main));
+	must(gpu_alloc(bytes, &memory, &error));
+	must(CUDA_CALL(&error, MemcpyHtoDAsync, memory.address, data, bytes, b->gpu->streams.main));
 	must(CUDA_CALL(&error, StreamSynchronize, b->gpu->streams.main));
-	return address;
+	return memory;
 }
 
 static void from_device(const struct balanced_layer *b, void *data, CUdeviceptr address, size_t bytes)
@@ -144,9 +144,9 @@ void balanced_layer_close(struct balanced_layer *b)
 	free(b->fetched);
 	free(b->expected_of_experts);
 	free(b->expected_of_layer);
-	gpu_free(b->ids);
-	gpu_free(b->y);
-	gpu_free(b->x);
+	gpu_free(&b->ids);
+	gpu_free(&b->y);
+	gpu_free(&b->x);
 	cuda_layer_free(&b->layer, &b->scratch);
 	free(b->pool);
 	random_layer_free(b->desc);
@@ -161,9 +161,9 @@ static bool run_rows(const struct balanced_layer *b, enum op op, size_t first, u
 		.op = op,
 		.rows = rows,
 		.top_k = top_k,
-		.x = { DTYPE_BF16, b->x + first * row_bytes(b), row_bytes(b) },
-		.y = { DTYPE_BF16, b->y + first * row_bytes(b), row_bytes(b) },
-		.ids = { op == OP_EXPERTS ? DTYPE_I32 : DTYPE_NONE, b->ids + first * id_bytes, id_bytes },
+		.x = { DTYPE_BF16, b->x.address + first * row_bytes(b), row_bytes(b) },
+		.y = { DTYPE_BF16, b->y.address + first * row_bytes(b), row_bytes(b) },
+		.ids = { op == OP_EXPERTS ? DTYPE_I32 : DTYPE_NONE, b->ids.address + first * id_bytes, id_bytes },
 	};
 
 	must(cuda_batch_run(b->gpu, &b->scratch, &b->layer, &segment, 1, NULL, &error));
@@ -182,11 +182,11 @@ static int compute(const struct balanced_layer *b, enum op op, uint32_t rows, ui
 	CUstream stream = b->gpu->streams.main;
 	bool balanced = true;
 
-	must(CUDA_CALL(&error, MemsetD8Async, b->y, NAN_BYTE, rows * row_bytes(b), stream));
-	must(CUDA_CALL(&error, MemsetD8Async, b->scratch.device, NAN_BYTE, b->scratch.device_bytes, stream));
+	must(CUDA_CALL(&error, MemsetD8Async, b->y.address, NAN_BYTE, rows * row_bytes(b), stream));
+	must(CUDA_CALL(&error, MemsetD8Async, b->scratch.device.address, NAN_BYTE, b->scratch.device.size, stream));
 	for (uint32_t first = 0; first < rows; first += batch_rows)
 		balanced &= run_rows(b, op, first, MIN(batch_rows, rows - first));
-	from_device(b, out, b->y, rows * row_bytes(b));
+	from_device(b, out, b->y.address, rows * row_bytes(b));
 	if (!balanced)
 		return error_set(err, -EIO, "the routing is not balanced");
 	for (size_t i = 0; i < (size_t)rows * b->desc->hidden; i++)
@@ -202,8 +202,8 @@ static int compare_with_reference(const struct balanced_layer *b, struct error *
 	double *exact = allocate(hidden, sizeof *exact);
 	int32_t ids[LAYER_MAX_TOP_K];
 
-	from_device(b, b->fetched, b->x, row_bytes(b));
-	from_device(b, ids, b->ids, top_k * sizeof *ids);
+	from_device(b, b->fetched, b->x.address, row_bytes(b));
+	from_device(b, ids, b->ids.address, top_k * sizeof *ids);
 	dtype_to_f32(x, b->fetched, DTYPE_BF16, hidden);
 	dtype_to_f32(y, b->expected_of_experts, DTYPE_BF16, hidden);
 	must(reference_experts(b->desc, x, 1, top_k, ids, NULL, exact, &error));

@@ -12,7 +12,7 @@ struct balanced_layer {
 	struct cuda_layer layer;
 	uint16_t *pool; /* random BF16 values: making each weight afresh would take minutes */
 	uint32_t max_rows;
-	CUdeviceptr x, y, ids;
+	struct memory x, y, ids;
 
 	/* Each is [max_rows][hidden], in BF16. */
 	uint16_t *expected_of_layer, *expected_of_experts, *fetched;

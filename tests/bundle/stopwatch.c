@@ -29,20 +29,20 @@ void must(int result)
 void stopwatch_open(struct stopwatch *watch, const struct gpu *gpu)
 {
 	*watch = (struct stopwatch){ gpu };
-	watch->ballast_bytes =
+	const uint64_t ballast_bytes =
 		ROUND_UP((uint64_t)gpu->properties.limits.l2_bytes * BALLAST_IN_L2S, 2 * BLOCK_READ_BYTES);
 	must(CUDA_CALL(&error, EventCreate, &watch->start, CU_EVENT_DEFAULT));
 	must(CUDA_CALL(&error, EventCreate, &watch->end, CU_EVENT_DEFAULT));
 	must(CUDA_CALL(&error, ModuleLoadData, &watch->module, ceilings_fatbin));
 	must(gpu_alloc_pinned(sizeof(uint32_t), &watch->gate, &error));
-	must(gpu_alloc(watch->ballast_bytes, &watch->ballast, &error));
-	must(CUDA_CALL(&error, MemsetD8Async, watch->ballast, 0x5a, watch->ballast_bytes, gpu->streams.main));
+	must(gpu_alloc(ballast_bytes, &watch->ballast, &error));
+	must(CUDA_CALL(&error, MemsetD8Async, watch->ballast.address, 0x5a, watch->ballast.size, gpu->streams.main));
 }
 
 void stopwatch_close(const struct stopwatch *watch)
 {
-	gpu_free(watch->ballast);
-	gpu_free_pinned(&watch->gate);
+	gpu_free(&watch->ballast);
+	gpu_free(&watch->gate);
 	cu.ModuleUnload(watch->module);
 	cu.EventDestroy(watch->end);
 	cu.EventDestroy(watch->start);
@@ -64,7 +64,7 @@ double stopwatch_us(const struct stopwatch *watch, void (*work)(const void *cont
 	float ms;
 
 	atomic_store((atomic_uint *)watch->gate.host, 0);
-	must(CUDA_CALL(&error, StreamWaitValue32, stream, watch->gate.device, 1, CU_STREAM_WAIT_VALUE_EQ));
+	must(CUDA_CALL(&error, StreamWaitValue32, stream, watch->gate.address, 1, CU_STREAM_WAIT_VALUE_EQ));
 	must(CUDA_CALL(&error, EventRecord, watch->start, stream));
 	running = watch;
 	synchronize = cu.StreamSynchronize;
@@ -85,13 +85,14 @@ struct burst {
 static void queue_burst(const struct burst *burst)
 {
 	const struct stopwatch *watch = burst->watch;
-	struct ceiling_args args = { watch->ballast, burst->rounds };
-	const uint64_t half = watch->ballast_bytes / 2;
+	struct ceiling_args args = { watch->ballast.address, burst->rounds };
+	const uint64_t half = watch->ballast.size / 2;
 	CUstream stream = watch->gpu->streams.main;
 	CUfunction function;
 
 	if (!burst->kernel) {
-		must(CUDA_CALL(&error, MemcpyDtoDAsync, watch->ballast + half, watch->ballast, half, stream));
+		must(CUDA_CALL(&error, MemcpyDtoDAsync, watch->ballast.address + half, watch->ballast.address, half,
+			       stream));
 		return;
 	}
 	must(CUDA_CALL(&error, ModuleGetFunction, &function, watch->module, burst->kernel));
@@ -119,7 +120,7 @@ static double least_us(const struct burst *burst, uint32_t runs)
 
 static struct burst reading(const struct stopwatch *watch)
 {
-	return (struct burst){ watch, "ceiling_read", watch->ballast_bytes / BLOCK_READ_BYTES };
+	return (struct burst){ watch, "ceiling_read", watch->ballast.size / BLOCK_READ_BYTES };
 }
 
 void stopwatch_cool(const struct stopwatch *watch)
@@ -137,8 +138,8 @@ struct ceilings stopwatch_ceilings(const struct stopwatch *watch, uint32_t round
 	const double warp_steps = (double)rounds * CEILING_THREADS / WARP_LANES * 2 * FRAGMENT * FRAGMENT;
 
 	return (struct ceilings){
-		.copy = (double)watch->ballast_bytes / least_us(&(struct burst){ watch }, runs),
-		.read = (double)watch->ballast_bytes / least_us(&read, runs),
+		.copy = (double)watch->ballast.size / least_us(&(struct burst){ watch }, runs),
+		.read = (double)watch->ballast.size / least_us(&read, runs),
 		.mma = warp_steps * mma.blocks * CEILING_MMA_SUMS * 8 / least_us(&mma, runs),
 		.wgmma = watch->gpu->hopper_module
 				 ? warp_steps * wgmma.blocks * 4 * CEILING_WGMMA_TOKENS / least_us(&wgmma, runs)

@@ -6,10 +6,9 @@
 struct stopwatch {
 	const struct gpu *gpu;
 	CUevent start, end;
-	struct pinned gate; /* a uint32_t */
+	struct memory gate; /* a uint32_t */
 	CUmodule module;
-	CUdeviceptr ballast; /* several times L2 */
-	uint64_t ballast_bytes;
+	struct memory ballast; /* several times L2 */
 };
 
 struct ceilings {

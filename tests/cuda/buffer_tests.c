@@ -34,7 +34,7 @@ static void be_client(int fd)
 	CUstream stream;
 	CUevent event;
 	CUdeviceptr memory;
-	struct pinned flag;
+	struct memory flag;
 	char byte;
 
 	if (cuda_driver_load(NULL) < 0)
@@ -53,7 +53,7 @@ static void be_client(int fd)
 	if (gpu_alloc_pinned(sizeof(uint32_t), &flag, NULL) < 0)
 		_exit(EXIT_FAILURE);
 	__atomic_store_n((uint32_t *)flag.host, 0, __ATOMIC_SEQ_CST);
-	must(cu.StreamWaitValue32(stream, flag.device, 1, CU_STREAM_WAIT_VALUE_GEQ));
+	must(cu.StreamWaitValue32(stream, flag.address, 1, CU_STREAM_WAIT_VALUE_GEQ));
 	must(cu.EventRecord(event, stream));
 
 	bool talking = write(fd, &exports, sizeof exports) == sizeof exports;
@@ -103,16 +103,16 @@ static void tear_down(void)
 
 static void assert_filled(uint64_t address, size_t size, uint8_t value)
 {
-	struct pinned copy;
+	struct memory copy;
 	size_t same = 0;
 
 	assert_ok(gpu_alloc_pinned(size, &copy, &error));
 	assert_ok(CUDA_CALL(&error, MemcpyDtoHAsync, copy.host, address, size, NULL));
 	assert_ok(CUDA_CALL(&error, CtxSynchronize));
-	while (same < size && copy.host[same] == value)
+	while (same < size && ((uint8_t *)copy.host)[same] == value)
 		same++;
 	ck_assert_uint_eq(same, size);
-	gpu_free_pinned(&copy);
+	gpu_free(&copy);
 }
 
 static int import(uint64_t offset, uint64_t size, struct memory *ret)

@@ -68,7 +68,7 @@ static struct backend *backend;
 static struct context *context;
 static struct backend_layer *layer;
 static struct layer_desc *desc;
-static struct pinned tensor;
+static struct memory tensor;
 
 static void set_up(void)
 {
@@ -90,7 +90,7 @@ static void set_up(void)
 static void tear_down(void)
 {
 	cu = real;
-	gpu_free_pinned(&tensor);
+	gpu_free(&tensor);
 	backend_unload(backend, layer);
 	backend_close(backend, context);
 	random_layer_free(desc);
@@ -106,7 +106,7 @@ static int load(void)
 
 static int run(uint32_t rows, uint32_t top_k)
 {
-	const struct view view = { DTYPE_F32, tensor.device, sizeof(float[HIDDEN]) };
+	const struct view view = { DTYPE_F32, tensor.address, sizeof(float[HIDDEN]) };
 	struct segment segment = { .op = OP_LAYER, .rows = rows, .top_k = top_k, .x = view, .y = view };
 
 	return context_run(context, layer, &segment, 1, &error);

@@ -12,7 +12,7 @@ struct loaded {
 	struct backend *backend;
 	struct context *context;
 	struct cuda_layer *layer;
-	struct pinned rows;
+	struct memory rows;
 };
 
 static struct loaded load(void)
@@ -30,7 +30,7 @@ static struct loaded load(void)
 
 static int run(const struct loaded *loaded, uint32_t rows)
 {
-	const struct view view = { DTYPE_F32, loaded->rows.device, sizeof(float[HIDDEN]) };
+	const struct view view = { DTYPE_F32, loaded->rows.address, sizeof(float[HIDDEN]) };
 	struct segment segment = { OP_LAYER, .rows = rows, .top_k = 1, .x = view, .y = view };
 
 	return context_run(loaded->context, &loaded->layer->base, &segment, 1, &error);
@@ -38,7 +38,7 @@ static int run(const struct loaded *loaded, uint32_t rows)
 
 static void unload(struct loaded *loaded)
 {
-	gpu_free_pinned(&loaded->rows);
+	gpu_free(&loaded->rows);
 	backend_unload(loaded->backend, &loaded->layer->base);
 	backend_close(loaded->backend, loaded->context);
 	random_layer_free(loaded->desc);

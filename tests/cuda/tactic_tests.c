@@ -50,7 +50,7 @@ START_TEST(a_batch_uses_the_tactic_of_its_range)
 	struct cuda_layer layer = { 0 };
 	struct gpu gpu = { 0 };
 	struct cuda_scratch scratch;
-	struct pinned rows;
+	struct memory rows;
 
 	assert_ok(gpu_open(&gpu, 0, &error));
 	assert_ok(gpu_load_tactic(&gpu, _i, &error));
@@ -60,7 +60,7 @@ START_TEST(a_batch_uses_the_tactic_of_its_range)
 	cuda_layer_use(&layer, (struct tactic_choice){ { TACTIC_MMA_SYNC, _i } });
 	tamper = count_launch;
 	for (uint32_t n = 2; n <= 3; n++) {
-		const struct view view = { DTYPE_F32, rows.device, sizeof(float[HIDDEN]) };
+		const struct view view = { DTYPE_F32, rows.address, sizeof(float[HIDDEN]) };
 		struct segment segment = { .op = OP_LAYER, .rows = n, .top_k = 2, .x = view, .y = view };
 
 		launches = chained = 0;
@@ -68,7 +68,7 @@ START_TEST(a_batch_uses_the_tactic_of_its_range)
 		ck_assert_uint_eq(launches, expected[n == 2 ? TACTIC_MMA_SYNC : _i][0]);
 		ck_assert_uint_eq(chained, expected[n == 2 ? TACTIC_MMA_SYNC : _i][1]);
 	}
-	gpu_free_pinned(&rows);
+	gpu_free(&rows);
 	cuda_layer_free(&layer, &scratch);
 	gpu_close(&gpu);
 }

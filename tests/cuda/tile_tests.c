@@ -46,7 +46,7 @@ struct rig {
 	struct layer_desc *desc;
 	uint32_t rows;
 	size_t values;	       /* in x, and in y */
-	struct pinned tensors; /* x, then y */
+	struct memory tensors; /* x, then y */
 };
 
 static void rig_open(struct rig *rig, const struct tile_case *c)
@@ -68,7 +68,7 @@ static void rig_open(struct rig *rig, const struct tile_case *c)
 
 static void rig_close(struct rig *rig)
 {
-	gpu_free_pinned(&rig->tensors);
+	gpu_free(&rig->tensors);
 	cuda_layer_free(&rig->layer, &rig->scratch);
 	gpu_close(&rig->gpu);
 	random_layer_free(rig->desc);
@@ -83,18 +83,18 @@ static float *run_plan(struct rig *rig, struct plan plan)
 		.op = OP_LAYER,
 		.rows = rig->rows,
 		.top_k = rig->desc->router.top_k,
-		.x = { DTYPE_F32, rig->tensors.device, stride },
-		.y = { DTYPE_F32, rig->tensors.device + y_bytes, stride },
+		.x = { DTYPE_F32, rig->tensors.address, stride },
+		.y = { DTYPE_F32, rig->tensors.address + y_bytes, stride },
 		.want_logits = true,
 	};
 	float *results = malloc(y_bytes + logit_bytes);
 
-	memset(rig->tensors.host + y_bytes, 0xff, y_bytes);
-	memset(rig->scratch.pinned.host, 0xff, rig->scratch.pinned_bytes);
-	assert_ok(CUDA_CALL(&error, MemsetD8Async, rig->scratch.device, 0xff, rig->scratch.device_bytes,
+	memset((uint8_t *)rig->tensors.host + y_bytes, 0xff, y_bytes);
+	memset(rig->scratch.pinned.host, 0xff, rig->scratch.pinned.size);
+	assert_ok(CUDA_CALL(&error, MemsetD8Async, rig->scratch.device.address, 0xff, rig->scratch.device.size,
 			    rig->gpu.streams.main));
 	assert_ok(cuda_batch_run(&rig->gpu, &rig->scratch, &rig->layer, &segment, 1, &plan, &error));
-	memcpy(results, rig->tensors.host + y_bytes, y_bytes);
+	memcpy(results, (uint8_t *)rig->tensors.host + y_bytes, y_bytes);
 	memcpy(results + rig->values, segment.logits, logit_bytes);
 	return results;
 }

@@ -23,14 +23,14 @@ static void take_three(struct arena *arena, char *arrays[3])
 START_TEST(an_arena_holds_exactly_what_was_measured)
 {
 	struct arena measure = { 0 };
-	struct pages pages;
+	struct memory pages;
 	char *arrays[3];
 
 	take_three(&measure, arrays);
 	ck_assert(!arrays[0] && !arrays[2]);
-	assert_ok(pages_map(&pages, measure.used, &err));
+	assert_ok(pages_map(measure.used, &pages, &err));
 
-	struct arena exact = { pages.data, measure.used }, too_small = { pages.data, measure.used - 1 };
+	struct arena exact = { pages.host, measure.used }, too_small = { pages.host, measure.used - 1 };
 
 	take_three(&exact, arrays);
 	assert_ok(arena_check(&exact, "three arrays", &err));
@@ -61,11 +61,11 @@ END_TEST
 START_TEST(a_write_beside_pages_faults)
 {
 	const size_t page = sysconf(_SC_PAGESIZE);
-	struct pages pages;
+	struct memory pages;
 
-	assert_ok(pages_map(&pages, HUGE_PAGE_SIZE, &err));
+	assert_ok(pages_map(HUGE_PAGE_SIZE, &pages, &err));
 
-	char *beside = _i ? (char *)pages.data - page : (char *)pages.data + pages.size;
+	char *beside = _i ? (char *)pages.host - page : (char *)pages.host + pages.size;
 
 	ck_assert_ptr_ne(mmap(beside, page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), beside);
 	signal(SIGSEGV, SIG_DFL); /* A sanitizer's handler would turn it into an exit. */
@@ -82,15 +82,15 @@ START_TEST(a_batch_that_does_not_fit_fails_and_touches_no_client)
 	const struct cpu_layer *layer = container_of(fixture.layer, struct cpu_layer, base);
 	const uint64_t size = arrays_size(&layer->array_shape, batch_count(&segment, 1), 1);
 	const struct outputs untouched = request_take_outputs(&request);
-	struct pages pages;
+	struct memory pages;
 	struct batch given = { fixture.layer, &segment, 1 };
 	struct cpu_batch batch;
 
-	assert_ok(pages_map(&pages, size, &err));
-	assert_fails(cpu_batch_begin(&batch, &given, &family_portable, 1, (struct arena){ pages.data, size - 1 }, &err),
+	assert_ok(pages_map(size, &pages, &err));
+	assert_fails(cpu_batch_begin(&batch, &given, &family_portable, 1, (struct arena){ pages.host, size - 1 }, &err),
 		     -EOVERFLOW, "scratch memory");
 	request_expect_outputs(&request, untouched, "in a batch that failed");
-	assert_ok(cpu_batch_begin(&batch, &given, &family_portable, 1, (struct arena){ pages.data, size }, &err));
+	assert_ok(cpu_batch_begin(&batch, &given, &family_portable, 1, (struct arena){ pages.host, size }, &err));
 
 	pages_unmap(&pages);
 	free(untouched.bytes);
