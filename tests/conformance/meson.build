@@ -15,7 +15,7 @@ if have_cuda
       timeout: 900,
     )
   endforeach
-  test('conformance-relay', conform,
+  test('conformance-staged', conform,
     args: ['--device', 'cuda', '--place', 'rest=cpu', '--buffers', 'cuda-vmm'] + case_dirs,
     env: test_env + gpusim_env,
     depends: [moed, gpusim_libs],

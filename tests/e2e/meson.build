@@ -15,7 +15,7 @@ if have_cuda
   test('e2e', e2e, args: 'cuda', env: test_env + gpusim_env, depends: [moed, moectl, gpusim_libs], suite: 'cuda',
        timeout: 900)
   foreach name, other : {'the CPU': 'cpu', 'a second GPU': 'cuda:1'}
-    test('relay to ' + name, e2e, args: ['cuda', 'rest=' + other], env: test_env + gpusim_env + {'GPUSIM_DEVICES': '2'},
+    test('staging to ' + name, e2e, args: ['cuda', 'rest=' + other], env: test_env + gpusim_env + {'GPUSIM_DEVICES': '2'},
          depends: [moed, moectl, gpusim_libs], suite: ['cuda', other == 'cpu' ? 'slow' : 'slowest'], timeout: 900)
   endforeach
 endif

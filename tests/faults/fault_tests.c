@@ -257,7 +257,7 @@ START_TEST(requests)
 END_TEST
 
 /* With the weights on the CPU, and clients' buffers on the GPU. */
-START_TEST(relays)
+START_TEST(staged_rows)
 {
 	struct moe_client *client;
 	char model[PATH_MAX];
@@ -413,6 +413,6 @@ int main(int argc, char **argv)
 	if (on_cpu)
 		tcase_add_test(tests, telemetry);
 	else
-		tcase_add_loop_test(tests, relays, FAULT_MEMORY, end);
+		tcase_add_loop_test(tests, staged_rows, FAULT_MEMORY, end);
 	return run_suite(suite);
 }
