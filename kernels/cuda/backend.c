@@ -33,11 +33,6 @@ static void cuda_close(struct backend *backend)
 	free(cuda_of(backend));
 }
 
-static int cuda_open_context(struct backend *backend, struct context **ret, struct error *err)
-{
-	return cuda_context_open(&cuda_of(backend)->device, ret, err);
-}
-
 static void tell_of_rounding(struct cuda_backend *cuda, const struct experts *experts, enum dtype compute)
 {
 	const struct matrices *stack = experts->up.dtype != compute ? &experts->up : &experts->down;
@@ -54,7 +49,7 @@ static int cuda_free_memory(struct backend *backend, uint64_t *ret, struct error
 {
 	size_t free_bytes = 0, total_bytes;
 
-	int r = gpu_enter(&cuda_of(backend)->device.gpu, err);
+	int r = gpu_enter(device_gpu(backend->device), err);
 	if (r == 0)
 		r = CUDA_CALL(err, MemGetInfo, &free_bytes, &total_bytes);
 	*ret = free_bytes;
@@ -131,7 +126,7 @@ static int cuda_load_adapter(struct backend *backend, const struct backend_layer
 			     const struct adapter_desc *desc, const struct memory *image, struct backend_adapter **ret,
 			     struct error *err)
 {
-	const struct gpu *gpu = &cuda_of(backend)->device.gpu;
+	const struct gpu *gpu = device_gpu(backend->device);
 	struct cuda_adapter *adapter = malloc(sizeof *adapter);
 
 	int r = adapter ? gpu_enter(gpu, err) : error_no_memory(err);
@@ -151,7 +146,7 @@ static void cuda_unload_adapter(struct backend *backend, struct backend_adapter 
 
 static const struct backend_ops cuda_ops = {
 	.close = cuda_close,
-	.open_context = cuda_open_context,
+	.open_context = cuda_context_open,
 	.free_memory = cuda_free_memory,
 	.measure = cuda_measure,
 	.load = cuda_load,

@@ -95,16 +95,17 @@ static int cuda_move_rows(struct context *context, const struct row_move *moves,
 	return gpu_move_rows(&context_of(context)->gpu, moves, n, err);
 }
 
-int cuda_context_open(struct gpu_device *device, struct context **ret, struct error *err)
+int cuda_context_open(struct backend *backend, struct context **ret, struct error *err)
 {
 	static const struct context_ops ops = { cuda_close_context, cuda_reserve, cuda_enqueue, cuda_wait,
 						cuda_move_rows };
+	struct device *device = backend->device;
 	struct cuda_context *context = malloc(sizeof *context);
 
 	if (!context)
 		return error_no_memory(err);
 	*context = (struct cuda_context){
-		{ &ops }, device->gpu, scratch_new(&device->base, false), scratch_new(&device->base, true)
+		{ &ops }, *device_gpu(device), scratch_new(device, false), scratch_new(device, true)
 	};
 	context->gpu.streams = (struct stream_pair){ 0 };
 

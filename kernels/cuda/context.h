@@ -3,4 +3,5 @@
 
 #include "kernels/cuda/device.h"
 
-int cuda_context_open(struct gpu_device *device, struct context **ret, struct error *err);
+/* This is backend_ops.open_context(). */
+int cuda_context_open(struct backend *backend, struct context **ret, struct error *err);

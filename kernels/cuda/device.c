@@ -11,11 +11,6 @@
 _Static_assert(sizeof(CUipcMemHandle) == IPC_HANDLE_SIZE && sizeof(CUipcEventHandle) == IPC_HANDLE_SIZE,
 	       "handles are copied whole");
 
-static const struct gpu *gpu_of(struct device *device)
-{
-	return &container_of(device, struct gpu_device, base)->gpu;
-}
-
 /* The driver has many ways to refuse a handle, and all are the fault of whoever sent it. */
 static int refuse_handle(int result, const char *kind, struct error *err)
 {
@@ -74,7 +69,7 @@ static int share_host(struct device *device, void *data, uint64_t size, struct m
 {
 	CUdeviceptr address;
 
-	int r = gpu_enter(gpu_of(device), err);
+	int r = gpu_enter(device_gpu(device), err);
 	if (r == 0)
 		r = pin(data, size, err);
 	if (r < 0)
@@ -111,7 +106,7 @@ static int import_ipc(struct device *device, const uint8_t handle[IPC_HANDLE_SIZ
 	CUipcMemHandle name;
 	CUdeviceptr opened;
 
-	int r = gpu_enter(gpu_of(device), err);
+	int r = gpu_enter(device_gpu(device), err);
 	if (r < 0)
 		return r;
 	memcpy(&name, handle, sizeof name);
@@ -152,7 +147,7 @@ static int map_and_export(const struct gpu *gpu, CUmemGenericAllocationHandle ha
 
 static int create_vmm(struct device *device, uint64_t size, struct memory *ret, int *ret_fd, struct error *err)
 {
-	const struct gpu *gpu = gpu_of(device);
+	const struct gpu *gpu = device_gpu(device);
 	const CUmemAllocationProp properties = {
 		.type = CU_MEM_ALLOCATION_TYPE_PINNED,
 		.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
@@ -182,14 +177,14 @@ static int create_vmm(struct device *device, uint64_t size, struct memory *ret, 
 
 static int allocate(struct device *device, uint64_t size, struct memory *ret, struct error *err)
 {
-	int r = gpu_enter(gpu_of(device), err);
+	int r = gpu_enter(device_gpu(device), err);
 
 	return r < 0 ? r : gpu_alloc(size, ret, err);
 }
 
 static int allocate_host(struct device *device, uint64_t size, struct memory *ret, struct error *err)
 {
-	int r = gpu_enter(gpu_of(device), err);
+	int r = gpu_enter(device_gpu(device), err);
 
 	return r < 0 ? r : gpu_alloc_pinned(size, ret, err);
 }
@@ -198,7 +193,7 @@ static void release(struct device *device, const struct memory *memory)
 {
 	if (memory->size == 0)
 		return;
-	gpu_enter(gpu_of(device), NULL);
+	gpu_enter(device_gpu(device), NULL);
 	switch (memory->kind) {
 	case MEMORY_HOST:
 		unpin(memory->host);
@@ -236,7 +231,7 @@ static int queue_copy(CUstream stream, enum copy_direction direction, const stru
 static int copy_rows(struct device *device, enum copy_direction direction, const struct row_copy *copies, size_t n,
 		     struct error *err)
 {
-	const struct gpu *gpu = gpu_of(device);
+	const struct gpu *gpu = device_gpu(device);
 
 	int r = gpu_enter(gpu, err);
 	if (r < 0)
@@ -252,7 +247,7 @@ static int event_open(struct device *device, const uint8_t handle[IPC_HANDLE_SIZ
 	CUipcEventHandle name;
 	CUevent event;
 
-	int r = gpu_enter(gpu_of(device), err);
+	int r = gpu_enter(device_gpu(device), err);
 	if (r < 0)
 		return r;
 	memcpy(&name, handle, sizeof name);
@@ -265,7 +260,7 @@ static int event_open(struct device *device, const uint8_t handle[IPC_HANDLE_SIZ
 
 static int event_ready(struct device *device, struct device_event *event, struct error *err)
 {
-	int r = gpu_enter(gpu_of(device), err);
+	int r = gpu_enter(device_gpu(device), err);
 	if (r < 0)
 		return r;
 
@@ -278,7 +273,7 @@ static int event_ready(struct device *device, struct device_event *event, struct
 
 static void event_close(struct device *device, struct device_event *event)
 {
-	gpu_enter(gpu_of(device), NULL);
+	gpu_enter(device_gpu(device), NULL);
 	cu.EventDestroy((CUevent)event);
 }
 

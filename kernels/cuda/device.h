@@ -1,6 +1,7 @@
 /* A GPU as a device. */
 #pragma once
 
+#include "common/util.h"
 #include "kernels/cuda/gpu.h"
 
 #define PINNED_PIECE_BYTES ((size_t)8 << 20)
@@ -10,6 +11,11 @@ struct gpu_device {
 	struct device base;
 	struct gpu gpu;
 };
+
+static inline const struct gpu *device_gpu(struct device *device)
+{
+	return &container_of(device, struct gpu_device, base)->gpu;
+}
 
 /* *device starts zeroed, and needs gpu_close(&device->gpu) even if this fails. */
 int gpu_device_open(struct gpu_device *device, uint32_t ordinal, struct error *err);

@@ -5,9 +5,6 @@
 #include "kernels/check.h"
 #include "kernels/cuda/pack.h"
 
-#define TOP_K_SHARED_BYTES(experts, n_groups) (((experts) + (n_groups)) * sizeof(uint32_t))
-#define SORT_SHARED_BYTES(experts) (sizeof(uint32_t[2]) * (SORT_THREADS / WARP_LANES + (experts)))
-
 /* Up to these many rows, a smaller router tile spreads the work over more multiprocessors than it wastes in loads. */
 #define ROUTER_TILE_1_MAX_ROWS 8
 #define ROUTER_TILE_4_MAX_ROWS 128
@@ -15,11 +12,10 @@
 /* Routing is uneven, and an expert that overflows its tile is read twice. So the mean fills a tile only this far. */
 #define TILE_FILL_PERCENT 75
 
-/* That the driver keeps for each block. */
+/* The driver keeps so much shared memory for each block. */
 #define RESERVED_SHARED_BYTES 1024
 
-/* With these, even 4-bit weights have 64 KiB in flight on a multiprocessor: over 2 us of its share of an H100's memory.
- */
+/* So many keep 64 KiB of 4-bit weights in flight on a multiprocessor: over 2 us of its share of an H100's memory. */
 #define MAX_STAGES 16
 
 /* A wave gives each block this many tiles of either GEMM, and leaves the rest of L2 to the weights. */
@@ -283,14 +279,4 @@ struct tile_wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_
 	const uint32_t tiles = MAX(MIN(ROUND_UP(needed, expert_tiles), fitting), 1);
 
 	return (struct tile_wave){ tiles, MIN(DIV_ROUND_UP(tiles, expert_tiles), live) };
-}
-
-uint32_t plan_top_k_shared_bytes(uint32_t experts, uint32_t n_groups)
-{
-	return TOP_K_SHARED_BYTES(experts, n_groups);
-}
-
-uint32_t plan_sort_shared_bytes(uint32_t experts)
-{
-	return SORT_SHARED_BYTES(experts);
 }

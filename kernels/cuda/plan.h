@@ -7,6 +7,9 @@
 /* The least that any supported GPU lets a block have. */
 #define PLAN_MAX_SHARED_BYTES (99 * 1024)
 
+#define TOP_K_SHARED_BYTES(experts, n_groups) (((experts) + (n_groups)) * sizeof(uint32_t))
+#define SORT_SHARED_BYTES(experts) (sizeof(uint32_t[2]) * (SORT_THREADS / WARP_LANES + (experts)))
+
 /* Tiles are numbered from the smallest. */
 #define X(size, ...) ROUTER_TILE_##size,
 enum router_tile {
@@ -128,6 +131,3 @@ uint32_t plan_max_tiles(uint32_t slots, uint32_t experts, uint32_t tile_tokens);
 /* For the routed experts, on that tile. */
 struct tile_wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_tile tile,
 			   const struct device_limits *device);
-
-uint32_t plan_top_k_shared_bytes(uint32_t experts, uint32_t n_groups);
-uint32_t plan_sort_shared_bytes(uint32_t experts);

@@ -4,21 +4,6 @@
 
 #define MIN_MAJOR 8 /* for cp.async and BF16 tensor cores */
 
-static int find_device(struct gpu_properties *properties, uint32_t ordinal, struct error *err)
-{
-	int count;
-
-	int r = cuda_driver_load(err);
-	if (r < 0)
-		return r;
-	r = CUDA_CALL(err, DeviceGetCount, &count);
-	if (r < 0)
-		return r;
-	if (ordinal >= (uint32_t)count)
-		return error_set(err, -ENODEV, "there is no cuda:%u: the number of GPUs is %d", ordinal, count);
-	return CUDA_CALL(err, DeviceGet, &properties->device, (int)ordinal);
-}
-
 static int describe_device(struct gpu_properties *properties, struct error *err)
 {
 	const struct {
@@ -49,7 +34,14 @@ static int describe_device(struct gpu_properties *properties, struct error *err)
 
 int gpu_find(struct gpu_properties *properties, uint32_t ordinal, struct error *err)
 {
-	int r = find_device(properties, ordinal, err);
+	int count = 0;
 
+	int r = cuda_driver_load(err);
+	if (r == 0)
+		r = CUDA_CALL(err, DeviceGetCount, &count);
+	if (r == 0 && ordinal >= (uint32_t)count)
+		return error_set(err, -ENODEV, "there is no cuda:%u: the number of GPUs is %d", ordinal, count);
+	if (r == 0)
+		r = CUDA_CALL(err, DeviceGet, &properties->device, (int)ordinal);
 	return r < 0 ? r : describe_device(properties, err);
 }

@@ -119,7 +119,7 @@ static void route(struct cuda_batch *b)
 	if (weights->router_norm)
 		compute_logits(b, normalize(b, normed, x, weights->router_norm, NULL, rows), 0, normed_columns);
 	compute_logits(b, x, normed_columns, columns);
-	launch_with(b, KERNEL_TOP_K, rows, plan_top_k_shared_bytes(b->device.experts, weights->rule.n_groups),
+	launch_with(b, KERNEL_TOP_K, rows, TOP_K_SHARED_BYTES(b->device.experts, weights->rule.n_groups),
 		    &(struct top_k_params){ b->device, rule, all_logits(b), host_logits, columns });
 }
 
@@ -153,8 +153,8 @@ static struct places sort(struct cuda_batch *b)
 		.tile_tokens = tokens,
 	};
 
-	launch_with(b, KERNEL_SORT, DIV_ROUND_UP(params.n_slots, SORT_THREADS),
-		    plan_sort_shared_bytes(b->device.experts), &params);
+	launch_with(b, KERNEL_SORT, DIV_ROUND_UP(params.n_slots, SORT_THREADS), SORT_SHARED_BYTES(b->device.experts),
+		    &params);
 	return (struct places){
 		{ params.tiles, params.rows, params.n_tiles, tokens },
 		b->device.slots,
