@@ -21,7 +21,8 @@ void checkpoint_close(struct checkpoint *checkpoint);
 const char *checkpoint_folder(const struct checkpoint *checkpoint);
 
 /* Returns a number that changes when a checkpoint or an adapter changes on disk, without reading either. It is a hash
- * of the inode, size and modification time of each JSON and safetensors file, or 0 if the files cannot be listed. */
+ * of the inode, size and modification time of each JSON and safetensors file, down to three subfolders deep and
+ * through links. It is 0 if the files cannot be listed. */
 uint64_t checkpoint_files_hash(const char *name);
 
 /* ---- Configs ---- */

@@ -1,5 +1,7 @@
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -318,6 +320,30 @@ START_TEST(sees_each_expert_of_a_fused_adapter)
 }
 END_TEST
 
+/* Each shard is a link, as in the Hugging Face cache, and only the file behind it changes. */
+START_TEST(files_hash_sees_shards_in_subfolders)
+{
+	static const char *const folders[] = { "m", "m/a", "m/a/b", "m/a/b/c" };
+	char blob[PATH_MAX], shard[PATH_MAX];
+
+	for (int i = 0; i <= _i; i++)
+		ck_assert_int_eq(mkdir(folders[i], 0700), 0);
+	write_text("m/config.json", "{}");
+	write_text("blob", "old");
+	ck_assert_ptr_nonnull(realpath("blob", blob));
+	snprintf(shard, sizeof shard, "%s/shard.safetensors", folders[_i]);
+	ck_assert_int_eq(symlink(blob, shard), 0);
+	ck_assert_int_eq(symlink(".", "m/loop"), 0);
+
+	const uint64_t before = checkpoint_files_hash("m");
+	write_text("m/README.md", "is not read");
+	ck_assert_uint_ne(before, 0);
+	ck_assert_uint_eq(checkpoint_files_hash("m"), before);
+	write_text("blob", "newer");
+	ck_assert_uint_ne(checkpoint_files_hash("m"), before);
+}
+END_TEST
+
 TCase *identity_tests(void)
 {
 	TCase *tests = tcase_create("identity");
@@ -332,5 +358,6 @@ TCase *identity_tests(void)
 	tcase_add_test(tests, reads_256_bytes_of_each_matrix);
 	tcase_add_test(tests, sees_each_tensor_of_an_adapter_and_its_alpha);
 	tcase_add_test(tests, sees_each_expert_of_a_fused_adapter);
+	tcase_add_loop_test(tests, files_hash_sees_shards_in_subfolders, 0, 4);
 	return tests;
 }
