@@ -14,7 +14,6 @@ checkpoint_sources = files(
   'layer/footprint.c',
   'layer/identity.c',
   'layer/mlp.c',
-  'layer/pool.c',
   'lora/adapter.c',
   'lora/adapter_config.c',
   'lora/updates.c',

@@ -268,40 +268,18 @@ static int read_zeros(const struct matrices *stack, uint32_t index, uint32_t fir
 
 /* ---- Describing ---- */
 
-struct cut_arrays {
-	struct cut_arrays *next;
-	max_align_t data[];
-};
-
 struct cutter {
 	const struct cut *cut;
-	struct cut_arrays **arrays;
+	struct pool *pool;
 	bool short_of_memory;
 };
 
 static void *allocate(struct cutter *cutter, size_t count, size_t size)
 {
-	struct cut_arrays *array = malloc(sizeof *array + count * size);
+	void *array = pool_alloc(cutter->pool, count, size);
 
 	cutter->short_of_memory |= !array;
-	if (!array)
-		return NULL;
-	array->next = *cutter->arrays;
-	*cutter->arrays = array;
-	return array->data;
-}
-
-void cut_arrays_free(struct cut_arrays *arrays)
-{
-	for (struct cut_arrays *next; arrays; arrays = next) {
-		next = arrays->next;
-		free(arrays);
-	}
-}
-
-static bool is_sliced(const struct cut *cut)
-{
-	return cut->width < cut->whole_width;
+	return array;
 }
 
 /* Of [the layer's experts][length], which may be NULL. */
@@ -340,7 +318,7 @@ static struct matrices cut_stack(struct cutter *cutter, const struct matrices *w
 
 	if (!part)
 		return (struct matrices){ 0 };
-	*part = (struct part){ cut, whole, is_sliced(cut) ? axis : AXIS_NONE };
+	*part = (struct part){ cut, whole, cut->width < cut->whole_width ? axis : AXIS_NONE };
 	for (size_t i = 0; q && i < cut->count; i++) {
 		q[i] = whole->quantization[cut->experts[i]];
 		if (part->axis == AXIS_COLUMNS && q[i].coding != CODING_FLOAT)
@@ -359,12 +337,12 @@ static struct matrices cut_stack(struct cutter *cutter, const struct matrices *w
 }
 
 /* The output's bias goes with the first slice, so that it is added once. */
-int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct cut_arrays **arrays, struct layer_desc *ret,
+int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct pool *pool, struct layer_desc *ret,
 	      struct error *err)
 {
 	const struct experts *routed = &whole->routed;
 	const uint32_t hidden = layer_expert_hidden(whole);
-	struct cutter cutter = { cut, arrays };
+	struct cutter cutter = { cut, pool };
 
 	*ret = (struct layer_desc){
 		.hidden = hidden,
@@ -398,10 +376,10 @@ static void cut_update(struct cutter *cutter, struct update *out, const struct u
 	out->factor = cut_vectors(cutter, whole->factor, 1, false);
 }
 
-int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct cut_arrays **arrays,
-		struct adapter_desc *ret, struct error *err)
+int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct pool *pool, struct adapter_desc *ret,
+		struct error *err)
 {
-	struct cutter cutter = { cut, arrays };
+	struct cutter cutter = { cut, pool };
 
 	*ret = (struct adapter_desc){ 0 };
 	cut_update(&cutter, &ret->routed.gate, &whole->routed.gate, AXIS_NONE, AXIS_ROWS);

@@ -1,6 +1,7 @@
 /* Presents one rank's part of the routed experts as a layer of its own, for the experts operation alone. */
 #pragma once
 
+#include "common/pool.h"
 #include "kernels/layer.h"
 
 /* Experts are dealt out to groups of ranks, and a group's ranks each take a slice of their width. A rank's number is
@@ -21,12 +22,8 @@ int cut_plan(struct cut *cut, const struct layer_desc *desc, const uint16_t *own
 	     uint32_t rank, struct error *err);
 void cut_free(struct cut *cut);
 
-/* The memory behind the descriptions below. Starts as NULL. */
-struct cut_arrays;
-void cut_arrays_free(struct cut_arrays *arrays);
-
-/* For a cut with experts. The results refer to their originals. */
-int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct cut_arrays **arrays, struct layer_desc *ret,
+/* For a cut with experts. The results point into the pool, and refer to their originals. */
+int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct pool *pool, struct layer_desc *ret,
 	      struct error *err);
-int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct cut_arrays **arrays,
-		struct adapter_desc *ret, struct error *err);
+int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct pool *pool, struct adapter_desc *ret,
+		struct error *err);

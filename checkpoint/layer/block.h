@@ -5,7 +5,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/config/model_config.h"
 #include "checkpoint/container/shards.h"
-#include "checkpoint/layer/pool.h"
+#include "common/pool.h"
 
 struct layer_block {
 	const struct model_config *config;

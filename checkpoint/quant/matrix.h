@@ -2,8 +2,8 @@
 #pragma once
 
 #include "checkpoint/container/grid.h"
-#include "checkpoint/layer/pool.h"
 #include "checkpoint/quant/scheme.h"
+#include "common/pool.h"
 
 /* Each matrix has its own tensors, and so its own format. */
 struct matrix {

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "checkpoint/layer/pool.h"
+#include "common/pool.h"
 
 #define MAX_TENSORS (1 << 19) /* about what the header of one file can list */
 #define LEVELS 4096	      /* of a palette, which then fits the L1 cache */

@@ -101,7 +101,7 @@ static int measure_or_load(struct rank_share *share, const struct rank_command *
 {
 	struct share_layer *layer = calloc(1, sizeof *layer);
 	struct error *err = &answer->failure;
-	struct cut_arrays *arrays = NULL;
+	struct pool pool = { 0 };
 	struct layer_desc part;
 
 	if (!layer)
@@ -110,10 +110,10 @@ static int measure_or_load(struct rank_share *share, const struct rank_command *
 	int r = layer_check(weights->layer, err);
 	if (r == 0)
 		r = cut_plan(&layer->cut, weights->layer, command->owners, command->grid, share->rank, err);
-	if (r == 0 && layer->cut.count && (r = cut_layer(&layer->cut, weights->layer, &arrays, &part, err)) == 0)
+	if (r == 0 && layer->cut.count && (r = cut_layer(&layer->cut, weights->layer, &pool, &part, err)) == 0)
 		r = command->kind == RANK_LOAD ? load(share, layer, &part, weights->notes, answer)
 					       : measure(share, &part, answer);
-	cut_arrays_free(arrays);
+	pool_free(&pool);
 	if (answer->handle != layer)
 		unload(share, layer);
 	return r;
@@ -122,21 +122,21 @@ static int measure_or_load(struct rank_share *share, const struct rank_command *
 static int load_adapter(struct rank_share *share, const struct share_layer *layer, const struct adapter_desc *whole,
 			struct rank_answer *answer)
 {
-	struct cut_arrays *arrays = NULL;
+	struct pool pool = { 0 };
 	struct backend_adapter *adapter;
 	struct adapter_desc part;
 
 	if (!layer || !updates_any(&whole->routed))
 		return 0;
 
-	int r = cut_adapter(&layer->cut, whole, &arrays, &part, &answer->failure);
+	int r = cut_adapter(&layer->cut, whole, &pool, &part, &answer->failure);
 	if (r == 0)
 		r = backend_load_adapter(share->backend, layer->weights, &part, &adapter, &answer->failure);
 	if (r == 0) {
 		answer->handle = adapter;
 		answer->bytes = adapter->bytes;
 	}
-	cut_arrays_free(arrays);
+	pool_free(&pool);
 	return r;
 }
 

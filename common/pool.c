@@ -1,4 +1,4 @@
-#include "checkpoint/layer/pool.h"
+#include "common/pool.h"
 
 #include <stdint.h>
 #include <stdlib.h>
