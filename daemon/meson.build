@@ -91,7 +91,6 @@ daemon_dep = declare_dependency(
     'profiler/cache.c',
     'profiler/child.c',
     'profiler/profiler.c',
-    'ranks/launcher.c',
     'ranks/origin.c',
     'ranks/placement.c',
     'ranks/ranks.c',

@@ -1,5 +1,5 @@
 /* A transport on MPI. */
-#include "daemon/ranks/module.h"
+#include "daemon/ranks/transport.h"
 
 #include <mpi.h>
 #include <sched.h>

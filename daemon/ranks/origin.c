@@ -14,26 +14,16 @@ struct origin_finder {
 	struct model_config *config; /* of the adapter's model */
 };
 
-static void close_layer(struct origin_finder *finder)
-{
-	if (finder->layer)
-		checkpoint_layer_close(finder->layer);
-	finder->layer = NULL;
-}
-
 static void rest(struct finder *base)
 {
 	struct origin_finder *finder = container_of(base, struct origin_finder, base);
 
-	close_layer(finder);
+	checkpoint_layer_close(finder->layer);
 	checkpoint_close(finder->checkpoint);
 	if (finder->adapter)
 		adapter_close(finder->adapter);
 	free(finder->config);
-	finder->config = NULL;
-	finder->checkpoint = NULL;
-	finder->adapter = NULL;
-	finder->serial = 0;
+	*finder = (struct origin_finder){ *base };
 }
 
 static int require_same(const struct origin *origin, uint64_t identity, struct error *err)
@@ -52,7 +42,8 @@ static int find_layer(struct finder *base, const void *data, const struct layer_
 	uint64_t identity;
 	int r = 0;
 
-	close_layer(finder);
+	checkpoint_layer_close(finder->layer);
+	finder->layer = NULL;
 	if (finder->serial != origin->serial) {
 		rest(base);
 		r = checkpoint_open(origin->folder, &finder->checkpoint, err);
@@ -88,12 +79,9 @@ static int with_adapter(struct finder *base, const void *data, const void *notes
 	return r != 0 ? r : adapter_read_layer(finder->adapter, origin->layer, use, context, err);
 }
 
-struct finder *origin_finder_new(void)
+int origin_serve(const struct rank_setup *setup, struct error *err)
 {
-	struct origin_finder *finder = calloc(1, sizeof *finder);
+	struct origin_finder finder = { { find_layer, with_adapter, rest } };
 
-	if (!finder)
-		return NULL;
-	finder->base = (struct finder){ find_layer, with_adapter, rest };
-	return &finder->base;
+	return shard_serve(setup, &finder.base, err);
 }

@@ -14,5 +14,5 @@ struct origin {
 	char folder[PATH_MAX];
 };
 
-/* Returns NULL if memory is short. Release it with rest(), and then free(). */
-struct finder *origin_finder_new(void);
+/* Calls shard_serve() with a finder that reads what each struct origin names. */
+int origin_serve(const struct rank_setup *setup, struct error *err);

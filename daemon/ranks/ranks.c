@@ -10,12 +10,44 @@
 #include "common/machine.h"
 #include "common/nvidia.h"
 #include "common/util.h"
-#include "daemon/ranks/launcher.h"
-#include "daemon/ranks/module.h"
 #include "daemon/ranks/origin.h"
 
 #define PROGRAM "/proc/self/exe"
 #define MODULE "moed-mpi.so"
+#define USE_OWN_LAUNCHER "use the mpirun of the MPI that moed was built with"
+
+/* Each launcher gives the number of ranks in a variable. The first that is set counts, since an mpirun may itself run
+ * within a step of Slurm. */
+static const struct launcher {
+	const char *variable, *remedy;
+} launchers[] = {
+	{ "OMPI_COMM_WORLD_SIZE", USE_OWN_LAUNCHER },
+	{ "PMI_SIZE", USE_OWN_LAUNCHER }, /* MPICH, Intel MPI, and srun --mpi=pmi2 */
+	{ "MV2_COMM_WORLD_SIZE", USE_OWN_LAUNCHER },
+	{ "SLURM_STEP_NUM_TASKS", "give srun the --mpi option that this MPI needs, such as --mpi=pmix" },
+};
+
+/* A launcher of another MPI starts every process as a job of one rank, and neither it nor the library complains. Its
+ * variable is read first, because MPI may set such variables itself. */
+static int start_mpi(mpi_opener *open_mpi, struct transport **ret, struct error *err)
+{
+	const struct launcher *launcher = launchers;
+	const char *value = NULL;
+
+	while (launcher < launchers + ARRAY_SIZE(launchers) && !(value = getenv(launcher->variable)))
+		launcher++;
+
+	const unsigned long launched = value ? strtoul(value, NULL, 10) : 0;
+
+	int r = open_mpi(ret, err);
+	if (r < 0 || (*ret)->size > 1 || launched <= 1)
+		return r;
+	(*ret)->close(*ret);
+	return error_set(err, -EPROTO,
+			 "the launcher started %lu ranks, as %s says, but MPI sees only this one, so the two do not go "
+			 "together; %s",
+			 launched, launcher->variable, launcher->remedy);
+}
 
 /* It is beside the program in a build folder. MPI's own plugins need its symbols to be global. */
 static int open_transport(struct transport **ret, struct error *err)
@@ -36,16 +68,7 @@ static int open_transport(struct transport **ret, struct error *err)
 	if (!open_mpi)
 		return error_set(err, -ENOTSUP, "--parallel needs the MPI library that moed was built with: %s",
 				 dlerror());
-
-	const struct launcher_claim claim = launcher_read_claim();
-
-	int r = open_mpi(ret, err);
-	if (r < 0)
-		return r;
-	r = launcher_check(&claim, (*ret)->size, err);
-	if (r < 0)
-		(*ret)->close(*ret);
-	return r;
+	return start_mpi(open_mpi, ret, err);
 }
 
 static uint32_t count_gpus(const struct config *config)
@@ -101,14 +124,11 @@ int ranks_open_backend(const struct rank_setup *setup, const struct config *conf
 /* A launcher signals every rank at once, but rank 0 needs the others until it has finished its requests. */
 int ranks_serve(const struct rank_setup *setup, struct error *err)
 {
-	struct finder *finder = origin_finder_new();
-
 	signal(SIGTERM, SIG_IGN);
 	signal(SIGINT, SIG_IGN);
 
-	int r = finder ? shard_serve(setup, finder, err) : error_no_memory(err);
+	int r = origin_serve(setup, err);
 	if (r < 0)
 		error_prefix(err, "rank %u", link_transport(setup->link)->rank);
-	free(finder);
 	return r;
 }

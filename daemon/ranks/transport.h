@@ -29,3 +29,9 @@ struct transport {
 	/* Waits for the other ranks to do the same. */
 	void (*close)(struct transport *transport);
 };
+
+typedef int mpi_opener(struct transport **ret, struct error *err);
+
+/* This is the only entry of moed-mpi.so, which is loaded on demand so that no other daemon needs MPI installed. Call it
+ * once in a process. */
+mpi_opener moed_mpi_open;
