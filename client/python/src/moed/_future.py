@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class _Request:
+class Request:
     """Holds a slot while it is in flight. Used by one thread at a time.
 
     Every operation is a pure function, and the slot keeps a copy of the inputs. So a request that was in flight when
@@ -43,8 +43,8 @@ class _Request:
         layer: int,
         inputs: dict[str, Any],
         options: Mapping[str, Any],
-        routing: bool,
-        blocking: bool,
+        routing: bool = False,
+        blocking: bool = False,
     ) -> None:
         y_dtype = None
         if options:
@@ -138,7 +138,7 @@ class _Request:
 
 def run(model: Model, op: int, layer: int, inputs: dict[str, Any], options: Mapping[str, Any]) -> Any:
     """A blocking call, which has no need of a future's lock."""
-    request = _Request(model, op, layer, inputs, options, False, True)
+    request = Request(model, op, layer, inputs, options, False, True)
     try:
         while not request.wait(_lib.SLICE_MS):
             pass
@@ -152,21 +152,13 @@ def run(model: Model, op: int, layer: int, inputs: dict[str, Any], options: Mapp
 class Future(Generic[T]):
     """A request in flight, which any thread may wait for and a coroutine may await. It is safe to drop one."""
 
-    def __init__(
-        self,
-        model: Model,
-        op: int,
-        layer: int,
-        inputs: dict[str, Any],
-        options: Mapping[str, Any],
-        routing: bool = False,
-    ) -> None:
-        self._op = op
+    def __init__(self, request: Request) -> None:
+        self._op = request.layout.op
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._outputs: list[Any] = []
         self._end: Outcome | Error | None = None
-        self._request: _Request | None = _Request(model, op, layer, inputs, options, routing, False)
+        self._request: Request | None = request
 
     def result(self, timeout: float | None = None) -> T:
         """Waits for the result, or raises the request's failure. After NoAnswerError, it can be called again."""
@@ -232,7 +224,7 @@ class Future(Generic[T]):
                 self._wait(self._request, math.ceil(seconds * 1000), until)
         return self._end is not None
 
-    def _wait(self, request: _Request, timeout_ms: int, until: float) -> None:
+    def _wait(self, request: Request, timeout_ms: int, until: float) -> None:
         if request.cancelled:
             request.cancel()
         try:

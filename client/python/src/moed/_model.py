@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from . import _lib
 from ._connection import Connection
 from ._errors import NotFoundError, Reason, WrongWeightsError, error, wrong_weights
-from ._future import Future, run
+from ._future import Future, Request, run
 from ._layout import Sizes
 from ._values import LayerInfo, Options, SubmitOptions, from_struct
 
@@ -99,19 +99,19 @@ class Model:
         self, layer: int, x: Array, ids: Any, weights: Any = None, **options: Unpack[SubmitOptions]
     ) -> Future[Array]:
         """As `experts`, without waiting."""
-        return Future(self, _lib.OP_EXPERTS, layer, {"x": x, "ids": ids, "weights": weights}, options)
+        return Future(Request(self, _lib.OP_EXPERTS, layer, {"x": x, "ids": ids, "weights": weights}, options))
 
     def submit_layer(
         self, layer: int, x: Array, token_ids: Any = None, *, routing: bool = False, **options: Unpack[SubmitOptions]
     ) -> Future[Array]:
         """As `layer`, without waiting. With `routing`, the future's `routing()` gives what `route` would."""
-        return Future(self, _lib.OP_LAYER, layer, {"x": x, "token_ids": token_ids}, options, routing)
+        return Future(Request(self, _lib.OP_LAYER, layer, {"x": x, "token_ids": token_ids}, options, routing))
 
     def submit_route(
         self, layer: int, x: Array, token_ids: Any = None, **options: Unpack[SubmitOptions]
     ) -> Future[tuple[Array, Array]]:
         """As `route`, without waiting."""
-        return Future(self, _lib.OP_ROUTE, layer, {"x": x, "token_ids": token_ids}, options)
+        return Future(Request(self, _lib.OP_ROUTE, layer, {"x": x, "token_ids": token_ids}, options))
 
     def _no_such_layer(self, number: object) -> Exception:
         served = ", ".join(map(str, self._layers))
