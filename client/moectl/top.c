@@ -18,7 +18,6 @@
 static double interval_seconds = 1;
 
 struct feed {
-	enum moe_topic topic;
 	struct moe_subscription *subscription;
 	json_object *latest;
 };
@@ -51,9 +50,11 @@ static int whole_words(const char *line, int width)
 	return length;
 }
 
-/* The first line has the given attributes, and starts at `column`. */
+/* Ends the printed text with a newline and draws it. The first line has the given attributes, and starts at `column`.
+ */
 static void flush_text(struct top_screen *view, int column, attr_t first)
 {
+	fputc('\n', view->out);
 	fputc('\0', view->out);
 	rewind(view->out);
 	view->text[TEXT_SIZE - 1] = '\0';
@@ -73,7 +74,6 @@ static void draw_clients(struct top_screen *view)
 	if (!json_object_get_boolean(member(clients, "complete")))
 		return;
 	print_clients(view->out, clients, view->recent, most, COLS);
-	fputc('\n', view->out);
 	flush_text(view, 0, A_BOLD);
 }
 
@@ -90,7 +90,6 @@ static void draw_layer(struct top_screen *view, const struct heat_map *map, cons
 	else
 		heat_map_draw_ruler(map);
 	print_routing(view->out, report, figures);
-	fputc('\n', view->out);
 	flush_text(view, LABEL_WIDTH + map->cells * map->cell_width, A_NORMAL);
 }
 
@@ -108,7 +107,6 @@ static void draw_model(struct top_screen *view, const json_object *model)
 	fprintf(view->out, "%s: %s load over the mean", text(model, "name"), view->recent ? "recent" : "total");
 	if (map.per_cell > 1)
 		fprintf(view->out, ", busiest of each %zu", map.per_cell);
-	fputc('\n', view->out);
 	flush_text(view, 0, A_BOLD);
 	draw_layer(view, &map, NULL, figures);
 
@@ -126,10 +124,8 @@ static void draw(struct top_screen *view)
 	erase();
 	view->line = 0;
 	print_summary(view->out, stats);
-	fputc('\n', view->out);
 	flush_text(view, 0, A_NORMAL);
 	print_usage(view->out, stats, COLS);
-	fputc('\n', view->out);
 	flush_text(view, 0, A_BOLD);
 	draw_clients(view);
 	if (view->model >= length(stats, "models"))
@@ -214,8 +210,8 @@ static int take_terminal(struct top_screen *view, const char *model, struct erro
 
 static int run(const struct globals *globals, char **operands, struct error *err)
 {
-	static struct top_screen view = { { MOE_TOPIC_STATS }, { MOE_TOPIC_CLIENTS }, .recent = true };
-	struct feed *feeds[] = { &view.stats, &view.clients };
+	static struct top_screen view = { .recent = true };
+	const uint32_t interval_ms = (uint32_t)(interval_seconds * 1000);
 	struct moe_client *client;
 
 	if (!isatty(STDIN_FILENO) || !isatty(STDOUT_FILENO))
@@ -224,17 +220,17 @@ static int run(const struct globals *globals, char **operands, struct error *err
 	int r = connect_as_operator(globals, &client, err);
 	if (r < 0)
 		return r;
-	for (size_t i = 0; r == 0 && i < ARRAY_SIZE(feeds); i++)
-		r = moe_subscribe(client, feeds[i]->topic, (uint32_t)(interval_seconds * 1000), &feeds[i]->subscription,
-				  MOE_ERROR(err));
+	r = moe_subscribe(client, MOE_TOPIC_STATS, interval_ms, &view.stats.subscription, MOE_ERROR(err));
+	if (r == 0)
+		r = moe_subscribe(client, MOE_TOPIC_CLIENTS, interval_ms, &view.clients.subscription, MOE_ERROR(err));
 	if (r == 0) {
 		view.out = fmemopen(view.text, sizeof view.text, "w");
 		r = view.out ? take_terminal(&view, globals->model, err) : error_no_memory(err);
 	}
 	if (view.out)
 		fclose(view.out);
-	for (size_t i = 0; i < ARRAY_SIZE(feeds); i++)
-		json_object_put(feeds[i]->latest);
+	json_object_put(view.stats.latest);
+	json_object_put(view.clients.latest);
 	moe_disconnect(client);
 	return r;
 }
