@@ -4,7 +4,6 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
-#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -164,13 +163,16 @@ static void queue_line(const char *line, size_t size)
 
 /* ---- Lines ---- */
 
-__attribute__((format(printf, 2, 0))) static void log_arguments(enum log_level level, const char *format, va_list args)
+void log_line(enum log_level level, const char *format, ...)
 {
 	char text[TEXT_SIZE], line[LINE_SIZE];
+	va_list args;
 
 	if (level > last_shown)
 		return;
+	va_start(args, format);
 	vsnprintf(text, sizeof text, format, args);
+	va_end(args);
 
 	/* Lines quote names from clients and files, which must not forge a line or drive the terminal. */
 	text_make_printable(text);
@@ -182,18 +184,10 @@ __attribute__((format(printf, 2, 0))) static void log_arguments(enum log_level l
 		fputs(line, stderr);
 }
 
-void log_line(enum log_level level, const char *format, ...)
-{
-	va_list args;
-
-	va_start(args, format);
-	log_arguments(level, format, args);
-	va_end(args);
-}
-
 void log_limited(struct log_limit *limit, const char *format, ...)
 {
 	const uint64_t now = now_ns();
+	char text[TEXT_SIZE];
 	va_list args;
 
 	limit->budget = (struct budget){ 1, LIMITED_BURST * LIMITED_INTERVAL_NS, limit->budget.paid_ns };
@@ -206,6 +200,7 @@ void log_limited(struct log_limit *limit, const char *format, ...)
 		log_warning("%" PRIu64 " warnings like the next came too quickly to list", limit->left_out);
 	limit->left_out = 0;
 	va_start(args, format);
-	log_arguments(LOG_LEVEL_WARNING, format, args);
+	vsnprintf(text, sizeof text, format, args);
 	va_end(args);
+	log_warning("%s", text);
 }

@@ -1,8 +1,6 @@
 /* What sets one model family apart from another, as data. Defaults are those of transformers. */
 #pragma once
 
-#include <stddef.h>
-
 #include "kernels/layer.h"
 
 /* In a list of choices the published form comes first, and then what transformers 5 or a quantizer may save instead. */

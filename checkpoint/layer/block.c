@@ -78,7 +78,7 @@ void block_close(struct layer_block *block)
 	*block = (struct layer_block){ 0 };
 }
 
-struct tensor_list block_under(const struct layer_block *block, const char *start)
+static struct tensor_list block_under(const struct layer_block *block, const char *start)
 {
 	return tensors_under(block->tensors, tensor_name("%s%s", block->prefix.text, start).text);
 }

@@ -29,8 +29,6 @@ int block_open(struct layer_block *block, const struct model_config *config, con
 /* Does nothing to a block that is closed already, or that failed to open. */
 void block_close(struct layer_block *block);
 
-struct tensor_list block_under(const struct layer_block *block, const char *start);
-
 /* Returns NULL if the tensor is absent, or the name is NULL. */
 const struct tensor *block_find(const struct layer_block *block, const char *name);
 

@@ -1,8 +1,6 @@
 /* The ways in which a quantized matrix is named and stored, as data. FORMATS.md in tests/conformance draws each. */
 #pragma once
 
-#include <stddef.h>
-
 #include "kernels/matrices.h"
 
 #define TENSOR_NAME_SIZE 192 /* fits any name that a family and a format can make together */

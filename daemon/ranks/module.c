@@ -53,15 +53,6 @@ static void mpi_close(struct transport *transport)
 	MPI_Finalize();
 }
 
-static bool takes_gpu_memory(void)
-{
-#if defined(MPIX_CUDA_AWARE_SUPPORT) || defined(MPIX_GPU_SUPPORT_CUDA)
-	return MPIX_Query_cuda_support();
-#else
-	return false;
-#endif
-}
-
 /* Whether a launcher binds ranks to cores, and to which, differs from one to the next. */
 static int count_on_these_cores(struct transport *transport, MPI_Comm host, struct error *err)
 {
@@ -104,7 +95,9 @@ __attribute__((visibility("default"))) int moed_mpi_open(struct transport **ret,
 	MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
 	MPI_Comm_rank(MPI_COMM_WORLD, (int *)&transport.rank);
 	MPI_Comm_size(MPI_COMM_WORLD, (int *)&transport.size);
-	transport.takes_gpu_memory = takes_gpu_memory();
+#if defined(MPIX_CUDA_AWARE_SUPPORT) || defined(MPIX_GPU_SUPPORT_CUDA)
+	transport.takes_gpu_memory = MPIX_Query_cuda_support();
+#endif
 	*ret = &transport;
 	return find_neighbours(&transport, err);
 }

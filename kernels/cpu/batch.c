@@ -89,7 +89,7 @@ static void run_stages(struct member *member)
 
 	if (batch->stages & STAGE_ROUTE) {
 		team_stage(member, blocks, prepare_block);
-		sort_entries(member);
+		team_stage(member, 1, sort_entries);
 		project_latent(member, false);
 	}
 	if (batch->stages & STAGE_EXPERTS) {

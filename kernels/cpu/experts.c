@@ -120,7 +120,7 @@ static void put_tall_jobs_first(struct job *jobs, uint32_t n)
 
 /* A stage ends most evenly on small tasks. So the shared expert, which is often the widest, goes first, and then the
  * experts that skewed routing favours. */
-static void sort_task(const struct member *member, uint32_t task)
+void sort_entries(const struct member *member, uint32_t task)
 {
 	struct cpu_batch *batch = batch_of(member);
 
@@ -129,11 +129,6 @@ static void sort_task(const struct member *member, uint32_t task)
 	enter_routed(batch, entries);
 	put_tall_jobs_first(batch->jobs + shared_jobs, batch->n_jobs - shared_jobs);
 	batch->job_pieces = count_pieces(member, batch->n_jobs);
-}
-
-void sort_entries(struct member *member)
-{
-	team_stage(member, 1, sort_task);
 }
 
 /* ---- One matrix ---- */

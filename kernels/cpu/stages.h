@@ -128,7 +128,9 @@ void weigh_block(const struct member *member, uint32_t block);
 void sum_latent_block(const struct member *member, uint32_t block);
 void finish_block(const struct member *member, uint32_t block);
 
+/* This is a stage's only task. */
+void sort_entries(const struct member *member, uint32_t task);
+
 /* Each of these is one or more stages. */
-void sort_entries(struct member *member);
 void run_experts(struct member *member);
 void project_latent(struct member *member, bool back);

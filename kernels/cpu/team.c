@@ -143,15 +143,6 @@ void team_run(struct team *team, bool alone, void (*body)(struct member *member)
 	happens_after(&team->pool);
 }
 
-static cpu_set_t allowed_cores(void)
-{
-	cpu_set_t set;
-
-	if (sched_getaffinity(0, sizeof set, &set) < 0) /* there are more than it can hold */
-		memset(&set, 0xff, sizeof set);
-	return set;
-}
-
 int team_create(uint32_t threads, struct team **ret, struct error *err)
 {
 	if (threads > TEAM_MAX_THREADS)
@@ -161,8 +152,10 @@ int team_create(uint32_t threads, struct team **ret, struct error *err)
 	if (!team)
 		return error_no_memory(err);
 
-	const cpu_set_t allowed = allowed_cores();
+	cpu_set_t allowed;
 
+	if (sched_getaffinity(0, sizeof allowed, &allowed) < 0) /* there are more cores than a set can hold */
+		memset(&allowed, 0xff, sizeof allowed);
 	*team = (struct team){ .size = threads ? threads : machine_usable_cores("", &allowed) };
 	machine_nodes(&allowed, &team->nodes);
 
