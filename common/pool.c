@@ -10,10 +10,10 @@ struct pool_piece {
 
 void *pool_alloc(struct pool *pool, size_t count, size_t size)
 {
-	if (size > 0 && count > (SIZE_MAX - sizeof(struct pool_piece)) / size)
-		return NULL;
+	const bool fits = size == 0 || count <= (SIZE_MAX - sizeof(struct pool_piece)) / size;
+	struct pool_piece *piece = fits ? calloc(1, sizeof *piece + count * size) : NULL;
 
-	struct pool_piece *piece = calloc(1, sizeof *piece + count * size);
+	pool->failed |= !piece;
 	if (!piece)
 		return NULL;
 	piece->previous = pool->last;

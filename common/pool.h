@@ -1,10 +1,12 @@
 /* Memory that is released all at once: everything that a description points to. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 struct pool {
 	struct pool_piece *last;
+	bool failed; /* An allocation has failed, so one check can follow many of them. */
 };
 
 /* Returns zeroed memory, or NULL, as calloc() does. */

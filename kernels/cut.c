@@ -268,26 +268,12 @@ static int read_zeros(const struct matrices *stack, uint32_t index, uint32_t fir
 
 /* ---- Describing ---- */
 
-struct cutter {
-	const struct cut *cut;
-	struct pool *pool;
-	bool short_of_memory;
-};
-
-static void *allocate(struct cutter *cutter, size_t count, size_t size)
-{
-	void *array = pool_alloc(cutter->pool, count, size);
-
-	cutter->short_of_memory |= !array;
-	return array;
-}
-
 /* Of [the layer's experts][length], which may be NULL. */
-static const float *cut_vectors(struct cutter *cutter, const float *values, size_t length, bool by_neuron)
+static const float *cut_vectors(const struct cut *cut, struct pool *pool, const float *values, size_t length,
+				bool by_neuron)
 {
-	const struct cut *cut = cutter->cut;
 	const size_t n = by_neuron ? cut->width : length;
-	float *out = values ? allocate(cutter, cut->count, n * sizeof *out) : NULL;
+	float *out = values ? pool_alloc(pool, cut->count, n * sizeof *out) : NULL;
 
 	for (size_t i = 0; out && i < cut->count; i++)
 		for (size_t j = 0; j < n; j++)
@@ -295,10 +281,9 @@ static const float *cut_vectors(struct cutter *cutter, const float *values, size
 	return out;
 }
 
-static void cut_inputs(struct cutter *cutter, struct quantization *q, size_t index)
+static void cut_inputs(const struct cut *cut, struct pool *pool, struct quantization *q, size_t index)
 {
-	const struct cut *cut = cutter->cut;
-	float *scale = q->input_scale ? allocate(cutter, cut->width, sizeof *scale) : NULL;
+	float *scale = q->input_scale ? pool_alloc(pool, cut->width, sizeof *scale) : NULL;
 
 	for (uint32_t j = 0; scale && j < cut->width; j++)
 		scale[j] = q->input_scale[neuron_of(cut, index, j)];
@@ -310,11 +295,10 @@ static void cut_inputs(struct cutter *cutter, struct quantization *q, size_t ind
 		q->rounding.group = cut->width;
 }
 
-static struct matrices cut_stack(struct cutter *cutter, const struct matrices *whole, enum axis axis)
+static struct matrices cut_stack(const struct cut *cut, struct pool *pool, const struct matrices *whole, enum axis axis)
 {
-	const struct cut *cut = cutter->cut;
-	struct part *part = whole->read ? allocate(cutter, 1, sizeof *part) : NULL;
-	struct quantization *q = whole->quantization ? allocate(cutter, cut->count, sizeof *q) : NULL;
+	struct part *part = whole->read ? pool_alloc(pool, 1, sizeof *part) : NULL;
+	struct quantization *q = whole->quantization ? pool_alloc(pool, cut->count, sizeof *q) : NULL;
 
 	if (!part)
 		return (struct matrices){ 0 };
@@ -322,7 +306,7 @@ static struct matrices cut_stack(struct cutter *cutter, const struct matrices *w
 	for (size_t i = 0; q && i < cut->count; i++) {
 		q[i] = whole->quantization[cut->experts[i]];
 		if (part->axis == AXIS_COLUMNS && q[i].coding != CODING_FLOAT)
-			cut_inputs(cutter, &q[i], i);
+			cut_inputs(cut, pool, &q[i], i);
 	}
 	return (struct matrices){
 		.dtype = whole->dtype,
@@ -342,7 +326,6 @@ int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct pool
 {
 	const struct experts *routed = &whole->routed;
 	const uint32_t hidden = layer_expert_hidden(whole);
-	struct cutter cutter = { cut, pool };
 
 	*ret = (struct layer_desc){
 		.hidden = hidden,
@@ -357,33 +340,33 @@ int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct pool
 		.allow_integer_inputs = whole->allow_integer_inputs,
 		.slots_per_row = whole->router.top_k,
 	};
-	ret->routed.gate = cut_stack(&cutter, &routed->gate, AXIS_ROWS);
-	ret->routed.up = cut_stack(&cutter, &routed->up, AXIS_ROWS);
-	ret->routed.down = cut_stack(&cutter, &routed->down, AXIS_COLUMNS);
-	ret->routed.gate_bias = cut_vectors(&cutter, routed->gate_bias, routed->width, true);
-	ret->routed.up_bias = cut_vectors(&cutter, routed->up_bias, routed->width, true);
-	ret->routed.down_bias = cut_vectors(&cutter, cut->first ? NULL : routed->down_bias, hidden, false);
-	return cutter.short_of_memory ? error_no_memory(err) : 0;
+	ret->routed.gate = cut_stack(cut, pool, &routed->gate, AXIS_ROWS);
+	ret->routed.up = cut_stack(cut, pool, &routed->up, AXIS_ROWS);
+	ret->routed.down = cut_stack(cut, pool, &routed->down, AXIS_COLUMNS);
+	ret->routed.gate_bias = cut_vectors(cut, pool, routed->gate_bias, routed->width, true);
+	ret->routed.up_bias = cut_vectors(cut, pool, routed->up_bias, routed->width, true);
+	ret->routed.down_bias = cut_vectors(cut, pool, cut->first ? NULL : routed->down_bias, hidden, false);
+	return pool->failed ? error_no_memory(err) : 0;
 }
 
-static void cut_update(struct cutter *cutter, struct update *out, const struct update *whole, enum axis a, enum axis b)
+static void cut_update(const struct cut *cut, struct pool *pool, struct update *out, const struct update *whole,
+		       enum axis a, enum axis b)
 {
 	out->rank = whole->rank;
 	if (whole->rank == 0)
 		return;
-	out->a = cut_stack(cutter, &whole->a, a);
-	out->b = cut_stack(cutter, &whole->b, b);
-	out->factor = cut_vectors(cutter, whole->factor, 1, false);
+	out->a = cut_stack(cut, pool, &whole->a, a);
+	out->b = cut_stack(cut, pool, &whole->b, b);
+	out->factor = cut_vectors(cut, pool, whole->factor, 1, false);
 }
 
 int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct pool *pool, struct adapter_desc *ret,
 		struct error *err)
 {
-	struct cutter cutter = { cut, pool };
 
 	*ret = (struct adapter_desc){ 0 };
-	cut_update(&cutter, &ret->routed.gate, &whole->routed.gate, AXIS_NONE, AXIS_ROWS);
-	cut_update(&cutter, &ret->routed.up, &whole->routed.up, AXIS_NONE, AXIS_ROWS);
-	cut_update(&cutter, &ret->routed.down, &whole->routed.down, AXIS_NEURON_COLUMNS, AXIS_NONE);
-	return cutter.short_of_memory ? error_no_memory(err) : 0;
+	cut_update(cut, pool, &ret->routed.gate, &whole->routed.gate, AXIS_NONE, AXIS_ROWS);
+	cut_update(cut, pool, &ret->routed.up, &whole->routed.up, AXIS_NONE, AXIS_ROWS);
+	cut_update(cut, pool, &ret->routed.down, &whole->routed.down, AXIS_NEURON_COLUMNS, AXIS_NONE);
+	return pool->failed ? error_no_memory(err) : 0;
 }

@@ -127,13 +127,10 @@ static int make_room(struct mlp_tensors *found, const struct mlps *mlps, struct 
 		return error_no_memory(err);
 	for (enum role role = mlps->gated ? ROLE_GATE : ROLE_UP; role < N_ROLES; role++) {
 		found->matrices[role] = matrices + role * mlps->count;
-		if (!found->block->config->expert_bias)
-			continue;
-		found->biases[role] = pool_alloc(pool, mlps->count, mlp_outputs(mlps, role) * sizeof(float));
-		if (!found->biases[role])
-			return error_no_memory(err);
+		if (found->block->config->expert_bias)
+			found->biases[role] = pool_alloc(pool, mlps->count, mlp_outputs(mlps, role) * sizeof(float));
 	}
-	return 0;
+	return pool->failed ? error_no_memory(err) : 0;
 }
 
 static int describe_experts(struct experts *experts, struct layer_block *block, const struct mlps *mlps,
