@@ -134,7 +134,7 @@ static int make_room(struct mlp_tensors *found, const struct mlps *mlps, struct 
 }
 
 static int describe_experts(struct experts *experts, struct layer_block *block, const struct mlps *mlps,
-			    struct error *err)
+			    const char *pre_norm, const char *post_norm, struct error *err)
 {
 	struct matrices *stacks[N_ROLES] = { &experts->gate, &experts->up, &experts->down };
 	enum role first = mlps->gated ? ROLE_GATE : ROLE_UP;
@@ -154,6 +154,10 @@ static int describe_experts(struct experts *experts, struct layer_block *block, 
 	experts->gate_bias = found.biases[ROLE_GATE];
 	experts->up_bias = found.biases[ROLE_UP];
 	experts->down_bias = found.biases[ROLE_DOWN];
+	if (r == 0)
+		r = take_vector(block, pre_norm, block->config->layer.hidden, &experts->pre_norm, err);
+	if (r == 0)
+		r = take_vector(block, post_norm, block->config->layer.hidden, &experts->post_norm, err);
 	return r;
 }
 
@@ -200,11 +204,7 @@ static int describe_routed(struct layer_desc *desc, struct layer_block *block, s
 	const struct model_family *family = &block->config->family;
 	struct mlps mlps = choose_layout(block, routed_mlps(block->config), family->layouts);
 
-	int r = describe_experts(&desc->routed, block, &mlps, err);
-	if (r == 0)
-		r = take_vector(block, family->norms.routed_pre, desc->hidden, &desc->routed.pre_norm, err);
-	if (r == 0)
-		r = take_vector(block, family->norms.routed_post, desc->hidden, &desc->routed.post_norm, err);
+	int r = describe_experts(&desc->routed, block, &mlps, family->norms.routed_pre, family->norms.routed_post, err);
 	if (r == 0 && desc->latent)
 		r = take_matrix(block, family->to_latent, desc->latent, desc->hidden, &desc->to_latent, err);
 	if (r == 0 && desc->latent)
@@ -217,11 +217,7 @@ static int describe_shared(struct layer_desc *desc, struct layer_block *block, s
 	const struct model_family *family = &block->config->family;
 	struct mlps mlps = choose_layout(block, shared_mlps(block->config), family->shared.layouts);
 
-	int r = describe_experts(&desc->shared, block, &mlps, err);
-	if (r == 0)
-		r = take_vector(block, family->norms.shared_pre, desc->hidden, &desc->shared.pre_norm, err);
-	if (r == 0)
-		r = take_vector(block, family->norms.shared_post, desc->hidden, &desc->shared.post_norm, err);
+	int r = describe_experts(&desc->shared, block, &mlps, family->norms.shared_pre, family->norms.shared_post, err);
 	if (r == 0)
 		r = take_vector(block, optional_name(block, &family->shared.gate, block->config->shared_gate),
 				desc->hidden, &desc->shared_gate, err);
