@@ -125,7 +125,8 @@ struct tensor_plan *tensor_plan_new(uint64_t seed)
 
 void tensor_plan_free(struct tensor_plan *plan)
 {
-	pool_free(&plan->pool);
+	if (plan)
+		pool_free(&plan->pool);
 	free(plan);
 }
 
