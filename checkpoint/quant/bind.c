@@ -316,6 +316,7 @@ static int bind_quantized(struct layer_block *block, const struct match *match, 
 		matrices[i] = (struct matrix){
 			.values = make_grid(match->codes, weight_values(weight, scheme), i),
 			.row_step = 1,
+			.per_tensor = count_of(weight),
 			.scheme = scheme,
 			.scales = make_grid(match->scales, weight_scales(weight, scheme), i),
 			.quantization = { scheme->format->coding, match->scale_type, weight_group(weight, scheme),
@@ -353,6 +354,6 @@ int bind_weight(struct layer_block *block, const struct weight *weight, struct m
 	}
 	block_take(block, tensor);
 	for (uint32_t i = 0; i < count_of(weight); i++)
-		ret[i] = (struct matrix){ .values = make_grid(tensor, extent, i), .row_step = 1 };
+		ret[i] = (struct matrix){ make_grid(tensor, extent, i), .row_step = 1, .per_tensor = count_of(weight) };
 	return tensor_check_shape(tensor, extent.shape, err);
 }

@@ -4,12 +4,6 @@
 
 #include "common/util.h"
 
-/* The source of a stack. */
-struct members {
-	const struct matrix *items;
-	uint32_t count;
-};
-
 /* ---- Floats ---- */
 
 static int read_floats(const struct matrices *stack, const struct matrix *matrix, uint32_t first_row, uint32_t n_rows,
@@ -138,30 +132,23 @@ static int reorder_columns(uint8_t *codes, uint32_t rows, uint32_t cols, const u
 	return 0;
 }
 
-/* A tensor that another matrix has too holds all of them, one after another. */
-static void will_read_tensor(const struct tensor *tensor, const struct tensor *other, uint32_t index, uint32_t count)
-{
-	if (!tensor)
-		return;
-
-	const uint64_t size = tensor == other ? tensor->size / count : tensor->size;
-	file_will_read(tensor->file, tensor->offset + (tensor == other ? index * size : 0), size);
-}
-
+/* A matrix of floats has only the first of the tensors, and a symmetric one may lack the last. */
 static void will_read(const struct matrices *stack, uint32_t index)
 {
-	const struct members *members = stack->source;
-	const struct matrix *matrix = &members->items[index], *other = &members->items[(index + 1) % members->count];
+	const struct matrix *matrix = (const struct matrix *)stack->source + index;
+	const struct tensor *tensors[] = { matrix->values.tensor, matrix->scales.tensor, matrix->zeros.tensor };
 
-	will_read_tensor(matrix->values.tensor, other->values.tensor, index, members->count);
-	will_read_tensor(matrix->scales.tensor, other->scales.tensor, index, members->count);
-	will_read_tensor(matrix->zeros.tensor, other->zeros.tensor, index, members->count);
+	for (size_t i = 0; i < ARRAY_SIZE(tensors) && tensors[i]; i++) {
+		const uint64_t size = tensors[i]->size / matrix->per_tensor;
+
+		file_will_read(tensors[i]->file, tensors[i]->offset + index % matrix->per_tensor * size, size);
+	}
 }
 
 static int read_rows(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
 		     struct error *err)
 {
-	const struct matrix *matrix = ((const struct members *)stack->source)->items + index;
+	const struct matrix *matrix = (const struct matrix *)stack->source + index;
 
 	if (n_rows == 0)
 		return 0;
@@ -195,7 +182,7 @@ int matrix_read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t 
 static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
 		       uint8_t *zeros, struct error *err)
 {
-	const struct matrix *matrix = ((const struct members *)stack->source)->items + index;
+	const struct matrix *matrix = (const struct matrix *)stack->source + index;
 	uint32_t groups = DIV_ROUND_UP(stack->cols, matrix->quantization.group);
 	uint32_t height = matrix->scheme->block_rows ? matrix->scheme->block_rows : UINT32_MAX;
 	struct band band;
@@ -237,15 +224,9 @@ enum dtype matrix_common_dtype(const struct matrix *matrices, size_t count)
 int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype, uint32_t rows, uint32_t cols,
 		 struct pool *pool, struct matrices *ret, struct error *err)
 {
-	struct members *members = pool_alloc(pool, 1, sizeof *members);
 	bool quantized = false;
 
-	if (!members)
-		return error_no_memory(err);
-	*members = (struct members){ matrices, count };
-	*ret = (struct matrices){
-		.dtype = dtype, .rows = rows, .cols = cols, .read = read_rows, .source = members, .will_read = will_read
-	};
+	*ret = (struct matrices){ dtype, rows, cols, .read = read_rows, .source = matrices, .will_read = will_read };
 	for (uint32_t i = 0; i < count; i++)
 		quantized |= matrices[i].scheme != NULL;
 	if (!quantized)

@@ -9,6 +9,7 @@
 struct matrix {
 	struct grid values;	      /* floats, or packed codes */
 	uint32_t first_row, row_step; /* its rows among the stored ones, which may be those of two matrices */
+	uint32_t per_tensor; /* Each of its tensors holds so many of the stack's matrices: one, or all in order. */
 
 	const struct scheme *scheme; /* NULL unless it is quantized */
 	struct grid scales, zeros;
