@@ -70,12 +70,6 @@ int checkpoint_layer_open_as(struct checkpoint *checkpoint, uint32_t number, enu
 			     struct checkpoint_layer **ret, struct error *err);
 void checkpoint_layer_close(struct checkpoint_layer *layer);
 
-static inline int checkpoint_layer_open(struct checkpoint *checkpoint, uint32_t number, struct checkpoint_layer **ret,
-					struct error *err)
-{
-	return checkpoint_layer_open_as(checkpoint, number, LAYER_EXACT, ret, err);
-}
-
 /* Reads samples of every tensor of every expert, and hashes them with the rules of the layer's arithmetic. The result
  * is never 0, and is the same in every mode. */
 int checkpoint_layer_identity(const struct checkpoint_layer *layer, uint64_t *ret, struct error *err);

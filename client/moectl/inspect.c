@@ -89,11 +89,6 @@ static int add_adapter(json_object *root, const struct checkpoint *checkpoint, s
 	return 0;
 }
 
-static double megabytes(const json_object *object, const char *key)
-{
-	return real(object, key) / 1e6;
-}
-
 static void print_model(json_object *root)
 {
 	const json_object *layer, *adapter = member(root, "adapter");
@@ -106,12 +101,12 @@ static void print_model(json_object *root)
 		       text(layer, "hidden"), text(layer, "width"), text(layer, "experts"), text(layer, "top_k"),
 		       text(layer, "format"), text(layer, "shared_width"),
 		       member(layer, "shared_format") ? text(layer, "shared_format") : "-",
-		       megabytes(layer, "weight_bytes"), text(layer, "fingerprint"), text(layer, "identity"));
+		       real(layer, "weight_bytes") / 1e6, text(layer, "fingerprint"), text(layer, "identity"));
 	printf("\n%zu MoE layer%s: %.1f MB on disk, and about %.1f MB in memory\n", n, n == 1 ? "" : "s",
-	       megabytes(root, "disk_bytes"), megabytes(root, "weight_bytes"));
+	       real(root, "disk_bytes") / 1e6, real(root, "weight_bytes") / 1e6);
 	if (adapter)
 		printf("The adapter: rank %s, %.1f MB for experts, fingerprint %s, identity %s\n",
-		       text(adapter, "rank"), megabytes(adapter, "disk_bytes"), text(adapter, "fingerprint"),
+		       text(adapter, "rank"), real(adapter, "disk_bytes") / 1e6, text(adapter, "fingerprint"),
 		       text(adapter, "identity"));
 	if (with_plan)
 		print_plan(member(root, "plan"));

@@ -80,7 +80,7 @@ static int read_shape(struct checkpoint *checkpoint, uint32_t number, struct sha
 {
 	struct checkpoint_layer *layer;
 
-	int r = checkpoint_layer_open(checkpoint, number, &layer, err);
+	int r = checkpoint_layer_open_as(checkpoint, number, LAYER_EXACT, &layer, err);
 	if (r < 0)
 		return r;
 	*ret_top_k = layer->desc.router.top_k;

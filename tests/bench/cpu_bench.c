@@ -117,7 +117,7 @@ static int load_directly(const struct subject *subject, struct backend *backend,
 	int r = checkpoint_open(subject->folder, &checkpoint, err);
 	if (r < 0)
 		return r;
-	r = checkpoint_layer_open(checkpoint, subject->layer->number, &source, err);
+	r = checkpoint_layer_open_as(checkpoint, subject->layer->number, LAYER_EXACT, &source, err);
 	if (r == 0) {
 		r = backend_load(backend, context, &source->desc, ret, err);
 		checkpoint_layer_close(source);

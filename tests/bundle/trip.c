@@ -38,7 +38,7 @@ int bench_load(struct bench *b, const struct trip_options *options, bool weights
 	if (checkpoint_open(options->folder, &checkpoint, &b->err) < 0)
 		return -1;
 	b->layer_number = model_config_layers(checkpoint_config(checkpoint), &(size_t){ 0 })[0];
-	int r = checkpoint_layer_open(checkpoint, b->layer_number, &layer, &b->err);
+	int r = checkpoint_layer_open_as(checkpoint, b->layer_number, LAYER_EXACT, &layer, &b->err);
 	if (r == 0) {
 		const struct layer_desc *desc = &layer->desc;
 		b->hidden = desc->hidden;

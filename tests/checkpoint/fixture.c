@@ -361,7 +361,7 @@ int open_all(const char *folder, struct error *err)
 	for (size_t i = 0; r == 0 && i < count; i++) {
 		struct checkpoint_layer *layer = NULL;
 
-		r = checkpoint_layer_open(checkpoint, numbers[i], &layer, err);
+		r = checkpoint_layer_open_as(checkpoint, numbers[i], LAYER_EXACT, &layer, err);
 		checkpoint_layer_close(layer);
 	}
 	checkpoint_close(checkpoint);
@@ -374,7 +374,7 @@ struct opened open_layer(const char *folder, uint32_t number)
 	struct error err;
 
 	assert_ok(checkpoint_open(folder, &opened.checkpoint, &err));
-	assert_ok(checkpoint_layer_open(opened.checkpoint, number, &opened.layer, &err));
+	assert_ok(checkpoint_layer_open_as(opened.checkpoint, number, LAYER_EXACT, &opened.layer, &err));
 	return opened;
 }
 

@@ -132,7 +132,7 @@ START_TEST(moe_layers)
 		if (kinds[i] == 'M')
 			ck_assert_uint_eq(numbers[seen++], i);
 		else
-			assert_fails(checkpoint_layer_open(checkpoint, i, &layer, &err),
+			assert_fails(checkpoint_layer_open_as(checkpoint, i, LAYER_EXACT, &layer, &err),
 				     kinds[i] == 'd' ? "is dense" : "there is no layer 5");
 	ck_assert_uint_eq(count, seen);
 	checkpoint_close(checkpoint);

@@ -70,7 +70,7 @@ START_TEST(reads_four_kibibytes)
 	assert_ok(checkpoint_open(FOLDER, &opened.checkpoint, &err));
 
 	uint64_t before = bytes_read();
-	assert_ok(checkpoint_layer_open(opened.checkpoint, 0, &opened.layer, &err));
+	assert_ok(checkpoint_layer_open_as(opened.checkpoint, 0, LAYER_EXACT, &opened.layer, &err));
 	ck_assert_uint_le(bytes_read() - before, 4096 + counting);
 	close_layer(opened);
 }

@@ -115,7 +115,8 @@ void resume_daemon(void)
 const struct layer_desc *layer_desc(uint32_t number)
 {
 	if (!layers[number])
-		assert_ok(checkpoint_layer_open(checkpoint, number, &layers[number], (struct error *)&err));
+		assert_ok(checkpoint_layer_open_as(checkpoint, number, LAYER_EXACT, &layers[number],
+						   (struct error *)&err));
 	return &layers[number]->desc;
 }
 
