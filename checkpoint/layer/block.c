@@ -135,7 +135,7 @@ int tensor_check_shape(const struct tensor *tensor, struct tensor_shape shape, s
 {
 	if (shape_equal(&tensor->shape, &shape))
 		return 0;
-	return tensor_refuse(tensor, -EINVAL, err, "has shape %s, but " CONFIG_FILE " implies %s",
+	return tensor_refuse(tensor, -EINVAL, err, "has shape %s, but the model's " CONFIG_FILE " implies %s",
 			     shape_show(&tensor->shape).text, shape_show(&shape).text);
 }
 

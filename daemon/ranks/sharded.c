@@ -389,8 +389,8 @@ int sharded_open(const struct rank_setup *setup, uint32_t slices, struct backend
 	root->base.ranks = root->stats;
 	root->base.n_ranks = ranks;
 	root->base.n_groups = root->grid.groups;
-	snprintf(root->base.description, sizeof root->base.description, "%u ranks, %u by %u; here %.90s", ranks,
-		 root->grid.groups, slices, root->dense->description);
+	snprintf(root->base.description, sizeof root->base.description, "%u rank%s, %u by %u; here %.90s", ranks,
+		 ranks == 1 ? "" : "s", root->grid.groups, slices, root->dense->description);
 	*ret = &root->base;
 	return 0;
 }

@@ -162,7 +162,7 @@ static const struct {
 	  FORM_QWEN3,
 	  DTYPE_BF16,
 	  { 2, { 19, 13 } },
-	  "has shape [19, 13], but config.json implies [13, 19]" },
+	  "has shape [19, 13], but the model's config.json implies [13, 19]" },
 	{ MLP "gate.weight", FORM_QWEN3, DTYPE_BF16, { 1, { 152 } }, "has shape [152]" },
 	{ MLP "experts.gate_up_proj", FORM_QWEN3_FUSED, DTYPE_BF16, { 3, { 8, 19, 26 } }, "implies [8, 26, 19]" },
 	{ MLP "experts.down_proj", FORM_GPT_OSS, DTYPE_BF16, { 3, { 8, 19, 13 } }, "implies [8, 13, 19]" },
