@@ -88,22 +88,6 @@ inline uint8_t f32_to_e4m3(float value)
 	return (uint8_t)(sign | (magnitude - E4M3_REBIAS + 0x7ffff + (magnitude >> E4M3_SHIFT & 1)) >> E4M3_SHIFT);
 }
 
-float e2m1_to_f32(uint8_t code)
-{
-	static const float magnitudes[] = { 0, 0.5f, 1, 1.5f, 2, 3, 4, 6 };
-
-	return code & 8 ? -magnitudes[code & 7] : magnitudes[code & 7];
-}
-
-uint8_t f32_to_e2m1(float value)
-{
-	float m = fabsf(value);
-
-	/* One step for each midpoint passed. A tie goes to the even code. */
-	return (uint8_t)((value < 0 ? 8 : 0) + (m > 0.25f) + (m >= 0.75f) + (m > 1.25f) + (m >= 1.75f) + (m > 2.5f) +
-			 (m >= 3.5f) + (m > 5));
-}
-
 float e8m0_to_f32(uint8_t code)
 {
 	return code == 0 ? 0x1p-127f : code == 255 ? NAN : f32_from_bits((uint32_t)code << 23);

@@ -79,8 +79,6 @@ uint16_t f32_to_f16(float value);
 
 float e4m3_to_f32(uint8_t code);
 uint8_t f32_to_e4m3(float value);
-float e2m1_to_f32(uint8_t code);
-uint8_t f32_to_e2m1(float value);
 
 /* 2^(code - 127), or NaN for 255. */
 float e8m0_to_f32(uint8_t code);

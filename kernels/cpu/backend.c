@@ -1,5 +1,4 @@
 /* The CPU back end's entry points. */
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -7,6 +7,7 @@
 
 #include "common/util.h"
 #include "tests/kernels/fixture.h"
+#include "tests/support/e2m1.h"
 
 /* A matrix given by formulas. */
 struct probe {

@@ -1,6 +1,7 @@
 #include "tests/kernels/probe.h"
 
 #include "common/util.h"
+#include "tests/support/e2m1.h"
 
 static void encode(const struct matrices *stack, enum coding coding, float value, void *out, size_t at)
 {

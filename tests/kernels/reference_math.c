@@ -2,6 +2,7 @@
 
 #include "common/util.h"
 #include "tests/kernels/allocate.h"
+#include "tests/support/e2m1.h"
 
 double *reference_widen(const float *values, size_t n)
 {

@@ -1,6 +1,7 @@
 #include <math.h>
 
 #include "common/dtype.h"
+#include "tests/support/e2m1.h"
 #include "tests/support/suite.h"
 
 static const struct format {
