@@ -63,7 +63,6 @@ daemon_dep = declare_dependency(
     'catalog/tuning.c',
     'engine/dispatcher.c',
     'engine/engine.c',
-    'engine/event_wait.c',
     'engine/executor.c',
     'engine/request.c',
     'engine/request_metrics.c',

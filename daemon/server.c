@@ -236,7 +236,7 @@ static int open_parts(struct server *server, struct error *err)
 	int r = net_open(&server->net, &server->loop, listeners, &server->watchdog, err);
 	if (r == 0 && listeners->metrics >= 0)
 		r = exporter_start(&server->exporter, &server->loop, listeners->metrics, &server->stats, err);
-	return r < 0 ? r : executor_open(&server->executor, &server->loop, server->devices, &server->watchdog, err);
+	return r < 0 ? r : executor_open(&server->executor, &server->loop, server->devices, err);
 }
 
 static void close_handle(uv_handle_t *handle, void *unused)
@@ -268,7 +268,7 @@ int server_open(struct server *server, struct config *config, struct devices *de
 		.devices = devices,
 		.watchdog = { on_device_lost },
 		.stats = { catalog, devices, server->gpu_uuid.text, config->load_balance_alpha },
-		.executor = { config, catalog, &server->stats },
+		.executor = { config, catalog, &server->stats, &server->watchdog },
 		.net = { config, &server->stats, &server->executor, &server->resources, &server->admin_queue },
 	};
 

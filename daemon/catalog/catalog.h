@@ -15,7 +15,6 @@
 
 struct layer {
 	uint32_t number;
-	uint32_t hidden, expert_hidden, width, experts, top_k, shared_width, vocabulary;
 	char format[32];
 	bool rounds_activations;
 	uint64_t fingerprint, identity;

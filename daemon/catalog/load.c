@@ -233,17 +233,10 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 {
 	const struct layer_desc *desc = &source->desc;
 
-	layer->hidden = desc->hidden;
-	layer->expert_hidden = layer_expert_hidden(desc);
-	layer->vocabulary = desc->router.vocabulary;
-	layer->width = desc->routed.width;
-	layer->experts = desc->routed.count;
-	layer->top_k = desc->router.top_k;
-	layer->shared_width = desc->shared.count ? desc->shared.width : 0;
 	snprintf(layer->format, sizeof layer->format, "%s", source->format);
 	layer->fingerprint = source->fingerprint;
 
-	if (!layer_meter_init(&layer->meter, layer_footprint(desc), layer->experts,
+	if (!layer_meter_init(&layer->meter, layer_footprint(desc), desc->routed.count,
 			      load->config->recent_ms * NS_PER_MS))
 		return error_no_memory(err);
 

@@ -32,7 +32,7 @@ static void fill_batch(struct dispatcher *dispatcher)
 {
 	const struct sched_batch *plan = &dispatcher->plan;
 	const struct backend_adapter **adapters = dispatcher->row_adapters;
-	struct engine_batch *batch = &dispatcher->batch;
+	struct engine_batch *batch = &dispatcher->engine.batch;
 
 	batch->weights = layer_of(plan)->weights;
 	batch->n_segments = plan->n_parts;
@@ -61,12 +61,12 @@ static void refuse_id(struct request *request, const struct sched_part *part, si
 
 	if (op_table[request->whole.op].routes)
 		error_format(&err, -ERANGE, "token_ids[%zu] is outside the vocabulary, which has 0 to %u",
-			     part->first_row + slot / top_k, request->layer->vocabulary - 1);
+			     part->first_row + slot / top_k, request->layer->weights->sizes.vocabulary - 1);
 	else
 		error_format(&err, -ERANGE,
 			     "ids[%zu][%zu] names expert %d%s, but the layer has 0 to %u, and -1 for none",
 			     part->first_row + slot / top_k, slot % top_k, id, saturated ? " or beyond" : "",
-			     request->layer->experts - 1);
+			     request->layer->weights->sizes.experts - 1);
 	err.reason = REASON_BAD_ID;
 	request_finish(request, &err);
 }
@@ -75,7 +75,7 @@ static void finish_part(struct dispatcher *dispatcher, size_t i)
 {
 	const struct sched_batch *plan = &dispatcher->plan;
 	const struct sched_part *part = &plan->parts[i];
-	const struct engine_batch *batch = &dispatcher->batch;
+	const struct engine_batch *batch = &dispatcher->engine.batch;
 	const struct segment *segment = &batch->segments[i];
 	struct request *request = request_of(part);
 
@@ -122,8 +122,7 @@ static void launch(uv_idle_t *idle)
 	count_batch_start(dispatcher, now);
 	dispatcher->busy = true;
 	dispatcher->progress.begun++;
-	uv_ref((uv_handle_t *)&dispatcher->done);
-	engine_start(dispatcher->engine, &dispatcher->batch);
+	engine_start(&dispatcher->engine);
 	timer_stop(&dispatcher->hold);
 }
 
@@ -141,27 +140,20 @@ static void on_hold_over(struct timer *timer)
 
 static void on_done(uv_async_t *async)
 {
-	struct dispatcher *dispatcher = container_of(async, struct dispatcher, done);
+	struct dispatcher *dispatcher = container_of(async, struct dispatcher, engine.done);
 	uint64_t now = now_ns();
 
-	engine_collect(dispatcher->engine);
+	engine_collect(&dispatcher->engine);
 	dispatcher->progress.ended++;
 	sched_finish(&dispatcher->sched, &dispatcher->plan, now);
 	count_batch_end(dispatcher, now);
 	for (size_t i = 0; i < dispatcher->plan.n_parts; i++)
 		finish_part(dispatcher, i);
 	count_batch_routing(dispatcher, now_ns());
-	watchdog_check_error(dispatcher->watchdog, &dispatcher->batch.error);
+	watchdog_check_error(dispatcher->watchdog, &dispatcher->engine.batch.error);
 
 	dispatcher->busy = false;
-	uv_unref((uv_handle_t *)async);
 	launch_soon(dispatcher);
-}
-
-/* This runs on the engine's thread. */
-static void signal_done(void *async)
-{
-	uv_async_send(async);
 }
 
 void dispatcher_add(struct dispatcher *dispatcher, struct request *request)
@@ -183,24 +175,19 @@ void dispatcher_add(struct dispatcher *dispatcher, struct request *request)
 int dispatcher_open(struct dispatcher *dispatcher, uv_loop_t *loop, const struct config *config, struct error *err)
 {
 	watchdog_watch(dispatcher->watchdog, &dispatcher->progress, "a batch");
+	uv_idle_init(loop, &dispatcher->launch);
 	sched_init(&dispatcher->sched, config->max_batch_tokens, !config->no_batching);
 	dispatcher->row_adapters = calloc(config->max_batch_tokens, sizeof(struct backend_adapter *));
 	if (!dispatcher->row_adapters)
 		return error_no_memory(err);
 
-	int r = uv_idle_init(loop, &dispatcher->launch);
-	if (r == 0)
-		r = uv_async_init(loop, &dispatcher->done, on_done);
-	if (r < 0)
-		return error_set(err, r, "cannot set up the dispatcher: %s", uv_strerror(r));
-	uv_unref((uv_handle_t *)&dispatcher->done);
-	r = timer_init(&dispatcher->hold, loop, on_hold_over, err);
-	return r < 0 ? r : engine_create(signal_done, &dispatcher->done, &dispatcher->engine, err);
+	int r = timer_init(&dispatcher->hold, loop, on_hold_over, err);
+	return r < 0 ? r : engine_open(&dispatcher->engine, loop, on_done, err);
 }
 
 void dispatcher_close(struct dispatcher *dispatcher)
 {
-	engine_destroy(dispatcher->engine);
+	engine_close(&dispatcher->engine);
 	timer_close(&dispatcher->hold);
 	free(dispatcher->row_adapters);
 }

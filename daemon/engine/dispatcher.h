@@ -11,9 +11,8 @@ struct dispatcher {
 	struct watchdog *watchdog;
 
 	struct sched sched;
-	struct engine *engine;
+	struct engine engine;
 	uv_idle_t launch;  /* is active while the engine is idle and work may be waiting */
-	uv_async_t done;   /* the engine's thread signals this after each batch */
 	struct timer hold; /* ends a wait that the scheduler asked for */
 	struct progress progress;
 
@@ -22,7 +21,6 @@ struct dispatcher {
 	uint64_t launched_ns;
 	double launched_share_ns; /* stats->share_clock_ns at that time */
 	struct sched_batch plan;
-	struct engine_batch batch;
 	const struct backend_adapter **row_adapters; /* the segments' `adapters` point into this array */
 };
 

@@ -1,21 +1,8 @@
 #include "daemon/engine/engine.h"
 
-#include <pthread.h>
-#include <semaphore.h>
-#include <stdlib.h>
-
 #include "common/spin.h"
 #include "common/thread.h"
 #include "common/util.h"
-
-struct engine {
-	void (*done)(void *context);
-	void *context;
-
-	pthread_t thread;
-	sem_t started, finished;
-	struct engine_batch *batch; /* handed over by `started`; NULL ends the thread */
-};
 
 static const int32_t *find_bad_id(const struct segment *segment, uint32_t n_experts)
 {
@@ -70,50 +57,46 @@ static void *work(void *argument)
 	for (;;) {
 		if (!spin_until(&spin, take_start, &engine->started) && sem_wait(&engine->started) < 0)
 			continue; /* a signal handler ran */
-		if (!engine->batch)
+		if (!engine->is_open)
 			return NULL;
-		run_batch(engine->batch);
+		run_batch(&engine->batch);
 		sem_post(&engine->finished);
-		engine->done(engine->context);
+		uv_async_send(&engine->done);
 	}
 }
 
-int engine_create(void (*done)(void *context), void *context, struct engine **ret, struct error *err)
+int engine_open(struct engine *engine, uv_loop_t *loop, uv_async_cb on_done, struct error *err)
 {
-	struct engine *engine = malloc(sizeof *engine);
-	if (!engine)
-		return error_no_memory(err);
-	*engine = (struct engine){ .done = done, .context = context };
+	int r = uv_async_init(loop, &engine->done, on_done);
+	if (r < 0)
+		return error_set(err, r, "cannot set up the engine: %s", uv_strerror(r));
+	uv_unref((uv_handle_t *)&engine->done);
 	sem_init(&engine->started, 0, 0);
 	sem_init(&engine->finished, 0, 0);
-
-	int r = thread_start(&engine->thread, "moed-engine", work, engine, err);
-	if (r < 0) {
-		free(engine);
-		return r;
-	}
-	*ret = engine;
-	return 0;
+	r = thread_start(&engine->thread, "moed-engine", work, engine, err);
+	engine->is_open = r == 0;
+	return r;
 }
 
-void engine_destroy(struct engine *engine)
+void engine_close(struct engine *engine)
 {
-	if (!engine)
+	if (!engine->is_open)
 		return;
-	engine_start(engine, NULL);
+	engine->is_open = false;
+	sem_post(&engine->started);
 	pthread_join(engine->thread, NULL);
 	sem_destroy(&engine->started);
 	sem_destroy(&engine->finished);
-	free(engine);
 }
 
-void engine_start(struct engine *engine, struct engine_batch *batch)
+void engine_start(struct engine *engine)
 {
-	engine->batch = batch;
+	uv_ref((uv_handle_t *)&engine->done);
 	sem_post(&engine->started);
 }
 
 void engine_collect(struct engine *engine)
 {
 	sem_trywait(&engine->finished);
+	uv_unref((uv_handle_t *)&engine->done);
 }

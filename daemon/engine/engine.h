@@ -1,6 +1,9 @@
 /* An engine is the thread that runs one device's batches, one at a time. */
 #pragma once
 
+#include <semaphore.h>
+#include <uv.h>
+
 #include "daemon/engine/staging.h"
 #include "daemon/telemetry/routing.h"
 
@@ -19,16 +22,23 @@ struct engine_batch {
 	const int32_t *bad_ids[BATCH_MAX_SEGMENTS]; /* Each is its segment's first id outside the layer, or NULL. */
 };
 
-struct engine;
+/* It starts zeroed, except for the batch's context and staging. */
+struct engine {
+	struct engine_batch batch; /* is the running batch, or else the latest one */
+	bool is_open;		   /* the thread ends if it is started while this is false */
+	pthread_t thread;
+	sem_t started, finished;
+	uv_async_t done; /* keeps the loop alive while a batch runs */
+};
 
-/* `done` is called on the engine's thread after each batch. */
-int engine_create(void (*done)(void *context), void *context, struct engine **ret, struct error *err);
+/* on_done() is called on the event loop after each batch, and must first call engine_collect(). */
+int engine_open(struct engine *engine, uv_loop_t *loop, uv_async_cb on_done, struct error *err);
 
-/* The engine must be idle. */
-void engine_destroy(struct engine *engine);
+/* The engine must be idle. This also accepts one that was never opened. */
+void engine_close(struct engine *engine);
 
-/* The engine must be idle. The batch belongs to it until it calls `done`. */
-void engine_start(struct engine *engine, struct engine_batch *batch);
+/* Hands the batch to the engine, which must be idle. */
+void engine_start(struct engine *engine);
 
-/* Call this after `done`, to make the batch's results visible to the calling thread. */
+/* Takes the batch back, and makes its results visible to the calling thread. */
 void engine_collect(struct engine *engine);

@@ -3,22 +3,21 @@
 #include <stdlib.h>
 
 #include "daemon/engine/request_metrics.h"
-#include "daemon/engine/resolve.h"
 
-int executor_open(struct executor *executor, uv_loop_t *loop, const struct devices *devices, struct watchdog *watchdog,
-		  struct error *err)
+/* A client's events are polled at most once in this time on average, however many of its requests wait. */
+#define POLL_SPACING_NS (10 * NS_PER_US)
+
+int executor_open(struct executor *executor, uv_loop_t *loop, const struct devices *devices, struct error *err)
 {
-	executor->event_waiter = (struct event_waiter){ executor->config, devices_home(devices), watchdog };
-
 	int r = timeouts_init(&executor->deadlines, loop, err);
 	if (r == 0)
-		r = timeouts_init(&executor->event_waiter.polls, loop, err);
+		r = timeouts_init(&executor->event_polls, loop, err);
 	while (r == 0 && executor->n_dispatchers < devices->count) {
 		const struct served_device *device = &devices->items[executor->n_dispatchers];
 		struct dispatcher *dispatcher = &executor->dispatchers[executor->n_dispatchers++];
 
-		*dispatcher = (struct dispatcher){ &executor->deadlines, executor->stats, watchdog,
-						   .batch = { device->context, device->staging } };
+		*dispatcher = (struct dispatcher){ &executor->deadlines, executor->stats, executor->watchdog,
+						   .engine.batch = { device->context, device->staging } };
 		r = dispatcher_open(dispatcher, loop, executor->config, err);
 	}
 	return r;
@@ -28,7 +27,7 @@ void executor_close(struct executor *executor)
 {
 	for (size_t i = 0; i < executor->n_dispatchers; i++)
 		dispatcher_close(&executor->dispatchers[i]);
-	timeouts_close(&executor->event_waiter.polls);
+	timeouts_close(&executor->event_polls);
 	timeouts_close(&executor->deadlines);
 }
 
@@ -36,8 +35,9 @@ void executor_add_model(struct executor *executor, struct model *model)
 {
 	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 		struct sched_model *lane = &model->lanes[layer->device];
-		double slot_flop = 2.0 * (double)layer->meter.footprint.routed.weights / layer->experts;
-		struct cost_shape shape = { layer->experts, layer->top_k, layer->backend->knee, slot_flop };
+		const struct layer_sizes *sizes = &layer->weights->sizes;
+		double slot_flop = 2.0 * (double)layer->meter.footprint.routed.weights / sizes->experts;
+		struct cost_shape shape = { sizes->experts, sizes->top_k, layer->backend->knee, slot_flop };
 
 		if (lane->n_layers == 0)
 			sched_add_model(&executor->dispatchers[layer->device].sched, lane, layer->backend->time_sliced);
@@ -54,7 +54,7 @@ void executor_remove_model(struct executor *executor, struct model *model)
 
 void requester_init(struct requester *requester, struct executor *executor, const struct resource_table *resources)
 {
-	*requester = (struct requester){ executor->catalog, executor->stats, resources };
+	*requester = (struct requester){ executor, executor->catalog, executor->stats, resources };
 	TAILQ_INIT(&requester->requests);
 	meter_init(&requester->meter, executor->config->recent_ms * NS_PER_MS, now_ns());
 	for (size_t i = 0; i < MAX_DEVICES; i++)
@@ -72,19 +72,57 @@ static void on_deadline(struct timeout *timeout)
 	request_abort(container_of(timeout, struct request, deadline), &request_overdue);
 }
 
+/* The CPU polls the event: if one of the daemon's streams waited for it instead, a stuck client would stall everybody.
+ */
+static void poll_event(struct timeout *timeout)
+{
+	struct request *request = container_of(timeout, struct request, event_poll);
+	struct requester *requester = request->requester;
+	struct executor *executor = requester->executor;
+	struct device *device = requester->resources->pool->device;
+	uint32_t timeout_ms = executor->config->input_timeout_ms;
+	uint64_t now = now_ns(), waited = now - request->arrived_ns;
+	struct error err;
+
+	int r = device->ops->event_ready(device, request->event->event, &err);
+	if (r == 0 && waited >= timeout_ms * NS_PER_MS)
+		r = error_because(&err, -ETIME, REASON_LATE_INPUT,
+				  "the input was not ready: its event had not fired after %u ms", timeout_ms);
+
+	if (r < 0) {
+		request_finish(request, &err);
+		watchdog_check_error(executor->watchdog, &err);
+	} else if (r > 0) {
+		requester->event_waits--;
+		dispatcher_add(request->dispatcher, request);
+	} else {
+		timeout_set(timeout, &executor->event_polls,
+			    now + MAX(poll_pause_ns(waited), requester->event_waits * POLL_SPACING_NS));
+	}
+}
+
+static void await_event(struct request *request)
+{
+	request->state = REQUEST_AWAITING_EVENT;
+	request->requester->event_waits++;
+	request->event_poll.fire = poll_event;
+	poll_event(&request->event_poll);
+}
+
 static int admit(struct request *request, const struct layer_call *call, struct error *err)
 {
 	int r = request_resolve(request, call, err);
 	if (r < 0)
 		return r;
-	if (call->report && !(request->result.routing = routing_tally_new(request->layer->experts)))
+	if (call->report && !(request->result.routing = routing_tally_new(request->layer->weights->sizes.experts)))
 		return error_no_memory(err);
 	return request->sink.admit(&request->sink, err);
 }
 
-int executor_submit(struct executor *executor, struct requester *requester, const struct layer_call *call,
-		    const struct request_sink *sink, struct error *err)
+int executor_submit(struct requester *requester, const struct layer_call *call, const struct request_sink *sink,
+		    struct error *err)
 {
+	struct executor *executor = requester->executor;
 	struct request *request = malloc(sizeof *request);
 	if (!request)
 		return error_no_memory(err);
@@ -92,7 +130,7 @@ int executor_submit(struct executor *executor, struct requester *requester, cons
 
 	int r = admit(request, call, err);
 	if (r < 0) {
-		count_request_refusal(request, r);
+		count_request_outcome(request, r, request->arrived_ns);
 		request_free(request, executor->catalog);
 		return r;
 	}
@@ -104,7 +142,7 @@ int executor_submit(struct executor *executor, struct requester *requester, cons
 	if (request->whole.rows == 0)
 		request_finish(request, NULL);
 	else if (request->event)
-		event_wait_begin(&executor->event_waiter, request);
+		await_event(request);
 	else
 		dispatcher_add(request->dispatcher, request);
 	return 0;

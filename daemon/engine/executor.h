@@ -1,25 +1,25 @@
-/* The executor is where requests enter, from any source. It checks each call, and passes it to the dispatcher of the
- * device that holds its layer. Devices run their batches independently of one another. */
+/* The executor is where requests enter, from any source. It checks each call, holds it back until its input is
+ * ready, and passes it to the dispatcher of the device that holds its layer. Devices run their batches independently of
+ * one another. */
 #pragma once
 
 #include "daemon/engine/dispatcher.h"
-#include "daemon/engine/event_wait.h"
 
 /* It starts zeroed. */
 struct executor {
 	const struct config *config;
 	struct catalog *catalog;
 	struct stats *stats;
+	struct watchdog *watchdog;
 
 	struct timeouts deadlines; /* hold those of all requests, whether they wait or run */
-	struct event_waiter event_waiter;
+	struct timeouts event_polls;
 	struct dispatcher dispatchers[MAX_DEVICES]; /* one for each device, in the order of struct devices */
 	size_t n_dispatchers;
 };
 
-/* Set the first three fields before this call. Call executor_close() whatever the result. */
-int executor_open(struct executor *executor, uv_loop_t *loop, const struct devices *devices, struct watchdog *watchdog,
-		  struct error *err);
+/* Set the first four fields before this call. Call executor_close() whatever the result. */
+int executor_open(struct executor *executor, uv_loop_t *loop, const struct devices *devices, struct error *err);
 
 /* Stops the engines, which must be idle. */
 void executor_close(struct executor *executor);
@@ -34,5 +34,5 @@ void requester_init(struct requester *requester, struct executor *executor, cons
 void requester_destroy(struct requester *requester);
 
 /* Starts a request, and keeps no pointer to the call or the sink. If this fails, the sink gets no answer. */
-int executor_submit(struct executor *executor, struct requester *requester, const struct layer_call *call,
-		    const struct request_sink *sink, struct error *err);
+int executor_submit(struct requester *requester, const struct layer_call *call, const struct request_sink *sink,
+		    struct error *err);

@@ -50,19 +50,9 @@ void request_abort(struct request *request, const struct error *reason)
 
 void requests_cancel(struct requester *requester, uint64_t id, const struct error *reason)
 {
-	struct request *request;
-
-	TAILQ_FOREACH (request, &requester->requests, link)
-		if (request->sink.id == id)
-			break;
-	if (request)
-		request_abort(request, reason);
-}
-
-void requests_abort(struct requester *requester, const struct error *reason)
-{
 	for (struct request *request = TAILQ_FIRST(&requester->requests), *next; request; request = next) {
 		next = TAILQ_NEXT(request, link);
-		request_abort(request, reason);
+		if (!id || request->sink.id == id)
+			request_abort(request, reason);
 	}
 }

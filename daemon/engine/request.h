@@ -8,6 +8,7 @@
 
 /* A requester is one client, as the engines know it. It must last until the last of its requests has finished. */
 struct requester {
+	struct executor *executor;
 	struct catalog *catalog;
 	struct stats *stats;
 	const struct resource_table *resources; /* the buffers and events that its calls can name */
@@ -48,7 +49,6 @@ struct request {
 		REQUEST_RUNNING, /* some of its rows are in an engine's batch, so it cannot end yet */
 	} state;
 	struct dispatcher *dispatcher;
-	struct event_waiter *event_waiter;
 	const struct error *abort; /* if this is set, the request fails with it after the running batch */
 	struct timeout deadline, event_poll;
 	struct sched_job job;
@@ -65,13 +65,18 @@ static inline struct request *request_of(const struct sched_part *part)
 	return container_of(part->job, struct request, job);
 }
 
+/* Checks the call, and fills in the request from it. The request owns what this references or allocates, even after a
+ * failure. */
+int request_resolve(struct request *request, const struct layer_call *call, struct error *err);
+
 /* Frees a request that was never admitted. */
 void request_free(struct request *request, struct catalog *catalog);
 
 /* Gives the sink the final answer and frees the request, which must not be running. A NULL failure means success. */
 void request_finish(struct request *request, const struct error *failure);
 
-/* These fail requests at once, or after the batch that they are running in. The reason must last until then. */
+/* Fails a request at once, or after the batch that it is running in. The reason must last until then. */
 void request_abort(struct request *request, const struct error *reason);
+
+/* Aborts the request whose sink has that id. An id of 0 selects all of the requester's. */
 void requests_cancel(struct requester *requester, uint64_t id, const struct error *reason);
-void requests_abort(struct requester *requester, const struct error *reason);

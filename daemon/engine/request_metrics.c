@@ -5,21 +5,16 @@ static struct meter *own_meter(const struct request *request)
 	return &request->requester->meter;
 }
 
-static struct meter *whole_meter(const struct request *request)
-{
-	return &request->requester->stats->meter;
-}
-
 void count_request_start(const struct request *request)
 {
 	own_meter(request)->in_flight++;
-	whole_meter(request)->in_flight++;
+	request->requester->stats->meter.in_flight++;
 }
 
-static void count_outcome(const struct request *request, int code, uint64_t now)
+void count_request_outcome(const struct request *request, int code, uint64_t now)
 {
-	struct meter *meters[] = { own_meter(request), whole_meter(request) };
 	struct stats *stats = request->requester->stats;
+	struct meter *meters[] = { own_meter(request), &stats->meter };
 
 	/* The model is looked up by name, since a reload may have replaced the request's own. */
 	struct model *model =
@@ -34,16 +29,11 @@ static void count_outcome(const struct request *request, int code, uint64_t now)
 			meter_add_failure(meters[i], now);
 }
 
-void count_request_refusal(const struct request *request, int code)
-{
-	count_outcome(request, code, request->arrived_ns);
-}
-
 void count_request_end(const struct request *request, int code, uint64_t now)
 {
 	own_meter(request)->in_flight--;
-	whole_meter(request)->in_flight--;
-	count_outcome(request, code, now);
+	request->requester->stats->meter.in_flight--;
+	count_request_outcome(request, code, now);
 }
 
 /* Advances the share clock to the present, and returns its reading. */
@@ -67,7 +57,7 @@ void count_batch_start(struct dispatcher *dispatcher, uint64_t now)
 void count_batch_end(const struct dispatcher *dispatcher, uint64_t now)
 {
 	const struct sched_batch *plan = &dispatcher->plan;
-	const struct engine_batch *batch = &dispatcher->batch;
+	const struct engine_batch *batch = &dispatcher->engine.batch;
 	struct stats *stats = dispatcher->stats;
 	const double own_ns = advance_share_clock(stats, now) - dispatcher->launched_share_ns;
 	const struct batch_outline outline = { ++stats->last_batch, plan->rows, plan->clients };
@@ -92,7 +82,7 @@ void count_batch_end(const struct dispatcher *dispatcher, uint64_t now)
 
 void count_batch_routing(const struct dispatcher *dispatcher, uint64_t now)
 {
-	const struct engine_batch *batch = &dispatcher->batch;
+	const struct engine_batch *batch = &dispatcher->engine.batch;
 
 	for (size_t i = 0; i < batch->n_segments && batch->error.code == 0; i++)
 		if (!batch->bad_ids[i])

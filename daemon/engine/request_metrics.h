@@ -3,8 +3,9 @@
 
 #include "daemon/engine/dispatcher.h"
 
-/* A request is either refused, or it starts and later ends. `code` is 0 or a negative errno. */
-void count_request_refusal(const struct request *request, int code);
+/* A request that is refused has only an outcome. Any other starts and later ends, which counts its outcome too. `code`
+ * is 0 or a negative errno. */
+void count_request_outcome(const struct request *request, int code, uint64_t now);
 void count_request_start(const struct request *request);
 void count_request_end(const struct request *request, int code, uint64_t now);
 

@@ -1,10 +1,9 @@
-#include "daemon/engine/resolve.h"
-
+/* Checks a client's call, and turns its names into addresses. Whatever passes is safe to hand to a back end. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/util.h"
+#include "daemon/engine/request.h"
 
 enum kind {
 	KIND_ACTIVATION,
@@ -32,7 +31,7 @@ static const struct tensor_role {
 
 static int resolve_shape(struct request *request, const struct layer_call *call, struct error *err)
 {
-	uint64_t top_k = call->top_k ? call->top_k : request->layer->top_k;
+	uint64_t top_k = call->top_k ? call->top_k : request->layer->weights->sizes.top_k;
 
 	int r = op_check(call->op, top_k, &request->layer->weights->sizes, err);
 	if (r < 0)

@@ -108,11 +108,11 @@ static void describe_layer(Moe__Layer *out, struct layer *layer, const struct ne
 {
 	moe__layer__init(out);
 	out->number = layer->number;
-	out->hidden = layer->hidden;
-	out->width = layer->width;
-	out->experts = layer->experts;
-	out->top_k = layer->top_k;
-	out->shared_width = layer->shared_width;
+	out->hidden = layer->weights->sizes.hidden;
+	out->width = layer->weights->sizes.width;
+	out->experts = layer->weights->sizes.experts;
+	out->top_k = layer->weights->sizes.top_k;
+	out->shared_width = layer->weights->sizes.shared_width;
 	out->max_top_k = LAYER_MAX_TOP_K;
 	out->chunk_rows = net->config->max_batch_tokens;
 	out->weight_bytes = layer->weights->bytes;
@@ -120,8 +120,8 @@ static void describe_layer(Moe__Layer *out, struct layer *layer, const struct ne
 	out->identity = layer->identity;
 	out->device = layer->backend->device->name;
 	out->format = layer->format;
-	out->expert_hidden = layer->expert_hidden;
-	out->vocabulary = layer->vocabulary;
+	out->expert_hidden = layer->weights->sizes.expert_hidden;
+	out->vocabulary = layer->weights->sizes.vocabulary;
 	out->gpu_uuid = (char *)net->stats->gpu_uuid;
 }
 
@@ -177,10 +177,11 @@ static int cancel(struct connection *connection, uint64_t id, uint64_t command)
 {
 	static const struct error cancelled = { -ECANCELED, "cancelled by the client" };
 
-	requests_cancel(&connection->requester, command, &cancelled);
-	recipient_cancel(connection, command, &cancelled);
-	if (command)
+	if (command) { /* no command has the id 0, which would select them all */
+		requests_cancel(&connection->requester, command, &cancelled);
+		recipients_cancel(connection, command, &cancelled);
 		admin_queue_cancel(net_of(connection)->admin_queue, connection, command, &cancelled);
+	}
 	connection_reply(connection, DONE(id));
 	return 0;
 }

@@ -21,9 +21,9 @@ static void on_close(struct connection *connection)
 	static const struct error gone = { -ECONNRESET, "the client is gone" };
 
 	admin_queue_cancel(net_of(connection)->admin_queue, connection, 0, &gone);
-	recipients_end(connection, &gone);
+	recipients_cancel(connection, 0, &gone);
 	openings_abort(connection, &gone);
-	requests_abort(&connection->requester, &gone);
+	requests_cancel(&connection->requester, 0, &gone);
 	resource_table_clear(&connection->resources);
 }
 
@@ -59,10 +59,10 @@ void net_stop(struct net *net, const struct error *reason, bool abort)
 	net->connections.aborting = abort;
 	acceptor_stop(&net->acceptor);
 	TAILQ_FOREACH (connection, &net->connections.open, link) {
-		recipients_end(connection, reason);
+		recipients_cancel(connection, 0, reason);
 		openings_abort(connection, reason);
 		if (abort)
-			requests_abort(&connection->requester, reason);
+			requests_cancel(&connection->requester, 0, reason);
 		connection_update(connection);
 	}
 }

@@ -108,5 +108,5 @@ int submit_command(struct executor *executor, struct connection *connection, uin
 
 		adapters[i] = (struct call_adapter){ range->adapter, range->first_row, range->rows };
 	}
-	return executor_submit(executor, &connection->requester, &call, &sink, err);
+	return executor_submit(&connection->requester, &call, &sink, err);
 }

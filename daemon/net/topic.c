@@ -224,21 +224,11 @@ int topic_subscribe(struct document_queue *queue, struct connection *connection,
 	return r < 0 ? r : add_recipient(queue, connection, id, subscribe->topic, subscribe->interval_ms, err);
 }
 
-void recipient_cancel(struct connection *connection, uint64_t id, const struct error *reason)
-{
-	struct recipient *recipient;
-
-	TAILQ_FOREACH (recipient, &connection->recipients, link)
-		if (recipient->id == id)
-			break;
-	if (recipient)
-		recipient_fail(recipient, reason);
-}
-
-void recipients_end(struct connection *connection, const struct error *reason)
+void recipients_cancel(struct connection *connection, uint64_t id, const struct error *reason)
 {
 	for (struct recipient *recipient = TAILQ_FIRST(&connection->recipients), *next; recipient; recipient = next) {
 		next = TAILQ_NEXT(recipient, link);
-		recipient_fail(recipient, reason);
+		if (!id || recipient->id == id)
+			recipient_fail(recipient, reason);
 	}
 }

@@ -24,6 +24,5 @@ int topic_query(struct document_queue *queue, struct connection *connection, uin
 int topic_subscribe(struct document_queue *queue, struct connection *connection, uint64_t id,
 		    const Moe__Subscribe *subscribe, struct error *err);
 
-/* These end one query or subscription, if it exists, or all of the connection's. */
-void recipient_cancel(struct connection *connection, uint64_t id, const struct error *reason);
-void recipients_end(struct connection *connection, const struct error *reason);
+/* Ends the query or subscription with that id, if it exists. An id of 0 selects all of the connection's. */
+void recipients_cancel(struct connection *connection, uint64_t id, const struct error *reason);

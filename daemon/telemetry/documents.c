@@ -97,11 +97,11 @@ static void add_load(json_object *out, const struct layer *layer, const struct v
 
 static void add_shape(json_object *out, const struct layer *layer, const struct viewpoint *from)
 {
-	json_add_count(out, "hidden", layer->hidden);
-	json_add_count(out, "width", layer->width);
-	json_add_count(out, "experts", layer->experts);
-	json_add_count(out, "top_k", layer->top_k);
-	json_add_count(out, "shared_width", layer->shared_width);
+	json_add_count(out, "hidden", layer->weights->sizes.hidden);
+	json_add_count(out, "width", layer->weights->sizes.width);
+	json_add_count(out, "experts", layer->weights->sizes.experts);
+	json_add_count(out, "top_k", layer->weights->sizes.top_k);
+	json_add_count(out, "shared_width", layer->weights->sizes.shared_width);
 	json_add_text(out, "format", layer->format);
 	json_add_text(out, "device", layer->backend->device->name);
 	json_add_count(out, "weight_bytes", layer->weights->bytes);
