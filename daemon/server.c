@@ -233,7 +233,7 @@ static int open_parts(struct server *server, struct error *err)
 	resource_pool_init(&server->resources, &server->loop, devices_home(server->devices), &server->stats,
 			   &server->watchdog);
 
-	int r = net_open(&server->net, &server->loop, listeners, &server->watchdog, err);
+	int r = net_open(&server->net, &server->loop, listeners, err);
 	if (r == 0 && listeners->metrics >= 0)
 		r = exporter_start(&server->exporter, &server->loop, listeners->metrics, &server->stats, err);
 	return r < 0 ? r : executor_open(&server->executor, &server->loop, server->devices, err);
@@ -269,7 +269,8 @@ int server_open(struct server *server, struct config *config, struct devices *de
 		.watchdog = { on_device_lost },
 		.stats = { catalog, devices, server->gpu_uuid.text, config->load_balance_alpha },
 		.executor = { config, catalog, &server->stats, &server->watchdog },
-		.net = { config, &server->stats, &server->executor, &server->resources, &server->admin_queue },
+		.net = { config, &server->stats, &server->executor, &server->resources, &server->admin_queue,
+			 &server->watchdog },
 	};
 
 	int r = uv_loop_init(&server->loop);

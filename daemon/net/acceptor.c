@@ -22,14 +22,6 @@ static int first_reserved_fd(void)
 	return limit - MIN(limit / RESERVED_FDS_DIVISOR, MAX_RESERVED_FDS);
 }
 
-static int accept_from(uv_poll_t *poll)
-{
-	uv_os_fd_t listen_fd = -1;
-
-	uv_fileno((uv_handle_t *)poll, &listen_fd);
-	return accept4(listen_fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-}
-
 static void resume(uv_timer_t *timer);
 
 static void on_connection(uv_poll_t *poll, int status, int events)
@@ -41,10 +33,10 @@ static void on_connection(uv_poll_t *poll, int status, int events)
 	if (acceptor->spare_fd < 0)
 		acceptor->spare_fd = fcntl(uv_backend_fd(poll->loop), F_DUPFD_CLOEXEC, 0);
 
-	int fd = accept_from(poll);
+	int fd = accept4(socket->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
 	if (fd < 0 && errno == EMFILE && admin && acceptor->spare_fd >= 0) {
 		acceptor_close(acceptor);
-		fd = accept_from(poll);
+		fd = accept4(socket->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
 	}
 	if (fd >= 0) {
 		acceptor->on_accept(acceptor, fd, admin, admin ? INT_MAX : first_reserved_fd());
@@ -84,6 +76,7 @@ static int init(struct accepting_socket *socket, uv_loop_t *loop, int fd)
 {
 	int r = uv_timer_init(loop, &socket->pause);
 
+	socket->fd = fd;
 	return r < 0 ? r : uv_poll_init(loop, &socket->poll, fd);
 }
 

@@ -15,6 +15,7 @@ typedef void accept_handler(struct acceptor *acceptor, int fd, bool admin, int f
 struct acceptor {
 	accept_handler *on_accept;
 	struct accepting_socket {
+		int fd;
 		uv_poll_t poll;
 		uv_timer_t pause;
 	} clients, admin;

@@ -1,8 +1,8 @@
-#include "daemon/net/admin.h"
-
+/* Turns an operator's Load, Unload, Reload and Tune commands into jobs for the admin queue. */
 #include <inttypes.h>
 
-#include "common/log.h"
+#include "daemon/net/command.h"
+#include "daemon/net/net.h"
 
 static int read_model(struct source_list_entry *subject, const char *name, struct error *err)
 {
@@ -59,8 +59,7 @@ static void answer(const struct admin_request *request, const char *summary, con
 	connection_end_command(connection);
 }
 
-int admin_command(struct admin_queue *queue, struct connection *connection, const Moe__Command *command,
-		  struct error *err)
+int admin_command(struct connection *connection, const Moe__Command *command, struct error *err)
 {
 	struct admin_request request = { .answer = answer, .client = connection, .id = command->id };
 
@@ -71,7 +70,7 @@ int admin_command(struct admin_queue *queue, struct connection *connection, cons
 	if (r == 0)
 		r = read_command(&request, command, err);
 	if (r == 0)
-		r = admin_queue_add(queue, &request, err);
+		r = admin_queue_add(net_of(connection)->admin_queue, &request, err);
 	if (r < 0)
 		return r;
 	log_debug("client %" PRIu64 " (%s, uid %u) asks for a change", connection->id, connection->name,

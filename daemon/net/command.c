@@ -4,10 +4,8 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
-#include "daemon/net/admin.h"
 #include "daemon/net/closer.h"
 #include "daemon/net/net.h"
-#include "daemon/net/submit.h"
 
 /* A hostile frame can unpack to 60 times its size, and an honest one to far less than this. */
 #define ARENA_SIZE (2 * COMMAND_MAX_SIZE)
@@ -186,12 +184,9 @@ static int cancel(struct connection *connection, uint64_t id, uint64_t command)
 	return 0;
 }
 
-/* A handler that returns 0 has answered the command, or will. */
-static int execute(struct connection *connection, const Moe__Command *command, int fd, struct error *err)
+/* If a handler takes over the descriptor, it sets *fd to -1. */
+static int execute(struct connection *connection, const Moe__Command *command, int *fd, struct error *err)
 {
-	struct net *net = net_of(connection);
-	struct document_queue *documents = connection->admin ? &net->operator_documents : &net->client_documents;
-
 	/* A hello may hold what this daemon does not know: that is how a newer client finds out. */
 	if (command->body_case == MOE__COMMAND__BODY_HELLO)
 		return greet(connection, command->id, command->hello, err);
@@ -207,19 +202,19 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 
 	switch (command->body_case) {
 	case MOE__COMMAND__BODY_SUBMIT:
-		return submit_command(net->executor, connection, command->id, command->submit, err);
+		return submit_command(connection, command->id, command->submit, err);
 	case MOE__COMMAND__BODY_OPEN_MODEL:
 		return open_model(connection, command->id, command->open_model->name, err);
 	case MOE__COMMAND__BODY_ADD_BUFFER:
-		return opening_add_buffer(&net->opener, connection, command->id, command->add_buffer, fd, err);
+		return opening_add_buffer(connection, command->id, command->add_buffer, fd, err);
 	case MOE__COMMAND__BODY_ADD_EVENT:
-		return opening_add_event(&net->opener, connection, command->id, command->add_event, err);
+		return opening_add_event(connection, command->id, command->add_event, err);
 	case MOE__COMMAND__BODY_RELEASE:
 		return opening_release(connection, command->id, command->release->resource, err);
 	case MOE__COMMAND__BODY_QUERY:
-		return topic_query(documents, connection, command->id, command->query->topic, err);
+		return topic_query(connection, command->id, command->query->topic, err);
 	case MOE__COMMAND__BODY_SUBSCRIBE:
-		return topic_subscribe(documents, connection, command->id, command->subscribe, err);
+		return topic_subscribe(connection, command->id, command->subscribe, err);
 	case MOE__COMMAND__BODY_OPEN_ADAPTER:
 		return open_adapter(connection, command->id, command->open_adapter, err);
 	case MOE__COMMAND__BODY_CANCEL:
@@ -228,7 +223,7 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 	case MOE__COMMAND__BODY_UNLOAD:
 	case MOE__COMMAND__BODY_RELOAD:
 	case MOE__COMMAND__BODY_TUNE:
-		return admin_command(net->admin_queue, connection, command, err);
+		return admin_command(connection, command, err);
 	default:
 		return error_set(err, -EINVAL, "the command is empty");
 	}
@@ -238,7 +233,7 @@ int command_handle(struct connection *connection, const struct frame *frame, str
 {
 	struct command_arena arena;
 	ProtobufCAllocator allocator = { arena_take, arena_keep, &arena };
-	int r = 0;
+	int fd = frame->fd, r = 0;
 
 	arena.used = 0;
 	const Moe__Command *command = moe__command__unpack(&allocator, frame->size, frame->data);
@@ -248,10 +243,10 @@ int command_handle(struct connection *connection, const struct frame *frame, str
 		r = error_set(err, -EBADMSG, "a command has no id");
 	else if (connection->state == CONNECTION_GREETING && command->body_case != MOE__COMMAND__BODY_HELLO)
 		r = error_set(err, -EPROTO, "the first command must be a hello");
-	else if (execute(connection, command, frame->fd, err) < 0)
+	else if (execute(connection, command, &fd, err) < 0)
 		connection_refuse(connection, command->id, err);
 
-	if (frame->fd >= 0)
-		close_later(frame->fd);
+	if (fd >= 0)
+		close_later(fd);
 	return r;
 }

@@ -7,9 +7,11 @@
 
 #include "daemon/telemetry/metrics.h"
 
-/* Frees the response, which may be NULL. */
-static enum MHD_Result respond(struct MHD_Connection *connection, unsigned status, struct MHD_Response *response)
+static enum MHD_Result respond(struct MHD_Connection *connection, unsigned status, const char *text)
 {
+	struct MHD_Response *response =
+		MHD_create_response_from_buffer(strlen(text), (char *)text, MHD_RESPMEM_MUST_COPY);
+
 	if (!response)
 		return MHD_NO;
 	MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, METRICS_CONTENT_TYPE);
@@ -20,11 +22,6 @@ static enum MHD_Result respond(struct MHD_Connection *connection, unsigned statu
 	return result;
 }
 
-static struct MHD_Response *saying(const char *text)
-{
-	return MHD_create_response_from_buffer(strlen(text), (char *)text, MHD_RESPMEM_MUST_COPY);
-}
-
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
 				  const char *method, const char *version, const char *body, size_t *body_size,
 				  void **state)
@@ -32,13 +29,13 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 	struct exporter *exporter = context;
 
 	if (strcmp(path, "/metrics") != 0)
-		return respond(connection, MHD_HTTP_NOT_FOUND, saying("moed serves only /metrics\n"));
+		return respond(connection, MHD_HTTP_NOT_FOUND, "moed serves only /metrics\n");
 	if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0)
-		return respond(connection, MHD_HTTP_METHOD_NOT_ALLOWED, saying("use GET\n"));
+		return respond(connection, MHD_HTTP_METHOD_NOT_ALLOWED, "use GET\n");
 
 	if (!exporter->text)
 		exporter->text = metrics_text(exporter->stats, now_ns());
-	return respond(connection, MHD_HTTP_OK, exporter->text ? saying(exporter->text) : NULL);
+	return exporter->text ? respond(connection, MHD_HTTP_OK, exporter->text) : MHD_NO;
 }
 
 static void on_connection(void *context, struct MHD_Connection *connection, void **state,

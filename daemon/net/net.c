@@ -27,13 +27,12 @@ static void on_close(struct connection *connection)
 	resource_table_clear(&connection->resources);
 }
 
-int net_open(struct net *net, uv_loop_t *loop, const struct listeners *listeners, struct watchdog *watchdog,
-	     struct error *err)
+int net_open(struct net *net, uv_loop_t *loop, const struct listeners *listeners, struct error *err)
 {
 	net->connections = (struct connection_set){ command_handle, on_close, net->stats };
 	connection_set_init(&net->connections, loop);
 	quota_limits_init(net->quotas, net->config);
-	opener_init(&net->opener, &net->timeouts, watchdog);
+	watchdog_watch(net->watchdog, &net->openings, "the opening of a buffer or event");
 	document_queue_init(&net->client_documents, net->stats, &net->timeouts);
 	document_queue_init(&net->operator_documents, net->stats, &net->timeouts);
 

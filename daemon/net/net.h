@@ -13,19 +13,19 @@ struct net {
 	struct executor *executor;
 	struct resource_pool *resources;
 	struct admin_queue *admin_queue;
+	struct watchdog *watchdog;
 
 	struct acceptor acceptor;
 	struct connection_set connections;
 	struct quota_limit quotas[N_QUOTAS];
 	struct timeouts timeouts;
-	struct opener opener;
+	struct progress openings; /* counts the steps of opening buffers and events */
 	struct document_queue client_documents, operator_documents;
 };
 
-/* Set the first five fields, and zero the rest, before this call. Call net_close() whatever the result. Clients wait
+/* Set the first six fields, and zero the rest, before this call. Call net_close() whatever the result. Clients wait
  * until the acceptor is started. */
-int net_open(struct net *net, uv_loop_t *loop, const struct listeners *listeners, struct watchdog *watchdog,
-	     struct error *err);
+int net_open(struct net *net, uv_loop_t *loop, const struct listeners *listeners, struct error *err);
 void net_close(struct net *net);
 
 /* Refuses new work from now on, and closes each connection once its commands are answered. With `abort`, it also fails

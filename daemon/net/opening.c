@@ -1,16 +1,15 @@
 #include "daemon/net/opening.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "daemon/buffers/memfd.h"
 #include "daemon/net/closer.h"
+#include "daemon/net/net.h"
 #include "proto/uuid.h"
 
 struct opening {
-	struct opener *opener;
 	struct connection *connection;
 	uint64_t command;
 	struct resource_source source;
@@ -36,12 +35,6 @@ static const enum quota size_quotas[] = {
 	[RESOURCE_EVENT] = QUOTA_IPC_BYTES,
 };
 
-void opener_init(struct opener *opener, struct timeouts *timeouts, struct watchdog *watchdog)
-{
-	*opener = (struct opener){ timeouts, watchdog };
-	watchdog_watch(watchdog, &opener->progress, "the opening of a buffer or event");
-}
-
 /* ---- Steps ---- */
 
 /* This runs on a pool thread. */
@@ -57,7 +50,7 @@ static void on_step_done(uv_work_t *work, int status);
 static void queue_step(struct opening *opening)
 {
 	opening->in_pool = true;
-	opening->opener->progress.begun++;
+	net_of(opening->connection)->openings.begun++;
 	uv_queue_work(opening->connection->poll.loop, &opening->work, run_step, on_step_done);
 }
 
@@ -102,7 +95,7 @@ static void answer(struct timeout *retry)
 	if (r == -EAGAIN) {
 		uint64_t now = now_ns();
 
-		timeout_set(retry, opening->opener->timeouts, now + poll_pause_ns(now - opening->opened_ns));
+		timeout_set(retry, &net_of(connection)->timeouts, now + poll_pause_ns(now - opening->opened_ns));
 	} else {
 		if (r == 0)
 			resource_publish(opening->resource);
@@ -113,15 +106,15 @@ static void answer(struct timeout *retry)
 static void on_step_done(uv_work_t *work, int status)
 {
 	struct opening *opening = container_of(work, struct opening, work);
-	struct opener *opener = opening->opener;
+	struct net *net = net_of(opening->connection);
 
 	opening->in_pool = false;
-	opener->progress.ended++;
+	net->openings.ended++;
 	if (opening->result < 0) {
 		const struct error error = opening->error;
 
 		finish(opening, &error);
-		watchdog_check_error(opener->watchdog, &error);
+		watchdog_check_error(net->watchdog, &error);
 	} else if (opening->abort) {
 		finish(opening, opening->abort);
 	} else if (opening->source.new_fd >= opening->connection->channel.fd_limit) {
@@ -149,35 +142,6 @@ void openings_abort(struct connection *connection, const struct error *reason)
 
 /* ---- Commands ---- */
 
-/* Returns a copy of a client's descriptor. */
-static int keep_fd(const struct connection *connection, int fd, struct error *err)
-{
-	int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-
-	if (copy >= 0 && copy < connection->channel.fd_limit)
-		return copy;
-	if (copy >= 0)
-		close(copy);
-	return error_because(err, -EMFILE, REASON_DAEMON_LIMIT, OUT_OF_DESCRIPTORS);
-}
-
-static int new_resource(struct connection *connection, const struct resource_source *source,
-			struct client_resource **ret, struct error *err)
-{
-	int r = quota_check(&connection->quota, QUOTA_RESOURCES, 1, err);
-	if (r == 0)
-		r = quota_check(&connection->quota, size_quotas[source->kind], source->size, err);
-	if (r < 0)
-		return r;
-	*ret = resource_new(&connection->resources, source);
-	if (!*ret)
-		return error_no_memory(err);
-	quota_take(&connection->quota, QUOTA_RESOURCES, 1);
-	quota_take(&connection->quota, size_quotas[source->kind], source->size);
-	connection_get(connection);
-	return 0;
-}
-
 void opening_on_resource_closed(const struct client_resource *resource)
 {
 	struct connection *connection = container_of(resource->table, struct connection, resources);
@@ -191,23 +155,27 @@ void opening_on_resource_closed(const struct client_resource *resource)
 	connection_put(connection);
 }
 
-static int start_opening(struct opener *opener, struct connection *connection, uint64_t command,
-			 const struct resource_source *source, struct error *err)
+/* On success, the opening has taken over source->client_fd. */
+static int start_opening(struct connection *connection, uint64_t command, const struct resource_source *source,
+			 struct error *err)
 {
-	struct opening *opening = malloc(sizeof *opening);
-	if (!opening)
-		return error_no_memory(err);
-	*opening = (struct opening){ opener, connection, command, *source, .retry = { answer } };
-
-	int r = new_resource(connection, source, &opening->resource, err);
-	if (r == 0 && source->client_fd >= 0)
-		r = opening->source.client_fd = keep_fd(connection, source->client_fd, err);
-	if (r < 0) {
-		resource_put(opening->resource);
-		free(opening);
+	int r = quota_check(&connection->quota, QUOTA_RESOURCES, 1, err);
+	if (r == 0)
+		r = quota_check(&connection->quota, size_quotas[source->kind], source->size, err);
+	if (r < 0)
 		return r;
-	}
 
+	struct opening *opening = malloc(sizeof *opening);
+	struct client_resource *resource = opening ? resource_new(&connection->resources, source) : NULL;
+	if (!resource) {
+		free(opening);
+		return error_no_memory(err);
+	}
+	quota_take(&connection->quota, QUOTA_RESOURCES, 1);
+	quota_take(&connection->quota, size_quotas[source->kind], source->size);
+	connection_get(connection); /* for the resource */
+
+	*opening = (struct opening){ connection, command, *source, resource, .retry = { answer } };
 	TAILQ_INSERT_TAIL(&connection->openings, opening, link);
 	connection->queued++;
 	connection_begin_command(connection);
@@ -268,26 +236,28 @@ static int read_buffer_source(const struct connection *connection, const Moe__Ad
 	}
 }
 
-int opening_add_buffer(struct opener *opener, struct connection *connection, uint64_t command,
-		       const Moe__AddBuffer *add, int fd, struct error *err)
+int opening_add_buffer(struct connection *connection, uint64_t command, const Moe__AddBuffer *add, int *fd,
+		       struct error *err)
 {
 	struct resource_source source = { RESOURCE_HOST_BUFFER, .client_fd = -1, .new_fd = -1 };
 
-	int r = read_buffer_source(connection, add, fd, &source, err);
+	int r = read_buffer_source(connection, add, *fd, &source, err);
 	if (r < 0)
 		return r;
 	if (source.size == 0)
 		return error_set(err, -EINVAL, "a buffer cannot be empty");
-	return start_opening(opener, connection, command, &source, err);
+	r = start_opening(connection, command, &source, err);
+	if (r == 0 && source.client_fd >= 0)
+		*fd = -1;
+	return r;
 }
 
-int opening_add_event(struct opener *opener, struct connection *connection, uint64_t command, const Moe__AddEvent *add,
-		      struct error *err)
+int opening_add_event(struct connection *connection, uint64_t command, const Moe__AddEvent *add, struct error *err)
 {
 	struct resource_source source = { RESOURCE_EVENT, .client_fd = -1, .new_fd = -1 };
 
 	int r = take_ipc_handle(connection, &add->gpu_uuid, &add->handle, &source, err);
-	return r < 0 ? r : start_opening(opener, connection, command, &source, err);
+	return r < 0 ? r : start_opening(connection, command, &source, err);
 }
 
 int opening_release(struct connection *connection, uint64_t command, uint64_t id, struct error *err)

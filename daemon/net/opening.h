@@ -4,20 +4,10 @@
 
 #include "daemon/net/connection.h"
 
-/* The opener is what all connections' openings have in common. */
-struct opener {
-	struct timeouts *timeouts;
-	struct watchdog *watchdog;
-	struct progress progress;
-};
-
-void opener_init(struct opener *opener, struct timeouts *timeouts, struct watchdog *watchdog);
-
-/* These handle AddBuffer, AddEvent and Release. `fd` remains the caller's. */
-int opening_add_buffer(struct opener *opener, struct connection *connection, uint64_t command,
-		       const Moe__AddBuffer *add, int fd, struct error *err);
-int opening_add_event(struct opener *opener, struct connection *connection, uint64_t command, const Moe__AddEvent *add,
-		      struct error *err);
+/* These handle AddBuffer, AddEvent and Release. If a buffer takes over the descriptor, *fd becomes -1. */
+int opening_add_buffer(struct connection *connection, uint64_t command, const Moe__AddBuffer *add, int *fd,
+		       struct error *err);
+int opening_add_event(struct connection *connection, uint64_t command, const Moe__AddEvent *add, struct error *err);
 int opening_release(struct connection *connection, uint64_t command, uint64_t id, struct error *err);
 
 /* Is the on_closed() of a connection's resource table. It returns the quota, and answers a Release that waits. */

@@ -1,4 +1,5 @@
-#include "daemon/net/submit.h"
+/* Turns a Submit command into a call for the executor, and the request's progress and result into replies. */
+#include "daemon/net/command.h"
 
 ASSERT_WIRE_ENUMS(OP_, DTYPE_);
 _Static_assert(MAX_ADAPTER_RANGES == CALL_MAX_ADAPTER_RANGES, "the protocol's limit is that of a call");
@@ -76,9 +77,9 @@ static struct call_tensor read_tensor(const Moe__Tensor *tensor)
 				     tensor->offset, tensor->row_stride,	tensor->scale };
 }
 
-int submit_command(struct executor *executor, struct connection *connection, uint64_t id, const Moe__Submit *submit,
-		   struct error *err)
+int submit_command(struct connection *connection, uint64_t id, const Moe__Submit *submit, struct error *err)
 {
+	const struct config *config = connection->requester.executor->config;
 	const bool own_alpha = submit->alpha_case == MOE__SUBMIT__ALPHA_LOAD_BALANCE_ALPHA;
 	const struct request_sink sink = { admit, send_progress, finish, connection, id };
 	struct call_adapter adapters[MAX_ADAPTER_RANGES];
@@ -100,7 +101,7 @@ int submit_command(struct executor *executor, struct connection *connection, uin
 		.priority = submit->priority,
 		.deadline_us = submit->deadline_us,
 		.report = submit->report,
-		.load_balance_alpha = own_alpha ? submit->load_balance_alpha : executor->config->load_balance_alpha,
+		.load_balance_alpha = own_alpha ? submit->load_balance_alpha : config->load_balance_alpha,
 	};
 
 	for (size_t i = 0; i < MIN(submit->n_adapters, MAX_ADAPTER_RANGES); i++) {

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "common/util.h"
 #include "daemon/net/limits.h"
+#include "daemon/net/net.h"
 #include "daemon/telemetry/documents.h"
 
 /* A recipient is a query or a subscription. */
@@ -184,9 +184,12 @@ static void on_interval(struct timeout *timeout)
 		start_waiting(recipient);
 }
 
-static int add_recipient(struct document_queue *queue, struct connection *connection, uint64_t id, Moe__Topic topic,
-			 uint32_t interval_ms, struct error *err)
+static int add_recipient(struct connection *connection, uint64_t id, Moe__Topic topic, uint32_t interval_ms,
+			 struct error *err)
 {
+	struct net *net = net_of(connection);
+	struct document_queue *queue = connection->admin ? &net->operator_documents : &net->client_documents;
+
 	if (topic < MOE__TOPIC__TOPIC_STATS || topic > MOE__TOPIC__TOPIC_CLIENTS)
 		return error_set(err, -ENOTSUP, "unknown topic %d", (int)topic);
 
@@ -207,21 +210,19 @@ static int add_recipient(struct document_queue *queue, struct connection *connec
 	return 0;
 }
 
-int topic_query(struct document_queue *queue, struct connection *connection, uint64_t id, Moe__Topic topic,
-		struct error *err)
+int topic_query(struct connection *connection, uint64_t id, Moe__Topic topic, struct error *err)
 {
-	return add_recipient(queue, connection, id, topic, 0, err);
+	return add_recipient(connection, id, topic, 0, err);
 }
 
-int topic_subscribe(struct document_queue *queue, struct connection *connection, uint64_t id,
-		    const Moe__Subscribe *subscribe, struct error *err)
+int topic_subscribe(struct connection *connection, uint64_t id, const Moe__Subscribe *subscribe, struct error *err)
 {
 	if (subscribe->interval_ms < MIN_SUBSCRIPTION_INTERVAL_MS)
 		return error_set(err, -EINVAL, "an interval of %u ms is under the limit of %d", subscribe->interval_ms,
 				 MIN_SUBSCRIPTION_INTERVAL_MS);
 
 	int r = quota_check(&connection->quota, QUOTA_SUBSCRIPTIONS, 1, err);
-	return r < 0 ? r : add_recipient(queue, connection, id, subscribe->topic, subscribe->interval_ms, err);
+	return r < 0 ? r : add_recipient(connection, id, subscribe->topic, subscribe->interval_ms, err);
 }
 
 void recipients_cancel(struct connection *connection, uint64_t id, const struct error *reason)

@@ -19,10 +19,8 @@ struct document_queue {
 
 void document_queue_init(struct document_queue *queue, const struct stats *stats, struct timeouts *timeouts);
 
-int topic_query(struct document_queue *queue, struct connection *connection, uint64_t id, Moe__Topic topic,
-		struct error *err);
-int topic_subscribe(struct document_queue *queue, struct connection *connection, uint64_t id,
-		    const Moe__Subscribe *subscribe, struct error *err);
+int topic_query(struct connection *connection, uint64_t id, Moe__Topic topic, struct error *err);
+int topic_subscribe(struct connection *connection, uint64_t id, const Moe__Subscribe *subscribe, struct error *err);
 
 /* Ends the query or subscription with that id, if it exists. An id of 0 selects all of the connection's. */
 void recipients_cancel(struct connection *connection, uint64_t id, const struct error *reason);
