@@ -100,24 +100,11 @@ static int watch_ranks(struct server *server)
 
 /* ---- Following the catalog ---- */
 
-static struct server *server_of(struct admin_queue *queue)
-{
-	return container_of(queue, struct server, admin_queue);
-}
-
-static void on_model_added(struct admin_queue *queue, struct model *model)
-{
-	executor_add_model(&server_of(queue)->executor, model);
-}
-
-static void on_model_removed(struct admin_queue *queue, struct model *model)
-{
-	executor_remove_model(&server_of(queue)->executor, model);
-}
-
 static void update_quotas(struct admin_queue *queue)
 {
-	quota_limits_follow_weights(server_of(queue)->net.quotas, queue->config, queue->devices);
+	struct server *server = container_of(queue, struct server, admin_queue);
+
+	quota_limits_follow_weights(server->net.quotas, queue->config, queue->devices);
 }
 
 static void announce(const struct server *server, const struct error *reload_failure)
@@ -157,7 +144,7 @@ static void adopt_config(struct server *server, struct config *wanted)
 
 static void on_job_ended(struct admin_queue *queue, struct admin_job *job, const struct error *failure)
 {
-	struct server *server = server_of(queue);
+	struct server *server = container_of(queue, struct server, admin_queue);
 	const enum admin_kind kind = job->request.kind;
 
 	if (kind == ADMIN_RELOAD && !failure)
@@ -176,8 +163,6 @@ static void on_job_ended(struct admin_queue *queue, struct admin_job *job, const
 			start_serving(server);
 	}
 }
-
-static const struct admin_listener admin_listener = { on_model_added, on_model_removed, update_quotas, on_job_ended };
 
 /* ---- Setting up ---- */
 
@@ -229,7 +214,7 @@ static int open_parts(struct server *server, struct error *err)
 {
 	const struct listeners *listeners = server->listeners;
 
-	admin_queue_init(&server->admin_queue, &server->loop, server->config, server->devices, &admin_listener);
+	admin_queue_init(&server->admin_queue, &server->loop);
 	resource_pool_init(&server->resources, &server->loop, devices_home(server->devices), &server->stats,
 			   &server->watchdog);
 
@@ -268,6 +253,7 @@ int server_open(struct server *server, struct config *config, struct devices *de
 		.devices = devices,
 		.watchdog = { on_device_lost },
 		.stats = { catalog, devices, server->gpu_uuid.text, config->load_balance_alpha },
+		.admin_queue = { config, devices, &server->executor, update_quotas, on_job_ended },
 		.executor = { config, catalog, &server->stats, &server->watchdog },
 		.net = { config, &server->stats, &server->executor, &server->resources, &server->admin_queue,
 			 &server->watchdog },

@@ -6,17 +6,6 @@
 #include "daemon/catalog/tuning.h"
 #include "daemon/loop/service.h"
 
-struct admin_job *admin_job_new(const struct admin_request *request, const struct devices *devices)
-{
-	struct admin_job *job = calloc(1, sizeof *job);
-
-	if (job) {
-		job->request = *request;
-		load_init(&job->change.load, devices);
-	}
-	return job;
-}
-
 void admin_job_free(struct admin_job *job)
 {
 	source_list_free(&job->sources);
@@ -100,13 +89,12 @@ static char *summarize(const struct admin_job *job, const struct config *running
 	return json_finish(root);
 }
 
-static int tune(struct admin_job *job, const struct config *config, const struct catalog *catalog, struct error *err)
+static int tune(struct admin_job *job, const struct catalog *catalog, struct error *err)
 {
 	const struct devices *devices = job->change.load.devices;
 	const struct backend *backend = devices->items->backend;
 	unsigned tactics = 0;
-	struct tuning_results results = { 0 };
-	struct model *named = NULL, *model;
+	struct model *named = NULL;
 
 	for (size_t i = 0; i < devices->count; i++)
 		tactics |= devices->items[i].backend->tactics;
@@ -117,22 +105,11 @@ static int tune(struct admin_job *job, const struct config *config, const struct
 				 backend->description);
 
 	int r = *job->request.subject.model ? catalog_find_name(catalog, job->request.subject.model, &named, err) : 0;
-	TAILQ_FOREACH (model, &catalog->models, link)
-		if (r == 0 && (!named || model == named))
-			r = tuning_try(&job->change.load, model, &results, err);
-	if (r == 0)
-		r = tuning_adopt(&results, err);
-	if (r == 0) {
-		json_object *root = json_start();
-
-		tuning_describe(json_add(root, "tuned", json_object_new_array()), &results, config->max_batch_tokens);
-		r = (job->summary = json_finish(root)) ? 0 : error_no_memory(err);
-	}
-	free(results.items);
-	return r;
+	return r < 0 ? r : tuning_run(&job->change.load, catalog, named, &job->summary, err);
 }
 
-static int prepare(struct admin_job *job, const struct config *config, const struct catalog *catalog, struct error *err)
+int admin_job_prepare(struct admin_job *job, const struct config *config, const struct catalog *catalog,
+		      struct error *err)
 {
 	struct load *load = &job->change.load;
 
@@ -142,7 +119,7 @@ static int prepare(struct admin_job *job, const struct config *config, const str
 	load->progress.report = job->request.kind == ADMIN_START || job->request.kind == ADMIN_RELOAD ? service_progress
 												      : service_status;
 	if (job->request.kind == ADMIN_TUNE)
-		return tune(job, config, catalog, err);
+		return tune(job, catalog, err);
 
 	int r = 0;
 	if (job->request.kind == ADMIN_START)
@@ -156,9 +133,4 @@ static int prepare(struct admin_job *job, const struct config *config, const str
 		r = error_no_memory(err);
 	}
 	return r;
-}
-
-void admin_job_prepare(struct admin_job *job, const struct config *config, const struct catalog *catalog)
-{
-	job->error.code = prepare(job, config, catalog, &job->error);
 }

@@ -38,10 +38,9 @@ struct admin_job {
 
 TAILQ_HEAD(admin_jobs, admin_job);
 
-/* Returns NULL if memory is short. */
-struct admin_job *admin_job_new(const struct admin_request *request, const struct devices *devices);
 void admin_job_free(struct admin_job *job);
 
-/* Does the slow part of the job, and sets job->error. It runs on a pool thread, and meanwhile the event loop must
- * change neither the config nor the catalog's lists. */
-void admin_job_prepare(struct admin_job *job, const struct config *config, const struct catalog *catalog);
+/* Does the slow part of the job. It runs on a pool thread, and meanwhile the event loop must change neither the config
+ * nor the catalog's lists. */
+int admin_job_prepare(struct admin_job *job, const struct config *config, const struct catalog *catalog,
+		      struct error *err);

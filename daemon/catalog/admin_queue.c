@@ -1,7 +1,9 @@
 #include "daemon/catalog/admin_queue.h"
 
 #include <malloc.h>
+#include <stdlib.h>
 
+#include "daemon/engine/executor.h"
 #include "daemon/loop/service.h"
 
 static void take_turn(uv_idle_t *idle);
@@ -43,7 +45,7 @@ static void on_freed(uv_work_t *work, int status)
 		queue->devices->items[i].used.weights -= queue->freeing_bytes[i].weights;
 		queue->devices->items[i].used.adapters -= queue->freeing_bytes[i].adapters;
 	}
-	queue->listener->weights_freed(queue);
+	queue->on_weights_freed(queue);
 	for (struct admin_job *job = TAILQ_FIRST(&queue->unloads), *next; job; job = next) {
 		next = TAILQ_NEXT(job, link);
 		if (job->serial == 0) {
@@ -75,7 +77,7 @@ static void start_freeing(struct admin_queue *queue, struct weight_set *unused)
 		mark_unload(queue, &adapter->entry);
 	TAILQ_FOREACH (model, &unused->models, link) {
 		mark_unload(queue, &model->entry);
-		queue->listener->model_removed(queue, model);
+		executor_remove_model(queue->executor, model);
 	}
 	TAILQ_CONCAT(&queue->freeing.adapters, &unused->adapters, link);
 	TAILQ_CONCAT(&queue->freeing.models, &unused->models, link);
@@ -88,8 +90,9 @@ static void start_freeing(struct admin_queue *queue, struct weight_set *unused)
 static void prepare(uv_work_t *work)
 {
 	struct admin_queue *queue = container_of(work, struct admin_queue, work);
+	struct admin_job *job = queue->running;
 
-	admin_job_prepare(queue->running, queue->config, &queue->catalog);
+	job->error.code = admin_job_prepare(job, queue->config, &queue->catalog, &job->error);
 	malloc_trim(0);
 }
 
@@ -104,7 +107,7 @@ static void commit(struct admin_queue *queue, struct change *change)
 		queue->devices->items[i].used.adapters += added[i].adapters;
 	}
 	TAILQ_FOREACH (model, &change->load.loaded.models, link)
-		queue->listener->model_added(queue, model);
+		executor_add_model(queue->executor, model);
 	change_commit(change, &queue->catalog);
 }
 
@@ -124,7 +127,7 @@ static void on_prepared(uv_work_t *work, int status)
 		queue->devices->items[i].used.scratch = queue->devices->items[i].context->scratch_bytes;
 	if (!failure)
 		commit(queue, &job->change);
-	queue->listener->job_ended(queue, job, failure);
+	queue->on_job_ended(queue, job, failure);
 	if (!failure && job->request.kind == ADMIN_UNLOAD)
 		TAILQ_INSERT_TAIL(&queue->unloads, job, link);
 	else
@@ -161,9 +164,11 @@ int admin_queue_add(struct admin_queue *queue, const struct admin_request *reque
 	/* A reload that is still waiting has not read the file yet, so it serves for a second SIGHUP too. */
 	if (job && is_reload_by_signal(&job->request) && is_reload_by_signal(request))
 		return 0;
-	job = admin_job_new(request, queue->devices);
+	job = calloc(1, sizeof *job);
 	if (!job)
 		return error_no_memory(err);
+	job->request = *request;
+	load_init(&job->change.load, queue->devices);
 	TAILQ_INSERT_TAIL(&queue->waiting, job, link);
 	turn_soon(queue);
 	return 0;
@@ -196,10 +201,8 @@ void admin_queue_cancel(struct admin_queue *queue, const void *client, uint64_t 
 	answer_selected(&queue->unloads, client, id, NULL);
 }
 
-void admin_queue_init(struct admin_queue *queue, uv_loop_t *loop, const struct config *config, struct devices *devices,
-		      const struct admin_listener *listener)
+void admin_queue_init(struct admin_queue *queue, uv_loop_t *loop)
 {
-	*queue = (struct admin_queue){ config, devices, listener };
 	catalog_init(&queue->catalog, on_unused);
 	TAILQ_INIT(&queue->waiting);
 	TAILQ_INIT(&queue->unloads);

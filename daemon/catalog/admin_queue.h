@@ -6,22 +6,16 @@
 
 #include "daemon/catalog/admin_job.h"
 
-struct admin_queue;
-
-/* The queue calls these on the event loop, so that the rest of the daemon can follow the catalog. */
-struct admin_listener {
-	void (*model_added)(struct admin_queue *queue, struct model *model);
-	void (*model_removed)(struct admin_queue *queue, struct model *model); /* before its weights are freed */
-	void (*weights_freed)(struct admin_queue *queue);
-
-	/* The job has been committed, unless there is a failure. Its client has not been answered yet. */
-	void (*job_ended)(struct admin_queue *queue, struct admin_job *job, const struct error *failure);
-};
-
 struct admin_queue {
 	const struct config *config;
 	struct devices *devices;
-	const struct admin_listener *listener;
+	struct executor *executor; /* is told of each model after it is loaded, and before it is freed */
+
+	/* These are called on the event loop. A job that has ended has been committed, unless there is a failure, and
+	 * its client has not been answered yet. */
+	void (*on_weights_freed)(struct admin_queue *queue);
+	void (*on_job_ended)(struct admin_queue *queue, struct admin_job *job, const struct error *failure);
+
 	struct catalog catalog; /* nothing but the queue changes its lists */
 
 	struct admin_jobs waiting;
@@ -35,8 +29,8 @@ struct admin_queue {
 	struct occupancy freeing_bytes[MAX_DEVICES];
 };
 
-void admin_queue_init(struct admin_queue *queue, uv_loop_t *loop, const struct config *config, struct devices *devices,
-		      const struct admin_listener *listener);
+/* Set the first five fields, and zero the rest, before this call. */
+void admin_queue_init(struct admin_queue *queue, uv_loop_t *loop);
 
 /* Frees all weights. The loop must have ended. */
 void admin_queue_destroy(struct admin_queue *queue);

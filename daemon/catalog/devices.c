@@ -137,11 +137,3 @@ void devices_close(struct devices *devices)
 		backend_close(device->backend, device->context);
 	}
 }
-
-int device_load_layer(const struct served_device *device, const struct layer_desc *desc, struct backend_layer **ret,
-		      struct error *err)
-{
-	int r = backend_load(device->backend, device->context, desc, ret, err);
-
-	return r == 0 && device->staging ? staging_reserve(device->staging, *ret, err) : r;
-}

@@ -43,7 +43,3 @@ void devices_close(struct devices *devices);
 
 /* Returns a device's index. For `auto` that is home, where such a layer goes first. */
 size_t devices_find(const struct devices *devices, struct device_choice name);
-
-/* Loads a layer, and reserves all that its batches will need. *ret may be set even if this fails. */
-int device_load_layer(const struct served_device *device, const struct layer_desc *desc, struct backend_layer **ret,
-		      struct error *err);

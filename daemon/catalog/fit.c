@@ -56,28 +56,12 @@ static bool is_allowed(const struct balance *balance)
 	return balance->weights + balance->growth <= balance->allowed;
 }
 
-int fit_find_excess(const struct weight_set *set, const struct devices *devices, struct model **ret_model,
-		    struct layer **ret_layer, struct error *err)
+int fit_is_home_too_full(const struct weight_set *set, const struct devices *devices, struct error *err)
 {
 	struct balance balance;
-	struct model *model;
-
-	*ret_layer = NULL;
-	if (devices->count == 1)
-		return 0;
 
 	int r = weigh(set, devices, 0, devices->items->fill_to, &balance, err);
-	if (r < 0 || (is_free(&balance) && is_allowed(&balance)))
-		return r;
-	TAILQ_FOREACH (model, &set->models, link) {
-		for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
-			if (layer->may_move) {
-				*ret_model = model;
-				*ret_layer = layer;
-			}
-		}
-	}
-	return 0;
+	return r < 0 ? r : !is_free(&balance) || !is_allowed(&balance);
 }
 
 static int explain_shortage(const struct weight_set *set, const struct served_device *device,

@@ -1,4 +1,4 @@
-/* Checks that what a load has opened fits its devices, and chooses a layer to move if it does not. */
+/* Checks that what a load has opened fits its devices. */
 #pragma once
 
 #include "daemon/catalog/catalog.h"
@@ -6,10 +6,8 @@
 /* Returns what the set will take of one device, going by the measurements of its layers. */
 struct occupancy fit_need(const struct weight_set *set, size_t device);
 
-/* If the first device would be fuller than `auto` allows, this finds the last layer that may move to the CPU. Otherwise
- * *ret_layer is NULL. */
-int fit_find_excess(const struct weight_set *set, const struct devices *devices, struct model **ret_model,
-		    struct layer **ret_layer, struct error *err);
+/* Returns 1 if the set would make the first device fuller than `auto` allows, and 0 if not. */
+int fit_is_home_too_full(const struct weight_set *set, const struct devices *devices, struct error *err);
 
 /* Fails if the set does not fit, with a message that says what is needed and what is free. */
 int fit_check(const struct weight_set *set, const struct devices *devices, struct error *err);

@@ -231,6 +231,7 @@ int load_add_model(struct load *load, const struct source *source, const struct 
 
 static int fill_layer(struct load *load, struct layer *layer, const struct checkpoint_layer *source, struct error *err)
 {
+	const struct served_device *device = &load->devices->items[layer->device];
 	const struct layer_desc *desc = &source->desc;
 
 	snprintf(layer->format, sizeof layer->format, "%s", source->format);
@@ -240,7 +241,9 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 			      load->config->recent_ms * NS_PER_MS))
 		return error_no_memory(err);
 
-	int r = device_load_layer(&load->devices->items[layer->device], desc, &layer->weights, err);
+	int r = backend_load(device->backend, device->context, desc, &layer->weights, err);
+	if (r == 0 && device->staging)
+		r = staging_reserve(device->staging, layer->weights, err);
 	if (r < 0)
 		return r;
 	layer->rounds_activations = layer->weights->integer_inputs ||
@@ -355,28 +358,38 @@ static int fill_adapter(struct load *load, const struct opened *opened, struct e
 
 /* ---- Both ---- */
 
-static int move_to_cpu(struct load *load, const struct model *model, struct layer *layer, struct error *err)
+/* Moves those of a model's layers that may move to the CPU, from the last on, while the first device is too full. */
+static int move_excess(struct load *load, const struct opened *opened, struct error *err)
 {
-	const struct opened *opened = TAILQ_FIRST(&load->opened);
+	const char *name = opened->model->entry.source.name;
 
-	while (opened->model != model || opened->adapter)
-		opened = TAILQ_NEXT(opened, link);
-	put_on(load, layer, (struct device_choice){ DEVICE_CPU });
+	for (size_t i = opened->model->n_layers; i-- > 0;) {
+		struct layer *layer = &opened->model->layers[i];
 
-	int r = load_report(&load->progress, err, "Placing %s: layer %u", model->entry.source.name, layer->number);
-	return blame(model->entry.source.name, NULL, r < 0 ? r : with_layer(load, opened, layer, measure_layer, err),
-		     err);
+		if (!layer->may_move)
+			continue;
+
+		int r = fit_is_home_too_full(&load->loaded, load->devices, err);
+		if (r <= 0)
+			return r;
+		put_on(load, layer, (struct device_choice){ DEVICE_CPU });
+		r = load_report(&load->progress, err, "Placing %s: layer %u", name, layer->number);
+		if (r == 0)
+			r = with_layer(load, opened, layer, measure_layer, err);
+		if (r < 0)
+			return blame(name, NULL, r, err);
+	}
+	return 0;
 }
 
 static int make_fit(struct load *load, struct error *err)
 {
-	struct model *model;
-	struct layer *layer;
-	int r;
+	int r = 0;
 
-	while ((r = fit_find_excess(&load->loaded, load->devices, &model, &layer, err)) == 0 && layer)
-		if ((r = move_to_cpu(load, model, layer, err)) < 0)
-			break;
+	for (const struct opened *opened = TAILQ_LAST(&load->opened, opened_list); opened && r == 0;
+	     opened = TAILQ_PREV(opened, opened_list, link))
+		if (!opened->adapter && load->devices->count > 1)
+			r = move_excess(load, opened, err);
 	return r < 0 ? r : fit_check(&load->loaded, load->devices, err);
 }
 

@@ -14,7 +14,7 @@ struct load {
 	struct load_progress progress;
 
 	struct weight_set loaded; /* holds what has been added; load_fill() reads its weights */
-	TAILQ_HEAD(, opened) opened;
+	TAILQ_HEAD(opened_list, opened) opened;
 	struct json_object *placement; /* the contents of the --placement file, or NULL */
 };
 

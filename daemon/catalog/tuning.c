@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/json.h"
 #include "common/log.h"
 #include "daemon/profiler/cache.h"
 #include "daemon/profiler/profiler.h"
@@ -134,7 +135,17 @@ int tuning_apply(struct layer *layer, struct error *err)
 
 /* ---- While serving ---- */
 
-int tuning_try(struct load *load, struct model *model, struct tuning_results *results, struct error *err)
+/* Holds what new trials of served models have shown. */
+struct tuning_results {
+	size_t count;
+	struct tuning_result {
+		struct model *model;
+		const struct layer *layer; /* the first of its kind */
+		struct trial trials[TACTIC_COUNT];
+	} * items;
+};
+
+static int try_model(struct load *load, struct model *model, struct tuning_results *results, struct error *err)
 {
 	for (struct layer *layer = model->layers; layer < model->layers + model->n_layers; layer++) {
 		if (!layer->backend->tactics || layer != first_of_kind(model, layer))
@@ -175,15 +186,6 @@ static int adopt(const struct tuning_result *result, struct error *err)
 	return 0;
 }
 
-int tuning_adopt(const struct tuning_results *results, struct error *err)
-{
-	int r = 0;
-
-	for (size_t i = 0; r == 0 && i < results->count; i++)
-		r = adopt(&results->items[i], err);
-	return r;
-}
-
 static void describe_trial(json_object *out, enum tactic tactic, const struct trial *trial, uint32_t ranges)
 {
 	json_add_text(out, "tactic", tactic_names[tactic]);
@@ -207,9 +209,10 @@ static void describe_choice(json_object *out, const char *key, struct tactic_cho
 		json_add_text(names, NULL, tactic_names[choice.of_range[range]]);
 }
 
-void tuning_describe(json_object *list, const struct tuning_results *results, uint32_t max_rows)
+static char *summarize(const struct tuning_results *results, uint32_t max_rows)
 {
 	const uint32_t ranges = tactic_range_of(max_rows) + 1;
+	json_object *root = json_start(), *list = json_add(root, "tuned", json_object_new_array());
 
 	for (size_t i = 0; i < results->count; i++) {
 		const struct tuning_result *result = &results->items[i];
@@ -230,4 +233,23 @@ void tuning_describe(json_object *list, const struct tuning_results *results, ui
 		describe_choice(out, "serving", result->layer->tactics, ranges);
 		describe_choice(out, "after_next_load", tactics_choose(result->trials, TACTIC_COUNT), ranges);
 	}
+	return json_finish(root);
+}
+
+int tuning_run(struct load *load, const struct catalog *catalog, const struct model *named, char **ret_summary,
+	       struct error *err)
+{
+	struct tuning_results results = { 0 };
+	struct model *model;
+	int r = 0;
+
+	TAILQ_FOREACH (model, &catalog->models, link)
+		if (r == 0 && (!named || model == named))
+			r = try_model(load, model, &results, err);
+	for (size_t i = 0; r == 0 && i < results.count; i++)
+		r = adopt(&results.items[i], err);
+	if (r == 0 && !(*ret_summary = summarize(&results, load->config->max_batch_tokens)))
+		r = error_no_memory(err);
+	free(results.items);
+	return r;
 }
