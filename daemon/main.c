@@ -33,12 +33,12 @@ static int serve_on(struct config *config, const struct rank_setup *ranks, const
 /* Listening comes first, so that a socket in use is found before minutes of loading. Early clients wait. */
 static int serve(struct config *config, const struct rank_setup *ranks, struct error *err)
 {
-	const struct listeners *listeners;
+	struct listeners *listeners;
 
 	int r = process_listen(config, &listeners, err);
 	if (r == 0) {
 		r = serve_on(config, ranks, listeners, err);
-		process_stop_listening();
+		listeners_close(listeners);
 	}
 	if (r < 0)
 		service_failed(err);

@@ -69,7 +69,6 @@ daemon_dep = declare_dependency(
     'engine/resolve.c',
     'engine/staging.c',
     'loop/service.c',
-    'loop/thread_pool.c',
     'loop/timeout.c',
     'loop/timer.c',
     'loop/watchdog.c',

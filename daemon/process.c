@@ -2,8 +2,16 @@
 
 #include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 #include <unistd.h>
+
+#include "common/thread.h"
+#include "common/util.h"
+
+/* libuv documents these two numbers, but has no call that tells the size of its pool. */
+#define DEFAULT_POOL_THREADS 4
+#define MAX_POOL_THREADS 1024
 
 static struct listeners listeners = { { -1 }, { -1 }, -1 };
 static volatile sig_atomic_t exit_status;
@@ -26,6 +34,14 @@ void process_raise_file_limit(void)
 		limit.rlim_cur = limit.rlim_max;
 		setrlimit(RLIMIT_NOFILE, &limit);
 	}
+}
+
+int process_check_thread_pool(struct error *err)
+{
+	const char *setting = getenv("UV_THREADPOOL_SIZE");
+	const unsigned long threads = setting ? strtoul(setting, NULL, 10) : DEFAULT_POOL_THREADS;
+
+	return threads_check_room(MIN(MAX(threads, 1), MAX_POOL_THREADS), "libuv's pool", err);
 }
 
 static sigset_t stop_signals(void)
@@ -55,7 +71,7 @@ void process_exit_on_signal(int status)
 	signal(SIGPIPE, SIG_IGN);
 }
 
-int process_listen(const struct config *config, const struct listeners **ret, struct error *err)
+int process_listen(const struct config *config, struct listeners **ret, struct error *err)
 {
 	const sigset_t signals = stop_signals();
 
@@ -64,9 +80,4 @@ int process_listen(const struct config *config, const struct listeners **ret, st
 	pthread_sigmask(SIG_UNBLOCK, &signals, NULL);
 	*ret = &listeners;
 	return r;
-}
-
-void process_stop_listening(void)
-{
-	listeners_close(&listeners);
 }

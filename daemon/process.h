@@ -9,10 +9,14 @@ void process_fill_standard_streams(void);
 /* Each client costs a descriptor, and the usual soft limit of 1024 exists only for select(). */
 void process_raise_file_limit(void);
 
+/* libuv starts the threads of its pool with the first work that is queued, and aborts if it cannot. This fails if they
+ * could not start. Call it after all other threads have started, and before any work is queued. */
+int process_check_thread_pool(struct error *err);
+
 /* Handles signals while no event loop does. SIGTERM and SIGINT then remove the socket files and exit with
  * `status`, even if a driver is hanging. SIGHUP and SIGPIPE are ignored. */
 void process_exit_on_signal(int status);
 
-/* Opens the process's listeners, in such a way that a signal can leave no socket file behind. */
-int process_listen(const struct config *config, const struct listeners **ret, struct error *err);
-void process_stop_listening(void);
+/* Opens the process's listeners, in such a way that a signal can leave no socket file behind. Close them with
+ * listeners_close(). */
+int process_listen(const struct config *config, struct listeners **ret, struct error *err);

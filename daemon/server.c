@@ -7,13 +7,13 @@
 
 #include "common/log.h"
 #include "daemon/loop/service.h"
-#include "daemon/loop/thread_pool.h"
+#include "daemon/process.h"
 
 #define ABORT_TIMEOUT_MS 15000
 
 /* ---- Stopping ---- */
 
-static void on_stage_limit(uv_timer_t *timer);
+static void advance_stop(uv_timer_t *stage_limit);
 
 /* The loop ends by itself once the last connection has closed and its last buffer is released. */
 static void enter_stage(struct server *server, enum server_stage stage)
@@ -25,12 +25,14 @@ static void enter_stage(struct server *server, enum server_stage stage)
 			 limit_ms + 2 * ABORT_TIMEOUT_MS);
 	admin_queue_cancel(&server->admin_queue, NULL, 0, &server->stop);
 	net_stop(&server->net, &server->stop, stage == STAGE_ABORTING);
-	uv_timer_start(&server->stage_limit, on_stage_limit, limit_ms, 0);
+	uv_timer_start(&server->stage_limit, advance_stop, limit_ms, 0);
 	uv_unref((uv_handle_t *)&server->stage_limit);
 }
 
-static void advance_stop(struct server *server)
+static void advance_stop(uv_timer_t *stage_limit)
 {
+	struct server *server = container_of(stage_limit, struct server, stage_limit);
+
 	if (server->stage < STAGE_DRAINING) {
 		server->stop = (struct error){ -ESHUTDOWN, "the daemon is shutting down" };
 		enter_stage(server, STAGE_DRAINING);
@@ -44,18 +46,13 @@ static void advance_stop(struct server *server)
 	}
 }
 
-static void on_stage_limit(uv_timer_t *timer)
-{
-	advance_stop(timer->loop->data);
-}
-
 static void on_signal(uv_signal_t *handle, int signal)
 {
 	struct server *server = handle->loop->data;
 
 	if (signal != SIGHUP) {
 		log_info("stopping: %s", strsignal(signal));
-		advance_stop(server);
+		advance_stop(&server->stage_limit);
 	} else if (server->stage < STAGE_DRAINING) {
 		if (admin_queue_add(&server->admin_queue, &(struct admin_request){ ADMIN_RELOAD }, NULL) < 0)
 			log_error("cannot reload: out of memory");
@@ -139,7 +136,6 @@ static void adopt_config(struct server *server, struct config *wanted)
 	log_info("reloaded");
 	config_adopt(server->config, wanted);
 	log_set_level(server->config->log_level);
-	server->stats.load_balance_alpha = server->config->load_balance_alpha;
 }
 
 static void on_job_ended(struct admin_queue *queue, struct admin_job *job, const struct error *failure)
@@ -166,15 +162,6 @@ static void on_job_ended(struct admin_queue *queue, struct admin_job *job, const
 
 /* ---- Setting up ---- */
 
-static int watch_signal(struct server *server, uv_signal_t *handle, int signal)
-{
-	int r = uv_signal_init(&server->loop, handle);
-	if (r < 0)
-		return r;
-	uv_unref((uv_handle_t *)handle);
-	return uv_signal_start(handle, on_signal, signal);
-}
-
 static bool has_events(void *loop)
 {
 	return poll(&(struct pollfd){ uv_backend_fd(loop), POLLIN }, 1, 0) != 0;
@@ -191,23 +178,22 @@ static void before_sleep(uv_prepare_t *prepare)
 
 static int set_up_loop(struct server *server, struct error *err)
 {
+	static const int signals[ARRAY_SIZE(server->signals)] = { SIGTERM, SIGINT, SIGHUP };
+
+	uv_prepare_init(&server->loop, &server->before_sleep);
+	uv_prepare_start(&server->before_sleep, before_sleep);
+	uv_unref((uv_handle_t *)&server->before_sleep);
+
 	int r = uv_timer_init(&server->loop, &server->stage_limit);
-	if (r == 0)
-		r = uv_prepare_init(&server->loop, &server->before_sleep);
-	if (r == 0)
-		r = uv_prepare_start(&server->before_sleep, before_sleep);
-	if (r == 0)
-		r = watch_signal(server, &server->sigterm, SIGTERM);
-	if (r == 0)
-		r = watch_signal(server, &server->sigint, SIGINT);
-	if (r == 0)
-		r = watch_signal(server, &server->sighup, SIGHUP);
+	for (size_t i = 0; r == 0 && i < ARRAY_SIZE(signals); i++) {
+		r = uv_signal_init(&server->loop, &server->signals[i]);
+		if (r == 0)
+			r = uv_signal_start(&server->signals[i], on_signal, signals[i]);
+		uv_unref((uv_handle_t *)&server->signals[i]);
+	}
 	if (r == 0 && server->devices->link)
 		r = watch_ranks(server);
-	if (r < 0)
-		return error_set(err, r, "cannot set up the event loop: %s", uv_strerror(r));
-	uv_unref((uv_handle_t *)&server->before_sleep);
-	return 0;
+	return r < 0 ? error_set(err, r, "cannot set up the event loop: %s", uv_strerror(r)) : 0;
 }
 
 static int open_parts(struct server *server, struct error *err)
@@ -252,7 +238,7 @@ int server_open(struct server *server, struct config *config, struct devices *de
 		.listeners = listeners,
 		.devices = devices,
 		.watchdog = { on_device_lost },
-		.stats = { catalog, devices, server->gpu_uuid.text, config->load_balance_alpha },
+		.stats = { config, catalog, devices, server->gpu_uuid.text },
 		.admin_queue = { config, devices, &server->executor, update_quotas, on_job_ended },
 		.executor = { config, catalog, &server->stats, &server->watchdog },
 		.net = { config, &server->stats, &server->executor, &server->resources, &server->admin_queue,
@@ -271,7 +257,7 @@ int server_open(struct server *server, struct config *config, struct devices *de
 	if (r == 0)
 		r = set_up_loop(server, err);
 	if (r == 0)
-		r = thread_pool_check(err);
+		r = process_check_thread_pool(err);
 	if (r == 0)
 		r = admin_queue_add(&server->admin_queue, &(struct admin_request){ ADMIN_START }, err);
 	if (r < 0)

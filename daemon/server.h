@@ -18,7 +18,7 @@ struct server {
 	uv_prepare_t before_sleep;
 	struct spin engine_spin, client_spin;
 	uv_poll_t rank_alarm;
-	uv_signal_t sigterm, sigint, sighup;
+	uv_signal_t signals[3];
 
 	struct watchdog watchdog;
 	struct stats stats;

@@ -65,11 +65,6 @@ void document_add_meter(json_object *out, const struct meter *meter, uint64_t no
 
 /* ---- Models ---- */
 
-struct viewpoint {
-	const struct stats *stats;
-	uint64_t now;
-};
-
 static void add_routing(json_object *out, const struct routing_tally *tally, double alpha)
 {
 	struct routing_report report = routing_report(tally, alpha);
@@ -86,16 +81,14 @@ static void add_routing(json_object *out, const struct routing_tally *tally, dou
 	json_add_real(out, "z_loss", report.z_loss);
 }
 
-static void add_load(json_object *out, const struct layer *layer, const struct viewpoint *from)
+static void add_load(json_object *out, const struct layer *layer, double alpha, uint64_t now)
 {
-	double alpha = from->stats->load_balance_alpha;
-
-	add_routing(out, layer_meter_read(&layer->meter, PERIOD_ALL, from->now), alpha);
+	add_routing(out, layer_meter_read(&layer->meter, PERIOD_ALL, now), alpha);
 	add_routing(json_add(out, "recent", json_object_new_object()),
-		    layer_meter_read(&layer->meter, PERIOD_RECENT, from->now), alpha);
+		    layer_meter_read(&layer->meter, PERIOD_RECENT, now), alpha);
 }
 
-static void add_shape(json_object *out, const struct layer *layer, const struct viewpoint *from)
+static void add_shape(json_object *out, const struct layer *layer)
 {
 	json_add_count(out, "hidden", layer->weights->sizes.hidden);
 	json_add_count(out, "width", layer->weights->sizes.width);
@@ -125,14 +118,13 @@ static void add_adapters(json_object *entry, const struct model *model)
 	}
 }
 
-static void add_models(json_object *root, const struct viewpoint *from,
-		       void (*describe)(json_object *out, const struct layer *layer, const struct viewpoint *from))
+/* Each layer is described by its load at that time, or by its shape if `now` is 0. */
+static void add_models(json_object *root, const struct stats *stats, uint64_t now)
 {
-	const struct catalog *catalog = from->stats->catalog;
 	json_object *models = json_add(root, "models", json_object_new_array());
 	const struct model *model;
 
-	TAILQ_FOREACH (model, &catalog->models, link) {
+	TAILQ_FOREACH (model, &stats->catalog->models, link) {
 		json_object *entry = json_add(models, NULL, json_object_new_object());
 
 		json_add_text(entry, "name", model->entry.source.name);
@@ -144,7 +136,10 @@ static void add_models(json_object *root, const struct viewpoint *from,
 			json_object *out = json_add(layers, NULL, json_object_new_object());
 
 			json_add_count(out, "layer", model->layers[i].number);
-			describe(out, &model->layers[i], from);
+			if (now)
+				add_load(out, &model->layers[i], stats->config->load_balance_alpha, now);
+			else
+				add_shape(out, &model->layers[i]);
 		}
 	}
 }
@@ -197,7 +192,7 @@ char *stats_document(const struct stats *stats, uint64_t now)
 	add_memory(root, stats);
 	add_ranks(root, stats->devices->items->backend);
 	document_add_meter(root, &stats->meter, now);
-	add_models(root, &(struct viewpoint){ stats, now }, add_load);
+	add_models(root, stats, now);
 	return json_finish(root);
 }
 
@@ -205,6 +200,6 @@ char *models_document(const struct stats *stats)
 {
 	json_object *root = json_start();
 
-	add_models(root, &(struct viewpoint){ stats }, add_shape);
+	add_models(root, stats, 0);
 	return json_finish(root);
 }

@@ -118,7 +118,7 @@ static struct layer_report *report_layers(const struct stats *stats, uint64_t no
 			out->model = model->entry.source.name;
 			snprintf(out->number, sizeof out->number, "%u", layer->number);
 			out->routing = routing_report(layer_meter_read(&layer->meter, PERIOD_RECENT, now),
-						      stats->load_balance_alpha);
+						      stats->config->load_balance_alpha);
 		}
 	}
 	return reports;

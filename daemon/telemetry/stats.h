@@ -4,10 +4,10 @@
 #include "daemon/catalog/catalog.h"
 
 struct stats {
+	const struct config *config;
 	const struct catalog *catalog;
 	const struct devices *devices;
 	const char *gpu_uuid; /* empty on the CPU */
-	double load_balance_alpha;
 
 	struct meter meter;
 	uint64_t outcomes_without_model[N_OUTCOMES]; /* count the requests that named no model that is served */

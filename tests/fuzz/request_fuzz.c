@@ -60,8 +60,8 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 	require(server.stage == STAGE_SERVING && fchdir(here) == 0);
 	close(here);
 	server.net.client_documents.budget.share = 1; /* or the fuzzer would spend its time waiting */
-	uv_signal_stop(&server.sigint);
-	uv_signal_stop(&server.sigterm);
+	for (size_t i = 0; i < ARRAY_SIZE(server.signals); i++)
+		uv_signal_stop(&server.signals[i]);
 	return 0;
 }
 
