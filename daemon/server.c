@@ -40,6 +40,8 @@ static void advance_stop(uv_timer_t *stage_limit)
 		log_info("failing the %" PRIu64 " requests that are left", server->stats.meter.in_flight);
 		enter_stage(server, STAGE_ABORTING);
 	} else {
+		if (server->failure.code)
+			log_error("%s", server->failure.message);
 		log_error("exiting while a batch, a load or a call to the driver is still running");
 		log_flush();
 		_exit(EXIT_FAILURE); /* exit() would wait for that thread */
@@ -52,7 +54,10 @@ static void on_signal(uv_signal_t *handle, int signal)
 
 	if (signal != SIGHUP) {
 		log_info("stopping: %s", strsignal(signal));
-		advance_stop(&server->stage_limit);
+		/* A stop that a failure began is what the first signal asks for, so only a further one hurries it. */
+		if (server->was_signalled || !server->failure.code)
+			advance_stop(&server->stage_limit);
+		server->was_signalled = true;
 	} else if (server->stage < STAGE_DRAINING) {
 		if (admin_queue_add(&server->admin_queue, &(struct admin_request){ ADMIN_RELOAD }, NULL) < 0)
 			log_error("cannot reload: out of memory");
@@ -268,6 +273,9 @@ int server_open(struct server *server, struct config *config, struct devices *de
 int server_run(struct server *server, struct error *err)
 {
 	uv_run(&server->loop, UV_RUN_DEFAULT);
+	for (size_t i = 0; i < ARRAY_SIZE(server->signals); i++)
+		uv_signal_stop(&server->signals[i]);
 	*err = server->failure;
+	process_exit_on_signal(err->code ? EXIT_FAILURE : EXIT_SUCCESS);
 	return err->code;
 }

@@ -35,6 +35,7 @@ struct server {
 		STAGE_ABORTING, /* only the running batches finish */
 	} stage;
 	uv_timer_t stage_limit;
+	bool was_signalled;   /* SIGTERM or SIGINT has come */
 	struct error stop;    /* what clients are told while the daemon is stopping */
 	struct error failure; /* why the daemon is stopping; its code is 0 unless that is an error */
 };
@@ -44,5 +45,6 @@ int server_open(struct server *server, struct config *config, struct devices *de
 		const struct listeners *listeners, struct error *err);
 void server_close(struct server *server);
 
-/* Loads the models and serves them until SIGTERM or SIGINT. It fails if they cannot be loaded or a device is lost. */
+/* Loads the models and serves them until SIGTERM or SIGINT. It fails if they cannot be loaded or a device is lost.
+ * Afterwards those signals end the process at once, since freeing the weights can hang in a driver. */
 int server_run(struct server *server, struct error *err);

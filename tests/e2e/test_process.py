@@ -1,13 +1,17 @@
 """The daemon's process, started and stopped in unusual ways."""
 
+import errno
+import json
 import signal
 import subprocess
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
-from programs import MOED, STAND_IN, eventually, layer_output, serving
+from programs import MOECTL, MOED, STAND_IN, eventually, layer_output, run, serving
+from raw_client import MODEL, OPEN_MODEL, RESOURCE, RawClient, new_memfd, refusal, submit, unpack
 
 
 @pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
@@ -37,3 +41,46 @@ def test_a_signal_ends_a_start_that_hangs_in_the_driver(socket, model):
         daemon.terminate()
     assert daemon.returncode == 0
     assert not list(socket.parent.iterdir())
+
+
+@contextmanager
+def about_to_hang(socket, model, tmp_path, function, **knobs):
+    """Yields a daemon on the stand-in, whose next call of that function never returns, and the path of its log."""
+    trigger, log = tmp_path / "trigger", tmp_path / "log"
+    env = STAND_IN | {"GPUSIM_HANG": function, "GPUSIM_HANG_IF": str(trigger)} | knobs
+    words = [MOED, "--device", "cuda", "--tactic", "mma-sync", "--model", model, "--socket", socket]
+    with log.open("w") as errors, subprocess.Popen(words, env=env, stderr=errors) as daemon:
+        try:
+            run(MOECTL, "--socket", socket, "wait")
+            trigger.touch()
+            yield daemon, log
+        finally:
+            daemon.kill()
+
+
+@pytest.mark.skipif(not STAND_IN, reason="this build has no CUDA")
+def test_a_signal_ends_a_stop_that_hangs_while_it_frees_the_weights(socket, model, tmp_path):
+    with about_to_hang(socket, model, tmp_path, "cuMemFree") as (daemon, log):
+        daemon.terminate()
+        eventually(lambda: "stopping" in log.read_text())
+        eventually(lambda: daemon.terminate() or daemon.poll() is not None)
+    assert daemon.returncode == 0
+    assert not socket.exists()
+
+
+@pytest.mark.skipif(not STAND_IN, reason="this build has no CUDA")
+def test_the_first_signal_does_not_cut_short_the_stop_after_a_lost_device(socket, model, tmp_path):
+    lost = {"GPUSIM_FAIL": "cuMemHostRegister:2:700"}
+    with about_to_hang(socket, model, tmp_path, "cuLaunchKernelEx", **lost) as (daemon, log):
+        with RawClient.greeted(socket) as client:
+            handle = unpack(client.call(OPEN_MODEL)[MODEL])[1]
+            buffer = unpack(client.call(new_memfd(4096))[RESOURCE])[1]
+            client.say(submit(handle, buffer, 1))
+            eventually(lambda: json.loads(run(MOECTL, "stats", "--json"))["requests_running"])
+            assert refusal(client.call(new_memfd(4096)))[0] == errno.ENOTRECOVERABLE
+            daemon.terminate()
+            eventually(lambda: "stopping: Terminated" in log.read_text())
+            assert refusal(client.call(OPEN_MODEL))[0] == errno.ENOTRECOVERABLE
+            daemon.terminate()
+            assert daemon.wait(60) == 1
+        assert "the device is lost" in log.read_text() and "exiting while a batch" in log.read_text()
