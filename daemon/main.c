@@ -66,9 +66,7 @@ static int check(const struct config *config, struct error *err)
 	struct catalog empty;
 
 	catalog_init(&empty, NULL);
-	load_init(&change.load, NULL);
-	change.load.options = config->loading;
-	change.load.config = config;
+	load_init(&change.load, NULL, config);
 
 	int r = listeners_check(config, err);
 	if (r == 0)

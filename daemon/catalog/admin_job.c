@@ -113,8 +113,6 @@ int admin_job_prepare(struct admin_job *job, const struct config *config, const 
 {
 	struct load *load = &job->change.load;
 
-	load->options = config->loading;
-	load->config = config;
 	load->may_profile = job->request.kind == ADMIN_START;
 	load->progress.report = job->request.kind == ADMIN_START || job->request.kind == ADMIN_RELOAD ? service_progress
 												      : service_status;

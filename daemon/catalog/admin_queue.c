@@ -146,6 +146,7 @@ static void take_turn(uv_idle_t *idle)
 	} else if ((queue->running = TAILQ_FIRST(&queue->waiting))) {
 		queue->busy = true;
 		TAILQ_REMOVE(&queue->waiting, queue->running, link);
+		load_init(&queue->running->change.load, queue->devices, queue->config);
 		if (queue->running->request.kind == ADMIN_RELOAD)
 			service_reloading();
 		uv_queue_work(idle->loop, &queue->work, prepare, on_prepared);
@@ -168,7 +169,6 @@ int admin_queue_add(struct admin_queue *queue, const struct admin_request *reque
 	if (!job)
 		return error_no_memory(err);
 	job->request = *request;
-	load_init(&job->change.load, queue->devices);
 	TAILQ_INSERT_TAIL(&queue->waiting, job, link);
 	turn_soon(queue);
 	return 0;

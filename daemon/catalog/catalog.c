@@ -83,7 +83,9 @@ static bool serves_the_same(const struct model *a, const struct model *b)
 	return true;
 }
 
-void catalog_pass_on_handles(const struct catalog *catalog, struct weight_set *set)
+/* Gives each model and adapter of a set the handle of the one that it is about to replace, if no client could tell
+ * the two apart. */
+static void pass_on_handles(const struct catalog *catalog, struct weight_set *set)
 {
 	struct adapter *adapter;
 	struct model *model;
@@ -112,7 +114,7 @@ static void enlist(struct catalog *catalog, struct catalog_entry *entry)
 	entry->references++;
 }
 
-void catalog_add_model(struct catalog *catalog, struct model *model)
+static void add_model(struct catalog *catalog, struct model *model)
 {
 	struct model *old = models_find(&catalog->models, model->entry.source.name);
 
@@ -126,7 +128,7 @@ void catalog_add_model(struct catalog *catalog, struct model *model)
 	catalog_remove_model(catalog, old);
 }
 
-void catalog_add_adapter(struct catalog *catalog, struct adapter *adapter)
+static void add_adapter(struct catalog *catalog, struct adapter *adapter)
 {
 	struct adapter *old = adapters_find(&adapter->model->adapters, adapter->entry.source.name);
 
@@ -137,6 +139,19 @@ void catalog_add_adapter(struct catalog *catalog, struct adapter *adapter)
 			 bucket_link);
 	if (old)
 		catalog_remove_adapter(catalog, old);
+}
+
+void catalog_add(struct catalog *catalog, struct weight_set *set)
+{
+	pass_on_handles(catalog, set);
+	for (struct model *model; (model = TAILQ_FIRST(&set->models));) {
+		TAILQ_REMOVE(&set->models, model, link);
+		add_model(catalog, model);
+	}
+	for (struct adapter *adapter; (adapter = TAILQ_FIRST(&set->adapters));) {
+		TAILQ_REMOVE(&set->adapters, adapter, link);
+		add_adapter(catalog, adapter);
+	}
 }
 
 void catalog_remove_model(struct catalog *catalog, struct model *model)

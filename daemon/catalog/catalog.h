@@ -103,13 +103,9 @@ struct catalog {
 
 void catalog_init(struct catalog *catalog, void (*on_unused)(struct catalog *catalog));
 
-/* Gives each model and adapter of a set the handle of the one that it is about to replace, if no client could tell
- * the two apart. Calls on that handle then go on to the new copy. */
-void catalog_pass_on_handles(const struct catalog *catalog, struct weight_set *set);
-
-/* A new model or adapter replaces any that has the same name. */
-void catalog_add_model(struct catalog *catalog, struct model *model);
-void catalog_add_adapter(struct catalog *catalog, struct adapter *adapter);
+/* Moves all of a set into the catalog. A new model or adapter replaces any that has the same name, and takes over its
+ * handle if no client could tell the two apart. Calls on that handle then go on to the new copy. */
+void catalog_add(struct catalog *catalog, struct weight_set *set);
 
 /* The handle of what is removed becomes stale, unless it was passed on. A model takes its adapters with it. */
 void catalog_remove_model(struct catalog *catalog, struct model *model);

@@ -126,18 +126,8 @@ static void remove_entry(struct catalog *catalog, const struct source_list_entry
 
 void change_commit(struct change *change, struct catalog *catalog)
 {
-	struct weight_set *set = &change->load.loaded;
-
 	source_list_foreach (entry, change->former)
 		if (change_removes(change, catalog, entry))
 			remove_entry(catalog, entry);
-	catalog_pass_on_handles(catalog, set);
-	for (struct model *model; (model = TAILQ_FIRST(&set->models));) {
-		TAILQ_REMOVE(&set->models, model, link);
-		catalog_add_model(catalog, model);
-	}
-	for (struct adapter *adapter; (adapter = TAILQ_FIRST(&set->adapters));) {
-		TAILQ_REMOVE(&set->adapters, adapter, link);
-		catalog_add_adapter(catalog, adapter);
-	}
+	catalog_add(catalog, &change->load.loaded);
 }

@@ -22,9 +22,9 @@ struct opened {
 	uint64_t serial; /* as in struct origin */
 };
 
-void load_init(struct load *load, const struct devices *devices)
+void load_init(struct load *load, const struct devices *devices, const struct config *config)
 {
-	*load = (struct load){ .devices = devices };
+	*load = (struct load){ devices, config->loading, config };
 	weight_set_init(&load->loaded);
 	TAILQ_INIT(&load->opened);
 }

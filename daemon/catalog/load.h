@@ -18,8 +18,8 @@ struct load {
 	struct json_object *placement; /* the contents of the --placement file, or NULL */
 };
 
-/* After this call, the caller sets `options`, `config`, `may_profile` and `progress`. */
-void load_init(struct load *load, const struct devices *devices);
+/* The load starts with the options that the config has now. The caller may then set `may_profile` and `progress`. */
+void load_init(struct load *load, const struct devices *devices, const struct config *config);
 
 static inline enum layer_mode layer_mode_of(const struct load_options *options)
 {

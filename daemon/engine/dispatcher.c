@@ -113,7 +113,7 @@ static void launch(uv_idle_t *idle)
 	uint64_t now = dispatcher->launched_ns = now_ns(), wake_ns;
 
 	uv_idle_stop(idle);
-	timeouts_run(dispatcher->deadlines, now);
+	timeouts_run(&dispatcher->executor->deadlines, now);
 	if (!sched_next(&dispatcher->sched, now, &dispatcher->plan, &wake_ns)) {
 		timer_fire_by(&dispatcher->hold, wake_ns);
 		return;
@@ -150,7 +150,7 @@ static void on_done(uv_async_t *async)
 	for (size_t i = 0; i < dispatcher->plan.n_parts; i++)
 		finish_part(dispatcher, i);
 	count_batch_routing(dispatcher, now_ns());
-	watchdog_check_error(dispatcher->watchdog, &dispatcher->engine.batch.error);
+	watchdog_check_error(dispatcher->executor->watchdog, &dispatcher->engine.batch.error);
 
 	dispatcher->busy = false;
 	launch_soon(dispatcher);
@@ -172,9 +172,13 @@ void dispatcher_add(struct dispatcher *dispatcher, struct request *request)
 	launch_soon(dispatcher);
 }
 
-int dispatcher_open(struct dispatcher *dispatcher, uv_loop_t *loop, const struct config *config, struct error *err)
+int dispatcher_open(struct dispatcher *dispatcher, struct executor *executor, const struct served_device *device,
+		    uv_loop_t *loop, struct error *err)
 {
-	watchdog_watch(dispatcher->watchdog, &dispatcher->progress, "a batch");
+	const struct config *config = executor->config;
+
+	*dispatcher = (struct dispatcher){ executor, .engine.batch = { device->context, device->staging } };
+	watchdog_watch(executor->watchdog, &dispatcher->progress, "a batch");
 	uv_idle_init(loop, &dispatcher->launch);
 	sched_init(&dispatcher->sched, config->max_batch_tokens, !config->no_batching);
 	dispatcher->row_adapters = calloc(config->max_batch_tokens, sizeof(struct backend_adapter *));

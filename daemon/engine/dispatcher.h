@@ -6,10 +6,7 @@
 #include "daemon/engine/request.h"
 
 struct dispatcher {
-	struct timeouts *deadlines; /* hold the requests' deadlines, which are checked before each batch */
-	struct stats *stats;
-	struct watchdog *watchdog;
-
+	struct executor *executor;
 	struct sched sched;
 	struct engine engine;
 	uv_idle_t launch;  /* is active while the engine is idle and work may be waiting */
@@ -24,8 +21,9 @@ struct dispatcher {
 	const struct backend_adapter **row_adapters; /* the segments' `adapters` point into this array */
 };
 
-/* Set the first three fields, and zero the rest, before this call. Call dispatcher_close() whatever the result. */
-int dispatcher_open(struct dispatcher *dispatcher, uv_loop_t *loop, const struct config *config, struct error *err);
+/* Call dispatcher_close() whatever the result. */
+int dispatcher_open(struct dispatcher *dispatcher, struct executor *executor, const struct served_device *device,
+		    uv_loop_t *loop, struct error *err);
 void dispatcher_close(struct dispatcher *dispatcher);
 
 /* Queues a request that has at least one row, and whose input is ready. */

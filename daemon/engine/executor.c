@@ -12,14 +12,9 @@ int executor_open(struct executor *executor, uv_loop_t *loop, const struct devic
 	int r = timeouts_init(&executor->deadlines, loop, err);
 	if (r == 0)
 		r = timeouts_init(&executor->event_polls, loop, err);
-	while (r == 0 && executor->n_dispatchers < devices->count) {
-		const struct served_device *device = &devices->items[executor->n_dispatchers];
-		struct dispatcher *dispatcher = &executor->dispatchers[executor->n_dispatchers++];
-
-		*dispatcher = (struct dispatcher){ &executor->deadlines, executor->stats, executor->watchdog,
-						   .engine.batch = { device->context, device->staging } };
-		r = dispatcher_open(dispatcher, loop, executor->config, err);
-	}
+	for (size_t i = 0; r == 0 && i < devices->count; i++)
+		r = dispatcher_open(&executor->dispatchers[executor->n_dispatchers++], executor, &devices->items[i],
+				    loop, err);
 	return r;
 }
 
@@ -54,7 +49,7 @@ void executor_remove_model(struct executor *executor, struct model *model)
 
 void requester_init(struct requester *requester, struct executor *executor, const struct resource_table *resources)
 {
-	*requester = (struct requester){ executor, executor->catalog, executor->stats, resources };
+	*requester = (struct requester){ executor, resources };
 	TAILQ_INIT(&requester->requests);
 	meter_init(&requester->meter, executor->config->recent_ms * NS_PER_MS, now_ns());
 	for (size_t i = 0; i < MAX_DEVICES; i++)

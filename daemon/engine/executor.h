@@ -12,7 +12,7 @@ struct executor {
 	struct stats *stats;
 	struct watchdog *watchdog;
 
-	struct timeouts deadlines; /* hold those of all requests, whether they wait or run */
+	struct timeouts deadlines; /* hold those of all requests, and are checked before each batch too */
 	struct timeouts event_polls;
 	struct dispatcher dispatchers[MAX_DEVICES]; /* one for each device, in the order of struct devices */
 	size_t n_dispatchers;

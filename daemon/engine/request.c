@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "daemon/engine/dispatcher.h"
+#include "daemon/engine/executor.h"
 #include "daemon/engine/request_metrics.h"
 
 const struct error request_overdue = { -ETIME, "the deadline passed before all of the rows had started",
@@ -35,7 +35,8 @@ void request_finish(struct request *request, const struct error *failure)
 	request->result.queue_ns = now - request->arrived_ns - request->result.compute_ns;
 	count_request_end(request, failure ? failure->code : 0, now);
 
-	struct catalog *catalog = request->requester->catalog; /* the requester may be gone after the next line */
+	struct catalog *catalog =
+		request->requester->executor->catalog; /* the requester may be gone after the next line */
 	request->sink.finish(&request->sink, &request->result, failure);
 	request_free(request, catalog);
 }

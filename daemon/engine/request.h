@@ -9,8 +9,6 @@
 /* A requester is one client, as the engines know it. It must last until the last of its requests has finished. */
 struct requester {
 	struct executor *executor;
-	struct catalog *catalog;
-	struct stats *stats;
 	const struct resource_table *resources; /* the buffers and events that its calls can name */
 
 	TAILQ_HEAD(, request) requests;

@@ -8,12 +8,12 @@ static struct meter *own_meter(const struct request *request)
 void count_request_start(const struct request *request)
 {
 	own_meter(request)->in_flight++;
-	request->requester->stats->meter.in_flight++;
+	request->requester->executor->stats->meter.in_flight++;
 }
 
 void count_request_outcome(const struct request *request, int code, uint64_t now)
 {
-	struct stats *stats = request->requester->stats;
+	struct stats *stats = request->requester->executor->stats;
 	struct meter *meters[] = { own_meter(request), &stats->meter };
 
 	/* The model is looked up by name, since a reload may have replaced the request's own. */
@@ -32,7 +32,7 @@ void count_request_outcome(const struct request *request, int code, uint64_t now
 void count_request_end(const struct request *request, int code, uint64_t now)
 {
 	own_meter(request)->in_flight--;
-	request->requester->stats->meter.in_flight--;
+	request->requester->executor->stats->meter.in_flight--;
 	count_request_outcome(request, code, now);
 }
 
@@ -47,18 +47,20 @@ static double advance_share_clock(struct stats *stats, uint64_t now)
 
 void count_batch_start(struct dispatcher *dispatcher, uint64_t now)
 {
+	struct stats *stats = dispatcher->executor->stats;
+
 	for (size_t i = 0; i < dispatcher->plan.n_parts; i++)
 		own_meter(request_of(&dispatcher->plan.parts[i]))->running++;
-	dispatcher->stats->meter.running += dispatcher->plan.n_parts;
-	dispatcher->launched_share_ns = advance_share_clock(dispatcher->stats, now);
-	dispatcher->stats->busy_devices++;
+	stats->meter.running += dispatcher->plan.n_parts;
+	dispatcher->launched_share_ns = advance_share_clock(stats, now);
+	stats->busy_devices++;
 }
 
 void count_batch_end(const struct dispatcher *dispatcher, uint64_t now)
 {
 	const struct sched_batch *plan = &dispatcher->plan;
 	const struct engine_batch *batch = &dispatcher->engine.batch;
-	struct stats *stats = dispatcher->stats;
+	struct stats *stats = dispatcher->executor->stats;
 	const double own_ns = advance_share_clock(stats, now) - dispatcher->launched_share_ns;
 	const struct batch_outline outline = { ++stats->last_batch, plan->rows, plan->clients };
 	const bool has_run = batch->error.code == 0;

@@ -1,7 +1,7 @@
 /* Records what happens to requests and batches in the meters of the daemon, the client and the layer. */
 #pragma once
 
-#include "daemon/engine/dispatcher.h"
+#include "daemon/engine/executor.h"
 
 /* A request that is refused has only an outcome. Any other starts and later ends, which counts its outcome too. `code`
  * is 0 or a negative errno. */

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "daemon/engine/request.h"
+#include "daemon/engine/executor.h"
 
 enum kind {
 	KIND_ACTIVATION,
@@ -212,7 +212,7 @@ static int resolve_options(struct request *request, const struct layer_call *cal
 
 int request_resolve(struct request *request, const struct layer_call *call, struct error *err)
 {
-	int r = catalog_find_handle(request->requester->catalog, call->model, &request->model, err);
+	int r = catalog_find_handle(request->requester->executor->catalog, call->model, &request->model, err);
 	if (r != 0)
 		return r;
 	request->model->entry.references++;

@@ -81,14 +81,16 @@ static void add_routing(json_object *out, const struct routing_tally *tally, dou
 	json_add_real(out, "z_loss", report.z_loss);
 }
 
-static void add_load(json_object *out, const struct layer *layer, double alpha, uint64_t now)
+static void add_load(json_object *out, const struct layer *layer, const struct stats *stats, uint64_t now)
 {
+	double alpha = stats->config->load_balance_alpha;
+
 	add_routing(out, layer_meter_read(&layer->meter, PERIOD_ALL, now), alpha);
 	add_routing(json_add(out, "recent", json_object_new_object()),
 		    layer_meter_read(&layer->meter, PERIOD_RECENT, now), alpha);
 }
 
-static void add_shape(json_object *out, const struct layer *layer)
+static void add_shape(json_object *out, const struct layer *layer, const struct stats *stats, uint64_t now)
 {
 	json_add_count(out, "hidden", layer->weights->sizes.hidden);
 	json_add_count(out, "width", layer->weights->sizes.width);
@@ -118,8 +120,9 @@ static void add_adapters(json_object *entry, const struct model *model)
 	}
 }
 
-/* Each layer is described by its load at that time, or by its shape if `now` is 0. */
-static void add_models(json_object *root, const struct stats *stats, uint64_t now)
+static void add_models(json_object *root, const struct stats *stats, uint64_t now,
+		       void (*describe)(json_object *out, const struct layer *layer, const struct stats *stats,
+					uint64_t now))
 {
 	json_object *models = json_add(root, "models", json_object_new_array());
 	const struct model *model;
@@ -136,10 +139,7 @@ static void add_models(json_object *root, const struct stats *stats, uint64_t no
 			json_object *out = json_add(layers, NULL, json_object_new_object());
 
 			json_add_count(out, "layer", model->layers[i].number);
-			if (now)
-				add_load(out, &model->layers[i], stats->config->load_balance_alpha, now);
-			else
-				add_shape(out, &model->layers[i]);
+			describe(out, &model->layers[i], stats, now);
 		}
 	}
 }
@@ -192,7 +192,7 @@ char *stats_document(const struct stats *stats, uint64_t now)
 	add_memory(root, stats);
 	add_ranks(root, stats->devices->items->backend);
 	document_add_meter(root, &stats->meter, now);
-	add_models(root, stats, now);
+	add_models(root, stats, now, add_load);
 	return json_finish(root);
 }
 
@@ -200,6 +200,6 @@ char *models_document(const struct stats *stats)
 {
 	json_object *root = json_start();
 
-	add_models(root, stats, 0);
+	add_models(root, stats, 0, add_shape);
 	return json_finish(root);
 }
