@@ -49,8 +49,8 @@ static void examine_model(struct examination *examination, struct moe_client *cl
 	struct error err;
 
 	if (moe_model_open(client, name, &session.model, MOE_ERROR(&err)) < 0) {
-		add_finding(examination, "models", SEVERITY_PROBLEM, "name one in the config file and reload", "%s",
-			    err.message);
+		add_finding(examination, "models", SEVERITY_PROBLEM,
+			    "name one in the config file and reload, or run `moectl load DIR`", "%s", err.message);
 		return;
 	}
 
