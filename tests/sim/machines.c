@@ -36,6 +36,12 @@ const struct sim_machine sim_h100 = {
 static const struct sim_machine cpu_beside_h100 = { { 128, 8, 8, 6.0 * 2048 * 768 }, .layer_us = cpu_layer_us };
 
 const struct sim_machine sim_h100_and_cpu = {
-	{ 128, 8, 200, 6.0 * 2048 * 768 }, 48, h100_layer_us, .socket_us = 20, .shared = true, .switch_us = 25,
-	.second = &cpu_beside_h100, .second_layers = { UINT64_C(0xff) << 40 },
+	{ 128, 8, 200, 6.0 * 2048 * 768 },
+	48,
+	h100_layer_us,
+	.socket_us = 20,
+	.shared = true,
+	.switch_us = 25,
+	.second = &cpu_beside_h100,
+	.second_layers = { UINT64_C(0xff) << 40 },
 };
