@@ -149,7 +149,7 @@ static void on_done(uv_async_t *async)
 	count_batch_end(dispatcher, now);
 	for (size_t i = 0; i < dispatcher->plan.n_parts; i++)
 		finish_part(dispatcher, i);
-	count_batch_routing(dispatcher, now_ns());
+	count_batch_routing(dispatcher, now);
 	watchdog_check_error(dispatcher->executor->watchdog, &dispatcher->engine.batch.error);
 
 	dispatcher->busy = false;
