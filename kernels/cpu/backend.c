@@ -5,7 +5,6 @@
 #include "common/log.h"
 #include "common/machine.h"
 #include "kernels/cpu/batch.h"
-#include "kernels/cpu/moves.h"
 #include "kernels/scratch.h"
 
 /* This is the multiply-adds that a processor does in the time that it reads one 16-bit weight. The machines in

@@ -14,3 +14,6 @@ int cpu_batch_begin(struct cpu_batch *batch, struct batch *given, const struct f
 
 /* Runs the stages that are queued, with one waking of the team. */
 void cpu_batch_run(struct cpu_batch *batch, struct team *team);
+
+/* Does one move of context_ops.move_rows(). */
+void move_run(const struct row_move *move, struct team *team);

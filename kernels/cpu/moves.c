@@ -1,6 +1,5 @@
-#include "kernels/cpu/moves.h"
-
-#include "common/util.h"
+/* Gathers rows for other ranks, and adds up what they return. */
+#include "kernels/cpu/batch.h"
 
 #define TASK_VALUES (64 << 10)
 
