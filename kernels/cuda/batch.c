@@ -83,31 +83,26 @@ static void list_adapters(struct cuda_batch *b, const struct device_adapter **ou
 	}
 }
 
-/* Puts the segments in the order of struct batch_size. */
-static void order_segments(struct segment **ordered, struct segment *segments, size_t n)
+/* One copy clears the counts, and brings the segments, in the order of struct batch_size, and any adapters. */
+static int upload_segments(struct cuda_batch *b, struct segment *segments, size_t n)
 {
 	static const enum op order[] = { OP_LAYER, OP_ROUTE, OP_EXPERTS };
-
-	for (size_t i = 0; i < ARRAY_SIZE(order); i++)
-		for (struct segment *s = segments; s < segments + n; s++)
-			if (s->op == order[i])
-				*ordered++ = s;
-}
-
-/* One copy clears the counts, and brings the segments and any adapters. */
-static int upload_segments(struct cuda_batch *b, struct segment *const *segments, size_t n)
-{
 	const uint64_t adapters_at = b->at->segments + n * sizeof(struct device_segment);
 	const struct device_adapter **adapters = on_host(b, adapters_at);
 	bool adapted = false;
 
 	for (size_t i = 0; i < n; i++)
-		adapted |= segments[i]->adapters != NULL;
+		adapted |= segments[i].adapters != NULL;
 	memset(on_host(b, 0), 0, b->at->segments);
-	for (size_t i = 0; i < n; i++) {
-		if (adapted)
-			list_adapters(b, adapters + b->size.rows, segments[i]);
-		add_segment(b, segments[i]);
+	for (size_t i = 0; i < ARRAY_SIZE(order); i++) {
+		for (struct segment *segment = segments; segment < segments + n; segment++) {
+			if (segment->op != order[i])
+				continue;
+			if (adapted)
+				list_adapters(b, adapters + b->size.rows, segment);
+			b->segments[b->device.n_segments] = segment;
+			add_segment(b, segment);
+		}
 	}
 	b->adapters = on_device(b, adapters_at);
 	return CUDA_CALL(b->err, MemcpyHtoDAsync, b->scratch->device.address, on_host(b, 0),
@@ -123,7 +118,7 @@ void cuda_batch_collect(const struct cuda_batch *b)
 	const double *squared_logsumexp = on_host(b, b->at->squared_logsumexp.offset);
 	float *probability = on_host(b, b->at->probability.offset);
 
-	for (size_t i = 0; i < b->given->n_segments; i++) {
+	for (size_t i = 0; i < b->device.n_segments; i++) {
 		struct router_health *health = &segments[i]->health;
 		float *sums = probability;
 
@@ -160,8 +155,7 @@ int cuda_batch_begin(struct cuda_batch *b, const struct gpu *gpu, const struct c
 		.counts = on_device(b, 0),
 		.experts = shape->experts,
 	};
-	order_segments(b->segments, given->segments, given->n_segments);
-	b->result = upload_segments(b, b->segments, given->n_segments);
+	b->result = upload_segments(b, given->segments, given->n_segments);
 	b->device.slots = device_array(b, b->at->slots, b->size.slots, sizeof(struct slot));
 	b->device.used_ids = pinned_array(b, b->at->used_ids, b->size.slots, sizeof(int32_t));
 	b->plan =
