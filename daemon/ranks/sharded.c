@@ -352,15 +352,6 @@ static int meet_ranks(struct root *root, const struct rank_setup *setup, struct 
 	return first.code;
 }
 
-static int set_up(struct root *root, const struct rank_setup *setup, struct error *err)
-{
-	root->stats = calloc(root->n_ranks, sizeof *root->stats);
-	root->calls = calloc(root->n_ranks, sizeof *root->calls);
-
-	int r = root->stats && root->calls ? meet_ranks(root, setup, err) : error_no_memory(err);
-	return r < 0 ? r : setup->open(&setup->options, &root->dense, err);
-}
-
 int sharded_open(const struct rank_setup *setup, uint32_t slices, struct backend **ret, struct error *err)
 {
 	const uint32_t ranks = link_transport(setup->link)->size;
@@ -377,8 +368,12 @@ int sharded_open(const struct rank_setup *setup, uint32_t slices, struct backend
 	root->grid = (struct rank_grid){ ranks / slices, slices };
 	root->n_ranks = ranks;
 	root->max_rows = setup->options.max_rows;
+	root->stats = calloc(ranks, sizeof *root->stats);
+	root->calls = calloc(ranks, sizeof *root->calls);
 
-	int r = set_up(root, setup, err);
+	int r = root->stats && root->calls ? meet_ranks(root, setup, err) : error_no_memory(err);
+	if (r == 0)
+		r = setup->open(&setup->options, &root->dense, err);
 	if (r != 0) {
 		sharded_close(&root->base);
 		return r;
