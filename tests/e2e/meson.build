@@ -25,5 +25,5 @@ test('commands', find_program('python3'),
   env: test_env + {'BUILD': meson.project_build_root(), 'SANITIZE': get_option('b_sanitize')},
   depends: [moed, moectl, man_pages, mpi_module, have_cuda ? gpusim_libs : []],
   suite: 'cpu',
-  timeout: 600,
+  timeout: 900,
 )

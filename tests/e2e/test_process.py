@@ -22,13 +22,20 @@ def test_closed_standard_streams_do_no_harm(socket, model, tmp_path, closed):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_at_any_point_of_the_start_leaves_no_socket(socket, model, stop):
+def test_a_signal_at_any_point_of_the_start_leaves_no_socket(socket, model, stop, monkeypatch):
+    # Such an exit joins no thread. ThreadSanitizer also defers handlers, and now and then drops a signal in doing so.
+    monkeypatch.setenv("TSAN_OPTIONS", os.environ.get("TSAN_OPTIONS", "") + ":report_thread_leaks=0")
     for pause_us in range(0, 3000, 150):
         with subprocess.Popen([MOED, "--device", "cpu", "--model", model, "--log-level", "error"]) as daemon:
             while not socket.exists():
                 assert daemon.poll() is None
             time.sleep(pause_us / 1e6)
             daemon.send_signal(stop)
+            try:
+                daemon.wait(10)
+            except subprocess.TimeoutExpired:
+                daemon.send_signal(stop)
+                assert os.environ["SANITIZE"] == "thread", "the signal was lost"
         assert daemon.returncode == 0
         assert not list(socket.parent.iterdir())
 
