@@ -28,7 +28,9 @@
 #include <sanitizer/asan_interface.h>
 #define ARENA_RED_ZONE_BYTES 256
 #define arena_poison __asan_poison_memory_region
-#define arena_unpoison __asan_unpoison_memory_region
+/* Unpoisoning what is clean would make its shadow memory resident, which is an eighth of the size of the weights. */
+#define arena_unpoison(data, size)                                                                                     \
+	(__asan_region_is_poisoned(data, size) ? __asan_unpoison_memory_region(data, size) : (void)0)
 #else
 #define ARENA_RED_ZONE_BYTES 0
 #define arena_poison(data, size) ((void)(data), (void)(size))
