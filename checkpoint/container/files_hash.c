@@ -25,11 +25,11 @@ static uint64_t hash_folder(const char *folder, int depth)
 		return 0;
 	for (const struct dirent *entry; (entry = readdir(dir));) {
 		snprintf(path, sizeof path, "%s/%s", folder, entry->d_name);
-		if (entry->d_name[0] == '.' || stat(path, &s) < 0)
+		if (stat(path, &s) < 0)
 			continue;
 
 		const uint64_t facts[] = { s.st_dev, s.st_ino, s.st_size, s.st_mtim.tv_sec, s.st_mtim.tv_nsec };
-		if (S_ISDIR(s.st_mode) && depth < MAX_SUBFOLDER_DEPTH)
+		if (S_ISDIR(s.st_mode) && entry->d_name[0] != '.' && depth < MAX_SUBFOLDER_DEPTH)
 			hash += hash_folder(path, depth + 1);
 		else if (fnmatch("*.@(json|safetensors)", entry->d_name, FNM_EXTMATCH) == 0)
 			hash += hash_add(0, facts, sizeof facts);

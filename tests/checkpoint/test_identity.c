@@ -341,6 +341,10 @@ START_TEST(files_hash_sees_shards_in_subfolders)
 	ck_assert_uint_eq(checkpoint_files_hash("m"), before);
 	write_text("blob", "newer");
 	ck_assert_uint_ne(checkpoint_files_hash("m"), before);
+
+	const uint64_t after = checkpoint_files_hash("m");
+	write_text("m/.hidden.safetensors", "an index may name it");
+	ck_assert_uint_ne(checkpoint_files_hash("m"), after);
 }
 END_TEST
 
