@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import errno
 import types
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from . import _lib
 from ._connection import Connection
@@ -43,13 +44,41 @@ def _conflict(known: int | None, found: int | None) -> bool:
     return known is not None and found is not None and known != found
 
 
-class Model:
+class _Weights(ABC):
+    """Weights in the daemon, to which each connection has a handle of its own."""
+
+    name: str
+    _TITLE: ClassVar[str]  # Messages put this before the name.
+    _STALE: ClassVar[Reason]
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
+
+    @abstractmethod
+    def _open_again(self, connection: Connection) -> _lib.Handle:
+        """Opens a new handle, and raises WrongWeightsError unless it leads to the same weights."""
+
+    def _handle(self, connection: Connection) -> _lib.Handle:
+        return connection.handles.get(self) or self._open_again(connection)
+
+    def _replace_handle(self, connection: Connection) -> _lib.Handle:
+        """Replaces a handle that the daemon has called stale."""
+        try:
+            return self._open_again(connection)
+        except NotFoundError as failure:
+            raise wrong_weights(f"{self._TITLE}{self.name} was unloaded: {failure}", self._STALE) from None
+
+
+class Model(_Weights):
     """The MoE layers of one model. Get one from `Client.model()`.
 
     x is [..., hidden]: a NumPy array, or a torch tensor on the CPU or on CUDA. The other arrays come from the same
     library and have the same leading dimensions. Results are new arrays, on the device of x. Inputs are copied when a
     request is submitted, so they may be changed at once.
     """
+
+    _TITLE = ""
+    _STALE = Reason.STALE_MODEL
 
     def __init__(self, client: Client, connection: Connection, name: str | None) -> None:
         handle = _open(_lib.model_open, _lib.model_close, connection.client, name)
@@ -67,9 +96,6 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<moed.Model {self.name!r}: {len(self._layers)} layers of {self.family}>"
-
-    def __deepcopy__(self, _memo: object) -> Self:
-        return self
 
     @property
     def layers(self) -> Mapping[int, LayerInfo]:
@@ -119,9 +145,6 @@ class Model:
             errno.ENOENT, f"{self.name} has no MoE layer {number!r}; the daemon serves {served}", Reason.NO_LAYER
         )
 
-    def _handle(self, connection: Connection) -> _lib.Handle:
-        return connection.handles.get(self) or self._open_again(connection)
-
     def _open_again(self, connection: Connection) -> _lib.Handle:
         handle = _open(_lib.model_open, _lib.model_close, connection.client, self.name)
         layers = _layers_of(handle)
@@ -142,13 +165,6 @@ class Model:
         connection.handles[self] = handle
         return handle
 
-    def _replace_handle(self, connection: Connection) -> _lib.Handle:
-        """Is called when the daemon says that the handle is stale."""
-        try:
-            return self._open_again(connection)
-        except NotFoundError as failure:
-            raise wrong_weights(f"{self.name} was unloaded: {failure}", Reason.STALE_MODEL) from None
-
     def _open_adapter(self, connection: Connection, name: str) -> _lib.Handle:
         handle = self._handle(connection)
         while True:
@@ -160,8 +176,11 @@ class Model:
             handle = self._replace_handle(connection)
 
 
-class Adapter:
+class Adapter(_Weights):
     """A LoRA adapter in the daemon. Get one from `Model.adapter()`, and pass it as a call's `adapter`."""
+
+    _TITLE = "the adapter "
+    _STALE = Reason.STALE_ADAPTER
 
     def __init__(self, model: Model, connection: Connection, name: str) -> None:
         handle = model._open_adapter(connection, name)
@@ -177,12 +196,6 @@ class Adapter:
     def __repr__(self) -> str:
         return f"<moed.Adapter {self.name!r} of {self.model.name!r}>"
 
-    def __deepcopy__(self, _memo: object) -> Self:
-        return self
-
-    def _handle(self, connection: Connection) -> _lib.Handle:
-        return connection.handles.get(self) or self._open_again(connection)
-
     def _open_again(self, connection: Connection) -> _lib.Handle:
         handle = self.model._open_adapter(connection, self.name)
         identity = _lib.adapter_identity(handle) or None
@@ -194,10 +207,3 @@ class Adapter:
         self.identity = self.identity or identity
         connection.handles[self] = handle
         return handle
-
-    def _replace_handle(self, connection: Connection) -> _lib.Handle:
-        """Is called when the daemon says that the handle is stale."""
-        try:
-            return self._open_again(connection)
-        except NotFoundError as failure:
-            raise wrong_weights(f"the adapter {self.name} was unloaded: {failure}", Reason.STALE_ADAPTER) from None
