@@ -9,14 +9,14 @@
 #define UTF8_MARK "\xef\xbb\xbf"
 #define MAX_DEPTH 33 /* json-c counts the innermost value too, so this allows 32 nested objects or arrays */
 
-struct json_text {
+struct json_cursor {
 	const char *path;
 	char *start;
 	const char *at, *end; /* *end is a NUL */
 	json_tokener *tokener;
 };
 
-static int syntax_error(const struct json_text *text, const char *fault, struct error *err)
+static int syntax_error(const struct json_cursor *text, const char *fault, struct error *err)
 {
 	size_t line = 1;
 
@@ -28,16 +28,17 @@ static int syntax_error(const struct json_text *text, const char *fault, struct 
 }
 
 /* Skips white space, and returns the character after it. */
-static char peek(struct json_text *text)
+static char peek(struct json_cursor *text)
 {
 	text->at += strspn(text->at, " \t\r\n");
 	return *text->at;
 }
 
 /* Reads a range of a file that should hold an object. Call close_text() whatever the result. */
-static int open_text(struct json_text *text, const struct file *file, uint64_t offset, uint64_t size, struct error *err)
+static int open_text(struct json_cursor *text, const struct file *file, uint64_t offset, uint64_t size,
+		     struct error *err)
 {
-	*text = (struct json_text){ file->path };
+	*text = (struct json_cursor){ file->path };
 	if (size > JSON_MAX_BYTES)
 		return error_set(err, -EFBIG, "%s: %" PRIu64 " bytes of JSON are over the limit of %d", file->path,
 				 size, JSON_MAX_BYTES);
@@ -58,7 +59,7 @@ static int open_text(struct json_text *text, const struct file *file, uint64_t o
 }
 
 /* Returns `result`, unless that is 0 and text is left over. */
-static int close_text(struct json_text *text, int result, struct error *err)
+static int close_text(struct json_cursor *text, int result, struct error *err)
 {
 	if (result == 0 && (peek(text) || text->at != text->end))
 		result = syntax_error(text, "text follows the object", err);
@@ -69,7 +70,7 @@ static int close_text(struct json_text *text, int result, struct error *err)
 }
 
 /* Release *ret whatever the result. json-c leaves out what it has no memory for, and only errno tells. */
-static int parse_value(struct json_text *text, json_object **ret, struct error *err)
+static int parse_value(struct json_cursor *text, json_object **ret, struct error *err)
 {
 	json_tokener_reset(text->tokener);
 	errno = 0;
@@ -85,7 +86,7 @@ static int parse_value(struct json_text *text, json_object **ret, struct error *
 int json_file_load(const char *path, json_object **ret, struct error *err)
 {
 	json_object *object = NULL;
-	struct json_text text;
+	struct json_cursor text;
 	struct file file;
 
 	int r = file_open(&file, path, err);
@@ -101,7 +102,7 @@ int json_file_load(const char *path, json_object **ret, struct error *err)
 	return r;
 }
 
-static int expect(struct json_text *text, char mark, const char *fault, struct error *err)
+static int expect(struct json_cursor *text, char mark, const char *fault, struct error *err)
 {
 	if (peek(text) != mark)
 		return syntax_error(text, fault, err);
@@ -112,7 +113,7 @@ static int expect(struct json_text *text, char mark, const char *fault, struct e
 int json_file_visit(const struct file *file, uint64_t offset, uint64_t size, json_visitor *visit, void *context,
 		    struct error *err)
 {
-	struct json_text text;
+	struct json_cursor text;
 
 	int r = open_text(&text, file, offset, size, err);
 	if (r == 0)

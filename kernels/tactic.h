@@ -58,7 +58,7 @@ struct trial_order {
 	unsigned tactics;	    /* a bit for each */
 };
 
-/* Is told of each tactic twice: as it starts, with VERDICT_UNTRIED, and then with its verdict. */
+/* This callback is told of each tactic twice: as it starts, with VERDICT_UNTRIED, and then with its verdict. */
 typedef void trial_report(void *context, enum tactic tactic, const struct trial *trial);
 
 /* Loads the layer on the GPU and on the CPU, and tries the tactics in order. It stops after the first that does not

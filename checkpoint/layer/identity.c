@@ -14,7 +14,7 @@
 
 /* ---- Which bytes an identity samples ---- */
 
-/* Is called for each sample, with an offset within the tensor. It stops the walk by failing. */
+/* A visitor gets each sample, with an offset within the tensor. It stops the walk by failing. */
 typedef int sample_visitor(void *context, const struct tensor *tensor, uint64_t offset, uint64_t size,
 			   struct error *err);
 

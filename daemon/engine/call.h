@@ -26,7 +26,7 @@ struct layer_call {
 	uint64_t rows;
 	uint64_t top_k; /* 0 selects the layer's */
 	struct call_tensor tensors[N_TENSORS];
-	const struct call_adapter *adapters; /* is not read if there are more than CALL_MAX_ADAPTER_RANGES */
+	const struct call_adapter *adapters; /* Nothing reads these if there are over CALL_MAX_ADAPTER_RANGES. */
 	size_t n_adapters;
 	uint64_t ready_event; /* the id of an event that fires when the inputs are complete, or 0 */
 	int priority;	      /* an enum priority, if it is valid */
@@ -45,7 +45,7 @@ struct request_result {
 
 /* All callbacks run on the event loop. */
 struct request_sink {
-	/* Is called once the call has passed its checks, and may still refuse it. If it does not, finish() is called
+	/* This runs once the call has passed its checks, and may still refuse it. If it does not, finish() is called
 	 * exactly once, perhaps before executor_submit() returns. */
 	int (*admit)(const struct request_sink *sink, struct error *err);
 	void (*progress)(const struct request_sink *sink, uint32_t rows_done);

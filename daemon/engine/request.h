@@ -76,5 +76,5 @@ void request_finish(struct request *request, const struct error *failure);
 /* Fails a request at once, or after the batch that it is running in. The reason must last until then. */
 void request_abort(struct request *request, const struct error *reason);
 
-/* Aborts the request whose sink has that id. An id of 0 selects all of the requester's. */
+/* Aborts the requests whose sink has that id. An id of 0 selects all of the requester's. */
 void requests_cancel(struct requester *requester, uint64_t id, const struct error *reason);

@@ -10,7 +10,7 @@ int opening_add_buffer(struct connection *connection, uint64_t command, const Mo
 int opening_add_event(struct connection *connection, uint64_t command, const Moe__AddEvent *add, struct error *err);
 int opening_release(struct connection *connection, uint64_t command, uint64_t id, struct error *err);
 
-/* Is the on_closed() of a connection's resource table. It returns the quota, and answers a Release that waits. */
+/* This is the on_closed() of a connection's resource table. It returns the quota, and answers a Release that waits. */
 void opening_on_resource_closed(const struct client_resource *resource);
 
 /* Fails the connection's openings: the one in the pool after its step, and the others now. The reason must last. */

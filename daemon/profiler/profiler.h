@@ -26,7 +26,7 @@ struct profiler_message {
 struct profiler {
 	uint64_t limit_ns; /* applies to loading the layer, and then to each tactic */
 
-	/* Is called several times a second with what the child is doing, and stops it by failing. */
+	/* This callback is told several times a second what the child is doing, and stops it by failing. */
 	int (*tick)(void *context, const char *step, struct error *err);
 	void *context;
 };
@@ -35,5 +35,5 @@ struct profiler {
 int profiler_run(const struct profiler *profiler, const struct profiler_job *job, struct trial ret[TACTIC_COUNT],
 		 struct error *err);
 
-/* Is the main function of a process that was started with PROFILER_CHILD_FLAG, and returns its exit status. */
+/* This is the main function of a process started with PROFILER_CHILD_FLAG. It returns its exit status. */
 int profiler_child(void);

@@ -26,7 +26,7 @@ def _in_forward_mode() -> bool:
 
 
 def refuse_forward_mode() -> None:
-    """Is for code that cannot see whether its inputs have tangents, such as an operator in a compiled graph."""
+    """This is for code that cannot see whether its inputs have tangents, such as an operator in a compiled graph."""
     if _in_forward_mode():
         _refuse("forward-mode derivative")
 
