@@ -1,4 +1,5 @@
-/* Limits some work to a share of all time. After a quiet spell, a burst of it may run without a pause. */
+/* A budget limits some work to a share of all time. After a quiet spell, a burst of that work may run without a
+ * pause. */
 #pragma once
 
 #include "common/util.h"
@@ -6,7 +7,7 @@
 struct budget {
 	double share;
 	uint64_t burst_ns;
-	uint64_t paid_ns; /* the time at which the work done so far comes to its share; starts at 0 */
+	uint64_t paid_ns; /* Time by which the work done so far is back within its share; starts at 0. */
 };
 
 /* Returns the time from which more work may start. */
@@ -22,8 +23,7 @@ static inline void budget_spend(struct budget *budget, uint64_t work_ns, uint64_
 	budget->paid_ns = MAX(budget->paid_ns, now) + (uint64_t)((double)work_ns / budget->share);
 }
 
-/* The calling thread's time on a processor. Unlike now_ns(), it leaves out time for which the thread was descheduled.
- */
+/* Returns the calling thread's CPU time. Unlike now_ns(), it leaves out the time when the thread was not running. */
 static inline uint64_t thread_ns(void)
 {
 	return clock_ns(CLOCK_THREAD_CPUTIME_ID);

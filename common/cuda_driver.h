@@ -6,8 +6,8 @@
 
 #include "common/error.h"
 
-/* Each function without its "cu", and the API version that selects its signature. Asking for the newest version
- * everywhere would be wrong: several functions gained arguments in 13.0. */
+/* Each entry is a driver function without its "cu" prefix, and the API version that selects its signature. Asking for
+ * the newest version everywhere would be wrong: several functions gained arguments in 13.0. */
 #define CUDA_DRIVER_FUNCTIONS(X)                                                                                       \
 	X(Init, 2000)                                                                                                  \
 	X(DriverGetVersion, 2020)                                                                                      \
@@ -79,7 +79,7 @@ struct cuda_driver {
 #undef X
 };
 
-/* Valid once cuda_driver_load() has succeeded: cu.MemAlloc(...). */
+/* The driver's functions, to be called as cu.MemAlloc(...) once cuda_driver_load() has succeeded. */
 extern struct cuda_driver cu;
 
 /* Loads and initialises the driver on the first call, from any thread. Returns -ENODEV if there is no usable one. */

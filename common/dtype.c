@@ -60,7 +60,7 @@ inline uint16_t f32_to_f16(float value)
 	return (uint16_t)(sign | (magnitude - F16_REBIAS + 0xfff + (magnitude >> F16_SHIFT & 1)) >> F16_SHIFT);
 }
 
-/* Likewise for E4M3. */
+/* E4M3 has 20 fewer fraction bits than F32, and an exponent bias that is smaller by 120. */
 #define E4M3_SHIFT 20
 #define E4M3_REBIAS (120u << 23)
 

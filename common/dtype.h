@@ -17,7 +17,7 @@ enum dtype {
 	DTYPE_F8_E4M3,
 };
 
-/* Without FP8, which means nothing without a scale. */
+/* FP8 does not count as a float here, since its values mean nothing without a scale. */
 static inline bool dtype_is_float(enum dtype dtype)
 {
 	return dtype == DTYPE_F32 || dtype == DTYPE_BF16 || dtype == DTYPE_F16;
@@ -28,14 +28,15 @@ static inline bool dtype_is_integer(enum dtype dtype)
 	return dtype == DTYPE_I32 || dtype == DTYPE_I64;
 }
 
-/* In bytes; 0 for a value outside the enum. */
+/* Returns the size of one element in bytes, or 0 for a value outside the enum. */
 size_t dtype_size(enum dtype dtype);
 
-/* Names are spelled as in safetensors. An unknown name, in any letter case, gives DTYPE_NONE. */
+/* Names are spelled as in safetensors. dtype_from_name() ignores letter case, and returns DTYPE_NONE for an unknown
+ * name. */
 const char *dtype_name(enum dtype dtype);
 enum dtype dtype_from_name(const char *name);
 
-/* Convert n values from or to a float dtype or F8_E4M3. */
+/* These convert n values between F32 and `dtype`, which is a float dtype or F8_E4M3. */
 void dtype_to_f32(float *out, const void *in, enum dtype dtype, size_t n);
 void dtype_from_f32(void *out, enum dtype dtype, const float *in, size_t n);
 
@@ -72,13 +73,12 @@ static inline uint16_t f32_to_bf16(float value)
 float f16_to_f32(uint16_t value);
 uint16_t f32_to_f16(float value);
 
-/* E4M3 and E2M1 have no infinity, so what is too large saturates, at 448 and at 6. E2M1 has no NaN either, and takes
- * one for 0. Its code is the low nibble. */
+/* E4M3 and E2M1 have no infinity, so a value that is too large saturates at these limits. */
 #define E4M3_MAX 448.0f
 #define E2M1_MAX 6.0f
 
 float e4m3_to_f32(uint8_t code);
 uint8_t f32_to_e4m3(float value);
 
-/* 2^(code - 127), or NaN for 255. */
+/* Returns 2^(code - 127), or NaN for the code 255. */
 float e8m0_to_f32(uint8_t code);

@@ -6,8 +6,8 @@
 #include <stdint.h>
 #include <string.h>
 
-/* Tells apart the uses of one errno, where a client would act on the difference. The values are those of Reason in
- * moe.proto and of enum moe_reason, which describes each. */
+/* A reason tells apart the uses of one errno, where a client would act on the difference. The values are those of
+ * Reason in moe.proto and of enum moe_reason, which describes each. */
 enum reason {
 	REASON_NONE,
 	REASON_NO_DAEMON,
@@ -24,15 +24,15 @@ enum reason {
 	REASON_DAEMON_LIMIT,
 };
 
-/* libmoe hands its callers' struct moe_error, of the same size, to code that takes this. That struct cannot grow, so
- * the reason lies in the last byte of its message. */
+/* libmoe casts its caller's struct moe_error to this struct, so the two have the same size. The public struct cannot
+ * grow, so the reason lies in the last byte of its message. */
 struct __attribute__((may_alias)) error {
-	int code;	   /* negative errno */
-	char message[507]; /* names the cause; lower case, no final stop */
-	uint8_t reason;	   /* enum reason */
+	int code;	   /* A negative errno. */
+	char message[507]; /* Text that names the cause, in lower case and without a final stop. */
+	uint8_t reason;	   /* An enum reason. */
 };
 
-/* Clears the reason. */
+/* Sets the code and the message, and resets the reason to REASON_NONE. `err` may be NULL. */
 void error_format(struct error *err, int code, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
 /* Puts "context: " before the message. */
@@ -40,10 +40,11 @@ void error_prefix(struct error *err, const char *format, ...) __attribute__((for
 
 void error_append(struct error *err, const char *text);
 
-/* Gives an error that has just been set its reason, and does nothing with NULL. */
+/* Adds a reason to an error that has just been set. `err` may be NULL. */
 void error_set_reason(struct error *err, enum reason reason);
 
-/* "a, b, c", for a message that says what could have been asked for. Starts zeroed; a long list is cut short. */
+/* A name list builds text such as "a, b, c", for a message that lists the valid choices. It starts zeroed, and a long
+ * list is cut short. */
 struct name_list {
 	char text[sizeof(struct error)];
 };
@@ -65,5 +66,5 @@ void name_list_add(struct name_list *list, const char *name);
 	})
 #define error_no_memory(err) error_set(err, -ENOMEM, "out of memory")
 
-/* For a failed system call: the code is -errno, and its text follows the message. */
+/* Reports a failed system call: the code is -errno, and strerror()'s text follows the message. */
 #define error_errno(err, format, ...) error_set(err, -errno, format ": %s", ##__VA_ARGS__, strerror(errno))

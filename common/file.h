@@ -9,7 +9,7 @@
 #include "common/error.h"
 
 struct file {
-	char *path; /* NULL unless the file is open */
+	char *path; /* The file's path; NULL unless the file is open. */
 	int fd;
 	uint64_t size;
 	struct timespec modified;
@@ -20,8 +20,8 @@ struct file {
 int file_open(struct file *file, const char *path, struct error *err);
 void file_close(struct file *file);
 
-/* Gathers `count` runs of `size` bytes, which start `stride` apart, densely at `out`. Returns -ESTALE if the file has
- * been written to since it was opened. Safe from several threads. */
+/* Reads `count` runs of `size` bytes, which start `stride` bytes apart in the file, and packs them at `out`. Returns
+ * -ESTALE if the file has been written to since it was opened. Several threads may call this at once. */
 int file_read_runs(const struct file *file, uint64_t offset, size_t size, uint64_t stride, size_t count, void *out,
 		   struct error *err);
 
@@ -30,15 +30,16 @@ static inline int file_read(const struct file *file, uint64_t offset, size_t siz
 	return file_read_runs(file, offset, size, 0, 1, out, err);
 }
 
-/* Has the kernel start to read these bytes. */
+/* Asks the kernel to start reading these bytes into the page cache. */
 void file_will_read(const struct file *file, uint64_t offset, uint64_t size);
 
 /* Reads one of the kernel's files, and returns the number that follows `key` at the start of a line. The number is
  * decimal, or hexadecimal after "0x". If there is no such file, line or number, the result is `otherwise`. */
 uint64_t file_read_number(const char *folder, const char *name, const char *key, uint64_t otherwise);
 
-/* Release the result with free(). NULL means that memory ran out. */
+/* Returns "folder/name", which the caller frees, or NULL if memory ran out. */
 char *path_join(const char *folder, const char *name);
 
-/* Returns true for a dangling link too, so that opening it can say what is wrong. */
+/* Returns whether the folder has an entry of that name. A dangling link counts, so that opening it can say what is
+ * wrong. */
 bool folder_has(const char *folder, const char *name);

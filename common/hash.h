@@ -1,4 +1,4 @@
-/* FNV-1a, of 64 bits. Fingerprints are made with it, so it cannot change. */
+/* The 64-bit FNV-1a hash. Fingerprints are made with it, so it cannot change. */
 #pragma once
 
 #include <stddef.h>

@@ -1,4 +1,5 @@
-/* Builds JSON with json-c. A NULL parent, which is how a failed allocation shows, takes its children with it. */
+/* Helpers that build JSON with json-c. A failed allocation gives a NULL parent, and values that are added to such a
+ * parent are freed, so callers need not check each step. */
 #pragma once
 
 #include <errno.h>
@@ -11,8 +12,8 @@
 
 #define JSON_FLAGS (JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE)
 
-/* Adds a value under `key`, or with a NULL key to the end of an array. It always takes the value, and returns it, or
- * NULL if it could not be added. */
+/* Adds a value under `key`, or with a NULL key to the end of an array. It always takes ownership of the value. Returns
+ * the value, or NULL if it could not be added. */
 static inline json_object *json_add(json_object *parent, const char *key, json_object *value)
 {
 	if (parent && (key ? json_object_object_add(parent, key, value) : json_object_array_add(parent, value)) == 0)
@@ -31,7 +32,7 @@ static inline void json_add_count(json_object *parent, const char *key, uint64_t
 	json_add(parent, key, json_object_new_uint64(count));
 }
 
-/* As 16 digits, since many readers would round such a number. */
+/* Adds the value as a string of 16 hexadecimal digits, since many JSON readers would round a 64-bit number. */
 static inline void json_add_hex(json_object *parent, const char *key, uint64_t value)
 {
 	char text[17];
@@ -54,15 +55,15 @@ static inline void json_add_counts(json_object *parent, const char *key, const u
 		json_add_count(array, NULL, counts[i]);
 }
 
-/* json-c leaves out what it has no memory for, and only errno tells. So call nothing that sets errno until the finish.
- */
+/* Starts a document. When memory runs out, json-c drops values and shows that only in errno, so call nothing that sets
+ * errno before json_finish(). */
 static inline json_object *json_start(void)
 {
 	errno = 0;
 	return json_object_new_object();
 }
 
-/* Frees the document and returns its text, to be freed; or NULL if it is not whole. */
+/* Frees the document and returns its text, which the caller frees. Returns NULL if memory ran out at any step. */
 static inline char *json_finish(json_object *root)
 {
 	const char *text = root ? json_object_to_json_string_ext(root, JSON_FLAGS) : NULL;

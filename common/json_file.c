@@ -58,7 +58,7 @@ static int open_text(struct json_cursor *text, const struct file *file, uint64_t
 	return peek(text) == '{' ? 0 : error_set(err, -EBADMSG, "%s: expected one JSON object", file->path);
 }
 
-/* Returns `result`, unless that is 0 and text is left over. */
+/* Frees the cursor. Returns `result`, or a syntax error if that is 0 and text follows the object. */
 static int close_text(struct json_cursor *text, int result, struct error *err)
 {
 	if (result == 0 && (peek(text) || text->at != text->end))
@@ -69,7 +69,8 @@ static int close_text(struct json_cursor *text, int result, struct error *err)
 	return result;
 }
 
-/* Release *ret whatever the result. json-c leaves out what it has no memory for, and only errno tells. */
+/* Parses the value at the cursor. Release *ret whatever the result. When memory runs out, json-c drops values and shows
+ * that only in errno. */
 static int parse_value(struct json_cursor *text, json_object **ret, struct error *err)
 {
 	json_tokener_reset(text->tokener);

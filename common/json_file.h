@@ -7,7 +7,7 @@
 
 #define JSON_MAX_BYTES 100000000 /* also the limit that safetensors sets on its header */
 
-/* `value` is NULL for a null, and is released after the call. */
+/* A visitor is called for each member of an object. `value` is NULL for a JSON null, and is released after the call. */
 typedef int json_visitor(void *context, const char *key, json_object *value, struct error *err);
 
 /* Parses the object that fills a range of a file, one member at a time, and stops at the first error. This is for
@@ -19,7 +19,8 @@ int json_file_visit(const struct file *file, uint64_t offset, uint64_t size, jso
 /* Parses a file that holds one object. Release *ret with json_object_put(). */
 int json_file_load(const char *path, json_object **ret, struct error *err);
 
-/* Loads a file of a folder and has it parsed. A parser's error is given the file's path. */
+/* json_file_parse() loads the file `name` in a folder and passes its object to `parse`. If that fails, the file's path
+ * is put before the error message. */
 typedef int json_parser(void *context, json_object *json, struct error *err);
 int json_file_parse(const char *folder, const char *name, json_parser *parse, void *context, struct error *err);
 

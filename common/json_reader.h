@@ -1,5 +1,6 @@
-/* Reads the keys of a JSON config. It keeps the first error, so that a run of keys needs no test after each. A key that
- * is wrong reads as its fallback or the least value allowed, which is safe to divide by wherever a right one is. */
+/* A json_reader reads the keys of a JSON config. It keeps the first error, so that a run of keys needs no test after
+ * each. An invalid key reads as its fallback or as the least value allowed, so the caller can go on computing with it,
+ * and even divide by it wherever a valid value would be safe. */
 #pragma once
 
 #include <json-c/json.h>
@@ -9,14 +10,15 @@
 
 struct json_reader {
 	json_object *json;
-	char path[120]; /* where the object is in its file, such as "" or "text_config." */
+	char path[120]; /* The object's place in its file, for messages: "" or "text_config.", for example. */
 	struct error *err;
 };
 
 /* `err` may not be NULL. Its code stays 0 until a key is refused. */
 struct json_reader json_reader_start(json_object *json, struct error *err);
 
-/* Reads the object under a key, and shares the error. One that is absent, null or refused has no keys. */
+/* Returns a reader for the object under a key, which shares this reader's error. If the key is absent, null or not an
+ * object, the new reader has no keys. */
 struct json_reader json_reader_enter(const struct json_reader *reader, const char *key);
 
 /* Records an error, unless there is one already. The message starts with a key, and the object's path is put before it.
@@ -47,8 +49,8 @@ double key_real_or(const struct json_reader *reader, const char *key, double min
 /* Returns the fallback for an absent key. Null is false, as in Python. */
 bool key_boolean_or(const struct json_reader *reader, const char *key, bool fallback);
 
-/* Returns the index of the word in a table that the key holds. The words lie `stride` bytes apart, and a NULL one is
- * skipped. A negative fallback makes the key required. */
+/* Looks up the key's string in a table of words, and returns its index. The words lie `stride` bytes apart, and a NULL
+ * one is skipped. An absent key gives the fallback; a negative fallback makes the key required. */
 int key_choice(const struct json_reader *reader, const char *key, const char *const *words, size_t stride, size_t count,
 	       int fallback);
 

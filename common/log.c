@@ -22,7 +22,7 @@
 #define LINE_PATIENCE_NS (100 * NS_PER_MS)
 #define FLUSH_PATIENCE_NS (500 * NS_PER_MS)
 
-/* A limited warning may come so many times at once, and then once in each interval. */
+/* log_limited() lets a burst of warnings through at once, and then one in each interval. */
 #define LIMITED_BURST 20
 #define LIMITED_INTERVAL_NS (5 * NS_PER_S)
 
@@ -43,7 +43,8 @@ void log_set_level(enum log_level level)
 	last_shown = level;
 }
 
-/* The variable is inherited by programs whose output goes elsewhere, so it names the stream. */
+/* JOURNAL_STREAM is inherited by programs whose output goes elsewhere, so its device and inode must match those of
+ * standard error. */
 static bool goes_to_journal(void)
 {
 	const char *journal = getenv("JOURNAL_STREAM");
@@ -62,7 +63,8 @@ static struct {
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
 	bool started;
-	bool behind; /* a line was not written in time, and the queue has not been empty since */
+	/* A line was not written in time, so callers do not wait for theirs until the queue has emptied. */
+	bool behind;
 	uint64_t dropped;
 	size_t used;
 	char queue[QUEUE_SIZE];
@@ -87,7 +89,7 @@ static void report_dropped(void)
 	writer.dropped = 0;
 }
 
-/* Others only append to the queue, so the lines at its start can be written without the lock. */
+/* Other threads only append to the queue, so the lines at its start can be written without the lock. */
 static void *write_queue(void *unused)
 {
 	pthread_mutex_lock(&writer.lock);

@@ -1,5 +1,5 @@
-/* One line per event on standard error, with its level as journald reads it if that is where it goes. Safe from any
- * thread. Not for libmoe, which never prints. */
+/* The log has one line per event on standard error, with a priority prefix if that stream goes to journald. Any thread
+ * may log. libmoe must not, since it never prints. */
 #pragma once
 
 #include "common/budget.h"
@@ -12,13 +12,13 @@ enum log_level {
 	LOG_LEVEL_DEBUG,
 };
 
-/* The last level that is shown; LOG_LEVEL_INFO until then. */
+/* Sets the most verbose level that is shown. The default is LOG_LEVEL_INFO. */
 void log_set_level(enum log_level level);
 
 void log_line(enum log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Limits a kind of warning that clients can cause, since the journal has one budget for the whole service. It starts
- * zeroed, and belongs to one thread. */
+/* A log_limit limits the rate of one kind of warning that clients can cause, since the journal has one budget for the
+ * whole service. It starts zeroed, and belongs to one thread. */
 struct log_limit {
 	struct budget budget;
 	uint64_t left_out;
@@ -30,7 +30,7 @@ void log_limited(struct log_limit *limit, const char *format, ...) __attribute__
  * fit in its queue are dropped and counted. */
 int log_start_writer(struct error *err);
 
-/* Gives that thread a moment to write what is queued, before the program exits. */
+/* Gives the writer thread a moment to write what is queued. Call it before the program exits. */
 void log_flush(void);
 
 #define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)

@@ -12,7 +12,7 @@
 
 #define UNLIMITED UINT64_MAX
 
-/* Control groups of version 2, and of version 1. */
+/* The names of a control group's memory files and counters, first in version 2 and then in version 1. */
 static const struct hierarchy {
 	const char *limit, *throttle, *usage, *cache[2];
 } hierarchies[] = {
@@ -66,7 +66,7 @@ static uint64_t free_in_group(const struct hierarchy *hierarchy, const char *gro
 	return limit == UNLIMITED ? UNLIMITED : limit - MIN(limit, usage);
 }
 
-/* Over this process's group and all above it, in both versions. */
+/* Returns the smallest result of measure() for this process's control group and its ancestors, in both versions. */
 static uint64_t least_of_groups(const char *root, const char *controller,
 				uint64_t (*measure)(const struct hierarchy *hierarchy, const char *group))
 {
@@ -88,7 +88,7 @@ static uint64_t least_of_groups(const char *root, const char *controller,
 	return least;
 }
 
-/* Whether a NUMA node has memory, and the cpuset lets this process use it. */
+/* Returns whether a NUMA node has memory that the cpuset lets this process use. */
 static bool is_usable(int node)
 {
 	return numa_bitmask_isbitset(numa_all_nodes_ptr, node);

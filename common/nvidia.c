@@ -29,7 +29,7 @@ static const struct device_node {
 
 struct pci_gpu {
 	char address[32];
-	char driver[32]; /* This is empty if none is bound. */
+	char driver[32]; /* Name of the kernel driver; empty if none is bound. */
 };
 
 static glob_t find_paths(const char *root, const char *pattern)
@@ -57,7 +57,7 @@ static bool read_gpu(const char *folder, struct pci_gpu *ret)
 	return true;
 }
 
-/* Prefers a GPU that NVIDIA's driver has taken. */
+/* Finds an NVIDIA GPU that is not kept for virtual machines, and prefers one that NVIDIA's driver has taken. */
 static bool find_gpu(const char *root, struct pci_gpu *ret)
 {
 	glob_t devices = find_paths(root, "/sys/bus/pci/devices/*");

@@ -5,12 +5,14 @@
 #include <stdbool.h>
 
 struct nvidia_fault {
-	char cause[160]; /* This is empty if the kernel's side is in order, which leaves the driver's library. */
+	/* The fault in the kernel driver or its device nodes; empty if they work, so that libcuda is the suspect. */
+	char cause[160];
 	const char *remedy;
 };
 
-/* For a process that has failed to use CUDA. Returns false if there is no GPU that it was meant to use: the machine has
- * none, or keeps them for virtual machines, or CUDA_VISIBLE_DEVICES hides them all. `root` is as in machine.h. */
+/* Looks for the reason why this process has failed to use CUDA. Returns false if there is no GPU that it was meant to
+ * use: the machine has none, or keeps them for virtual machines, or CUDA_VISIBLE_DEVICES hides them all. `root` is as
+ * in machine.h. */
 bool nvidia_diagnose(const char *root, struct nvidia_fault *ret);
 
 /* Logs that `device = auto` has settled for the CPU, and why. That is a warning where there is a GPU to be used. */

@@ -17,7 +17,7 @@ static int refuse_length(struct error *err)
 	return error_set(err, -ENAMETOOLONG, "a path has at most %d bytes", PATH_MAX - 1);
 }
 
-/* The folder's own name, also when it is given as "." or with a final slash. */
+/* Names the source after the last component of its folder, even if the path is "." or ends in a slash. */
 static void name_after_folder(struct source *source)
 {
 	char path[PATH_MAX], resolved[PATH_MAX];
@@ -51,7 +51,8 @@ int source_parse(struct source *source, const char *text, struct error *err)
 	char name[SOURCE_NAME_SIZE] = "";
 	size_t length = strcspn(text, "=");
 
-	if (text[length] != '=' || text[0] == '/' || text[0] == '.') /* such a start marks a path with = in it */
+	/* A leading / or . marks a path, which may contain =. */
+	if (text[length] != '=' || text[0] == '/' || text[0] == '.')
 		return source_init(source, "", text, err);
 	if (length == 0 || length >= sizeof name)
 		return refuse_name(err);

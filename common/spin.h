@@ -10,12 +10,13 @@
 
 #include "common/util.h"
 
-#define SPIN_LIMIT_NS (200 * NS_PER_US)	   /* of one wait */
-#define SPIN_SAVING_NS (20 * NS_PER_US)	   /* what a wait that ends within the limit earns */
-#define SPIN_MAX_CREDIT_NS (2 * NS_PER_MS) /* so that a few long waits in a row end the polling */
-#define SPIN_TRIAL_SHARE 256		   /* one part in so many of all time may be wasted, to notice a change */
+#define SPIN_LIMIT_NS (200 * NS_PER_US)	   /* The longest that one wait may poll. */
+#define SPIN_SAVING_NS (20 * NS_PER_US)	   /* Credit for a wait that ends within the limit. */
+#define SPIN_MAX_CREDIT_NS (2 * NS_PER_MS) /* Cap on credit, so that a few long waits end the polling. */
+/* Credit also grows by 1 ns in this many, so that polling is tried again after it has stopped paying. */
+#define SPIN_TRIAL_SHARE 256
 
-/* Starts zeroed, and belongs to one thread at a time. */
+/* The account of one place that waits. It starts zeroed, and belongs to one thread at a time. */
 struct spin {
 	int64_t credit_ns;
 	uint64_t credited_ns;
@@ -36,7 +37,7 @@ static inline void spin_end(struct spin *spin, uint64_t spent_ns)
 	spin->credit_ns += spent_ns < SPIN_LIMIT_NS ? (int64_t)SPIN_SAVING_NS : -(int64_t)spent_ns;
 }
 
-/* Returns true once ready() has, or false if the caller should sleep instead. */
+/* Polls ready() for a limited time. Returns true as soon as it does, or false if the caller should sleep instead. */
 static inline bool spin_until(struct spin *spin, bool (*ready)(void *context), void *context)
 {
 	uint64_t start = now_ns();
@@ -45,7 +46,7 @@ static inline bool spin_until(struct spin *spin, bool (*ready)(void *context), v
 	if (!spin_begin(spin, start))
 		return false;
 	while (!(done = ready(context)) && now_ns() - start < SPIN_LIMIT_NS)
-		sched_yield(); /* whoever it waits for may need this very core */
+		sched_yield(); /* The thread that is being waited for may need this very core. */
 	spin_end(spin, now_ns() - start);
 	return done;
 }

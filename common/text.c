@@ -3,7 +3,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Of the character that starts here; 0 if it is a control, a surrogate, too large, overlong or cut short. */
+/* Returns the length in bytes of the UTF-8 character at `text`, or 0 if it is a control, a surrogate, too large,
+ * overlong or cut short. */
 static size_t printable_length(const unsigned char *text)
 {
 	static const uint32_t least[] = { [2] = 0xa0, [3] = 0x800, [4] = 0x10000 };

@@ -7,8 +7,8 @@
 #define TEMPLATE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-/* Sixteen bytes fill a vector register of every target, with no extension needed. A tile is as many of them as one has
- * elements. */
+/* Sixteen bytes fill a vector register of every target, with no extension needed. A tile is a square of elements with
+ * one such vector for each row. */
 typedef uint8_t bytes __attribute__((vector_size(16)));
 typedef uint16_t halves __attribute__((vector_size(16)));
 typedef uint32_t words __attribute__((vector_size(16)));
@@ -30,7 +30,8 @@ TEMPLATE bytes interleave(bytes a, bytes b, size_t size, bool upper)
 	return upper ? SHUFFLE(words, a, b, 2, 6, 3, 7) : SHUFFLE(words, a, b, 0, 4, 1, 5);
 }
 
-/* A perfect shuffle rotates the index of the tile's elements by one bit. So many of them swap row and column. */
+/* A perfect shuffle rotates the index of the tile's elements by one bit. After log2(side) shuffles, the row and the
+ * column have changed places. */
 TEMPLATE void transpose_tile(char *out, size_t out_pitch, const char *in, size_t in_pitch, size_t step, size_t size)
 {
 	const size_t side = sizeof(bytes) / size, height = step == 1 ? side : side / 2;

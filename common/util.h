@@ -14,7 +14,7 @@
 #define NS_PER_US UINT64_C(1000)
 #define NS_PER_MS UINT64_C(1000000)
 #define NS_PER_S UINT64_C(1000000000)
-#define NEVER UINT64_MAX /* as a time */
+#define NEVER UINT64_MAX /* A time that never comes. */
 
 static inline uint64_t clock_ns(clockid_t clock)
 {

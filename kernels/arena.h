@@ -40,7 +40,7 @@
 struct arena {
 	char *base;
 	uint64_t size;
-	uint64_t used; /* This goes on counting past `size`, and sticks at UINT64_MAX. */
+	uint64_t used; /* Bytes taken so far. The count goes on past `size`, and saturates at UINT64_MAX. */
 };
 
 /* Sets room aside and returns its offset, for memory that the host cannot address. */
@@ -69,7 +69,8 @@ static inline void *arena_take(struct arena *arena, uint64_t count, uint64_t ite
 	return arena->base + start;
 }
 
-/* Takes nothing for NULL. The copy is padded to whole cache lines. */
+/* Copies an array into the arena, padded to whole cache lines. If `items` is NULL, it takes no room and returns
+ * NULL. */
 static inline void *arena_copy(struct arena *arena, const void *items, uint64_t count, uint64_t item_size)
 {
 	void *copy = items ? arena_take(arena, DIV_ROUND_UP(count * item_size, CACHE_LINE), CACHE_LINE) : NULL;

@@ -16,10 +16,10 @@
 
 struct backend_layer {
 	struct memory image;
-	uint64_t bytes; /* The weights take so much memory, on all ranks together. */
+	uint64_t bytes; /* Size of the weights, summed over all ranks. */
 	struct layer_sizes sizes;
-	uint32_t max_rows, max_slots; /* A batch has at most so many. */
-	bool integer_inputs;	      /* The routed experts make use of allow_integer_inputs. */
+	uint32_t max_rows, max_slots; /* The most rows and slots that one batch may have. */
+	bool integer_inputs;	      /* Whether the routed experts make use of allow_integer_inputs. */
 };
 
 struct backend_adapter {
@@ -30,27 +30,32 @@ struct backend_adapter {
 struct backend {
 	const struct backend_ops *ops;
 	struct device *device;
-	char description[128]; /* This names the processor and the kernels, for people. */
-	uint32_t knee;	       /* An expert takes about as long to compute so many rows as to read its weights. */
-	bool time_sliced;      /* Clients most likely use the device too, and it runs one process at a time. */
-	unsigned tactics; /* This has a bit for each tactic that use_tactics() takes, or is 0 if there is no choice. */
-	uint64_t driver;  /* If there is a choice of tactics, this hash tells drivers apart. */
+	char description[128]; /* Names of the processor and the kernels, for people to read. */
+	/* Number of rows at which an expert takes about as long to compute as to read its weights. */
+	uint32_t knee;
+	bool time_sliced; /* Clients most likely use the device too, and it runs one process at a time. */
+	/* A bit for each tactic that use_tactics() accepts; 0 if there is no choice. */
+	unsigned tactics;
+	uint64_t driver; /* Hash that identifies the GPU driver, if there is a choice of tactics. */
 
-	/* These are 0 unless the back end is sharded. */
+	/* The load of each MPI rank, and the numbers of ranks and of their groups; NULL and 0 unless the back end is
+	 * sharded. */
 	const struct rank_stats *ranks;
 	uint32_t n_ranks, n_groups;
 };
 
 struct context {
 	const struct context_ops *ops;
-	uint64_t scratch_bytes; /* The context holds so much of the device's memory. reserve() changes it. */
+	uint64_t scratch_bytes; /* Device memory that the context holds; reserve() changes it. */
 };
 
-/* What a layer would take, in bytes. */
+/* The memory that a layer would take if it were loaded, in bytes. */
 struct backend_need {
 	uint64_t image;
-	uint64_t weights, scratch; /* In a sharded back end, these are of the rank that needs most. */
-	uint64_t kind; /* Layers of one kind run the same kernels on the same sizes, so one trial speaks for all. */
+	uint64_t weights, scratch; /* A sharded back end gives the figures of the rank that needs most. */
+	/* Hash that is equal for layers that run the same kernels on the same sizes, so one trial speaks for them
+	 * all. */
+	uint64_t kind;
 };
 
 /* Every entry is filled. They may be called from any thread and while batches run, but only one at a time. */
@@ -72,7 +77,8 @@ struct backend_ops {
 	int (*use_tactics)(struct backend *backend, struct backend_layer *layer, const struct tactic_choice *choice,
 			   struct error *err);
 
-	/* These do the same for an adapter's part in a loaded layer, which has passed adapter_check(). */
+	/* These measure, load and unload an adapter's weights for one loaded layer. The description has passed
+	 * adapter_check(). */
 	uint64_t (*measure_adapter)(struct backend *backend, const struct backend_layer *layer,
 				    const struct adapter_desc *desc);
 	int (*load_adapter)(struct backend *backend, const struct backend_layer *layer, const struct adapter_desc *desc,
@@ -97,12 +103,12 @@ struct context_ops {
 };
 
 struct backend_options {
-	uint32_t max_rows;  /* A batch has at most so many rows. */
-	uint32_t threads;   /* CPU: 0 selects one for each usable core. */
-	const char *isa;    /* CPU: this names a kernel family; NULL selects the best that this machine runs. */
-	uint32_t nodes;	    /* CPU: weights are spread over so many NUMA nodes; 0 selects those that it may run on. */
-	uint32_t ordinal;   /* CUDA: this is the GPU's number. */
-	const char *tactic; /* CUDA: this is as for tactics_named(); NULL stands for mma-sync. */
+	uint32_t max_rows;  /* The most rows that one batch may have. */
+	uint32_t threads;   /* CPU: number of threads; 0 selects one for each usable core. */
+	const char *isa;    /* CPU: name of a kernel family; NULL selects the best that this machine runs. */
+	uint32_t nodes;	    /* CPU: number of NUMA nodes to spread weights over; 0 selects all usable ones. */
+	uint32_t ordinal;   /* CUDA: the GPU's number. */
+	const char *tactic; /* CUDA: a name that tactics_named() accepts; NULL stands for mma-sync. */
 };
 
 int cpu_backend_open(const struct backend_options *options, struct backend **ret, struct error *err);
@@ -125,7 +131,7 @@ int backend_load_adapter(struct backend *backend, const struct backend_layer *la
 			 struct backend_adapter **ret, struct error *err);
 void backend_unload_adapter(struct backend *backend, struct backend_adapter *adapter);
 
-/* This is use_tactics() for a back end that has no choice. */
+/* Serves as use_tactics() in a back end that has no choice of tactics, and always fails. */
 int backend_refuse_tactics(struct backend *backend, struct backend_layer *layer, const struct tactic_choice *choice,
 			   struct error *err);
 

@@ -9,9 +9,9 @@
 /* A view is rows in a client's memory. The caller has checked its bounds, and it is aligned only for one element. The
  * client can rewrite the memory at any moment, so a back end reads whatever steers its addressing exactly once. */
 struct view {
-	enum dtype dtype; /* This is DTYPE_NONE if the tensor is absent. */
-	uint64_t address; /* The device reaches the first row at this address. */
-	uint64_t stride;  /* Rows are so many bytes apart. */
+	enum dtype dtype; /* Element type; DTYPE_NONE if the tensor is absent. */
+	uint64_t address; /* Address of the first row, as the device sees it. */
+	uint64_t stride;  /* Bytes from the start of one row to the start of the next. */
 	float scale;	  /* An F8_E4M3 value is its code times this. Only x and y may have that dtype; y saturates. */
 };
 
@@ -21,11 +21,11 @@ struct view {
 /* These sums cover the rows whose logits have a finite logsumexp, and whose scores add up to more than 0. */
 struct router_health {
 	uint32_t rows;
-	const uint32_t *scored; /* This has a bit for each row that is covered; see health_is_of_row(). */
+	const uint32_t *scored; /* A bit for each row that the sums cover; see health_is_of_row(). */
 	double squared_logsumexp;
 
-	/* This is the sum, for each expert, of each row's scores after they were normalised to add up to 1. A sparse
-	 * mixer's scores are its softmax. It is undefined if `rows` is 0. */
+	/* For each expert, the sum of its scores, after each row's scores were normalised to add up to 1. A sparse
+	 * mixer's scores are its softmax. The sums are undefined if `rows` is 0. */
 	const float *probability;
 };
 
@@ -41,20 +41,21 @@ struct backend_layer;
 struct segment {
 	enum op op;
 	bool want_logits;
-	uint32_t rows;			/* A segment has at least one row. */
-	uint32_t top_k;			/* Each row has so many slots. A slot is one choice of an expert. */
+	uint32_t rows;			/* Number of rows, at least 1. */
+	uint32_t top_k;			/* Slots in each row. A slot is one choice of an expert. */
 	struct view x, y, ids, weights; /* y may be x. */
 	struct view token_ids;
-	struct view given_logits;		       /* A caller's own logits count only for `health`. */
-	const struct backend_adapter *const *adapters; /* This is NULL, or has an adapter or NULL for each row. */
+	struct view given_logits; /* A caller's own logits count only for `health`. */
+	/* Each row's adapter, or NULL for a row without one. The array itself may be NULL if no row has one. */
+	const struct backend_adapter *const *adapters;
 
 	/* The back end sets the rest. The pointers are to host memory that is valid until the context's next batch. */
-	uint32_t first_row, first_slot; /* The segment lies here in the batch, which the back end may have reordered. */
+	uint32_t first_row, first_slot; /* The segment's place in the batch, which the back end may have reordered. */
 
-	/* These are the [rows][top_k] ids that were used. A caller's ids are saturated to 32 bits and otherwise as
-	 * given. A slot whose id is outside the layer has added nothing, whatever its weight. */
+	/* The [rows][top_k] expert ids that were used. A caller's ids are saturated to 32 bits and otherwise as given.
+	 * A slot whose id is outside the layer has added nothing, whatever its weight. */
 	const int32_t *used_ids;
-	const float *logits; /* These are [rows][experts] if they were wanted and the router ran, and otherwise NULL. */
+	const float *logits; /* The router's [rows][experts] logits; NULL unless they were wanted and the router ran. */
 	struct router_health health;
 };
 
@@ -71,37 +72,37 @@ static inline void segment_take_results(struct segment *segment, const struct se
 	segment->health = copy->health;
 }
 
-/* What is needed to run a batch's routed experts somewhere else. Rows and slots are numbered as the segments say. */
+/* What a caller needs to run a batch's routed experts itself. Rows and slots are numbered as the segments say. */
 struct routed_rows {
-	const float *weights; /* These are in host memory, and slot i has weights[i * weight_step]. */
+	const float *weights; /* Routing weights in host memory; slot i has weights[i * weight_step]. */
 	size_t weight_step;
-	struct view inputs; /* These F32 rows are the experts' inputs. */
-	struct view sums;   /* These F32 rows are zero, and take the weighted sums of the experts' outputs. */
+	struct view inputs; /* The experts' inputs, as F32 rows. */
+	struct view sums;   /* Zeroed F32 rows that receive the weighted sums of the experts' outputs. */
 };
 
 struct batch {
 	const struct backend_layer *layer;
 	struct segment *segments;
 	size_t n_segments;
-	struct routed_rows
-		routed; /* If the layer does not hold its routed experts, this is valid after STAGE_EXPERTS. */
+	/* Set by STAGE_EXPERTS for the caller, if the layer does not hold its routed experts. */
+	struct routed_rows routed;
 };
 
 /* A batch goes through these stages in order. They are flags, so that several can be queued at once. */
 enum batch_stage {
-	STAGE_ROUTE = 1,   /* This copies the rows in, and routes them or reads the caller's routing. */
-	STAGE_EXPERTS = 2, /* This runs the experts that the layer holds. */
-	STAGE_FINISH = 4,  /* This adds up each row's slots in order in F32, and rounds once into y. */
+	STAGE_ROUTE = 1,   /* Copies the rows in, and routes them or reads the caller's routing. */
+	STAGE_EXPERTS = 2, /* Runs the experts that the layer holds. */
+	STAGE_FINISH = 4,  /* Adds up each row's slots in order in F32, and rounds once into y. */
 	ALL_STAGES = 7,
 };
 
 /* A move gathers some of a batch's rows into a dense list, or adds such a list back to them. */
 struct row_move {
-	struct view spread; /* These are the batch's F32 rows. */
-	struct view packed; /* This is the list. It is F32 if it is added. */
-	uint64_t numbers;   /* This is the address of a uint32_t for each row of the list: its row in `spread`. */
+	struct view spread; /* The batch's F32 rows. */
+	struct view packed; /* The dense list, which must be F32 if it is added back. */
+	uint64_t numbers;   /* Address of a uint32_t array that gives each packed row's number in `spread`. */
 	uint32_t rows, columns;
-	bool add; /* If this is set, no number repeats. */
+	bool add; /* Whether to add the list back instead of gathering it. No number may repeat then. */
 };
 
 /* Scratch memory grows with the slots, and never with rows times experts. A caller who chooses a larger K than the

@@ -4,16 +4,17 @@
 
 #include "kernels/layer.h"
 
-/* Of any side of a matrix. It keeps every size far from overflow; published models stay under 2^15. */
+/* The limit on either dimension of a matrix. It keeps every size far from overflow; published models stay under
+ * 2^15. */
 #define LAYER_MAX_WIDTH (1U << 20)
 
 /* What is kept of a layer in order to check its requests, batches and adapters. */
 struct layer_sizes {
 	uint32_t hidden, expert_hidden;
 	uint32_t experts, top_k;
-	uint32_t width;	       /* This is 0 if the layer does not hold its routed experts. */
-	uint32_t shared_width; /* This is 0 without a shared expert. */
-	uint32_t vocabulary;   /* This is 0 unless the layer is hash-routed. */
+	uint32_t width;	       /* Width of a routed expert; 0 if the layer does not hold its routed experts. */
+	uint32_t shared_width; /* Width of the shared expert; 0 if there is none. */
+	uint32_t vocabulary;   /* Number of token ids; 0 unless the layer is hash-routed. */
 	bool gated;
 };
 

@@ -1,4 +1,5 @@
-/* Presents one rank's part of the routed experts as a layer of its own, for the experts operation alone. */
+/* A cut is one MPI rank's part of a layer's routed experts. It is presented as a layer of its own, which serves only
+ * the experts operation. */
 #pragma once
 
 #include "common/pool.h"
@@ -11,18 +12,22 @@ struct rank_grid {
 };
 
 struct cut {
-	uint32_t count, *experts; /* which of the layer's, ascending; perhaps none */
-	uint32_t first, width;	  /* of the down matrices' columns */
+	uint32_t count, *experts; /* Ids of the rank's experts in the whole layer, ascending; there may be none. */
+	uint32_t first, width;	  /* The rank's range of the down matrices' columns. */
 	uint32_t whole_width;
-	uint32_t *neurons; /* [count][width]: the rows of gate and up that feed those; NULL if from `first` on */
+	/* The [count][width] rows of the gate and up matrices that feed those columns; NULL if they are simply the
+	 * `width` rows from `first` on. */
+	uint32_t *neurons;
 };
 
-/* owners[expert] is a group. The description has been checked. Call cut_free() whatever the result. */
+/* Works out a rank's cut of a description that has been checked. owners[expert] is the group that holds the expert.
+ * Call cut_free() whatever the result. */
 int cut_plan(struct cut *cut, const struct layer_desc *desc, const uint16_t *owners, struct rank_grid grid,
 	     uint32_t rank, struct error *err);
 void cut_free(struct cut *cut);
 
-/* For a cut with experts. The results point into the pool, and refer to their originals. */
+/* These describe the cut's part of a layer and of an adapter. The cut must have at least one expert. The results point
+ * into the pool and into `whole`, so both must outlive them. */
 int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct pool *pool, struct layer_desc *ret,
 	      struct error *err);
 int cut_adapter(const struct cut *cut, const struct adapter_desc *whole, struct pool *pool, struct adapter_desc *ret,

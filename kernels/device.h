@@ -14,17 +14,17 @@
 
 /* A zeroed struct stands for no memory. */
 struct memory {
-	uint64_t address; /* The device's kernels reach the memory at this address. */
+	uint64_t address; /* Address of the memory, as the device's kernels see it. */
 	uint64_t size;
 	enum memory_kind {
-		MEMORY_HOST, /* This is host memory that share_host() was given. */
+		MEMORY_HOST, /* Host memory that was given to share_host(). */
 		MEMORY_CUDA_IPC,
 		MEMORY_CUDA_VMM,
-		MEMORY_OWN,	 /* This came from allocate(). */
-		MEMORY_OWN_HOST, /* This came from allocate_host(). */
+		MEMORY_OWN,	 /* Memory from allocate(). */
+		MEMORY_OWN_HOST, /* Memory from allocate_host(). */
 	} kind;
-	void *host;	 /* The CPU reaches the memory at this address. It is NULL for memory on a GPU. */
-	uint64_t origin; /* The device keeps here what release() needs. */
+	void *host;	 /* Address of the memory, as the CPU sees it; NULL for memory on a GPU. */
+	uint64_t origin; /* Private value that the device needs in release(). */
 };
 
 /* A copy between rows in a device's memory, which may have gaps between them, and packed rows in the host's. */
@@ -44,10 +44,10 @@ struct device_event;
 
 struct device {
 	const struct device_ops *ops;
-	char name[16]; /* This is "cpu" or "cuda:N". */
+	char name[16]; /* Either "cpu" or "cuda:N". */
 	bool is_gpu;
-	uint32_t ordinal;		/* This is 0 for the CPU. */
-	uint8_t uuid[DEVICE_UUID_SIZE]; /* This is zero for the CPU. */
+	uint32_t ordinal;		/* The GPU's number; 0 for the CPU. */
+	uint8_t uuid[DEVICE_UUID_SIZE]; /* The GPU's UUID; all zero for the CPU. */
 
 	/* Unless this is 0, give share_host() a large buffer in pieces of this size, so that no call takes long. Pieces
 	 * that are adjacent get adjacent addresses, and each is released by itself. */
@@ -66,7 +66,7 @@ struct device_ops {
 			  struct memory *ret, struct error *err);
 	/* Makes at least `size` zeroed bytes. The caller owns *ret_fd, by which another process can map them. */
 	int (*create_vmm)(struct device *device, uint64_t size, struct memory *ret, int *ret_fd, struct error *err);
-	/* Undoes any of the above. It accepts a zeroed struct. */
+	/* Releases memory from any of the functions above. It accepts a zeroed struct. */
 	void (*release)(struct device *device, const struct memory *memory);
 
 	/* Returns when the rows have been copied. It does not wait for the batches that the device is running. */

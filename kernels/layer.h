@@ -8,7 +8,7 @@
 #define ADAPTER_MAX_RANK 128
 #define EXPERT_NONE (-1)
 
-/* g is the gate's output and u the up matrix's. */
+/* In these formulas, g is the output of the gate matrix and u that of the up matrix. */
 enum activation_kind {
 	ACTIVATION_SWIGLU,	/* g * sigmoid(alpha * g) * (u + beta), after g = min(g, limit) and |u| <= limit */
 	ACTIVATION_SWIGLU_STEP, /* min(silu(g), limit) * u, after |u| <= limit */
@@ -26,7 +26,7 @@ enum activation_kind {
 
 struct activation {
 	enum activation_kind kind;
-	float alpha, beta, limit; /* 1, 0 and INFINITY unless the kind says what they do */
+	float alpha, beta, limit; /* Parameters of the formula; 1, 0 and INFINITY in a kind that does not use them. */
 };
 
 static inline bool activation_is_gated(enum activation_kind kind)
@@ -42,49 +42,51 @@ enum role {
 	N_ROLES,
 };
 
-/* `count` MLPs, each down(activation(gate x + gate_bias, up x + up_bias)) + down_bias. They read and write the layer's
- * hidden size, or its latent size if they are routed and it has one. */
+/* A stack of `count` experts, each of which computes down(activation(gate x + gate_bias, up x + up_bias)) + down_bias.
+ * They read and write rows of the layer's hidden size, or of its latent size if they are routed and it has one. */
 struct experts {
 	uint32_t count;
 	uint32_t width;
-	struct matrices gate, up;	   /* [width][hidden], of one dtype; `gate` is zeroed without one */
-	struct matrices down;		   /* [hidden][width] */
-	const float *gate_bias, *up_bias;  /* [count][width]; with a gate, both or neither */
-	const float *down_bias;		   /* [count][hidden], or NULL */
-	const float *pre_norm, *post_norm; /* of their input, and of their weighted sum; see norm_epsilon */
+	struct matrices gate, up;	  /* [width][hidden], of one dtype; `gate` is zeroed if there is no gate. */
+	struct matrices down;		  /* [hidden][width] */
+	const float *gate_bias, *up_bias; /* [count][width], or NULL; gated experts have both or neither. */
+	const float *down_bias;		  /* [count][hidden], or NULL */
+	/* RMS norms of the experts' input and of their weighted sum, or NULL; see norm_epsilon in struct layer_desc. */
+	const float *pre_norm, *post_norm;
 };
 
 enum router_score {
 	ROUTER_SOFTMAX,
 	ROUTER_SIGMOID,
 	ROUTER_SQRT_SOFTPLUS,
-	/* top_k rounds, each of which takes the largest logit m that is left. Its score is its share of a softmax over
-	 * the logits z that are left and have m - z <= 2 * jitter * max(|z|, m). No select_bias and no groups. */
+	/* The sparse mixer runs top_k rounds, each of which takes the largest logit m that is left. Its score is its
+	 * share of a softmax over the logits z that are left and have m - z <= 2 * jitter * max(|z|, m). Such a router
+	 * has no select_bias and no groups. */
 	ROUTER_SPARSE_MIXER,
 };
 
 /* Scores come from the logits. The top_k experts with the highest rank, which is score plus select_bias, are chosen and
- * listed best first; the lower id wins a tie. A chosen expert weighs its score, renormalised, then scaled. */
+ * listed best first; the lower id wins a tie. A chosen expert's weight is its score, renormalised and then scaled. */
 struct router {
-	struct matrices weight;	  /* one matrix, [experts][hidden], not quantized */
-	const float *pre_norm;	  /* of its input; see norm_epsilon */
+	struct matrices weight;	  /* One [experts][hidden] matrix, not quantized. */
+	const float *pre_norm;	  /* RMS norm of the router's input, or NULL; see norm_epsilon. */
 	const float *logit_bias;  /* [experts], or NULL */
 	const float *select_bias; /* [experts], or NULL */
 	enum router_score score;
 	float jitter;
 	uint32_t top_k;
 	bool renormalize;
-	float renormalize_epsilon; /* added to the sum of the chosen scores */
+	float renormalize_epsilon; /* Term added to the sum of the chosen scores before dividing by it. */
 	float scale;
-	const float *expert_scale; /* [experts], or NULL: a further factor of each one's weight */
+	const float *expert_scale; /* [experts], or NULL: a further factor of each expert's weight. */
 
 	/* Experts form n_groups equal runs, and only the best top_groups may be chosen from. A group's merit is the sum
 	 * of its group_leaders (1 or 2) highest ranks. All three are 1 in a layer without groups. */
 	uint32_t n_groups, top_groups, group_leaders;
 
 	/* Hash routing: a token's id chooses its experts, in this order, and their ranks play no part. */
-	uint32_t vocabulary;	      /* 0 without it */
-	const int32_t *token_experts; /* [vocabulary][top_k], each within the layer */
+	uint32_t vocabulary;	      /* Number of token ids; 0 unless the layer is hash-routed. */
+	const int32_t *token_experts; /* [vocabulary][top_k] expert ids, each within the layer. */
 };
 
 struct blob {
@@ -92,21 +94,22 @@ struct blob {
 	size_t size;
 };
 
-/* The experts operation runs `routed` bare, as frameworks split a block: without its norms and the projections. */
+/* A layer's description. The experts operation runs only `routed`, without its norms and the latent projections,
+ * because that is where frameworks split a block. */
 struct layer_desc {
 	uint32_t hidden;
 	struct activation activation;
 	struct router router;
 	struct experts routed;
-	struct experts shared;	  /* count is 0 or 1; added after the routed sum */
+	struct experts shared;	  /* The shared expert, if its count is 1; its output is added after the routed sum. */
 	const float *shared_gate; /* [hidden], or NULL: the shared expert is weighted by sigmoid(shared_gate . x) */
 
-	/* A slot's weight multiplies its expert's input, not its output. So gate_bias and up_bias are not scaled by it,
-	 * and an input is scaled before it is rounded. */
+	/* If this is set, a slot's weight multiplies its expert's input, not its output. Then gate_bias and up_bias are
+	 * not scaled by it, and an input is scaled before it is rounded. */
 	bool weigh_inputs;
 
-	/* A back end may round the input of a matrix of integers or E2M1 that has no rounding of its own to 8-bit
-	 * integers, in groups of 32 or 16 of that matrix's columns, where that is faster. */
+	/* If this is set, a back end may round the input of a matrix of integers or E2M1 that has no rounding of its
+	 * own to 8-bit integers, in groups of 32 or 16 of that matrix's columns, where that is faster. */
 	bool allow_integer_inputs;
 
 	/* A norm is [hidden], or NULL for none, and gives norm * x / sqrt(mean(x^2) + norm_epsilon). */
@@ -114,13 +117,13 @@ struct layer_desc {
 
 	/* Unless this is 0, the routed experts work in a space of this size. Such a layer has no norms. */
 	uint32_t latent;
-	struct matrices to_latent, from_latent; /* one matrix each: [latent][hidden] and [hidden][latent] */
+	struct matrices to_latent, from_latent; /* One matrix each: [latent][hidden] and [hidden][latent]. */
 
 	/* Only a sharded back end looks at these two. */
-	struct blob origin;	/* This tells its other ranks where to find the layer. */
-	const uint16_t *owners; /* This gives each expert's group of ranks, or is NULL for equal runs of experts. */
+	struct blob origin;	/* Bytes that tell the other ranks where to find the layer. */
+	const uint16_t *owners; /* The group of ranks that holds each expert; NULL for equal runs of experts. */
 
-	uint32_t slots_per_row; /* Unless this is 0, batches are sized for it in place of the router's top_k. */
+	uint32_t slots_per_row; /* Slots per row that batches are sized for; 0 selects the router's top_k. */
 };
 
 /* A layer may leave its routed experts to the caller, who runs them between two stages of a batch. `routed` then has
@@ -135,19 +138,20 @@ static inline uint32_t layer_slots_per_row(const struct layer_desc *desc)
 	return desc->slots_per_row ? desc->slots_per_row : desc->router.top_k;
 }
 
-/* The size of the rows that the routed experts read and write. */
+/* Returns the length of the rows that the routed experts read and write. */
 static inline uint32_t layer_expert_hidden(const struct layer_desc *desc)
 {
 	return desc->latent ? desc->latent : desc->hidden;
 }
 
-/* A low-rank update to each matrix W of a stack: W x becomes W x + factor * B (A x). A meets the input as it is before
- * the matrix's own input_scale, input_order and rounding. Neither A nor B is quantized. */
+/* A low-rank update to each matrix W of a stack: W x becomes W x + factor * B (A x). A multiplies the input as it is
+ * before the matrix's own input_scale, input_order and rounding. Neither A nor B is quantized. */
 struct update {
-	uint32_t rank;	     /* the largest; lower ones are padded with zeros. 0 if the stack has no update */
+	/* The largest rank in the stack, to which lower ones are padded with zeros; 0 if the stack has no update. */
+	uint32_t rank;
 	struct matrices a;   /* [rank][W's cols] */
 	struct matrices b;   /* [W's rows][rank] */
-	const float *factor; /* one for each matrix; 0 for one that has no update */
+	const float *factor; /* The factor of each matrix; 0 for a matrix that has no update. */
 };
 
 struct expert_updates {
@@ -157,7 +161,7 @@ struct expert_updates {
 /* A LoRA adapter's part in one layer. */
 struct adapter_desc {
 	struct expert_updates routed, shared;
-	struct blob origin; /* as in struct layer_desc */
+	struct blob origin; /* Bytes that tell the other MPI ranks where to find the adapter. */
 };
 
 static inline bool updates_any(const struct expert_updates *updates)

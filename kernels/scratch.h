@@ -8,10 +8,10 @@
 
 struct scratch {
 	struct device *device;
-	bool on_host;  /* The memory comes from allocate_host(). */
-	uint64_t size; /* This counts the memory that waits too. It belongs to the thread that reserves. */
+	bool on_host;  /* Whether the memory comes from allocate_host(). */
+	uint64_t size; /* Size that the next batch will get. Only the thread that reserves may use this field. */
 	struct memory current, larger;
-	pthread_mutex_t lock; /* This guards `larger`. */
+	pthread_mutex_t lock; /* Lock that guards `larger`. */
 };
 
 static inline struct scratch scratch_new(struct device *device, bool on_host)
@@ -19,7 +19,7 @@ static inline struct scratch scratch_new(struct device *device, bool on_host)
 	return (struct scratch){ device, on_host, .lock = PTHREAD_MUTEX_INITIALIZER };
 }
 
-/* It accepts a zeroed struct. */
+/* Frees the memory. A zeroed struct is accepted too. */
 void scratch_free(struct scratch *scratch);
 
 /* Makes sure that the next batch gets at least `size` bytes. One thread at a time may call this. */

@@ -17,7 +17,7 @@ unsigned tactics_named(const char *name)
 	for (enum tactic tactic = 0; tactic < TACTIC_COUNT; tactic++)
 		if (strcmp(name, tactic_names[tactic]) == 0)
 			return 1U << tactic;
-	if (strcmp(name, "auto") == 0) /* blocks that wait for each other are for those who ask */
+	if (strcmp(name, "auto") == 0) /* The fused kernel's blocks wait for each other, so a user must ask for it. */
 		return all & ~(1U << TACTIC_FUSED);
 	return strcmp(name, "all") == 0 ? all : 0;
 }
@@ -59,7 +59,8 @@ static double cost_of(const struct trial *trials, enum tactic tactic, uint32_t r
 	return trials[tactic].us[range] * (tactic == TACTIC_MMA_SYNC ? 1 : HANDICAP);
 }
 
-/* Returns the sum of the times' logarithms, so that each range counts alike. */
+/* Chooses the fastest tactic for each range among those with the same output bits as `member`. Returns the sum of the
+ * logarithms of their times, so that each range counts alike. */
 static double choose_among_kin(const struct trial *trials, enum tactic member, struct tactic_choice *ret)
 {
 	double total = 0;
