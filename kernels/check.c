@@ -69,11 +69,29 @@ static int check_input_order(const uint32_t *order, uint32_t cols, struct error 
 	return 0;
 }
 
+static int check_offsets_and_multipliers(const struct quantization *q, uint32_t cols, struct error *err)
+{
+	const enum coding coding = q->coding;
+
+	if (q->scale_type != SCALE_F16 || q->asymmetric || (q->group != 16 && q->group != 32) || cols % q->group)
+		return error_set(
+			err, -EINVAL,
+			"offsets and multipliers need F16 scales, no zero points, and whole groups of 16 or 32");
+	if (q->has_offsets && coding != CODING_UINT2 && coding != CODING_UINT4 && coding != CODING_UINT5)
+		return error_set(err, -EINVAL, "only integers of 2, 4 or 5 bits can have offsets");
+	if (q->has_multipliers && (coding == CODING_E2M1 || coding_bits(coding) == 8))
+		return error_set(err, -EINVAL, "E2M1 and 8-bit weights cannot have multipliers");
+	if (q->has_multipliers && cols % SUPERGROUP)
+		return error_set(err, -EINVAL, "a row with multipliers has %u columns, but needs a multiple of %d",
+				 cols, SUPERGROUP);
+	return 0;
+}
+
 static int check_quantization(const struct matrices *stack, const struct quantization *q, struct error *err)
 {
 	if (q->coding == CODING_FLOAT)
 		return 0;
-	if (check_known("coding", q->coding, CODING_E2M1, err) < 0 ||
+	if (check_known("coding", q->coding, N_CODINGS - 1, err) < 0 ||
 	    check_known("scale type", q->scale_type, SCALE_E8M0, err) < 0 ||
 	    check_finite("the outer scale", q->outer_scale, err) < 0 ||
 	    check_rounding(&q->rounding, stack->cols, err) < 0)
@@ -82,8 +100,10 @@ static int check_quantization(const struct matrices *stack, const struct quantiz
 		return error_set(err, -EINVAL, "a scale covers %u columns, but must cover all %u or a multiple of %d",
 				 q->group, stack->cols, GROUP_UNIT);
 	if (q->asymmetric && q->coding != CODING_UINT8 && q->coding != CODING_UINT4)
-		return error_set(err, -EINVAL, "only integer weights can have zero points");
-	if (!stack->read_scales)
+		return error_set(err, -EINVAL, "only integer weights of 4 or 8 bits can have zero points");
+	if ((q->has_offsets || q->has_multipliers) && check_offsets_and_multipliers(q, stack->cols, err) < 0)
+		return -EINVAL;
+	if (!stack->read_groups)
 		return error_set(err, -EINVAL, "the scales are missing");
 	return q->input_order ? check_input_order(q->input_order, stack->cols, err) : 0;
 }

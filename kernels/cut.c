@@ -40,7 +40,7 @@ static int find_unit(const struct experts *routed, uint32_t *ret, struct error *
 		if (q->coding == CODING_FLOAT)
 			continue;
 		if (!spans_row(q->group, routed->width) && *ret < routed->width)
-			*ret = least_multiple(*ret, q->group);
+			*ret = least_multiple(*ret, q->has_multipliers ? SUPERGROUP : q->group);
 		if (!rounds_in_groups(q, routed->width))
 			continue;
 		if (q->input_order)
@@ -142,43 +142,41 @@ struct part {
 	enum axis axis;
 };
 
-/* Some rows' weights; or their scales, and perhaps their zeros. */
-struct planes {
-	bool scales;
-	char *data[2];
-	size_t element[2]; /* in bytes; 0 for a plane that is not there */
-	size_t length;	   /* of a row */
+/* Some rows' weights, or their groups. */
+struct rows {
+	bool of_groups;
+	char *data;
+	size_t element_size;
+	size_t length; /* Each row has so many elements. */
 };
 
-static struct planes planes_of(const struct matrices *stack, uint32_t index, bool scales)
+static struct rows rows_of(const struct matrices *stack, uint32_t index, bool of_groups, void *data)
 {
 	const struct quantization *q = matrix_quantization(stack, index);
 
-	if (scales)
-		return (struct planes){ true, .element = { sizeof(float), q->asymmetric },
-					DIV_ROUND_UP(stack->cols, stack->quantization[index].group) };
-	return (struct planes){ .element = { q->coding == CODING_FLOAT ? dtype_size(stack->dtype) : 1 }, stack->cols };
+	if (of_groups)
+		return (struct rows){ true, data, sizeof(struct weight_group),
+				      DIV_ROUND_UP(stack->cols, stack->quantization[index].group) };
+	return (struct rows){ false, data, q->coding == CODING_FLOAT ? dtype_size(stack->dtype) : 1, stack->cols };
 }
 
 static int read_whole(const struct part *part, uint32_t index, uint32_t first_row, uint32_t n_rows,
-		      const struct planes *out, struct error *err)
+		      const struct rows *out, struct error *err)
 {
 	const struct matrices *whole = part->whole;
 	const uint32_t expert = part->cut->experts[index];
 
-	return out->scales ? whole->read_scales(whole, expert, first_row, n_rows, (float *)out->data[0],
-						(uint8_t *)out->data[1], err)
-			   : whole->read(whole, expert, first_row, n_rows, out->data[0], err);
+	return out->of_groups ? whole->read_groups(whole, expert, first_row, n_rows, (void *)out->data, err)
+			      : whole->read(whole, expert, first_row, n_rows, out->data, err);
 }
 
-static void copy_run(const struct planes *to, size_t at, const struct planes *from, size_t first, size_t n)
+static void copy_run(const struct rows *to, size_t at, const struct rows *from, size_t first, size_t n)
 {
-	for (int i = 0; i < 2 && to->element[i]; i++)
-		memcpy(to->data[i] + at * to->element[i], from->data[i] + first * to->element[i], n * to->element[i]);
+	memcpy(to->data + at * to->element_size, from->data + first * to->element_size, n * to->element_size);
 }
 
 static int pick_rows(const struct part *part, uint32_t index, uint32_t first_row, uint32_t n_rows,
-		     const struct planes *out, const struct planes *band, struct error *err)
+		     const struct rows *out, const struct rows *band, struct error *err)
 {
 	int r = 0;
 
@@ -195,10 +193,10 @@ static int pick_rows(const struct part *part, uint32_t index, uint32_t first_row
 }
 
 static int pick_columns(const struct part *part, uint32_t index, uint32_t first_row, uint32_t n_rows,
-			const struct planes *out, const struct planes *band, struct error *err)
+			const struct rows *out, const struct rows *band, struct error *err)
 {
 	const struct cut *cut = part->cut;
-	const uint32_t group = out->scales ? part->whole->quantization[cut->experts[index]].group : 1;
+	const uint32_t group = out->of_groups ? part->whole->quantization[cut->experts[index]].group : 1;
 
 	int r = read_whole(part, index, first_row, n_rows, band, err);
 	for (size_t row = 0; r == 0 && row < n_rows; row++) {
@@ -210,8 +208,8 @@ static int pick_columns(const struct part *part, uint32_t index, uint32_t first_
 	return r;
 }
 
-static int read_planes(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
-		       const struct planes *out, struct error *err)
+static int read_rows(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+		     const struct rows *out, struct error *err)
 {
 	const struct part *part = stack->source;
 	const bool by_rows = part->axis == AXIS_ROWS;
@@ -219,36 +217,31 @@ static int read_planes(const struct matrices *stack, uint32_t index, uint32_t fi
 	if (part->axis == AXIS_NONE || n_rows == 0 || (by_rows && !part->cut->neurons))
 		return read_whole(part, index, first_row + (by_rows ? part->cut->first : 0), n_rows, out, err);
 
-	struct planes band = planes_of(part->whole, part->cut->experts[index], out->scales);
-	const size_t values = band.length * (by_rows ? PICK_ROWS : n_rows);
+	struct rows band = rows_of(part->whole, part->cut->experts[index], out->of_groups, NULL);
 
-	band.data[0] = calloc(values, band.element[0] + band.element[1]);
-	if (!band.data[0])
+	band.data = calloc(band.length * (by_rows ? PICK_ROWS : n_rows), band.element_size);
+	if (!band.data)
 		return error_no_memory(err);
-	band.data[1] = band.data[0] + values * band.element[0];
 
 	int r = (by_rows ? pick_rows : pick_columns)(part, index, first_row, n_rows, out, &band, err);
-	free(band.data[0]);
+	free(band.data);
 	return r;
 }
 
 static int read_weights(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
 			struct error *err)
 {
-	struct planes planes = planes_of(stack, index, false);
+	const struct rows rows = rows_of(stack, index, false, out);
 
-	planes.data[0] = out;
-	return read_planes(stack, index, first_row, n_rows, &planes, err);
+	return read_rows(stack, index, first_row, n_rows, &rows, err);
 }
 
-static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
-		       uint8_t *zeros, struct error *err)
+static int read_groups(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+		       struct weight_group *out, struct error *err)
 {
-	struct planes planes = planes_of(stack, index, true);
+	const struct rows rows = rows_of(stack, index, true, out);
 
-	planes.data[0] = (char *)scales;
-	planes.data[1] = (char *)zeros;
-	return read_planes(stack, index, first_row, n_rows, &planes, err);
+	return read_rows(stack, index, first_row, n_rows, &rows, err);
 }
 
 static void will_read(const struct matrices *stack, uint32_t index)
@@ -314,7 +307,7 @@ static struct matrices cut_stack(const struct cut *cut, struct pool *pool, const
 		.cols = axis >= AXIS_COLUMNS ? cut->width : whole->cols,
 		.quantization = q,
 		.read = read_weights,
-		.read_scales = read_scales,
+		.read_groups = read_groups,
 		.source = part,
 		.will_read = will_read,
 	};

@@ -7,14 +7,37 @@
 #include "common/dtype.h"
 #include "common/error.h"
 
-/* What matrices.read() gives for each weight. All but floats take one byte. */
+/* What matrices.read() gives for each weight. A code takes one byte, and lies in its low bits. Identities hash these
+ * numbers, so new codings go at the end. */
 enum coding {
 	CODING_FLOAT, /* a value of the stack's dtype */
 	CODING_E4M3,
 	CODING_UINT8,
-	CODING_UINT4, /* in the low nibble, like E2M1 */
+	CODING_UINT4,
 	CODING_E2M1,
+	CODING_UINT2,
+	CODING_UINT3,
+	CODING_UINT5,
+	CODING_UINT6,
+	CODING_NL4, /* an index into NL4_VALUES */
+	N_CODINGS,
 };
+
+/* The non-linear 4-bit levels of GGUF's IQ4_NL and IQ4_XS. */
+#define NL4_VALUES -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+
+/* The coding must not be CODING_FLOAT. */
+static inline uint32_t coding_bits(enum coding coding)
+{
+	static const uint8_t bits[N_CODINGS] = { 0, 8, 8, 4, 4, 2, 3, 5, 6, 4 };
+
+	return bits[coding];
+}
+
+static inline bool coding_is_uint(enum coding coding)
+{
+	return coding == CODING_UINT8 || coding == CODING_UINT4 || (coding >= CODING_UINT2 && coding <= CODING_UINT6);
+}
 
 /* A type that holds every scale of a matrix exactly, so that a back end need not spend more. */
 enum scale_type {
@@ -58,26 +81,60 @@ struct rounding {
 
 #define ROUNDING_MIN_AMAX 1e-10f
 
+/* The number of columns in a supergroup. */
+#define SUPERGROUP 256
+
 /* One matrix's weights are
  *
- *     W[row][col] = (code[row][col] - zero[row][col / group]) * scale[row][col / group] * outer_scale
+ *     W[row][col] = ((code - zero) * scale * scale_multiplier + offset * offset_multiplier) * outer_scale
  *
- * and column `col` meets the input
+ * with the numbers of the struct weight_group for [row][col / group], and column `col` meets the input
  *
  *     rounding(x * input_scale)[input_order[col]]
  *
- * Only integer codings have a zero. CODING_FLOAT uses no other field. */
+ * CODING_FLOAT uses no other field. */
 struct quantization {
 	enum coding coding;
 	enum scale_type scale_type;
-	uint32_t group;	 /* `cols`, or else a multiple of 16; the last group of a row may be short */
-	bool asymmetric; /* otherwise every zero is 8 or 128, the middle of the range */
+	uint32_t group;	 /* This is `cols` or a multiple of 16. The last group of a row may be short. */
+	bool asymmetric; /* Each group has its own zero. Only UINT4 and UINT8 can be asymmetric. */
 	float outer_scale;
 
-	const float *input_scale;    /* [cols], or NULL */
-	const uint32_t *input_order; /* [cols], a permutation; or NULL */
+	const float *input_scale;    /* This has `cols` factors, or is NULL. */
+	const uint32_t *input_order; /* This is a permutation of `cols`, or NULL. */
 	struct rounding rounding;
+
+	/* These two are for GGUF's types. They need F16 scales, and whole groups of 16 or 32 columns. */
+	bool has_offsets; /* Each group adds an offset, and has no zero. Only UINT2, UINT4 and UINT5 can have them. */
+
+	/* The groups of each supergroup have the same scale and the same offset, and differ in their multipliers. A row
+	 * is whole supergroups. The coding is NL4 or UINT2 to UINT6, and is not asymmetric. */
+	bool has_multipliers;
 };
+
+/* Returns the zero of every group, for a matrix that is not asymmetric. */
+static inline uint8_t fixed_zero(const struct quantization *q)
+{
+	return coding_is_uint(q->coding) && !q->has_offsets ? (uint8_t)(1 << (coding_bits(q->coding) - 1)) : 0;
+}
+
+/* The numbers that a group of one row's weights share. Those that the matrix does not have are undefined, and count as
+ * an offset of 0, multipliers of 1 and the fixed_zero(). */
+struct weight_group {
+	float scale, offset; /* The scale type holds both exactly. */
+	int8_t scale_multiplier, offset_multiplier;
+	uint8_t zero; /* This may be 16 in CODING_UINT4. */
+};
+
+/* Returns the least memory that holds a quantized row of that many columns. */
+static inline uint64_t quantized_row_bytes(const struct quantization *q, uint64_t cols)
+{
+	const uint64_t groups = (cols + q->group - 1) / q->group,
+		       scales = q->has_multipliers ? cols / SUPERGROUP : groups;
+
+	return (cols * coding_bits(q->coding) + 7) / 8 + groups * q->asymmetric +
+	       (scales * scale_size(q->scale_type) + groups * q->has_multipliers) * (1 + q->has_offsets);
+}
 
 /* A stack of matrices of one shape, each [rows = outputs][cols = inputs]. They are pulled in pieces, so that a back end
  * can pack them, or take a shard of them, without a second whole copy in memory. Both functions may be called from
@@ -90,10 +147,9 @@ struct matrices {
 	/* Stores rows [first_row, first_row + n_rows) of matrix `index` densely at `out`. */
 	int (*read)(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
 		    struct error *err);
-	/* Stores [n_rows][groups] scales of a quantized matrix, and as many zeros if it is asymmetric. A zero may be 16
-	 * in CODING_UINT4. */
-	int (*read_scales)(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
-			   float *scales, uint8_t *zeros, struct error *err);
+	/* Stores the [n_rows][groups] groups of a quantized matrix. */
+	int (*read_groups)(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+			   struct weight_group *out, struct error *err);
 	const void *source;
 	/* Or NULL. Lets the source start on a matrix that will soon be read. */
 	void (*will_read)(const struct matrices *stack, uint32_t index);
@@ -111,8 +167,9 @@ static inline void matrices_read_ahead(const struct matrices *stack, uint32_t in
 /* Never NULL. */
 static inline const struct quantization *matrix_quantization(const struct matrices *stack, uint32_t index)
 {
-	static const struct quantization none = { CODING_FLOAT,		  SCALE_F32, 0, false, 1, NULL, NULL,
-						  { ROUNDING_NONE, 0, 0 } };
+	static const struct quantization none = {
+		CODING_FLOAT, SCALE_F32, 0, false, 1, NULL, NULL, { ROUNDING_NONE, 0, 0 }, false, false,
+	};
 
 	return stack->quantization ? &stack->quantization[index] : &none;
 }

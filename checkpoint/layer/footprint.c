@@ -1,15 +1,11 @@
 /* Estimates the memory that a layer will take. */
 #include "checkpoint/checkpoint.h"
 
-#include "checkpoint/quant/format.h"
 #include "common/util.h"
 
 static uint64_t row_bytes(const struct matrices *stack, const struct quantization *q)
 {
-	if (q->coding == CODING_FLOAT)
-		return stack->cols * dtype_size(stack->dtype);
-	return DIV_ROUND_UP(stack->cols, 8 / coding_bits(q->coding)) +
-	       DIV_ROUND_UP(stack->cols, q->group) * (scale_size(q->scale_type) + q->asymmetric);
+	return q->coding == CODING_FLOAT ? stack->cols * dtype_size(stack->dtype) : quantized_row_bytes(q, stack->cols);
 }
 
 /* An absent stack has no rows. */

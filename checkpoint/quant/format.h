@@ -34,11 +34,6 @@ extern const struct format format_fp8, format_int8, format_packed_int4, format_p
 	format_awq, format_modelopt_int4, format_modelopt_nvfp4, format_packed_nvfp4, format_packed_mxfp4,
 	format_gpt_oss_mxfp4, format_deepseek_fp4;
 
-static inline uint32_t coding_bits(enum coding coding)
-{
-	return coding == CODING_UINT4 || coding == CODING_E2M1 ? 4 : 8;
-}
-
 struct tensor_name {
 	char text[TENSOR_NAME_SIZE];
 };

@@ -179,8 +179,41 @@ int matrix_read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t 
 	return r;
 }
 
-static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
-		       uint8_t *zeros, struct error *err)
+static int read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, uint32_t groups,
+		      struct weight_group *out, struct error *err)
+{
+	const size_t n = (size_t)n_rows * groups;
+	uint8_t *zeros = malloc(n);
+
+	if (!zeros)
+		return error_no_memory(err);
+	int r = matrix_read_zeros(matrix, first_row, n_rows, groups, zeros, err);
+	for (size_t i = 0; r == 0 && i < n; i++)
+		out[i].zero = zeros[i];
+	free(zeros);
+	return r;
+}
+
+static void unpack_scales(const struct matrix *matrix, const uint8_t *stored, struct weight_group *out, size_t n)
+{
+	const enum dtype dtype = matrix->scales.tensor->dtype;
+	float scales[64];
+
+	for (size_t first = 0; first < n; first += ARRAY_SIZE(scales)) {
+		const size_t run = MIN(n - first, ARRAY_SIZE(scales));
+
+		if (matrix->quantization.scale_type == SCALE_E8M0)
+			for (size_t i = 0; i < run; i++)
+				scales[i] = e8m0_to_f32(stored[first + i]);
+		else
+			dtype_to_f32(scales, stored + first * dtype_size(dtype), dtype, run);
+		for (size_t i = 0; i < run; i++)
+			out[first + i].scale = scales[i];
+	}
+}
+
+static int read_groups(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+		       struct weight_group *out, struct error *err)
 {
 	const struct matrix *matrix = (const struct matrix *)stack->source + index;
 	uint32_t groups = DIV_ROUND_UP(stack->cols, matrix->quantization.group);
@@ -190,18 +223,12 @@ static int read_scales(const struct matrices *stack, uint32_t index, uint32_t fi
 	if (n_rows == 0)
 		return 0;
 	int r = band_read(&band, &matrix->scales, height, groups, matrix, first_row, n_rows, err);
-	for (uint32_t i = 0; r == 0 && i < n_rows; i++, scales += groups) {
-		const uint8_t *stored = band_row(&band, stored_row(matrix, first_row + i));
-
-		if (matrix->quantization.scale_type == SCALE_E8M0)
-			for (uint32_t group = 0; group < groups; group++)
-				scales[group] = e8m0_to_f32(stored[group]);
-		else
-			dtype_to_f32(scales, stored, matrix->scales.tensor->dtype, groups);
-	}
+	for (uint32_t i = 0; r == 0 && i < n_rows; i++)
+		unpack_scales(matrix, band_row(&band, stored_row(matrix, first_row + i)), out + (size_t)i * groups,
+			      groups);
 	free(band.data);
 	if (r == 0 && matrix->quantization.asymmetric)
-		r = matrix_read_zeros(matrix, first_row, n_rows, groups, zeros, err);
+		r = read_zeros(matrix, first_row, n_rows, groups, out, err);
 	return r;
 }
 
@@ -238,6 +265,6 @@ int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype
 	for (uint32_t i = 0; i < count; i++)
 		quantization[i] = matrices[i].scheme ? matrices[i].quantization : *matrix_quantization(ret, i);
 	ret->quantization = quantization;
-	ret->read_scales = read_scales;
+	ret->read_groups = read_groups;
 	return 0;
 }

@@ -126,8 +126,7 @@ struct piece {
 
 	uint8_t *weights; /* as they are read */
 	uint8_t *words;	  /* the same, unless they are nibbles */
-	float *scales;
-	uint8_t *zeros;
+	struct weight_group *numbers;
 };
 
 static struct piece place_piece(const struct recipe *recipe, uint32_t index, uint32_t n_rows, struct arena *staging)
@@ -139,8 +138,7 @@ static struct piece place_piece(const struct recipe *recipe, uint32_t index, uin
 	piece.groups = coded ? DIV_ROUND_UP(source->cols, piece.q->group) : 0;
 	piece.row_size = source->cols * (coded ? 1 : dtype_size(source->dtype));
 	piece.words = piece.weights = arena_take(staging, n_rows, piece.row_size);
-	piece.scales = arena_take(staging, n_rows, piece.groups * sizeof *piece.scales);
-	piece.zeros = arena_take(staging, n_rows, piece.groups);
+	piece.numbers = arena_take(staging, n_rows, piece.groups * sizeof *piece.numbers);
 	if (piece.q->coding == CODING_UINT4 || piece.q->coding == CODING_E2M1) {
 		piece.row_size = DIV_ROUND_UP(source->cols, STEP_INPUTS) * sizeof(uint32_t);
 		piece.words = arena_take(staging, n_rows, piece.row_size);
@@ -181,7 +179,7 @@ static void move_nans_to_scales(const struct piece *piece)
 		const uint8_t *codes = piece->weights + row * piece->row_size;
 
 		if (memchr(codes, 0x7f, piece->row_size) || memchr(codes, 0xff, piece->row_size))
-			piece->scales[row * piece->groups] = NAN;
+			piece->numbers[row * piece->groups].scale = NAN;
 	}
 }
 
@@ -193,11 +191,11 @@ static void fill_head(const struct piece *piece, char *head, size_t group, size_
 	float scales[PIECE_UNIT];
 
 	for (size_t i = 0; i < n; i++)
-		scales[i] = piece->scales[first + i * piece->groups];
+		scales[i] = piece->numbers[first + i * piece->groups].scale;
 	memset(head, 0, packed->head_size);
 	scales_store(head, packed->scale_type, scales, n);
 	for (size_t i = 0; piece->q->asymmetric && i < n; i++)
-		head[packed->scales_size + i] = (char)piece->zeros[first + i * piece->groups];
+		head[packed->scales_size + i] = (char)piece->numbers[first + i * piece->groups].zero;
 }
 
 /* The last may get only part of a word. */
@@ -232,8 +230,7 @@ static int fill_piece(const struct piece *piece, const struct matrices *source, 
 {
 	int r = source->read(source, index, piece->first_row, piece->n_rows, piece->weights, err);
 	if (r == 0 && piece->groups)
-		r = source->read_scales(source, index, piece->first_row, piece->n_rows, piece->scales, piece->zeros,
-					err);
+		r = source->read_groups(source, index, piece->first_row, piece->n_rows, piece->numbers, err);
 	if (r < 0)
 		return r;
 

@@ -143,7 +143,7 @@ bool pack_codes(const struct packing *packing, uint8_t *tiles, uint32_t packed_r
 }
 
 bool pack_scales(const struct packing *packing, uint8_t *records, uint32_t packed_row, uint32_t group,
-		 const float *scales, const uint8_t *zeros)
+		 const struct weight_group *groups)
 {
 	const struct scale_format *format = &packing->format;
 	const size_t row = packed_row % PACK_TILE, at = row / FRAGMENT * FRAGMENT + row % 8 * 2 + row / 8 % 2;
@@ -151,10 +151,10 @@ bool pack_scales(const struct packing *packing, uint8_t *records, uint32_t packe
 	bool numbers = true;
 
 	for (size_t col = 0; col < packing->cols; col += (size_t)1 << format->span_shift) {
-		scales_store(record + at * format->size, format->type, &scales[col / group], 1);
+		scales_store(record + at * format->size, format->type, &groups[col / group].scale, 1);
 		if (format->has_zeros)
-			record[(size_t)PACK_TILE * format->size + at] = zeros[col / group];
-		numbers &= format->size > 1 || !isnan(scales[col / group]);
+			record[(size_t)PACK_TILE * format->size + at] = groups[col / group].zero;
+		numbers &= format->size > 1 || !isnan(groups[col / group].scale);
 		record += record_bytes(packing);
 	}
 	return numbers;

@@ -52,7 +52,7 @@ void pack_row(const struct packing *packing, void *tiles, uint32_t packed_row, c
 /* These two return false if they met a NaN that the kernels would take for a number. */
 bool pack_codes(const struct packing *packing, uint8_t *tiles, uint32_t packed_row, const uint8_t *codes);
 bool pack_scales(const struct packing *packing, uint8_t *records, uint32_t packed_row, uint32_t group,
-		 const float *scales, const uint8_t *zeros);
+		 const struct weight_group *groups);
 
 /* Whether any of the matrices changes its input before it multiplies. */
 bool stack_has_transforms(const struct matrices *stack, uint32_t count);

@@ -47,8 +47,8 @@ static int read_noise(const struct matrices *stack, uint32_t index, uint32_t fir
 	return 0;
 }
 
-static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
-		       uint8_t *zeros, struct error *err)
+static int read_groups(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+		       struct weight_group *out, struct error *err)
 {
 	const struct quantization *q = &stack->quantization[index];
 	const uint32_t groups = DIV_ROUND_UP(stack->cols, q->group), first = (index * stack->rows + first_row) * groups;
@@ -56,9 +56,8 @@ static int read_scales(const struct matrices *stack, uint32_t index, uint32_t fi
 	for (uint32_t i = 0; i < n_rows * groups; i++) {
 		const uint8_t bits = noise_byte((uintptr_t)stack->source + 1, first + i);
 
-		scales[i] = (float)(3 + bits % 4) / 4;
-		if (q->asymmetric)
-			zeros[i] = (q->coding == CODING_UINT8 ? 127 : 7) + bits / 128;
+		out[i].scale = (float)(3 + bits % 4) / 4;
+		out[i].zero = (q->coding == CODING_UINT8 ? 127 : 7) + bits / 128;
 	}
 	return 0;
 }
@@ -66,7 +65,7 @@ static int read_scales(const struct matrices *stack, uint32_t index, uint32_t fi
 static struct matrices noise_matrices(enum dtype dtype, const struct quantization *quantization, uint32_t rows,
 				      uint32_t cols, uintptr_t seed)
 {
-	return (struct matrices){ dtype, rows, cols, quantization, read_noise, read_scales, (const void *)seed };
+	return (struct matrices){ dtype, rows, cols, quantization, read_noise, read_groups, (const void *)seed };
 }
 
 static struct experts noise_experts(const struct probe_layer *p, enum dtype dtype, uint32_t count, uint32_t seed)

@@ -44,8 +44,7 @@ static bool pack_rows(const struct expert_source *source, uint32_t part, const s
 
 		const size_t first = i * DIV_ROUND_UP(stack->cols, q->group);
 		numbers &= pack_codes(piece, staged, row, values + i * stack->cols);
-		numbers &= pack_scales(piece, staged + packing_bytes(piece), row, q->group, rows->scales + first,
-				       rows->zeros + first);
+		numbers &= pack_scales(piece, staged + packing_bytes(piece), row, q->group, rows->groups + first);
 	}
 	return numbers;
 }

@@ -47,9 +47,9 @@ bool upload_read(struct uploader *up, const struct matrices *stack, uint32_t ind
 {
 	const struct quantization *q = matrix_quantization(stack, index);
 	const bool coded = q->coding != CODING_FLOAT;
-	const uint64_t n_scales = coded ? (uint64_t)n_rows * DIV_ROUND_UP(stack->cols, q->group) : 0;
+	const uint64_t n_groups = coded ? (uint64_t)n_rows * DIV_ROUND_UP(stack->cols, q->group) : 0;
 	const uint64_t value_bytes = (uint64_t)n_rows * stack->cols * (coded ? 1 : dtype_size(stack->dtype));
-	const uint64_t size = n_scales * (sizeof(float) + 1) + value_bytes;
+	const uint64_t size = n_groups * sizeof(struct weight_group) + value_bytes;
 
 	if (upload_is_live(up) && size > up->rows_size) {
 		free(up->rows);
@@ -58,13 +58,13 @@ bool upload_read(struct uploader *up, const struct matrices *stack, uint32_t ind
 	if (!upload_is_live(up))
 		return false;
 
-	float *scales = up->rows;
-	uint8_t *values = (uint8_t *)(scales + n_scales), *zeros = values + value_bytes;
+	struct weight_group *groups = up->rows;
+	void *values = groups + n_groups;
 
-	*ret = (struct source_rows){ values, scales, zeros };
+	*ret = (struct source_rows){ values, groups };
 	up->result = stack->read(stack, index, first_row, n_rows, values, up->err);
 	if (up->result == 0 && coded)
-		up->result = stack->read_scales(stack, index, first_row, n_rows, scales, zeros, up->err);
+		up->result = stack->read_groups(stack, index, first_row, n_rows, groups, up->err);
 	return up->result == 0;
 }
 

@@ -35,8 +35,7 @@ void *upload_calloc(struct uploader *up, size_t count, size_t size);
 /* A piece is read, then arranged in staging memory, and sent from there while the next is being read. */
 struct source_rows {
 	const void *values;
-	const float *scales; /* of a quantized matrix, like the next */
-	const uint8_t *zeros;
+	const struct weight_group *groups; /* Only a quantized matrix has these. */
 };
 
 /* Returns upload_is_live(). The rows are valid until the next call. */

@@ -51,11 +51,11 @@ static int read_pool(const struct matrices *stack, uint32_t index, uint32_t firs
 	return 0;
 }
 
-static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
-		       uint8_t *zeros, struct error *err)
+static int read_groups(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+		       struct weight_group *out, struct error *err)
 {
 	for (size_t i = 0; i < (size_t)n_rows * DIV_ROUND_UP(stack->cols, stack->quantization[index].group); i++)
-		scales[i] = 0x1p-6f;
+		out[i] = (struct weight_group){ 0x1p-6f, -0x1p-4f, 1, 1 };
 	return 0;
 }
 
@@ -78,7 +78,7 @@ static void make_layer(struct balanced_layer *b, const struct random_layer_optio
 			      1 / sqrtf((float)shape->hidden));
 	for (size_t i = 0; i < ARRAY_SIZE(stacks); i++) {
 		stacks[i]->read = read_pool;
-		stacks[i]->read_scales = read_scales;
+		stacks[i]->read_groups = read_groups;
 		stacks[i]->source = b->pool + i;
 	}
 	b->desc->router.weight.dtype = DTYPE_F32;

@@ -76,6 +76,7 @@ int main(int argc, char **argv)
 		add(suite, fp8_tests());
 		add(suite, health_tests());
 		add(suite, quantized_tests());
+		add(suite, gguf_tests());
 		add(suite, rounding_tests());
 		add(suite, adapter_tests());
 		if (target.open == cpu_backend_open) {

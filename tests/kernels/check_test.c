@@ -231,14 +231,17 @@ END_TEST
 
 START_TEST(quantizations_are_checked_matrix_by_matrix)
 {
-	refuses("down matrix 39: coding 5 is unknown", q->coding = CODING_E2M1 + 1);
+	refuses("down matrix 39: coding 10 is unknown", q->coding = N_CODINGS);
 	refuses("scale type 5 is unknown", q->scale_type = SCALE_E8M0 + 1);
 	refuses("the outer scale is inf", q->outer_scale = INFINITY);
-	refuses("the scales are missing", layer.routed.down.read_scales = NULL);
+	refuses("the scales are missing", layer.routed.down.read_groups = NULL);
 
 	accepts(q->coding = CODING_UINT8);
-	refuses("only integer weights can have zero points", q->coding = CODING_E4M3);
-	refuses("only integer weights can have zero points", q->coding = CODING_E2M1);
+	refuses("only integer weights of 4 or 8 bits can have zero points", q->coding = CODING_E4M3);
+	refuses("only integer weights of 4 or 8 bits can have zero points", q->coding = CODING_E2M1);
+	refuses("only integer weights of 4 or 8 bits can have zero points", q->coding = CODING_UINT5);
+	refuses("offsets and multipliers need F16 scales, no zero points, and whole groups", q->has_offsets = true);
+	refuses("offsets and multipliers need F16 scales, no zero points, and whole groups", q->has_multipliers = true);
 
 	accepts(q->group = WIDTH);
 	accepts(q->group = LAYER_MAX_WIDTH);
@@ -246,7 +249,7 @@ START_TEST(quantizations_are_checked_matrix_by_matrix)
 	refuses("a scale covers 8 columns, but must cover all 20 or a multiple of 16", q->group = 8);
 	refuses("a scale covers 1048592 columns", q->group = LAYER_MAX_WIDTH + 16);
 
-	accepts(q->coding = CODING_FLOAT, q->group = 3, q->outer_scale = NAN, layer.routed.down.read_scales = NULL);
+	accepts(q->coding = CODING_FLOAT, q->group = 3, q->outer_scale = NAN, layer.routed.down.read_groups = NULL);
 }
 END_TEST
 

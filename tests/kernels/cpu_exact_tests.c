@@ -38,16 +38,15 @@ static int read_codes(const struct matrices *stack, uint32_t index, uint32_t fir
 	return 0;
 }
 
-static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
-		       uint8_t *zeros, struct error *err)
+static int read_groups(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+		       struct weight_group *out, struct error *err)
 {
 	const struct probe *probe = stack->source;
 	uint32_t groups = DIV_ROUND_UP(stack->cols, probe->q.group);
 
 	for (uint32_t i = 0; i < n_rows * groups; i++) {
-		scales[i] = probe->scale(probe->q.scale_type, first_row + i / groups, i % groups);
-		if (probe->q.asymmetric)
-			zeros[i] = zero_at(&probe->q, first_row + i / groups, i % groups);
+		out[i].scale = probe->scale(probe->q.scale_type, first_row + i / groups, i % groups);
+		out[i].zero = zero_at(&probe->q, first_row + i / groups, i % groups);
 	}
 	return 0;
 }
@@ -56,7 +55,7 @@ static struct matrices stack_of(const struct probe *probe)
 {
 	enum dtype dtype = probe->dtype ? probe->dtype : DTYPE_F32;
 
-	return (struct matrices){ dtype, probe->rows, probe->cols, &probe->q, read_codes, read_scales, probe };
+	return (struct matrices){ dtype, probe->rows, probe->cols, &probe->q, read_codes, read_groups, probe };
 }
 
 static uint32_t f32_identity(uint32_t row, uint32_t col)

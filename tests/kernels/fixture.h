@@ -157,6 +157,7 @@ TCase *invariance_tests(void);
 TCase *interface_tests(void);
 TCase *feature_tests(void);
 TCase *fp8_tests(void);
+TCase *gguf_tests(void);
 TCase *health_tests(void);
 TCase *quantized_tests(void);
 TCase *rounding_tests(void);

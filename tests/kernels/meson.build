@@ -15,7 +15,8 @@ backend_tests_needs = [check_dep, cpu_backend_dep, cuda_backend_dep, reference_d
 backend_tests_dep = declare_dependency(
   link_with: static_library('backend_tests',
     'compare.c', 'fixture.c', 'probe.c',
-    'accuracy_tests.c', 'adapter_tests.c', 'feature_tests.c', 'fp8_tests.c', 'full_batch_tests.c', 'health_tests.c',
+    'accuracy_tests.c', 'adapter_tests.c', 'feature_tests.c', 'fp8_tests.c', 'full_batch_tests.c', 'gguf_tests.c',
+    'health_tests.c',
     'interface_tests.c', 'invariance_tests.c', 'limit_tests.c', 'quantized_tests.c', 'rounding_tests.c',
     'cpu_exact_tests.c', 'cpu_tests.c', 'cpu_tile_tests.c',
     dependencies: backend_tests_needs,

@@ -27,13 +27,13 @@ static int read_identity(const struct matrices *stack, uint32_t index, uint32_t 
 	return 0;
 }
 
-static int read_ones(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
-		     uint8_t *zeros, struct error *err)
+static int read_ones(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+		     struct weight_group *out, struct error *err)
 {
 	size_t groups = DIV_ROUND_UP(stack->cols, stack->quantization[index].group);
 
 	for (size_t i = 0; i < n_rows * groups; i++)
-		scales[i] = 1;
+		out[i] = (struct weight_group){ 1, 0, 1, 1 };
 	return 0;
 }
 
@@ -66,7 +66,7 @@ struct quantization *probe_quantize(struct layer_desc *layer, struct matrices *s
 {
 	struct quantization *all = random_quantize(random_layer_pool(layer), stack, count, format, 1, 0);
 
-	stack->read_scales = read_ones;
+	stack->read_groups = read_ones;
 	return all;
 }
 

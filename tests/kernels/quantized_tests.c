@@ -224,7 +224,7 @@ START_TEST(scales_far_from_one)
 END_TEST
 
 static int fail_to_read(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
-			float *scales, uint8_t *zeros, struct error *err)
+			struct weight_group *out, struct error *err)
 {
 	return error_set(err, -EIO, "the scales are on fire");
 }
@@ -236,10 +236,10 @@ START_TEST(a_failed_load_of_scales_harms_nothing)
 	struct backend_layer *layer;
 	struct error err;
 
-	broken.shared.down.read_scales = fail_to_read;
+	broken.shared.down.read_groups = fail_to_read;
 	assert_fails(backend_load(fixture.backend, fixture.context, &broken, &layer, &err), -EIO,
 		     "the scales are on fire");
-	broken.routed.up.read_scales = NULL;
+	broken.routed.up.read_groups = NULL;
 	assert_fails(backend_load(fixture.backend, fixture.context, &broken, &layer, &err), -EINVAL,
 		     "scales are missing");
 	check_batch(&fixture, &(struct request_options){ OP_LAYER, 2 }, 1);

@@ -9,6 +9,7 @@
 #define NEGATIVE_SCALE_ONE_IN 8
 #define ZERO_SCALE_ONE_IN 61
 #define TYPICAL_INPUT_LIMIT 16.0f
+#define TYPICAL_MULTIPLIER 64
 
 /* SplitMix64. */
 uint64_t random_next(uint64_t *state)
@@ -97,10 +98,9 @@ static int check_rows(const struct matrices *stack, uint32_t first_row, uint32_t
 static float code_deviation(const struct quantization *q)
 {
 	static const float deviations[] = {
-		[CODING_E4M3] = 256,
-		[CODING_UINT8] = 74,
-		[CODING_UINT4] = 4.6f,
-		[CODING_E2M1] = 2.9f,
+		[CODING_E4M3] = 256,   [CODING_UINT8] = 74,    [CODING_UINT4] = 4.6f,
+		[CODING_E2M1] = 2.9f,  [CODING_UINT2] = 1.2f,  [CODING_UINT3] = 2.3f,
+		[CODING_UINT5] = 9.2f, [CODING_UINT6] = 18.5f, [CODING_NL4] = 68,
 	};
 
 	return deviations[q->coding] * (q->asymmetric ? sqrtf(2) : 1);
@@ -143,7 +143,7 @@ static int read_rows(const struct matrices *stack, uint32_t index, uint32_t firs
 		else if (q->coding == CODING_E4M3)
 			fill_floats(row, DTYPE_F8_E4M3, cols, code_deviation(q), &state);
 		else
-			fill_bits(row, cols, q->coding == CODING_UINT8 ? 0xff : 0x0f, &state);
+			fill_bits(row, cols, (1 << coding_bits(q->coding)) - 1, &state);
 	}
 	return r;
 }
@@ -185,8 +185,30 @@ static float random_scale(enum scale_type type, float typical, uint64_t *state)
 	return dice % NEGATIVE_SCALE_ONE_IN ? scale : -scale;
 }
 
-static int read_scales(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, float *scales,
-		       uint8_t *zeros, struct error *err)
+/* The offset nearly centres the codes, as in a real file, so a kernel must survive the cancellation. Multipliers take
+ * every value of their type. */
+static struct weight_group random_group(const struct quantization *q, float typical,
+					const struct weight_group *first_of_supergroup, uint64_t *state)
+{
+	const float middle = (float)((1 << coding_bits(q->coding)) - 1) / 2;
+	struct weight_group group = { random_scale(q->scale_type,
+						   typical / (q->has_multipliers ? TYPICAL_MULTIPLIER : 1), state) };
+
+	if (q->asymmetric)
+		group.zero = random_next(state) % (q->coding == CODING_UINT4 ? 17 : 256);
+	if (q->has_offsets)
+		group.offset = f16_to_f32(f32_to_f16(-middle * group.scale * (0.875f + random_factor(state) / 8)));
+	if (first_of_supergroup)
+		group = *first_of_supergroup;
+	if (q->has_multipliers) {
+		group.scale_multiplier = (int8_t)random_next(state);
+		group.offset_multiplier = (int8_t)(group.scale_multiplier ^ random_next(state) % 4);
+	}
+	return group;
+}
+
+static int read_groups(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+		       struct weight_group *out, struct error *err)
 {
 	const struct quantization *q = matrix_quantization(stack, index);
 
@@ -195,16 +217,15 @@ static int read_scales(const struct matrices *stack, uint32_t index, uint32_t fi
 
 	size_t groups = DIV_ROUND_UP(stack->cols, q->group);
 	float typical = typical_scale(q, stack->cols) / q->outer_scale;
-	unsigned n_zeros = q->coding == CODING_UINT4 ? 17 : 256;
 	int r = check_rows(stack, first_row, n_rows, err);
 
 	for (uint32_t i = 0; i < n_rows && r == 0; i++) {
 		uint64_t state = ~row_state(stack, index, first_row + i);
 
-		for (size_t at = i * groups; at < (i + 1) * groups; at++) {
-			scales[at] = random_scale(q->scale_type, typical, &state);
-			if (q->asymmetric)
-				zeros[at] = random_next(&state) % n_zeros;
+		for (size_t group = 0; group < groups; group++, out++) {
+			const size_t within = q->has_multipliers ? group % (SUPERGROUP / q->group) : 0;
+
+			*out = random_group(q, typical, within ? out - within : NULL, &state);
 		}
 	}
 	return r;
@@ -245,6 +266,8 @@ static struct quantization describe(struct random_pool *pool, const struct rando
 		.group = format->group ? format->group : cols,
 		.asymmetric = format->asymmetric,
 		.outer_scale = 1,
+		.has_offsets = format->has_offsets,
+		.has_multipliers = format->has_multipliers,
 	};
 
 	/* As in NVFP4, it leaves the other scales in the hundreds. */
@@ -267,6 +290,6 @@ struct quantization *random_quantize(struct random_pool *pool, struct matrices *
 	for (uint32_t i = 0; i < count; i++)
 		all[i] = describe(pool, &formats[(first + i) % n_formats], stack->cols);
 	stack->quantization = all;
-	stack->read_scales = read_scales;
+	stack->read_groups = read_groups;
 	return all;
 }

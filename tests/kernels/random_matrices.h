@@ -39,7 +39,26 @@ struct random_format {
 	bool input_scale, input_order;
 	enum rounding_kind rounding;
 	uint32_t rounding_group; /* for dynamic E4M3: 128, or 0 for whole rows */
+	bool has_offsets, has_multipliers;
 };
+
+/* GGUF's types. Those with multipliers need rows of whole supergroups, and the others whole groups. */
+#define GGUF_FORMAT(coding, group, offsets, multipliers)                                                               \
+	{                                                                                                              \
+		coding, SCALE_F16, group, .has_offsets = (offsets), .has_multipliers = (multipliers)                   \
+	}
+#define FORMAT_Q4_0 GGUF_FORMAT(CODING_UINT4, 32, false, false)
+#define FORMAT_Q4_1 GGUF_FORMAT(CODING_UINT4, 32, true, false)
+#define FORMAT_Q5_0 GGUF_FORMAT(CODING_UINT5, 32, false, false)
+#define FORMAT_Q5_1 GGUF_FORMAT(CODING_UINT5, 32, true, false)
+#define FORMAT_Q8_0 GGUF_FORMAT(CODING_UINT8, 32, false, false)
+#define FORMAT_IQ4_NL GGUF_FORMAT(CODING_NL4, 32, false, false)
+#define FORMAT_Q2_K GGUF_FORMAT(CODING_UINT2, 16, true, true)
+#define FORMAT_Q3_K GGUF_FORMAT(CODING_UINT3, 16, false, true)
+#define FORMAT_Q4_K GGUF_FORMAT(CODING_UINT4, 32, true, true)
+#define FORMAT_Q5_K GGUF_FORMAT(CODING_UINT5, 32, true, true)
+#define FORMAT_Q6_K GGUF_FORMAT(CODING_UINT6, 16, false, true)
+#define FORMAT_IQ4_XS GGUF_FORMAT(CODING_NL4, 32, false, true)
 
 /* Gives matrix i of a random stack the format (first + i) % n_formats, and returns the descriptions, which may be
  * changed. Some scales are negative or 0. Rounding scales suit inputs of up to 8 to 24. */

@@ -108,8 +108,8 @@ struct matrix {
 	const struct quantization *quantization;
 	enum dtype dtype;
 	size_t cols, groups;
-	uint8_t *codes, *zeros;
-	float *scales;
+	uint8_t *codes;
+	struct weight_group *numbers;
 };
 
 static int matrix_read(const struct matrices *stack, uint32_t index, struct matrix *m, struct error *err)
@@ -119,20 +119,17 @@ static int matrix_read(const struct matrices *stack, uint32_t index, struct matr
 
 	*m = (struct matrix){ q, stack->dtype, stack->cols, quantized ? DIV_ROUND_UP(stack->cols, q->group) : 0 };
 	m->codes = allocate(stack->rows * m->cols, quantized ? 1 : dtype_size(stack->dtype));
-	m->scales = allocate(stack->rows * m->groups, sizeof *m->scales);
-	m->zeros = allocate(stack->rows * m->groups, sizeof *m->zeros);
-	memset(m->zeros, q->coding == CODING_UINT4 ? 8 : 128, stack->rows * m->groups);
+	m->numbers = allocate(stack->rows * m->groups, sizeof *m->numbers);
 
 	int r = stack->read(stack, index, 0, stack->rows, m->codes, err);
 	if (r == 0 && quantized)
-		r = stack->read_scales(stack, index, 0, stack->rows, m->scales, q->asymmetric ? m->zeros : NULL, err);
+		r = stack->read_groups(stack, index, 0, stack->rows, m->numbers, err);
 	return r;
 }
 
 static void matrix_free(struct matrix *m)
 {
-	free(m->zeros);
-	free(m->scales);
+	free(m->numbers);
 	free(m->codes);
 }
 
@@ -147,15 +144,22 @@ static double matrix_weight(const struct matrix *m, size_t row, size_t col)
 		return value;
 	}
 
-	size_t group = row * m->groups + col / q->group;
+	const struct weight_group *group = &m->numbers[row * m->groups + col / q->group];
+	double scale = group->scale, offset = q->has_offsets ? group->offset : 0;
 
 	if (q->coding == CODING_E4M3)
 		value = e4m3_to_f32(m->codes[at]);
 	else if (q->coding == CODING_E2M1)
 		value = e2m1_to_f32(m->codes[at]);
+	else if (q->coding == CODING_NL4)
+		value = (const float[]){ NL4_VALUES }[m->codes[at]];
 	else
-		value = (float)(m->codes[at] - m->zeros[group]);
-	return (double)value * m->scales[group] * q->outer_scale;
+		value = (float)(m->codes[at] - (q->asymmetric ? group->zero : fixed_zero(q)));
+	if (q->has_multipliers) {
+		scale *= group->scale_multiplier;
+		offset *= q->has_offsets ? group->offset_multiplier : 0;
+	}
+	return (value * scale + offset) * q->outer_scale;
 }
 
 int reference_multiply(const struct matrices *stack, uint32_t index, const double *in, size_t n, double lean,
