@@ -6,7 +6,8 @@
 /* Opens /dev/null for each standard stream that is closed, or a socket would get its number. Call this first. */
 void process_fill_standard_streams(void);
 
-/* Each client costs a descriptor, and the usual soft limit of 1024 exists only for select(). */
+/* Raises the soft limit on open files to the hard limit. Each client costs a descriptor, and the usual soft limit of
+ * 1024 exists only for select(). */
 void process_raise_file_limit(void);
 
 /* libuv starts the threads of its pool with the first work that is queued, and aborts if it cannot. This fails if they

@@ -54,7 +54,8 @@ static void on_signal(uv_signal_t *handle, int signal)
 
 	if (signal != SIGHUP) {
 		log_info("stopping: %s", strsignal(signal));
-		/* A stop that a failure began is what the first signal asks for, so only a further one hurries it. */
+		/* If a failure has already begun the stop, the first signal asks for nothing new, so only a further one
+		 * hurries it. */
 		if (server->was_signalled || !server->failure.code)
 			advance_stop(&server->stage_limit);
 		server->was_signalled = true;

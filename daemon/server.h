@@ -9,10 +9,10 @@
 #include "proto/uuid.h"
 
 struct server {
-	struct config *config; /* a reload changes it */
+	struct config *config; /* The options in force, which a reload changes. */
 	struct devices *devices;
 	const struct listeners *listeners;
-	struct uuid_text gpu_uuid; /* empty on the CPU */
+	struct uuid_text gpu_uuid; /* UUID of the home device; empty if that is the CPU. */
 
 	uv_loop_t loop;
 	uv_prepare_t before_sleep;
@@ -35,7 +35,7 @@ struct server {
 		STAGE_ABORTING, /* only the running batches finish */
 	} stage;
 	uv_timer_t stage_limit;
-	bool was_signalled;   /* SIGTERM or SIGINT has come */
+	bool was_signalled;   /* Whether SIGTERM or SIGINT has come. */
 	struct error stop;    /* what clients are told while the daemon is stopping */
 	struct error failure; /* why the daemon is stopping; its code is 0 unless that is an error */
 };

@@ -8,5 +8,5 @@
 /* Returns the descriptor of `size` zeroed bytes that nobody can resize. */
 int memfd_make(uint64_t size, struct error *err);
 
-/* Gives the size of a client's descriptor, if nothing that the client does to it later can fault the daemon. */
+/* Checks that nothing a client does to its descriptor later can crash the daemon, and gives the memfd's size. */
 int memfd_check(int fd, uint64_t *ret_size, struct error *err);

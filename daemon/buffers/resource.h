@@ -12,26 +12,26 @@ enum resource_kind {
 	RESOURCE_EVENT,
 };
 
-/* Describes what is to be opened. */
+/* A description of the buffer or event that is to be opened. */
 struct resource_source {
 	enum resource_kind kind;
-	uint64_t size;			 /* in bytes; 0 for an event */
-	uint8_t handle[IPC_HANDLE_SIZE]; /* names an IPC buffer's allocation, or an event */
+	uint64_t size;			 /* Size of a buffer in bytes; 0 for an event. */
+	uint8_t handle[IPC_HANDLE_SIZE]; /* CUDA IPC handle of a buffer's allocation, or of an event. */
 	uint64_t offset;		 /* where an IPC buffer starts in its allocation */
 	int client_fd;			 /* the client's memfd, or -1. Opening closes it and sets this to -1 */
-	int new_fd; /* -1 at first. If opening makes new memory, the client can map it by this descriptor */
+	int new_fd; /* Descriptor by which the client can map memory that opening has made; -1 until then. */
 };
 
 struct client_resource {
 	struct resource_table *table;
-	TAILQ_ENTRY(client_resource) link; /* in its table's list, and later in the pool's queue */
+	TAILQ_ENTRY(client_resource) link; /* Link in its table's list, and later in the pool's closing queue. */
 	enum resource_kind kind;
-	uint64_t size;		  /* as in its source. The memory of a VMM buffer may be larger */
-	uint64_t id;		  /* 0 until it is published */
+	uint64_t size;		  /* The size that was asked for. The memory of a VMM buffer may be larger. */
+	uint64_t id;		  /* The id by which the client names it; 0 until it is published. */
 	unsigned references;	  /* one for the table, and one for each use by a request */
 	uint64_t release_command; /* the id of the command that waits for it to be closed, or 0 */
 
-	struct device_event *event; /* NULL in a buffer */
+	struct device_event *event; /* The CUDA event; NULL if the resource is a buffer. */
 	struct memory memory;
 	void *mapping;	       /* where a host buffer is mapped; otherwise NULL */
 	uint64_t shared_bytes; /* how much of the mapping, from its start, the device can reach */
@@ -43,7 +43,7 @@ struct resource_pool {
 	uv_loop_t *loop;
 	struct device *device;
 	struct stats *stats;
-	TAILQ_HEAD(, client_resource) closing; /* the first is being closed */
+	TAILQ_HEAD(, client_resource) closing; /* Resources that wait to be closed; the first is under way. */
 	uv_work_t work;
 	struct progress progress;
 };
@@ -51,7 +51,8 @@ struct resource_pool {
 /* A table holds the resources that one client can name. It must last until the last of them has been freed. */
 struct resource_table {
 	struct resource_pool *pool;
-	void (*on_closed)(const struct client_resource *resource); /* is called just before each is freed */
+	/* This callback runs just before each of the table's resources is freed. */
+	void (*on_closed)(const struct client_resource *resource);
 	TAILQ_HEAD(, client_resource) published;
 	uint64_t last_id;
 };
@@ -80,6 +81,6 @@ void resource_remove(struct client_resource *resource);
 /* Returns NULL if the table has no such id. It takes no reference. */
 struct client_resource *resource_find(const struct resource_table *table, uint64_t id);
 
-/* Both accept NULL. */
+/* These take and drop a reference, and accept NULL. Dropping the last one closes the resource. */
 struct client_resource *resource_get(struct client_resource *resource);
 void resource_put(struct client_resource *resource);

@@ -22,7 +22,7 @@ uint32_t layer_ranges_find(const struct layer_ranges *ranges, uint32_t layer);
 
 /* These options say how a checkpoint is loaded. Unused bytes are zero, so that memcmp() compares two. */
 struct load_options {
-	struct layer_ranges layers; /* an empty list selects every layer */
+	struct layer_ranges layers; /* The layers to load; an empty list selects every layer. */
 	uint32_t activations;
 };
 
@@ -47,13 +47,13 @@ struct device_choice {
 };
 
 struct placement {
-	struct layer_ranges layers; /* these ranges do not overlap */
+	struct layer_ranges layers; /* The ranges of layers that --place names, which do not overlap. */
 	struct device_choice of_range[CONFIG_MAX_LAYER_RANGES];
 	bool has_rest;
 	struct device_choice rest;
 };
 
-/* Gives a part of a GPU's memory, in bytes or as a percentage. At most one of the fields is not 0. */
+/* An amount of a GPU's memory, in bytes or as a percentage. At least one of the fields is 0. */
 struct memory_share {
 	uint64_t bytes;
 	double percent;
@@ -62,7 +62,7 @@ struct memory_share {
 struct config {
 	int argc; /* the command line is kept so that a reload can read it again */
 	char **argv;
-	char file[PATH_MAX]; /* is empty if it is not set, like every text here */
+	char file[PATH_MAX]; /* Path of the config file. Like every string here, it is empty if it is not set. */
 
 	struct source_list sources;
 	struct load_options loading;

@@ -6,7 +6,7 @@
 
 #include "common/source.h"
 
-/* A list starts zeroed. */
+/* A zeroed list is empty. */
 struct source_list {
 	struct source_list_entry {
 		struct source source;
@@ -33,7 +33,7 @@ static inline const struct source_list_entry *source_list_next(const struct sour
 int source_list_add(struct source_list *list, const struct source *source, const char *adapter_of, struct error *err);
 void source_list_free(struct source_list *list);
 
-/* A NULL adapter stands for the model itself. */
+/* Returns whether the list has that adapter of the model, or the model itself if `adapter` is NULL. */
 bool source_list_has(const struct source_list *list, const char *model, const char *adapter);
 
 static inline const char *adapter_name_of(const struct source_list_entry *entry)

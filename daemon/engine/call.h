@@ -10,9 +10,9 @@ struct call_tensor {
 	bool given;
 	enum dtype dtype;
 	uint64_t buffer;     /* the id of one of the client's buffers */
-	uint64_t offset;     /* in bytes */
-	uint64_t row_stride; /* in elements; 0 means that the rows are dense */
-	float scale;	     /* only F8_E4M3 takes one */
+	uint64_t offset;     /* Start of the first row in the buffer, in bytes. */
+	uint64_t row_stride; /* Elements from one row to the next; 0 means that the rows are dense. */
+	float scale;	     /* Factor of an F8_E4M3 tensor's values; 0 for any other dtype. */
 };
 
 struct call_adapter {
@@ -24,22 +24,22 @@ struct layer_call {
 	uint64_t model, layer; /* the model's handle, and the layer's number */
 	int op;		       /* an enum op, if it is valid */
 	uint64_t rows;
-	uint64_t top_k; /* 0 selects the layer's */
+	uint64_t top_k; /* Experts for each row; 0 selects the layer's own number. */
 	struct call_tensor tensors[N_TENSORS];
 	const struct call_adapter *adapters; /* Nothing reads these if there are over CALL_MAX_ADAPTER_RANGES. */
 	size_t n_adapters;
 	uint64_t ready_event; /* the id of an event that fires when the inputs are complete, or 0 */
 	int priority;	      /* an enum priority, if it is valid */
-	uint64_t deadline_us; /* counts from the call's arrival; 0 means none */
-	bool report;	      /* the result is to describe the routing */
+	uint64_t deadline_us; /* Time allowed from the call's arrival; 0 means no deadline. */
+	bool report;	      /* Whether the result is to describe the routing. */
 	double load_balance_alpha;
 };
 
 struct request_result {
-	uint64_t queue_ns, compute_ns;	    /* the time outside batches, and in them */
-	uint32_t batches;		    /* how many batches had some of its rows */
-	uint32_t batch_rows, batch_clients; /* the most that any of those had */
-	struct routing_tally *routing;	    /* NULL unless the call asked for a report */
+	uint64_t queue_ns, compute_ns;	    /* Time spent outside batches, and in them. */
+	uint32_t batches;		    /* Number of batches that ran some of the request's rows. */
+	uint32_t batch_rows, batch_clients; /* The most rows and clients that any of those batches had. */
+	struct routing_tally *routing;	    /* How the rows were routed; NULL unless the call asked for a report. */
 	double load_balance_alpha;
 };
 
@@ -55,5 +55,5 @@ struct request_sink {
 		       const struct error *failure);
 
 	void *context;
-	uint64_t id; /* requests_cancel() finds the request by this */
+	uint64_t id; /* The id by which requests_cancel() finds the request. */
 };

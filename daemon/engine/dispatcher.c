@@ -84,7 +84,8 @@ static void finish_part(struct dispatcher *dispatcher, size_t i)
 		request_finish(request, &batch->error);
 		return;
 	}
-	if (request->deadline_ns <= dispatcher->launched_ns) { /* too many expired at once to fail them all first */
+	/* A request can be late already at the launch, if too many expired at once to fail them all then. */
+	if (request->deadline_ns <= dispatcher->launched_ns) {
 		request_finish(request, &request_overdue);
 		return;
 	}

@@ -9,14 +9,14 @@ struct dispatcher {
 	struct executor *executor;
 	struct sched sched;
 	struct engine engine;
-	uv_idle_t launch;  /* is active while the engine is idle and work may be waiting */
-	struct timer hold; /* ends a wait that the scheduler asked for */
+	uv_idle_t launch;  /* Handle that starts a batch; active while the engine is idle and work may be waiting. */
+	struct timer hold; /* Timer that ends a wait that the scheduler asked for. */
 	struct progress progress;
 
 	/* These describe the running batch, or else the latest one. */
 	bool busy;
 	uint64_t launched_ns;
-	double launched_share_ns; /* stats->share_clock_ns at that time */
+	double launched_share_ns; /* The reading of stats->share_clock_ns at the launch. */
 	struct sched_batch plan;
 	const struct backend_adapter **row_adapters; /* the segments' `adapters` point into this array */
 };

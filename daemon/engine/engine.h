@@ -9,32 +9,32 @@
 
 struct engine_batch {
 	struct context *context;
-	struct staging *staging; /* This is NULL if the device reaches clients' buffers itself. */
+	struct staging *staging; /* Copier of the rows; NULL if the device reaches clients' buffers itself. */
 	const struct backend_layer *weights;
 	size_t n_segments;
 	struct segment segments[BATCH_MAX_SEGMENTS];
 	segment_buffers buffers[BATCH_MAX_SEGMENTS];
-	struct routing_tally *reports[BATCH_MAX_SEGMENTS]; /* The engine adds to those that are not NULL. */
+	struct routing_tally *reports[BATCH_MAX_SEGMENTS]; /* Each segment's tally for the engine to add to, or NULL. */
 
 	/* The engine sets these. */
-	struct error error; /* Its code is 0 if the batch ran. */
+	struct error error; /* Why the batch failed; its code is 0 if the batch ran. */
 	uint64_t compute_ns;
-	const int32_t *bad_ids[BATCH_MAX_SEGMENTS]; /* Each is its segment's first id outside the layer, or NULL. */
+	const int32_t *bad_ids[BATCH_MAX_SEGMENTS]; /* Each segment's first id outside the layer, or NULL. */
 };
 
-/* It starts zeroed, except for the batch's context and staging. */
+/* An engine starts zeroed, except for its batch's context and staging. */
 struct engine {
-	struct engine_batch batch; /* is the running batch, or else the latest one */
-	bool is_open;		   /* the thread ends if it is started while this is false */
+	struct engine_batch batch; /* The running batch, or else the latest one. */
+	bool is_open;		   /* Whether the thread runs. It ends if it is woken while this is false. */
 	pthread_t thread;
 	sem_t started, finished;
-	uv_async_t done; /* keeps the loop alive while a batch runs */
+	uv_async_t done; /* Signals the end of a batch, and keeps the loop alive while one runs. */
 };
 
 /* on_done() is called on the event loop after each batch, and must first call engine_collect(). */
 int engine_open(struct engine *engine, uv_loop_t *loop, uv_async_cb on_done, struct error *err);
 
-/* The engine must be idle. This also accepts one that was never opened. */
+/* Stops the thread of an idle engine. An engine that was never opened is accepted too. */
 void engine_close(struct engine *engine);
 
 /* Hands the batch to the engine, which must be idle. */

@@ -5,14 +5,14 @@
 
 #include "daemon/engine/dispatcher.h"
 
-/* It starts zeroed. */
+/* An executor starts zeroed. */
 struct executor {
 	const struct config *config;
 	struct catalog *catalog;
 	struct stats *stats;
 	struct watchdog *watchdog;
 
-	struct timeouts deadlines; /* hold those of all requests, and are checked before each batch too */
+	struct timeouts deadlines; /* The deadlines of all requests, which are also checked before each batch. */
 	struct timeouts event_polls;
 	struct dispatcher dispatchers[MAX_DEVICES]; /* one for each device, in the order of struct devices */
 	size_t n_dispatchers;

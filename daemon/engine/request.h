@@ -12,9 +12,9 @@ struct requester {
 	const struct resource_table *resources; /* the buffers and events that its calls can name */
 
 	TAILQ_HEAD(, request) requests;
-	unsigned event_waits; /* how many of those wait for their CUDA event */
+	unsigned event_waits; /* Number of its requests that wait for their CUDA event. */
 	struct meter meter;
-	struct sched_client sched[MAX_DEVICES]; /* its state in each device's scheduler */
+	struct sched_client sched[MAX_DEVICES]; /* The client's state in each device's scheduler. */
 	struct sched_pauses pauses;
 };
 
@@ -30,12 +30,12 @@ struct request {
 	struct request_sink sink;
 
 	/* request_resolve() sets these. The request holds a reference to its model, adapters, buffers and event. */
-	struct model *model; /* NULL in a request that is refused because its model is not served */
+	struct model *model; /* The model; NULL if the request is refused because its model is not served. */
 	struct layer *layer;
-	struct segment whole; /* covers all of its rows */
+	struct segment whole; /* One segment that covers all of the request's rows. */
 	struct client_resource *buffers[N_TENSORS];
 	struct client_resource *event;
-	struct adapter_range *ranges; /* are in ascending order, and do not overlap */
+	struct adapter_range *ranges; /* The rows that use an adapter, in ascending ranges that do not overlap. */
 	size_t n_ranges;
 	enum priority priority;
 	uint64_t deadline_ns;

@@ -37,7 +37,7 @@ void staging_destroy(struct staging *staging)
 	free(staging);
 }
 
-/* No batch needs more than this, which has every tensor in its widest dtype, with the most padding after each. */
+/* Reserves for the worst case, in which every tensor has its widest dtype and the most padding after it. */
 int staging_reserve(struct staging *staging, const struct backend_layer *layer, struct error *err)
 {
 	const struct layer_sizes *sizes = &layer->sizes;

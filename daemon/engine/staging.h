@@ -4,14 +4,14 @@
 
 #include "kernels/backend.h"
 
-/* This gives the buffer that each of a segment's views lies in. */
+/* The buffer in which each of a segment's views lies. */
 typedef const struct memory *segment_buffers[N_TENSORS];
 
 struct staging;
 
 int staging_create(struct device *home, struct device *device, struct staging **ret, struct error *err);
 
-/* It accepts NULL. */
+/* `staging` may be NULL. */
 void staging_destroy(struct staging *staging);
 
 /* Makes room for the layer's largest batch. This may be called while a batch runs. */
@@ -21,5 +21,5 @@ int staging_reserve(struct staging *staging, const struct backend_layer *layer, 
 int staging_copy_in(struct staging *staging, const struct batch *batch, const segment_buffers *buffers,
 		    struct error *err);
 
-/* Copies that batch's outputs to the clients. */
+/* Copies the outputs of the batch that staging_copy_in() was last given to the clients' buffers. */
 int staging_copy_out(struct staging *staging, struct error *err);

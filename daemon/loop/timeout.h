@@ -9,7 +9,7 @@
 /* A timeout starts zeroed, except for `fire`. */
 struct timeout {
 	void (*fire)(struct timeout *timeout);
-	struct timeouts *queue; /* NULL unless it is set */
+	struct timeouts *queue; /* The queue that holds it; NULL unless the timeout is set. */
 	uint64_t due_ns;
 	RB_ENTRY(timeout) node;
 };
@@ -21,11 +21,11 @@ struct timeouts {
 
 int timeouts_init(struct timeouts *queue, uv_loop_t *loop, struct error *err);
 
-/* This also accepts a zeroed queue. */
+/* A zeroed queue may be closed too. */
 void timeouts_close(struct timeouts *queue);
 
-/* Fires the earliest few of those that are due. The others fire in later iterations of the loop, so that a crowd of
- * timeouts cannot hold it. The timer calls this too. */
+/* Fires the earliest few of the timeouts that are due. The others fire in later iterations of the loop, so that a crowd
+ * of timeouts cannot hold it. The timer calls this too. */
 void timeouts_run(struct timeouts *queue, uint64_t now);
 
 /* Sets a timeout to fire once, or moves one that is set. With NEVER it only clears it. */

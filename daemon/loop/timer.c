@@ -11,7 +11,7 @@ static void on_readable(uv_poll_t *poll, int status, int events)
 	uint64_t expirations;
 
 	if (read(timer->fd, &expirations, sizeof expirations) < 0)
-		return; /* it was set again in this turn of the loop */
+		return; /* The timer was set again in this turn of the loop. */
 	timer->due_ns = NEVER;
 	timer->fire(timer);
 }
@@ -44,7 +44,7 @@ void timer_close(struct timer *timer)
 
 void timer_fire_by(struct timer *timer, uint64_t due_ns)
 {
-	const uint64_t ns = MAX(due_ns, 1); /* 0 would disarm it */
+	const uint64_t ns = MAX(due_ns, 1); /* A time of 0 would disarm the timer. */
 	const struct itimerspec when = { .it_value = { (time_t)(ns / NS_PER_S), (long)(ns % NS_PER_S) } };
 
 	if (due_ns >= timer->due_ns)

@@ -11,11 +11,11 @@
 struct progress {
 	uint64_t begun, ended;
 	uint64_t begun_before, ended_before; /* the counts at the watchdog's previous check */
-	const char *what;		     /* names one such call in the log */
+	const char *what;		     /* Words for one such call in the log, such as "a batch". */
 	SLIST_ENTRY(progress) link;
 };
 
-/* It starts zeroed, except for the callback. */
+/* A watchdog starts zeroed, except for its callback. */
 struct watchdog {
 	void (*on_device_lost)(struct watchdog *watchdog, const struct error *failure);
 	SLIST_HEAD(, progress) watched;

@@ -10,8 +10,9 @@
 
 #define PAUSE_MS 100
 
-/* The kernel always gives out the lowest free descriptor. So if the daemon keeps none for a client from this number
- * up, those above remain for itself and the operator. The limit is read each time, since prlimit(1) can change it. */
+/* Returns the lowest descriptor number that clients may not hold. The kernel always gives out the lowest free
+ * descriptor, so the numbers from there up remain for the daemon and the operator. The limit is read each time, since
+ * prlimit(1) can change it. */
 static int first_reserved_fd(void)
 {
 	struct rlimit files = { 0 };

@@ -19,7 +19,8 @@ struct acceptor {
 		uv_poll_t poll;
 		uv_timer_t pause;
 	} clients, admin;
-	int spare_fd; /* is closed to let an operator in when no descriptor is left at all, and is then -1 */
+	/* Descriptor that is closed to let an operator in when no other is left; -1 until it has been replaced. */
+	int spare_fd;
 	struct log_limit log_limit;
 };
 

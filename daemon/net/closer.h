@@ -4,11 +4,11 @@
 
 #include "common/error.h"
 
-/* A process has only one such thread. */
+/* Starts the thread. A process has only one. */
 int closer_start(struct error *err);
 
-/* This does not wait for the thread to end. */
+/* Tells the thread to end, and does not wait for that. */
 void closer_stop(void);
 
-/* Takes over the descriptor. */
+/* Takes over the descriptor, and closes it on that thread. */
 void close_later(int fd);

@@ -75,7 +75,7 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 		return error_set(err, -EALREADY, "a connection has only one hello");
 	if (*hello->name)
 		snprintf(connection->name, sizeof connection->name, "%s", hello->name);
-	for (char *c = connection->name; *c; c++) /* it goes to logs, terminals and JSON */
+	for (char *c = connection->name; *c; c++) /* The name goes to logs, terminals and JSON. */
 		if (*c < ' ' || *c > '~')
 			*c = '?';
 	if (hello->min_version > PROTOCOL_VERSION || hello->max_version < PROTOCOL_VERSION)

@@ -16,7 +16,7 @@ struct connection {
 	uint64_t id;
 	pid_t pid;
 	uid_t uid;
-	bool admin; /* it came through the admin socket */
+	bool admin; /* Whether the client came through the admin socket. */
 	char name[64];
 
 	enum {
@@ -30,9 +30,9 @@ struct connection {
 	struct channel channel;
 	uv_poll_t poll;
 	int events;		   /* what the socket is being polled for */
-	bool backlog;		   /* commands may have been read but not handled */
+	bool backlog;		   /* Whether commands may have been read but not yet handled. */
 	const struct error *fault; /* if this is set, the connection is dropped for it in its next turn */
-	size_t counted_unsent;	   /* its part of the set's unsent_memory */
+	size_t counted_unsent;	   /* This connection's part of the set's unsent_memory. */
 	bool awaits_turn;
 	TAILQ_ENTRY(connection) turn_link;
 
@@ -41,7 +41,7 @@ struct connection {
 	struct quota_usage quota;
 	struct requester requester;
 	struct resource_table resources;
-	TAILQ_HEAD(openings, opening) openings; /* only the first is under way */
+	TAILQ_HEAD(openings, opening) openings; /* Buffers and events to be opened; only the first is under way. */
 	TAILQ_HEAD(, recipient) recipients;
 };
 
@@ -54,14 +54,14 @@ struct connection_set {
 	struct stats *stats;
 
 	TAILQ_HEAD(, connection) open;
-	TAILQ_HEAD(, connection) turns; /* holds those with work to do that needs no I/O */
+	TAILQ_HEAD(, connection) turns; /* Connections with work to do that needs no I/O. */
 	uv_idle_t turn;
 	uint64_t last_id;
-	size_t unsent_memory; /* what the unread replies of all clients take */
+	size_t unsent_memory; /* Bytes that the unsent replies of all clients take. */
 	struct log_limit drop_log_limit;
 
 	const struct error *stop; /* what clients are told once the daemon is stopping; NULL until then */
-	bool aborting;		  /* the stop no longer waits for clients to read their replies */
+	bool aborting;		  /* Whether the stop has given up waiting for clients to read replies. */
 };
 
 /* Set the first three fields, and zero the rest, before this call. */

@@ -9,7 +9,7 @@
 #include "daemon/telemetry/stats.h"
 
 struct exporter {
-	struct MHD_Daemon *http; /* NULL unless it is serving */
+	struct MHD_Daemon *http; /* The HTTP server; NULL unless the exporter has started. */
 	uv_poll_t poll;
 	uv_timer_t timer;
 	struct budget budget;
@@ -27,5 +27,5 @@ struct exporter {
 /* Listens on a copy of the descriptor. */
 int exporter_start(struct exporter *exporter, uv_loop_t *loop, int fd, const struct stats *stats, struct error *err);
 
-/* This also accepts a zeroed exporter. */
+/* A zeroed exporter may be stopped too. */
 void exporter_stop(struct exporter *exporter);

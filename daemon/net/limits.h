@@ -10,10 +10,13 @@
 #define MAX_RESOURCES 1024
 #define MAX_SUBSCRIPTIONS 8
 #define MAX_IPC_BYTES (UINT64_C(256) << 30)
-#define MAX_UNSENT_BYTES (1u << 20) /* while its unsent replies take more memory, its commands wait */
-#define MAX_QUEUED_COMMANDS 8	    /* while this many queries and openings are unanswered, its commands wait */
+/* A connection's commands wait while its unsent replies take more memory than this. */
+#define MAX_UNSENT_BYTES (1u << 20)
+/* A connection's commands wait while this many of its queries and openings are unanswered. */
+#define MAX_QUEUED_COMMANDS 8
 
-/* These apply to all together. Each connection still gets its assured few, so greedy clients cannot lock others out. */
+/* These apply to all connections together. Each still gets its ASSURED_ amount, so greedy clients cannot lock others
+ * out. */
 #define MAX_REQUESTS_IN_ALL 65536
 #define ASSURED_REQUESTS 8
 #define MAX_RESOURCES_IN_ALL 32768 /* with the assured ones, this stays under the kernel's 65530 mappings */
@@ -23,7 +26,7 @@
 #define MAX_ADMIN_JOBS 256
 #define MAX_IPC_BYTES_IN_ALL (UINT64_C(16) << 40)
 #define MAX_UNSENT_BYTES_IN_ALL (64u << 20) /* beyond this, the client that has the most is dropped */
-#define HOST_BUFFER_SHARE 0.75		    /* the default share of the memory that the weights leave */
+#define HOST_BUFFER_SHARE 0.75		    /* Default limit on host buffers, as a share of what the weights leave. */
 
 /* Clients cannot take the last quarter of the daemon's descriptors, or the last 1024 if that is fewer. */
 #define RESERVED_FDS_DIVISOR 4
@@ -34,7 +37,7 @@
 /* These are shares of the loop's time. All clients, all operators and the metrics port each get a DOCUMENT_SHARE. */
 #define DOCUMENT_SHARE 0.05
 #define DOCUMENT_BURST_NS (10 * NS_PER_MS)
-#define SAMPLING_SHARE 0.01 /* for all clients' subscriptions, and again for each operator's */
+#define SAMPLING_SHARE 0.01 /* Share for all clients' subscriptions together, and again for each operator's. */
 
 /* These apply to the metrics port. */
 #define MAX_SCRAPERS 32u

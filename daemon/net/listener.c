@@ -16,7 +16,7 @@
 #define CLIENT_MODE 0660
 #define ADMIN_MODE 0600
 #define FOLDER_MODE 0755
-#define ADMIN_NAME "admin" /* its FileDescriptorName= */
+#define ADMIN_NAME "admin" /* The admin socket's FileDescriptorName= in its systemd unit. */
 
 /* ---- Metrics ---- */
 
@@ -35,7 +35,7 @@ static int listen_tcp(const struct addrinfo *address, struct error *err)
 	return r;
 }
 
-/* The port may have been the kernel's choice. */
+/* Logs the address that the socket really has, since the kernel may have chosen the port. */
 static void announce_metrics(int fd)
 {
 	struct sockaddr_storage address = { 0 };
@@ -170,7 +170,7 @@ static void make_default_folder(const char *path)
 
 	const char *folder = dirname(copy);
 	if (mkdir(folder, FOLDER_MODE) == 0)
-		chmod(folder, FOLDER_MODE); /* whatever the umask */
+		chmod(folder, FOLDER_MODE); /* The umask may have narrowed the mode. */
 }
 
 static int open_file(struct socket_file *file, const char *path, mode_t mode, gid_t group, struct error *err)

@@ -6,7 +6,7 @@
 
 struct listeners {
 	struct socket_file clients, admin;
-	int metrics; /* a TCP socket, or -1 */
+	int metrics; /* The TCP socket for metrics, or -1 if they are not served. */
 };
 
 /* Checks what can be checked without making a socket. */

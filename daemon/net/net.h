@@ -19,7 +19,7 @@ struct net {
 	struct connection_set connections;
 	struct quota_limit quotas[N_QUOTAS];
 	struct timeouts timeouts;
-	struct progress openings; /* counts the steps of opening buffers and events */
+	struct progress openings; /* The watchdog's count of steps in opening buffers and events. */
 	struct document_queue client_documents, operator_documents;
 };
 

@@ -173,7 +173,7 @@ static int start_opening(struct connection *connection, uint64_t command, const 
 	}
 	quota_take(&connection->quota, QUOTA_RESOURCES, 1);
 	quota_take(&connection->quota, size_quotas[source->kind], source->size);
-	connection_get(connection); /* for the resource */
+	connection_get(connection); /* The resource holds this reference until it is closed. */
 
 	*opening = (struct opening){ connection, command, *source, resource, .retry = { answer } };
 	TAILQ_INSERT_TAIL(&connection->openings, opening, link);

@@ -19,16 +19,16 @@ struct quota_limit {
 	int refusal;	       /* the negative errno for going over the limit */
 	uint64_t each, in_all; /* the limits for one connection, and for all together */
 
-	/* A connection gets this much whatever the others hold. Where this is not 0, an operator is assured of `each`.
-	 */
+	/* The amount that a connection gets whatever the others hold. If it is not 0, an operator always gets
+	 * `each`. */
 	uint64_t assured;
 	const char *flag; /* the option that sets the limit, or NULL */
-	uint64_t held;	  /* by all connections together */
+	uint64_t held;	  /* The amount that all connections together hold now. */
 };
 
-/* Counts what one connection holds. */
+/* The amounts that one connection holds. */
 struct quota_usage {
-	struct quota_limit *limits; /* [N_QUOTAS], shared by all connections */
+	struct quota_limit *limits; /* The N_QUOTAS limits, which all connections share. */
 	bool is_operator;
 	uint64_t held[N_QUOTAS];
 };

@@ -109,7 +109,7 @@ int socket_file_adopt(struct socket_file *file, int fd, struct error *err)
 	return 0;
 }
 
-/* The file goes while the socket still listens, and only if it is still this one's. */
+/* The file is removed while the socket still listens, and only if no other daemon has replaced it. */
 void socket_file_close(struct socket_file *file)
 {
 	struct stat status;

@@ -7,9 +7,9 @@
 #include "common/error.h"
 
 struct socket_file {
-	int fd; /* -1 unless it is open */
+	int fd; /* The socket, or -1 if it is not open. */
 	struct sockaddr_un address;
-	ino_t inode; /* identifies the file if this process made it; otherwise 0 */
+	ino_t inode; /* The file's inode if this process made it, and otherwise 0. */
 };
 
 /* Replaces a socket that a dead daemon left, but never a live one or another kind of file. A group of -1 leaves the

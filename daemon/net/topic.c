@@ -13,7 +13,7 @@ struct recipient {
 	TAILQ_ENTRY(recipient) link, queue_link;
 	uint64_t id;
 	Moe__Topic topic;
-	uint32_t interval_ms; /* 0 in a query */
+	uint32_t interval_ms; /* Time between a subscription's samples; 0 in a query. */
 	bool is_waiting, has_sample;
 	struct timeout next_sample;
 };
@@ -46,7 +46,7 @@ static char *clients_document(const struct connection *asker)
 	return json_finish(root);
 }
 
-/* Returns NULL if memory is short. */
+/* Returns a topic's JSON text, or NULL if memory is short. */
 static char *make_document(const struct stats *stats, Moe__Topic topic, const struct connection *asker)
 {
 	if (topic == MOE__TOPIC__TOPIC_STATS)
@@ -86,7 +86,8 @@ static void recipient_fail(struct recipient *recipient, const struct error *reas
 	recipient_free(recipient);
 }
 
-/* Many or large samples come less often than was asked. An operator's do not depend on how many the clients have. */
+/* Schedules a subscription's next sample. Samples come less often than was asked if they are many or costly. An
+ * operator's rate does not depend on how many subscriptions the clients have. */
 static void await_next_sample(struct recipient *recipient, uint64_t cost_ns)
 {
 	struct connection *connection = recipient->connection;

@@ -14,7 +14,7 @@ struct document_queue {
 	struct timeouts *timeouts;
 	TAILQ_HEAD(, recipient) waiting;
 	struct budget budget;
-	struct timeout wake; /* is set while recipients wait */
+	struct timeout wake; /* Timeout that serves the queue; it is set while recipients wait. */
 };
 
 void document_queue_init(struct document_queue *queue, const struct stats *stats, struct timeouts *timeouts);

@@ -12,8 +12,8 @@
 #include "common/util.h"
 
 struct record {
-	uint64_t subject; /* as in the file's name */
-	uint64_t setting; /* the driver and the build */
+	uint64_t subject; /* Hash of the GPU and of what was tried, which is also in the file's name. */
+	uint64_t setting; /* Hash of the driver and of the daemon's build. */
 	struct trial trials[TACTIC_COUNT];
 	uint64_t checksum;
 };
@@ -110,7 +110,7 @@ int cache_write(const struct cache_key *key, const struct trial trials[TACTIC_CO
 	int fd = mkostemp(temporary, O_CLOEXEC);
 	if (fd < 0)
 		return error_errno(err, "cannot write %.400s", path);
-	errno = ENOSPC; /* for a short write */
+	errno = ENOSPC; /* A short write sets no errno of its own. */
 	if (write(fd, &record, sizeof record) != sizeof record || rename(temporary, path) < 0) {
 		r = error_errno(err, "cannot write %.400s", path);
 		unlink(temporary);

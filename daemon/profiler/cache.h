@@ -4,13 +4,14 @@
 
 #include "kernels/backend.h"
 
-/* `folder` is as the option gives it: empty for the default. */
+/* A key selects one file of the cache. `folder` is the value of --cache-dir, which is empty for the default. */
 struct cache_key {
 	const char *folder;
 	const struct backend *backend;
 	const struct trial_order *order;
 };
 
-/* Returns -ENOENT, -ESTALE for another driver's or build's results, -EBADMSG for a damaged file, or another error. */
+/* Reads earlier results. Returns -ENOENT if there are none, -ESTALE if they are of another driver or build, -EBADMSG if
+ * the file is damaged, or another error. */
 int cache_read(const struct cache_key *key, struct trial ret[TACTIC_COUNT], struct error *err);
 int cache_write(const struct cache_key *key, const struct trial trials[TACTIC_COUNT], struct error *err);

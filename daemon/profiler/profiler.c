@@ -20,7 +20,7 @@
 struct child {
 	pid_t pid;
 	int socket;
-	enum tactic trying; /* TACTIC_COUNT between two trials */
+	enum tactic trying; /* The tactic on trial; TACTIC_COUNT between two trials. */
 	int status;
 };
 
@@ -71,7 +71,7 @@ static bool stop(struct child *child)
 	return true;
 }
 
-/* Returns -ETIME at the limit, and -EPIPE if the child has ended. */
+/* Waits for the child's next message. Returns -ETIME at the time limit, and -EPIPE if the child has ended. */
 static int receive(const struct profiler *profiler, const struct child *child, struct profiler_message *ret,
 		   struct error *err)
 {
@@ -112,7 +112,7 @@ static int follow(const struct profiler *profiler, struct child *child, unsigned
 	return 0;
 }
 
-/* An operator or the kernel sends these, which is no fault of a tactic. */
+/* Returns whether the child died of a signal that an operator or the kernel sends, which is no fault of a tactic. */
 static bool was_stopped(int status)
 {
 	const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
@@ -120,7 +120,7 @@ static bool was_stopped(int status)
 	return signal == SIGKILL || signal == SIGTERM || signal == SIGINT || signal == SIGQUIT;
 }
 
-/* Takes each tactic that gets a verdict out of the job. */
+/* Runs one child process, and removes from the job each tactic that gets a verdict. */
 static int run_child(const struct profiler *profiler, struct profiler_job *job, struct trial *trials, struct error *err)
 {
 	struct child child;

@@ -20,11 +20,11 @@ struct profiler_job {
 struct profiler_message {
 	enum tactic tactic;
 	struct trial trial;
-	struct error error; /* if this has a code, the rest means nothing */
+	struct error error; /* Why the job failed. If its code is not 0, the other fields mean nothing. */
 };
 
 struct profiler {
-	uint64_t limit_ns; /* applies to loading the layer, and then to each tactic */
+	uint64_t limit_ns; /* Time limit for loading the layer, and then for each tactic. */
 
 	/* This callback is told several times a second what the child is doing, and stops it by failing. */
 	int (*tick)(void *context, const char *step, struct error *err);

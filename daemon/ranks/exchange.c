@@ -1,13 +1,13 @@
 /* The sharded back end's context. Between the stages of the dense part, each row goes once to every rank that has one
- * of its experts, and what comes back is added up in the order of the ranks. After a failure the waves go on all the
- * same, so that no rank is left waiting. */
+ * of its experts, and what comes back is added up in the order of the ranks. The rows travel in waves of limited size.
+ * After a failure the waves still go on, so that no rank is left waiting. */
 #include <stdlib.h>
 
 #include "daemon/ranks/root.h"
 #include "kernels/arena.h"
 
 struct routed_row {
-	uint32_t number; /* in the batch */
+	uint32_t number; /* The row's number in the batch. */
 	uint32_t top_k;
 	const int32_t *ids;
 	const float *weights;
@@ -16,26 +16,26 @@ struct routed_row {
 
 /* The rows that one group of ranks gets in a wave. */
 struct group_rows {
-	uint32_t first, rows; /* `first` counts through the rows of all groups. */
+	uint32_t first, rows; /* The group's range in the wave's list, which has the rows of all groups. */
 	uint32_t top_k;
-	uint32_t slots; /* This counts the group's slots in the row that is being entered. */
+	uint32_t slots; /* Slots of the current row that go to this group; used only by enter_row(). */
 };
 
 /* One rank's part in a wave. */
 struct rank_part {
 	bool takes_part;
-	uint64_t sums; /* This is an offset into the waves' rows. */
+	uint64_t sums; /* Offset in `wave_rows` of the sums that this rank returns. */
 	struct transfer wave, inputs, outcome, sums_transfer;
 	struct wave_result result;
 };
 
-/* Two waves may be under way, each in one of these. */
+/* The state of one wave. There are two slots, since two waves may be under way at once. */
 struct wave_slot {
 	struct group_rows groups[SHARD_MAX_RANKS];
 	struct rank_part parts[SHARD_MAX_RANKS];
-	uint64_t waves;	  /* Each rank's struct wave follows this offset into the pinned memory. */
-	uint64_t numbers; /* The groups' rows have their numbers in the batch at this offset there. */
-	uint64_t inputs;  /* This is an offset into the waves' rows. */
+	uint64_t waves;	  /* Offset in `pinned` of an array with a struct wave for each rank. */
+	uint64_t numbers; /* Offset in `pinned` of an array with each listed row's number in the batch. */
+	uint64_t inputs;  /* Offset in `wave_rows` of the listed rows' inputs. */
 };
 
 struct exchange {
@@ -45,7 +45,7 @@ struct exchange {
 	struct memory pinned;
 	struct wave_slot wave_slots[2];
 	struct routed_row *rows;
-	const struct routed_row **sorted; /* These are one wave's rows, by group. */
+	const struct routed_row **sorted; /* One wave's rows, sorted by group. */
 	struct row_move moves[SHARD_MAX_RANKS];
 
 	/* These belong to the running batch. The dense part runs copies of its segments, with its own adapters. */
@@ -63,7 +63,7 @@ struct exchange {
 
 /* ---- Rows ---- */
 
-/* Inputs travel as narrow as they came, if that loses nothing. */
+/* Returns the dtype in which a segment's inputs are sent: the client's own if that loses nothing, and otherwise F32. */
 static enum dtype dtype_for(const struct exchange *exchange, const struct segment *segment)
 {
 	const bool changed = op_table[segment->op].is_whole && exchange->layer->changes_inputs;
@@ -114,13 +114,14 @@ static void plan_waves(struct exchange *exchange)
 	exchange->n_waves = DIV_ROUND_UP(exchange->n_rows, most);
 }
 
-/* Gives the group that a slot goes into, or NULL if it adds nothing. */
+/* Returns the group that holds expert `id`, or NULL if the id is outside the layer. */
 static struct group_rows *group_of(const struct exchange *exchange, struct wave_slot *slot, int32_t id)
 {
 	return (uint32_t)id < exchange->layer->base.sizes.experts ? &slot->groups[exchange->layer->owners[id]] : NULL;
 }
 
-/* Counts the row in each group that it is for; and lists it there too, once they have their places. */
+/* Counts the row in each group that holds one of its experts. With `listing`, which needs each group's `first` to be
+ * set, it also adds the row to those groups' lists. */
 static void enter_row(struct exchange *exchange, struct wave_slot *slot, const struct routed_row *row, bool listing)
 {
 	uint32_t *numbers = (uint32_t *)((char *)exchange->pinned.host + slot->numbers);
@@ -142,7 +143,7 @@ static void enter_row(struct exchange *exchange, struct wave_slot *slot, const s
 	}
 }
 
-/* Returns the rows of all groups. */
+/* Sorts a wave's rows into their groups, and returns the number of rows summed over the groups. */
 static uint32_t fill_groups(struct exchange *exchange, struct wave_slot *slot, uint64_t wave)
 {
 	const struct routed_row *first = exchange->rows + exchange->n_rows * wave / exchange->n_waves;
@@ -251,7 +252,7 @@ static void move_rows(struct exchange *exchange, size_t n)
 	}
 }
 
-/* A wave that would overrun its memory fails the batch, and goes out empty. Returns the rows that are left. */
+/* A wave that would overrun its memory fails the batch, and goes out empty. Returns `total`, or 0 in that case. */
 static uint32_t fit_groups(struct exchange *exchange, struct wave_slot *slot, uint32_t total, uint64_t room)
 {
 	const struct arena sums = { .size = room, .used = sum_bytes(exchange, total) * exchange->root->grid.slices };
@@ -264,7 +265,7 @@ static uint32_t fit_groups(struct exchange *exchange, struct wave_slot *slot, ui
 	return 0;
 }
 
-/* In a batch of several waves every rank gets each, if only to hear whether more are to come. */
+/* In a batch of several waves, a rank gets even a wave that has no rows for it, to learn whether more are to come. */
 static void start_wave(struct exchange *exchange, uint32_t wave)
 {
 	struct wave_slot *slot = &exchange->wave_slots[wave % 2];

@@ -12,7 +12,8 @@
 #define BEAT_NS (100 * NS_PER_MS)
 #define HURRIED_POLL_NS (500 * NS_PER_US)
 
-/* MPI's own waits spin. These sleep, for so small a part of the wait so far that it grows by little. */
+/* MPI's own waits spin without end. A link's waits spin for a limited time, and then sleep for a small share of the
+ * time waited so far, so that sleeping adds little latency. */
 #define SPIN_NS NS_PER_MS
 #define EAGER_SPIN_NS (50 * NS_PER_MS)
 #define SLEEP_SHARE 32
@@ -25,9 +26,11 @@ enum heartbeat {
 
 struct partner {
 	struct transfer in, out;
-	uint8_t heard, said; /* enum heartbeat */
+	uint8_t heard, said; /* The enum heartbeat that was last received, and last sent. */
 	bool has_left;
-	uint32_t silent_beats; /* not a time, so that a job which was suspended as a whole carries on */
+	/* Beats since the partner was last heard. They are counted instead of time, so that a job which was suspended
+	 * as a whole carries on. */
+	uint32_t silent_beats;
 };
 
 /* The lock guards the transport too. */
@@ -38,7 +41,7 @@ struct link {
 	pthread_t thread;
 	pthread_mutex_t lock;
 	pthread_cond_t wake;
-	struct error end; /* its code is 0 until then */
+	struct error end; /* Why the link has ended; its code is 0 while the link works. */
 	bool hurry, leaving;
 	uint32_t n_partners;
 	struct partner partners[];
@@ -128,7 +131,7 @@ static void count_silence(struct link *link, struct partner *partner)
 	}
 }
 
-/* Returns whether there is more to do. */
+/* Returns whether the heartbeats must go on. They end when a rank is lost, or when all partners have said goodbye. */
 static bool exchange_heartbeats(struct link *link, bool beat)
 {
 	bool parted = link->leaving;
@@ -141,7 +144,7 @@ static bool exchange_heartbeats(struct link *link, bool beat)
 			count_silence(link, partner);
 		parted &= partner->has_left && partner->said == HEARTBEAT_LEAVING && !partner->out.active;
 		if (!beat && !link->leaving)
-			break; /* one test moves all transfers on */
+			break; /* One test makes progress on all transfers. */
 	}
 	return !parted && !is_lost(link);
 }
@@ -194,7 +197,7 @@ void link_receive(struct link *link, struct transfer *transfer, struct message m
 	pthread_mutex_unlock(&link->lock);
 }
 
-/* Returns 1 if it has ended well. */
+/* Returns 1 if the transfer has completed, 0 if it is still under way, or an error if the link has ended. */
 static int poll_once(struct link *link, struct transfer *transfer, struct error *err)
 {
 	pthread_mutex_lock(&link->lock);

@@ -1,5 +1,5 @@
-/* What ranks tell each other. All run one build and trust each other, so structs go as they are, and a handle is an
- * address in the rank that gave it out. */
+/* The messages between ranks. All ranks run one build and trust each other, so structs are sent as raw bytes, and a
+ * handle is an address in the rank that gave it out. */
 #pragma once
 
 #include <limits.h>
@@ -8,16 +8,16 @@
 #include "kernels/backend.h"
 #include "kernels/cut.h"
 
-/* A longer batch goes in waves, so that one travels while another is computed. */
+/* A batch with more rows than this is sent in several waves, so that one travels while another is computed. */
 #define WAVE_ROWS 512
 
 #define MAX_ORIGIN_SIZE (PATH_MAX + 64)
 
-/* Each rank sends this to rank 0 at the start. It must keep its size and its first field, since it is how other builds
- * are found out. */
+/* Each rank sends this to rank 0 at the start. It must keep its size and its first field, since rank 0 uses that field
+ * to detect a rank of another build. */
 struct rank_greeting {
 	uint64_t build;
-	struct error failure; /* its code is 0 if the rank has its device */
+	struct error failure; /* Why the rank could not start; its code is 0 if it did. */
 	char host[64], device[16];
 };
 
@@ -32,29 +32,33 @@ struct rank_command {
 		RANK_UNLOAD_ADAPTER,
 	} kind;
 	struct rank_grid grid;
-	void *handle; /* of the layer, or of the adapter to unload; NULL in a rank that has no part in it */
+	/* The receiving rank's handle of the layer, or of the adapter that is to be unloaded; NULL if the rank holds no
+	 * part of it. */
+	void *handle;
 	_Alignas(max_align_t) char origin[MAX_ORIGIN_SIZE];
-	uint16_t owners[LAYER_MAX_EXPERTS]; /* only the layer's are sent */
+	uint16_t owners[LAYER_MAX_EXPERTS]; /* Each expert's group; only the layer's own entries are sent. */
 };
 
 struct rank_answer {
 	struct error failure;
 	void *handle;
-	uint64_t bytes; /* free, needed or loaded */
+	uint64_t bytes; /* Free memory, or the size of the weights that were measured or loaded. */
 	uint64_t scratch_bytes;
-	uint8_t uuid[DEVICE_UUID_SIZE]; /* With the free bytes, this names the GPU that has them. It is zero for a CPU.
-					 */
+	/* In an answer to RANK_FREE_MEMORY, the UUID of the rank's GPU; all zero for a CPU. */
+	uint8_t uuid[DEVICE_UUID_SIZE];
 	bool integer_inputs;
 };
 
 /* One rank's rows of a wave. Their inputs follow in a message of their own, and an outcome and their sums come back. */
 struct wave {
 	void *layer;
-	uint32_t rows, top_k; /* spare slots hold EXPERT_NONE */
-	enum dtype dtype;     /* of the inputs; the sums are F32 */
+	uint32_t rows, top_k; /* The shape of the ids and weights; unused slots hold EXPERT_NONE. */
+	enum dtype dtype;     /* The dtype of the inputs. The sums are always F32. */
 	bool adapted;
-	bool more;				  /* of this batch */
-	const struct backend_adapter *adapters[]; /* [rows] if adapted; then the ids, and then the weights */
+	bool more; /* Whether another wave of the same batch follows. */
+	/* Each row's adapter if `adapted` is set, and otherwise empty. The ids follow this array, and then the
+	 * weights. */
+	const struct backend_adapter *adapters[];
 };
 
 #define MAX_WAVE_SIZE                                                                                                  \

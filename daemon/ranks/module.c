@@ -1,4 +1,4 @@
-/* A transport on MPI. */
+/* Implements struct transport with MPI. This file is built into moed-mpi.so. */
 #include "daemon/ranks/transport.h"
 
 #include <mpi.h>
@@ -53,7 +53,8 @@ static void mpi_close(struct transport *transport)
 	MPI_Finalize();
 }
 
-/* Whether a launcher binds ranks to cores, and to which, differs from one to the next. */
+/* Counts the ranks on this host that have the same CPU affinity as this one. They have to be asked, since launchers
+ * differ in whether and how they bind ranks to cores. */
 static int count_on_these_cores(struct transport *transport, MPI_Comm host, struct error *err)
 {
 	cpu_set_t own = { 0 }, *all = calloc(transport->local_size, sizeof *all);

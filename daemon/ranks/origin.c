@@ -4,14 +4,14 @@
 
 #include "common/util.h"
 
-/* It keeps one folder open, since a load goes through one layer by layer. */
+/* A finder that reads checkpoints. It keeps the latest folder open, since a load reads one folder layer by layer. */
 struct origin_finder {
 	struct finder base;
-	uint64_t serial; /* 0 if none is */
+	uint64_t serial; /* The origin's serial for the open folder; 0 if none is open. */
 	struct checkpoint *checkpoint;
 	struct checkpoint_layer *layer;
 	struct checkpoint_adapter *adapter;
-	struct model_config *config; /* of the adapter's model */
+	struct model_config *config; /* Config of the open adapter's model. */
 };
 
 static void rest(struct finder *base)

@@ -1,4 +1,4 @@
-/* How rank 0 tells the others where to read a layer or an adapter, and how they do. */
+/* An origin is what rank 0 sends to tell the other ranks where to read a layer or an adapter. */
 #pragma once
 
 #include <limits.h>
@@ -7,7 +7,8 @@
 #include "daemon/ranks/sharded.h"
 
 struct origin {
-	uint64_t serial; /* of rank 0's opening of the folder. The others open it as often */
+	/* Number that changes each time rank 0 opens the folder, which makes the other ranks open it afresh too. */
+	uint64_t serial;
 	uint64_t identity;
 	uint32_t layer;
 	enum layer_mode mode;

@@ -6,9 +6,11 @@
 
 #include "common/error.h"
 
-/* Checks all of it that needs no model. `groups` is 0 for any number. Release *ret with json_object_put(). */
+/* Reads the file, and checks all that can be checked without a model. The file must be made for `groups` groups of
+ * ranks, unless that is 0. Release *ret with json_object_put(). */
 int placement_read(const char *path, uint32_t groups, json_object **ret, struct error *err);
 
-/* Returns 1 and fills in owners[experts], or 0 if it does not name that layer. */
+/* Fills in owners[] with the group of each of a layer's experts, and returns 1. Returns 0 if the file does not name
+ * that layer. */
 int placement_find(const json_object *placement, const char *model, uint32_t layer, uint32_t experts, uint16_t *owners,
 		   struct error *err);

@@ -49,7 +49,8 @@ static int start_mpi(mpi_opener *open_mpi, struct transport **ret, struct error 
 			 launched, launcher->variable, launcher->remedy);
 }
 
-/* It is beside the program in a build folder. MPI's own plugins need its symbols to be global. */
+/* Loads the MPI module, which lies beside the program in a build folder and in MODULE_FOLDER once installed. MPI's own
+ * plugins need its symbols to be global. */
 static int open_transport(struct transport **ret, struct error *err)
 {
 	char folder[PATH_MAX], path[2 * PATH_MAX];

@@ -5,7 +5,7 @@
 
 /* What one rank holds of a layer or an adapter. */
 struct rank_handle {
-	void *handle; /* This is NULL if the rank holds nothing of it. */
+	void *handle; /* The rank's own handle; NULL if it holds no part. */
 	uint64_t bytes;
 };
 
@@ -14,10 +14,10 @@ struct sharded_layer {
 	struct backend_layer base;
 	struct backend_layer *dense;
 	bool changes_inputs;	/* A norm or a projection lies between x and the routed experts. */
-	uint16_t *owners;	/* This gives each expert's group of ranks. */
-	int32_t *local_ids;	/* This gives each expert's number within that group. */
-	uint64_t share_scratch; /* Rank 0's share needs so many bytes of scratch memory. */
-	uint64_t other_scratch; /* No other rank needs more than this. */
+	uint16_t *owners;	/* The group of ranks that holds each expert. */
+	int32_t *local_ids;	/* Each expert's number within its group. */
+	uint64_t share_scratch; /* Bytes of scratch memory that rank 0's share needs. */
+	uint64_t other_scratch; /* The most scratch memory that any other rank needs. */
 	struct rank_handle handles[];
 };
 
@@ -35,7 +35,7 @@ struct root {
 	uint32_t n_ranks, max_rows;
 	struct backend *dense;
 	struct rank_share share;
-	struct rank_stats *stats; /* This has an entry for each rank, as does the next. */
+	struct rank_stats *stats; /* An entry for each rank, as in `calls`. */
 	struct rank_call *calls;
 	bool has_context;
 };
@@ -53,7 +53,8 @@ static inline struct wave_layout root_wave_layout(const struct root *root, const
 	return wave_layout(MAX(rows, root->n_ranks), sizes->expert_hidden);
 }
 
-/* Keeps the first failure, or a later one that is fatal, and says whose it is. */
+/* Records a rank's failure in *first, with the rank's name, unless there is one already. A fatal failure replaces one
+ * that is not. */
 static inline void root_note_failure(const struct root *root, uint32_t rank, const struct error *failure,
 				     struct error *first)
 {
@@ -64,5 +65,6 @@ static inline void root_note_failure(const struct root *root, uint32_t rank, con
 		error_prefix(first, "rank %u on %s", rank, root->stats[rank].host);
 }
 
-/* Opens the sharded back end's context. It has only one, since each of the other ranks has. */
+/* Opens the sharded back end's context. There can be only one, since each of the other ranks runs one batch at a
+ * time. */
 int exchange_open(struct backend *backend, struct context **ret, struct error *err);

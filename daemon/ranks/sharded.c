@@ -41,7 +41,8 @@ static int fill_command(struct root *root, enum rank_command_kind kind, const st
 	return 0;
 }
 
-/* Has all ranks execute a command at once, this one too. Their answers are in the calls, even if some have failed. */
+/* Makes all ranks execute a command at once, including this one. Their answers are left in root->calls, even if some
+ * have failed. */
 static int command_all(struct root *root, enum rank_command_kind kind, const struct command_weights *weights,
 		       const struct rank_handle *handles, struct error *err)
 {
@@ -76,7 +77,7 @@ static int command_all(struct root *root, enum rank_command_kind kind, const str
 	return first.code;
 }
 
-/* Notes what each rank has loaded, and returns the sum. */
+/* Copies each rank's new handle from its answer, and returns the bytes that all ranks together have loaded. */
 static uint64_t take_handles(struct root *root, struct rank_handle *handles)
 {
 	uint64_t sum = 0;
@@ -96,7 +97,7 @@ static void unload_handles(struct root *root, enum rank_command_kind kind, const
 		root->stats[rank].weight_bytes -= handles[rank].bytes;
 }
 
-/* Returns the most that any rank but 0 has answered. */
+/* Returns the largest needs among the answers of the ranks other than 0. */
 static struct backend_need most_of_others(const struct root *root)
 {
 	struct backend_need most = { 0 };
@@ -110,7 +111,8 @@ static struct backend_need most_of_others(const struct root *root)
 
 /* ---- Layers ---- */
 
-/* A GPU's number does not tell: a launcher may show each rank only its own, as number 0. */
+/* Compares UUIDs and hosts. GPU numbers would not do, since a launcher may show each rank only its own GPU, as number
+ * 0. */
 static bool share_a_device(const struct root *root, uint32_t a, uint32_t b)
 {
 	static const uint8_t cpu[DEVICE_UUID_SIZE];

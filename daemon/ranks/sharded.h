@@ -13,14 +13,16 @@ struct rank_stats {
 	_Atomic(uint64_t) weight_bytes, rows, slots, busy_ns, transferred_bytes;
 };
 
-/* How a rank other than 0 comes by a description, from the origin that rank 0 was given with it. */
+/* A finder lets a rank other than 0 read the description of a layer or an adapter, from the origin that rank 0
+ * sends. */
 struct finder {
-	/* The description lasts until the next call. So do the notes, of which the rank keeps a copy with the layer. */
+	/* Finds a layer. The description and the notes are valid until the next call. The rank keeps a copy of the
+	 * notes with the layer, and passes it to with_adapter(). */
 	int (*find_layer)(struct finder *finder, const void *origin, const struct layer_desc **ret_desc,
 			  struct blob *ret_notes, struct error *err);
 	int (*with_adapter)(struct finder *finder, const void *origin, const void *notes, adapter_user *use,
 			    void *context, struct error *err);
-	/* No more is wanted for now. */
+	/* Closes what the finder has kept open. It is called when no command has come for a while. */
 	void (*rest)(struct finder *finder);
 };
 
@@ -28,11 +30,11 @@ struct rank_setup {
 	struct link *link;
 	int (*open)(const struct backend_options *options, struct backend **ret, struct error *err);
 	struct backend_options options;
-	uint64_t build; /* the same on all */
+	uint64_t build; /* Hash of the program, which must be the same on all ranks. */
 };
 
-/* On rank 0. `slices` divides the number of ranks. */
+/* Opens the back end on rank 0. `slices` is the number of ranks in each group, and must divide the number of ranks. */
 int sharded_open(const struct rank_setup *setup, uint32_t slices, struct backend **ret, struct error *err);
 
-/* On every other rank. Returns when rank 0 has stopped, or a rank is lost. */
+/* Serves rank 0's commands and waves on any other rank. Returns when rank 0 has stopped, or a rank is lost. */
 int shard_serve(const struct rank_setup *setup, struct finder *finder, struct error *err);

@@ -8,21 +8,21 @@
 struct share_layer {
 	struct backend_layer *weights;
 	struct cut cut;
-	void *notes; /* These are the finder's. */
+	void *notes; /* Copy of the notes that the finder gave with the layer, or NULL. */
 };
 
 struct rank_share {
 	struct backend *backend;
 	struct context *context;
 	uint32_t rank;
-	struct scratch rows; /* This holds the inputs and the sums of two waves, as struct wave_layout says. */
+	struct scratch rows; /* Memory for the inputs and the sums of two waves; see struct wave_layout. */
 };
 
-/* Fills in the greeting, with the failure if there is one. */
+/* Opens the rank's local back end, and fills in its greeting. A failure is described in the greeting too. */
 int share_open(struct rank_share *share, const struct rank_setup *setup, struct rank_greeting *greeting);
 void share_close(struct rank_share *share);
 
-/* The weights that a command refers to. All is zero for a command that needs none. */
+/* The weights that a command refers to. All fields are zero for a command that needs none. */
 struct command_weights {
 	const struct layer_desc *layer;
 	struct blob notes;
@@ -39,7 +39,7 @@ void share_run(struct rank_share *share, const struct wave *wave, uint64_t wave_
 /* The offsets of the inputs and the sums of the two waves that may be under way. */
 struct wave_layout {
 	uint64_t inputs[2], sums[2];
-	uint64_t room; /* Each of those four has so many bytes. */
+	uint64_t room; /* Bytes in each of those four arrays. */
 	uint64_t size;
 };
 

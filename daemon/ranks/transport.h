@@ -1,4 +1,5 @@
-/* What carries messages between ranks: a few of MPI's calls, in terms that need none of its headers. */
+/* A transport carries messages between ranks. It offers a few of MPI's calls, in terms that need none of MPI's
+ * headers. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,22 +12,23 @@
 struct message {
 	uint32_t peer, tag;
 	void *data;
-	size_t size; /* under 2 GiB */
+	size_t size; /* Size in bytes, which must be under 2 GiB. */
 };
 
-/* Any thread may call these, but only one at a time. Transfers move on only within test(), whichever it is asked of. */
+/* Any thread may call the functions, but only one at a time. Transfers make progress only within test(), and a test of
+ * any one advances them all. */
 struct transport {
 	uint32_t rank, size;
-	uint32_t local_rank, local_size; /* among those on this host */
-	uint32_t on_these_cores;	 /* how many of them may use the very cores that this one may */
+	uint32_t local_rank, local_size; /* This rank's number among the ranks on its host, and their count. */
+	uint32_t on_these_cores;	 /* Ranks on this host with this rank's CPU affinity, itself included. */
 	bool takes_gpu_memory;
 
 	int (*send)(struct transport *transport, struct message message, uint64_t *ret_request, struct error *err);
 	int (*receive)(struct transport *transport, struct message message, uint64_t *ret_request, struct error *err);
-	/* Returns 1 if the request has ended, and is gone. */
+	/* Returns 1 if the request has completed, which also frees it, and 0 if it has not. */
 	int (*test)(struct transport *transport, uint64_t request, struct error *err);
 	void (*cancel)(struct transport *transport, uint64_t request);
-	/* Waits for the other ranks to do the same. */
+	/* Closes the transport, and waits for the other ranks to close theirs. */
 	void (*close)(struct transport *transport);
 };
 

@@ -1,11 +1,12 @@
-/* A rank other than 0. One thread executes commands, and another runs waves, so that a load holds up no batch. */
+/* The work of a rank other than 0. One thread executes commands, and another runs waves, so that a load holds up no
+ * batch. */
 #include "common/thread.h"
 #include "daemon/ranks/share.h"
 
-/* Without a command for so long, a load is over and its files are closed. */
+/* When no command has come for this long, a load is taken to be over and its files are closed. */
 #define REST_NS (500 * NS_PER_MS)
 
-/* One of the two waves that may be under way. */
+/* The transfers of one wave. Two waves may be under way at once. */
 struct wave_transfers {
 	struct transfer wave, inputs, outcome, sums;
 	struct wave_result result;
@@ -15,10 +16,10 @@ struct rank_worker {
 	struct link *link;
 	struct finder *finder;
 	struct rank_share share;
-	struct memory waves;	   /* This has room for two struct wave. */
-	const struct memory *rows; /* This is the share's, for the batch that is running. */
+	struct memory waves;	   /* Host memory for two struct wave. */
+	const struct memory *rows; /* The share's memory for inputs and sums, during the running batch. */
 	struct wave_transfers transfers[2];
-	pthread_mutex_t running; /* A layer is in use until its last sums have left. */
+	pthread_mutex_t running; /* Held until a batch's last sums have been sent; an unload waits for it. */
 	struct rank_command command;
 	struct rank_answer answer;
 };
@@ -50,7 +51,7 @@ static int finish_replying(struct rank_worker *worker, int turn)
 	return link_wait_eagerly(worker->link, &worker->transfers[turn].sums, NULL);
 }
 
-/* Its inputs are expected already. */
+/* Runs one wave and starts to send its sums. expect_inputs() must have been called for it. */
 static int run_wave(struct rank_worker *worker, int index)
 {
 	const struct wave *wave = wave_of(worker, index);
@@ -74,7 +75,8 @@ static int run_wave(struct rank_worker *worker, int index)
 	return 0;
 }
 
-/* From its first wave, which has come. Leaves *turn at the next batch's. */
+/* Runs a batch whose first wave has arrived in the buffer *turn. Leaves *turn at the buffer for the next batch's first
+ * wave. */
 static void run_batch(struct rank_worker *worker, int *turn)
 {
 	const struct share_layer *layer = wave_of(worker, *turn)->layer;

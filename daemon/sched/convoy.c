@@ -7,14 +7,15 @@
 /* A round is the time that it takes to run each client by itself. A client outside the convoy gets one turn in this
  * many rounds. With a turn in every round it would keep pace with the convoy, which would never catch up with it. */
 #define ROUNDS_PER_TURN 2
-#define SAVED_TURNS 2 /* a client may save up this many, so that one which has missed a step can rejoin at once */
+/* A client may save up this many turns, so that one which has missed a step can rejoin at once. */
+#define SAVED_TURNS 2
 
 /* Clients that keep to different layers never meet. So once the convoy has gone CHASE_LAPS times through the layers
  * without gaining a client, it loses its precedence for the rest of the period. */
 #define CHASE_LAPS 4
 #define CHASE_PERIOD_LAPS 32
 
-/* Sums up the clients of a lane. */
+/* A summary of the clients in a lane. */
 struct survey {
 	const struct sched_client *waiter; /* any client that waits, or NULL */
 	double weight;			   /* the highest weight of a client */
@@ -25,17 +26,22 @@ struct survey {
 	/* These describe the members of the convoy that have yet to come back. */
 	double absent_weight, heaviest_absent;
 	uint64_t shortest_pause_ns;
-	uint64_t due_ns;     /* when the first is expected */
-	uint64_t give_up_ns; /* until when the lane's waiting clients may be held back for the last */
-	uint64_t release_ns; /* until when other lanes may be. It is sooner for a client that stays on another device */
+	uint64_t due_ns;     /* Time at which the first of them is expected back. */
+	uint64_t give_up_ns; /* Time until which the lane's waiting clients may be held for the last of them. */
+	/* Time until which other lanes may be held. It comes before give_up_ns if a member stays on another device. */
+	uint64_t release_ns;
 };
 
-/* Holds the waiting client that is best by each of four measures. */
+/* The waiting client that is best by each of four measures. */
 struct candidates {
-	const struct sched_client *head; /* is at the layer where most of the convoy waits; NULL if none of it does */
-	const struct sched_client *crowded; /* is at the layer where most clients wait; NULL if all are new */
-	const struct sched_client *urgent;  /* has waited longest, multiplied by its weight */
-	const struct sched_client *owed;    /* has the earliest turn */
+	/* A client at the layer where most of the convoy waits; NULL if no member waits. */
+	const struct sched_client *head;
+	/* A client at the layer where most clients wait; NULL if all of them are new. */
+	const struct sched_client *crowded;
+	/* The client whose wait so far, multiplied by its weight, is longest. */
+	const struct sched_client *urgent;
+	/* The client whose next turn is due first. */
+	const struct sched_client *owed;
 };
 
 static struct sched_job *job_of(const struct sched_client *client)

@@ -4,11 +4,13 @@
 
 #define FADING (1 - 1.0 / 64)
 
-/* A batch that was descheduled must not teach much, so it counts as at most this many times its estimate. */
+/* A batch whose thread was descheduled must not skew the fit, so its time counts as at most this many times its
+ * estimate. */
 #define MAX_SURPRISE 2
 
-/* Batches of one size cannot tell overhead from work. So the overhead found so far counts as a batch without work, of
- * this share of the weight; the first is a guess. */
+/* Batches of one size cannot tell overhead from work. So the fit gets an extra point, with no work and the overhead
+ * found so far, that has ANCHOR_SHARE of the weight. The overhead is first guessed as a share of the first batch's
+ * time. */
 #define ANCHOR_SHARE 0.01
 #define FIRST_OVERHEAD_SHARE 0.1
 
@@ -21,7 +23,8 @@ double cost_work(const struct cost_shape *shape, double slots)
 
 void cost_learn(struct cost_model *model, double work, double ns)
 {
-	double weight = 1 / ((work + 1) * (work + 1)); /* errors are relative, or prefill would drown decoding */
+	/* The fit minimises relative errors; otherwise long prefill batches would outweigh decoding. */
+	double weight = 1 / ((work + 1) * (work + 1));
 
 	if (model->weight == 0)
 		model->overhead_ns = FIRST_OVERHEAD_SHARE * ns;

@@ -6,8 +6,8 @@
 
 struct cost_shape {
 	uint32_t experts, top_k;
-	uint32_t knee;	  /* the rows for one expert that take as long to compute as its weights take to read */
-	double slot_flop; /* the arithmetic for one row in one expert */
+	uint32_t knee;	  /* Rows at which an expert takes as long to compute as to read its weights. */
+	double slot_flop; /* FLOP for one row in one expert. */
 };
 
 /* Returns the work of a batch, in units of reading one expert's weights. It is the number of experts that uniform
@@ -17,9 +17,10 @@ double cost_work(const struct cost_shape *shape, double slots);
 /* The model is a least-squares line through the recent batches of one model on one device. It starts zeroed, and then
  * estimates every batch at 0. */
 struct cost_model {
-	double overhead_ns; /* launches, wake-ups, dense weights, and a GPU's switches between processes */
+	/* Fixed cost of a batch: launches, wake-ups, dense weights, and a GPU's switches between processes. */
+	double overhead_ns;
 	double ns_per_work;
-	double weight, work, time, work_work, work_time; /* sums in which older batches count less and less */
+	double weight, work, time, work_work, work_time; /* Sums for the fit, in which older batches fade. */
 };
 
 void cost_learn(struct cost_model *model, double work, double ns);

@@ -99,8 +99,9 @@ void sched_add(struct sched *sched, struct sched_job *job, uint64_t now)
 	TAILQ_INSERT_TAIL(job->bulk ? &queue->bulk : &queue->quick, job, queue_link);
 	if (job->bulk) {
 		client->bulk_jobs++;
+		/* The client leaves its convoy, or the convoy would delay this job to wait for that very client. */
 		if (!client->overlaps && !client->quick_slots)
-			convoy_forget(client); /* or the convoy would delay this job to wait for its own client */
+			convoy_forget(client);
 		return;
 	}
 	client->quick_slots = quick_slots;
@@ -234,7 +235,7 @@ static struct proposal bulk_proposal(struct sched *sched)
 	return proposal;
 }
 
-/* Holds the best proposal of the lanes that have work, and the best of those that only expect some. */
+/* The best proposal of the lanes that have work, and the best of those that only expect some. */
 struct best_proposals {
 	struct proposal ready, expecting;
 };

@@ -30,35 +30,37 @@ struct sched_lane {
 	double pass;
 };
 
-/* Holds the state of one model on one device. */
+/* The state of one model on one device. */
 struct sched_model {
 	TAILQ_ENTRY(sched_model) link;
-	struct sched_lane lane; /* has the clients whose first quick job is here, and those that the convoy expects */
+	/* The clients whose first quick job is for this model, and those that its convoy expects back. */
+	struct sched_lane lane;
 	struct cost_model cost;
-	uint32_t n_layers; /* on this device */
+	uint32_t n_layers; /* Number of the model's layers on this device. */
 	bool shares_device;
 
 	/* A step is one batch of the convoy. These describe the latest. */
 	uint64_t step;
-	const struct sched_queue *passed; /* the layer that it ran */
-	uint64_t stepped_ns;		  /* when it ended; NEVER until then */
-	uint32_t fruitless_steps; /* how many left someone waiting, since the convoy last grew or a new client came */
+	const struct sched_queue *passed; /* The layer that the step ran. */
+	uint64_t stepped_ns;		  /* Time at which the step ended; NEVER while it runs. */
+	/* Steps that have left some client waiting, since the convoy last grew or a new client first came back. */
+	uint32_t fruitless_steps;
 };
 
 /* A queue holds the jobs for one layer, which may share a batch. */
 struct sched_queue {
 	struct sched_model *model;
 	struct cost_shape shape;
-	uint32_t max_slots;   /* the most that a batch may have */
-	uint32_t chunk_slots; /* a batch that has this many takes no further job */
-	uint32_t quick_slots; /* a client's jobs beyond this many are bulk */
+	uint32_t max_slots;   /* The most slots that a batch may have. */
+	uint32_t chunk_slots; /* A batch with this many slots takes no further job. */
+	uint32_t quick_slots; /* A client may have this many slots in quick jobs; further jobs are bulk. */
 	struct sched_jobs quick, bulk;
 
 	/* Before each decision, convoy.c sums these over the clients whose first quick job is here. */
 	struct queue_totals {
 		double weight, convoy_weight, loads;
-		uint64_t latest_ns;	/* when the last of them arrived */
-		uint64_t hold_limit_ns; /* when the first of them is halfway to its deadline */
+		uint64_t latest_ns;	/* Time at which the last of those jobs began to wait. */
+		uint64_t hold_limit_ns; /* Earliest time at which one of them is halfway to its deadline. */
 	} totals;
 };
 
@@ -70,25 +72,25 @@ struct sched_pauses {
 	uint64_t median_ns;
 };
 
-/* Holds the state of one client on one device. */
+/* The state of one client on one device. */
 struct sched_client {
 	struct sched_pauses *pauses;
-	struct sched_jobs quick, bulk; /* hold the jobs with rows left to issue, by priority and then by age */
-	uint64_t quick_slots;	       /* the slots of its quick jobs, issued or not */
-	uint64_t bulk_jobs;	       /* the number of its bulk jobs, issued or not */
-	bool overlaps;		       /* its latest quick job came while it had a bulk one */
+	struct sched_jobs quick, bulk; /* Jobs with rows left to issue, by priority and then by age. */
+	uint64_t quick_slots;	       /* Slots in the client's quick jobs, issued or not. */
+	uint64_t bulk_jobs;	       /* Number of the client's bulk jobs, issued or not. */
+	bool overlaps;		       /* Whether its latest quick job came while it had a bulk one. */
 	uint64_t last_batch;
 
-	/* These apply while it is in a model's lane. */
-	struct sched_model *model; /* NULL while it is in none */
+	/* These fields apply while the client is in a model's lane. */
+	struct sched_model *model; /* The model whose lane it is in, or NULL. */
 	TAILQ_ENTRY(sched_client) link;
-	double weight, loads, work; /* describe its first quick job, or else the last that it had */
-	uint64_t waiting_ns;	    /* since when that job has been its first */
-	uint64_t step;		    /* it is a member of the convoy while this equals the model's */
-	double turn_ns;		    /* it has used its turns outside the convoy up to this time */
-	uint64_t answered_ns;	    /* when its last quick job here ended, or 0 if it has sent one since */
+	double weight, loads, work; /* Figures of its first quick job, or else of the last one that it had. */
+	uint64_t waiting_ns;	    /* Time at which that job became its first. */
+	uint64_t step;		    /* The client is in the convoy while this equals the model's step. */
+	double turn_ns;		    /* Time up to which it has used its turns outside the convoy. */
+	uint64_t answered_ns;	    /* Time at which its last quick job here ended; 0 if it has sent one since. */
 
-	/* These apply while it is in the bulk lane. */
+	/* These fields apply while the client is in the bulk lane. */
 	TAILQ_ENTRY(sched_client) bulk_link;
 	double bulk_pass;
 };
@@ -97,11 +99,12 @@ struct sched_job {
 	/* The caller sets these. */
 	struct sched_queue *queue;
 	struct sched_client *client;
-	uint32_t rows; /* at least 1 */
+	uint32_t rows; /* Number of rows, at least 1. */
 	uint32_t top_k;
 	bool route_only;
 	enum priority priority;
-	uint64_t deadline_ns; /* may be NEVER. The scheduler hurries a job, but only the caller ends a late one */
+	/* The deadline, or NEVER. The scheduler hurries a job, but only the caller ends a late one. */
+	uint64_t deadline_ns;
 
 	bool bulk;
 	uint32_t rows_issued;
@@ -111,7 +114,7 @@ struct sched_job {
 struct sched_batch {
 	struct sched_queue *queue;
 	uint32_t rows, slots, clients;
-	uint32_t loads; /* the slots that run an expert */
+	uint32_t loads; /* Number of slots that run an expert. */
 	size_t n_parts;
 	struct sched_part {
 		struct sched_job *job;
@@ -138,7 +141,7 @@ struct sched {
 	/* This is the pass that each bulk client would have now if the device could serve them all at once. A new
 	 * client starts here. bulk_pass would not do, since it stands still while only new clients are chosen. */
 	double bulk_clock;
-	double bulk_weight; /* the sum over the bulk clients that were waiting when the running batch was chosen */
+	double bulk_weight; /* Summed weights of the bulk clients that waited when the running batch was chosen. */
 };
 
 /* Without `merge`, a batch holds rows of one job. */

@@ -4,7 +4,7 @@
 #include "common/json.h"
 #include "daemon/telemetry/stats.h"
 
-/* Both return NULL if memory is short. Release the text with free(). */
+/* Each returns a document's text, which the caller frees, or NULL if memory is short. */
 char *stats_document(const struct stats *stats, uint64_t now);
 char *models_document(const struct stats *stats);
 

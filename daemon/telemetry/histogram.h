@@ -10,7 +10,7 @@
 struct scale {
 	const uint64_t *bounds;
 	size_t n_bounds;
-	double per_unit; /* a value is divided by this when it is reported */
+	double per_unit; /* Divisor that turns a value into the unit in which it is reported. */
 };
 
 extern const struct scale duration_scale; /* nanoseconds, reported as seconds */

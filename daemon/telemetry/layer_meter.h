@@ -12,15 +12,15 @@ struct layer_meter {
 	struct routing_tally *reading;
 };
 
-/* Returns false if memory is short. Destroy it even so. */
+/* Returns false if memory is short. Call layer_meter_destroy() whatever the result. */
 bool layer_meter_init(struct layer_meter *meter, struct layer_footprint footprint, uint32_t n_experts,
 		      uint64_t window_ns);
 void layer_meter_destroy(struct layer_meter *meter);
 
-/* The segment must have run, and have no bad id. */
+/* Records the routing of a segment that has run and has no bad id. */
 void layer_meter_add(struct layer_meter *meter, const struct segment *segment, uint64_t now);
 
-/* The result is valid until the next call. */
+/* Returns the routing of a period. The tally is valid until the next call for this meter. */
 const struct routing_tally *layer_meter_read(const struct layer_meter *meter, enum period period, uint64_t now);
 
 /* Divides a batch that has run among its segments: each gets its own FLOP, and its rows' part of the time and of the

@@ -14,26 +14,26 @@ enum measure {
 };
 
 extern const struct measure_info {
-	const char *name, *help; /* the name serves in JSON and in metrics */
+	const char *name, *help; /* The name in JSON and in metrics, and the metric's help text. */
 	const struct scale *scale;
 } measures[N_MEASURES];
 
-/* Measures a batch, or a client's share of one. */
+/* The work of a batch, or a client's share of it. */
 struct work {
 	uint64_t tokens;
 	double busy_ns, bytes, flop;
-	double wall_ns; /* like busy_ns, but a time in which n devices were busy counts 1/n for each */
+	double wall_ns; /* Like busy_ns, except that time in which n devices were busy counts 1/n for each. */
 };
 
 struct usage {
-	uint64_t elapsed_ns; /* set by meter_read() */
+	uint64_t elapsed_ns; /* Length of the period; only meter_read() sets it. */
 	uint64_t requests_failed;
 	struct work work;
 	struct histogram histograms[N_MEASURES]; /* the histograms of durations count only completed requests */
 };
 
 struct meter {
-	uint64_t in_flight, running; /* are the numbers of requests at present */
+	uint64_t in_flight, running; /* Requests that are in flight now, and those of them in a running batch. */
 	uint64_t last_batch;
 
 	uint64_t started_ns;
@@ -44,7 +44,7 @@ struct meter {
 void meter_init(struct meter *meter, uint64_t window_ns, uint64_t now);
 
 struct batch_outline {
-	uint64_t number; /* counts from 1 */
+	uint64_t number; /* The batch's serial number, from 1. */
 	uint32_t tokens, clients;
 };
 

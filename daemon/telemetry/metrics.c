@@ -99,7 +99,8 @@ struct layer_report {
 	struct routing_report routing;
 };
 
-/* A metric's samples must stand together, and each layer has several metrics. Returns NULL if memory is short. */
+/* Works out every layer's report in advance, since each layer has several metrics and a metric's samples must stand
+ * together. Returns NULL if memory is short. */
 static struct layer_report *report_layers(const struct stats *stats, uint64_t now, size_t *ret_count)
 {
 	const struct model *model;
@@ -124,7 +125,7 @@ static struct layer_report *report_layers(const struct stats *stats, uint64_t no
 	return reports;
 }
 
-/* A layer that has no such figure has no sample. */
+/* Writes the layers' routing metrics. A figure that is not finite gets no sample. */
 static void put_routing(struct page *page, const struct layer_report *reports, size_t n)
 {
 	static const struct {

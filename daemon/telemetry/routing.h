@@ -14,25 +14,27 @@ struct routing_tally {
 	/* These cover only the rows whose logits were seen and were finite. */
 	uint64_t scored_rows;
 	uint64_t *scored_counts; /* [n_experts] */
-	double *probability;	 /* [n_experts]: each row's scores, normalised to add up to 1 */
+	double *probability;	 /* [n_experts]: sums of the rows' scores, each row normalised to add up to 1. */
 	double squared_logsumexp;
 };
 
 struct routing_report {
-	uint32_t most_loaded, least_loaded; /* the lowest id on a tie */
-	double imbalance;		    /* population standard deviation over mean; 0 if nothing was routed */
+	uint32_t most_loaded, least_loaded; /* Experts with the most and fewest slots; the lowest id wins a tie. */
+	/* Population standard deviation of the experts' counts, divided by their mean; 0 if nothing was routed. */
+	double imbalance;
 	const char *level;
 	double chance_imbalance; /* the root mean square of the imbalance if as many rows were routed at random */
-	double load_balance_loss, z_loss; /* NaN if no row was scored */
+	double load_balance_loss, z_loss; /* The router's auxiliary losses; NaN if no row was scored. */
 };
 
-/* Returns NULL if memory is short. Release it with free(). */
+/* Returns an empty tally, which the caller frees, or NULL if memory is short. */
 struct routing_tally *routing_tally_new(uint32_t n_experts);
 
 void routing_tally_clear(struct routing_tally *tally);
 void routing_tally_add(struct routing_tally *sum, const struct routing_tally *part);
 
-/* These take a segment that has run, each of whose used_ids is EXPERT_NONE or within the layer. */
+/* These add a segment's expert counts, and its router's health. The segment must have run, and each of its used_ids
+ * must be EXPERT_NONE or within the layer. */
 void routing_tally_load(struct routing_tally *tally, const struct segment *segment);
 void routing_tally_health(struct routing_tally *tally, const struct segment *segment);
 

@@ -7,19 +7,20 @@ struct stats {
 	const struct config *config;
 	const struct catalog *catalog;
 	const struct devices *devices;
-	const char *gpu_uuid; /* empty on the CPU */
+	const char *gpu_uuid; /* UUID of the home device; empty if that is the CPU. */
 
 	struct meter meter;
-	uint64_t outcomes_without_model[N_OUTCOMES]; /* count the requests that named no model that is served */
-	uint64_t changes_made, changes_failed;	     /* count loads, unloads and reloads */
-	uint64_t clients, buffers, host_buffer_bytes, gpu_buffer_bytes; /* are what exists now */
-	uint64_t last_batch;						/* numbers the batches of all devices */
+	uint64_t outcomes_without_model[N_OUTCOMES]; /* Outcomes of requests that named no served model. */
+	uint64_t changes_made, changes_failed;	     /* Loads, unloads and reloads, by their result. */
+	/* The connections and buffers that exist now. */
+	uint64_t clients, buffers, host_buffer_bytes, gpu_buffer_bytes;
+	uint64_t last_batch; /* Serial number of the batch that ended last, on any device. */
 
 	/* The share clock runs at 1/n of real time while n devices are busy. How far it moves during a batch is that
 	 * batch's part of the time in which any device was busy. */
 	unsigned busy_devices;
 	double share_clock_ns;
-	uint64_t share_clock_set_ns; /* when it was last brought up to date */
+	uint64_t share_clock_set_ns; /* Time at which the share clock was last advanced. */
 };
 
 static inline const char *stats_home(const struct stats *stats)
