@@ -1,0 +1,92 @@
+#!/usr/bin/env python3
+"""Converts conformance cases to GGUF with llama.cpp's own converter. It needs a Python with torch and transformers.
+
+Each case becomes FOLDER/CASE.gguf. The files have no tokenizer, so llama.cpp takes only token ids for them."""
+
+import argparse
+import importlib
+import json
+import logging
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cases import CASES, Changes
+from source import source
+
+CASES_FOLDER = Path(__file__).resolve().parents[1] / "conformance/cases"
+
+
+def link_checkpoint(case: str, folder: Path) -> dict[str, Any]:
+    """Makes a checkpoint in `folder` that shares the case's tensors, and returns its config."""
+    original = CASES_FOLDER / case / "model"
+    for path in original.glob("*.safetensors*"):
+        (folder / path.name).symlink_to(path)
+
+    config: dict[str, Any] = json.loads((original / "config.json").read_text())
+    text = config.get("text_config", config)
+    text.update(CASES[case].config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+    # Gemma's converter takes the size of the vocabulary from this file.
+    tokenizer = {"model": {"vocab": list(range(text["vocab_size"]))}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return config
+
+
+def change_tensors(tensors: dict[str, Any], changes: Changes) -> None:
+    """`tensors` has a function that reads each of the checkpoint's tensors."""
+    torch = importlib.import_module("torch")
+    generator = torch.Generator().manual_seed(0)
+
+    for name in changes.dropped:
+        del tensors[name]
+    for old, new in changes.renamed.items():
+        tensors[new] = tensors.pop(old)
+    for name, shape in changes.random.items():
+        tensors[name] = (0.1 * torch.randn(shape, generator=generator)).clone
+
+
+def write_no_tokenizer(model: Any) -> None:
+    model.gguf_writer.add_tokenizer_model("none")
+    model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
+
+
+def convert(case: str, output: Path, outtype: str = "f32", **options: object) -> Path:
+    """`options` are those of the converter's model classes, such as fuse_gate_up_exps and split_max_tensors."""
+    if str(source()) not in sys.path:
+        sys.path[:0] = [str(source()), str(source() / "gguf-py")]
+    gguf, conversion = importlib.import_module("gguf"), importlib.import_module("conversion")
+    file_type = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = link_checkpoint(case, Path(folder))
+        base = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
+        members = {"model_arch": base.model_arch, "set_vocab": write_no_tokenizer, "no_mtp": base.supports_mtp_export}
+        converter = type(base.__name__, (base,), members)
+
+        model = converter(Path(folder), file_type, output, hparams=config, model_name=case, eager=True, **options)
+        change_tensors(model.model_tensors, CASES[case])
+        for key, value in CASES[case].floats.items():
+            model.gguf_writer.add_float32(key, value)
+        model.write()
+    return output
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cases", nargs="*", metavar="case", default=list(CASES), help="by default, all that convert")
+    parser.add_argument("--outtype", choices=["f32", "f16", "bf16", "q8_0"], default="f32")
+    parser.add_argument("--fuse-gate-up-exps", action="store_true", help="merge each layer's gate and up tensors")
+    options = parser.parse_args()
+
+    logging.basicConfig(level=logging.ERROR)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for case in options.cases:
+        convert(case, options.folder / f"{case}.gguf", options.outtype, fuse_gate_up_exps=options.fuse_gate_up_exps)
+
+
+if __name__ == "__main__":
+    main()
