@@ -13,7 +13,7 @@
 
 struct cpu_backend {
 	struct backend base;
-	const struct family *family;
+	struct family family;
 	struct team *loaders; /* Each context has a team of the same size, so that a load holds up no batch. */
 	uint32_t max_rows, nodes;
 	bool warned_of_placement;
@@ -111,7 +111,7 @@ static int cpu_open_context(struct backend *backend, struct context **ret, struc
 	if (!context)
 		return error_no_memory(err);
 	*context =
-		(struct cpu_context){ { &ops }, cpu_of(backend)->family, .scratch = scratch_new(&cpu_device, false) };
+		(struct cpu_context){ { &ops }, &cpu_of(backend)->family, .scratch = scratch_new(&cpu_device, false) };
 
 	int r = team_create(team_size(cpu_of(backend)->loaders), &context->team, err);
 	if (r < 0)
@@ -132,8 +132,8 @@ static int cpu_free_memory(struct backend *backend, uint64_t *ret, struct error 
 static int plan(const struct cpu_backend *cpu, struct cpu_layer *layer, const struct layer_desc *desc,
 		struct error *err)
 {
-	const struct family *family = cpu->family;
-	const struct pack_target target = { family->lanes, family->panel_width, family->round_to_bytes != NULL,
+	const struct family *family = &cpu->family;
+	const struct pack_target target = { family->lanes, family->panel_width, family->dot_gemm != NULL,
 					    .nodes = cpu->nodes };
 	const uint64_t slots = batch_max_slots(cpu->max_rows, layer_slots_per_row(desc));
 
@@ -258,7 +258,7 @@ static void describe(struct cpu_backend *cpu)
 		fclose(file);
 	}
 	snprintf(cpu->base.description, sizeof cpu->base.description, "%s, %s kernels, %u thread%s", model,
-		 cpu->family->name, threads, threads == 1 ? "" : "s");
+		 cpu->family.name, threads, threads == 1 ? "" : "s");
 	if (cpu->nodes > 1) {
 		const size_t used = strlen(cpu->base.description);
 

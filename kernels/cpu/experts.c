@@ -135,7 +135,7 @@ void sort_entries(const struct member *member, uint32_t task)
 
 static bool has_rule(const struct packed *weights)
 {
-	return weights->input.scale || weights->input.order || weights->input.rounding.kind || weights->dot_group;
+	return weights->input.scale || weights->input.order || weights->input.rounding.kind || weights->input.dot_group;
 }
 
 static void apply_rule(const struct workspace *workspace, const struct packed *weights, float *out, const float *in)
@@ -145,7 +145,7 @@ static void apply_rule(const struct workspace *workspace, const struct packed *w
 	const float *scale = packed_array(weights, rule->scale);
 	const uint32_t *order = packed_array(weights, rule->order);
 	const size_t n = weights->inputs;
-	float *ordered = weights->dot_group ? workspace->spare + pitch(n) : out,
+	float *ordered = weights->input.dot_group ? workspace->spare + pitch(n) : out,
 	      *unordered = order ? workspace->spare : ordered;
 
 	if (scale) {
@@ -153,7 +153,7 @@ static void apply_rule(const struct workspace *workspace, const struct packed *w
 			unordered[i] = in[i] * scale[i];
 		in = unordered;
 	}
-	if (rule->rounding.kind != ROUNDING_NONE && !weights->dot_group) {
+	if (rule->rounding.kind != ROUNDING_NONE && !weights->input.dot_group) {
 		family->round(&rule->rounding, unordered, in, n);
 		in = unordered;
 	}
@@ -162,7 +162,7 @@ static void apply_rule(const struct workspace *workspace, const struct packed *w
 			ordered[i] = in[order[i]];
 		in = ordered;
 	}
-	if (weights->dot_group)
+	if (weights->input.dot_group)
 		family->round_to_bytes(weights, out, in);
 }
 
@@ -187,8 +187,10 @@ static float *const *rule_input(const struct workspace *workspace, struct ruled_
 
 static void multiply(const struct workspace *workspace, struct ruled_input *kept, struct gemm gemm)
 {
+	const struct family *family = workspace->batch->family;
+
 	gemm.in = rule_input(workspace, kept, &gemm);
-	workspace->batch->family->gemm(&gemm);
+	(gemm.weights->input.dot_group ? family->dot_gemm : family->gemm)(&gemm);
 }
 
 /* Some of a matrix's outputs, and perhaps none. */

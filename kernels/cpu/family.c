@@ -6,41 +6,62 @@
 #include <sys/auxv.h>
 #endif
 
-#define MAX_FAMILIES 3
+#define MAX_FAMILIES 6
 
-/* Best first. */
-static size_t list_runnable(const struct family *families[MAX_FAMILIES])
+/* Families with one kind of vector share all kernels but those that an extension makes faster. */
+static struct family variant(const struct family *base, const char *name, gemm_fn *dot_gemm)
+{
+	struct family family = *base;
+
+	family.name = name;
+	family.dot_gemm = dot_gemm;
+	return family;
+}
+
+/* Lists the best first. */
+static size_t list_runnable(struct family families[MAX_FAMILIES])
 {
 	size_t n = 0;
 
 #if defined(__x86_64__)
 	unsigned eax, ebx, ecx, edx;
-	bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+	const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+	const bool avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+	const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+	const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
 
-	if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"))
-		families[n++] = &family_avx512;
-	if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c)
-		families[n++] = &family_avx2;
+	if (avx512 && __builtin_cpu_supports("avx512vnni"))
+		families[n++] = variant(&family_avx512, "avx512-vnni", dot_gemm_avx512_vnni);
+	if (avx512)
+		families[n++] = variant(&family_avx512, "avx512", dot_gemm_avx512);
+	if (avx2 && avx_vnni)
+		families[n++] = variant(&family_avx2, "avx-vnni", dot_gemm_avx_vnni);
+	if (avx2)
+		families[n++] = variant(&family_avx2, "avx2", dot_gemm_avx2);
 #elif defined(__aarch64__)
-	if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
-		families[n++] = &family_neon;
+	const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+
+	if (dot && getauxval(AT_HWCAP2) & HWCAP2_I8MM)
+		families[n++] = variant(&family_neon, "neon-i8mm", dot_gemm_neon_i8mm);
+	if (dot)
+		families[n++] = variant(&family_neon, "neon", dot_gemm_neon);
 #endif
-	families[n++] = &family_portable;
+	families[n++] = variant(&family_portable, "portable", NULL);
 	return n;
 }
 
-int family_select(const char *name, const struct family **ret, struct error *err)
+int family_select(const char *name, struct family *ret, struct error *err)
 {
-	const struct family *families[MAX_FAMILIES];
+	struct family families[MAX_FAMILIES];
 	size_t n = list_runnable(families);
 	struct name_list choices = { "" };
 
 	for (size_t i = 0; i < n; i++) {
-		if (!name || strcmp(name, families[i]->name) == 0) {
+		if (!name || strcmp(name, families[i].name) == 0) {
 			*ret = families[i];
 			return 0;
 		}
-		name_list_add(&choices, families[i]->name);
+		name_list_add(&choices, families[i].name);
 	}
 	return error_set(err, -ENOTSUP, "no CPU kernels named '%s' run on this processor; the choices are %s", name,
 			 choices.text);

@@ -17,22 +17,26 @@ struct gemm {
 	bool accumulate; /* what `out` holds takes the place of the bias */
 };
 
+typedef void gemm_fn(const struct gemm *gemm);
+
 struct family {
 	const char *name;
 	uint32_t lanes, panel_width;
-	void (*gemm)(const struct gemm *gemm);
+	gemm_fn *gemm;	   /* This takes rows of F32. */
+	gemm_fn *dot_gemm; /* This takes rows of bytes, for a matrix with a dot_group. It may be NULL. */
 	/* up = activation(gate, up). `gate` is not read if the activation has none. */
 	void (*activate)(const struct activation *activation, const float *gate, float *up, uint32_t length);
 	/* `out` may be `in`. */
 	void (*round)(const struct rounding *rounding, float *out, const float *in, uint32_t length);
 	/* Makes a row of bytes for a matrix with a dot_group: by its NVFP4 rounding, or else the nearest of -127 to 127
-	 * times a group's largest magnitude / 127. NULL in a family without dot products. */
+	 * times a group's largest magnitude / 127. */
 	void (*round_to_bytes)(const struct packed *weights, float *out, const float *in);
 	/* out = weights[0] * terms[0] + weights[1] * terms[1] + ..., in order. `out` may be one of the terms. */
 	void (*combine)(float *out, const float *const *terms, const float *weights, uint32_t n_terms, uint32_t length);
 };
 
 extern const struct family family_avx512, family_avx2, family_neon, family_portable;
+gemm_fn dot_gemm_avx512_vnni, dot_gemm_avx512, dot_gemm_avx_vnni, dot_gemm_avx2, dot_gemm_neon_i8mm, dot_gemm_neon;
 
 /* A NULL name selects the best family that this processor runs. */
-int family_select(const char *name, const struct family **ret, struct error *err);
+int family_select(const char *name, struct family *ret, struct error *err);

@@ -136,7 +136,7 @@ int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct te
 		return r;
 
 	const struct packed *up = layer_array(layer, layer->routed.matrices[ROLE_UP]);
-	layer->base.integer_inputs = up && up->dot_group && up->input.rounding.kind == ROUNDING_NONE;
+	layer->base.integer_inputs = up && up->input.dot_group && up->input.rounding.kind == ROUNDING_NONE;
 	return pack_fill(recipes.list, recipes.n, image, team, err);
 }
 

@@ -3,9 +3,13 @@ pthreadpool_dep = cc.find_library('pthreadpool', has_headers: 'pthreadpool.h')
 # Only a family's own file gets its instruction set; family.c asks the processor before anything in it runs.
 cpu_family_flags = {'portable': []}
 if host_machine.cpu_family() == 'x86_64'
-  cpu_family_flags += {'avx2': ['-mavx2', '-mfma', '-mf16c'], 'avx512': ['-mavx512f', '-mavx512bw']}
+  avx2 = ['-mavx2', '-mfma', '-mf16c']
+  avx512 = ['-mavx512f', '-mavx512bw']
+  cpu_family_flags += {
+    'avx2': avx2, 'avx-vnni': avx2 + '-mavxvnni', 'avx512': avx512, 'avx512-vnni': avx512 + '-mavx512vnni',
+  }
 elif host_machine.cpu_family() == 'aarch64'
-  cpu_family_flags += {'neon': ['-march=armv8.2-a+dotprod']}
+  cpu_family_flags += {'neon': ['-march=armv8.2-a+dotprod'], 'neon-i8mm': ['-march=armv8.2-a+dotprod+i8mm']}
 endif
 
 # Plain loops along a row are left to the compiler, which at -O2 takes on only those of a known length.
@@ -23,7 +27,7 @@ endif
 
 cpu_families = []
 foreach name, flags : cpu_family_flags
-  cpu_families += static_library('cpu_' + name, name + '.c',
+  cpu_families += static_library('cpu_' + name, 'isa' / name.underscorify() + '.c',
     c_args: cpu_flags + flags + family_checks,
     dependencies: common_dep,
   )

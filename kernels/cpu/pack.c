@@ -19,40 +19,53 @@ static bool is_left_out(const struct recipe *recipe, uint32_t index)
 
 /* ---- Placing ---- */
 
-static enum packed_layout choose_layout(enum dtype dtype, enum coding coding)
-{
-	static const enum packed_layout coded[] = { [CODING_E4M3] = PACKED_E4M3,
-						    [CODING_UINT8] = PACKED_UINT8,
-						    [CODING_UINT4] = PACKED_UINT4,
-						    [CODING_E2M1] = PACKED_E2M1 };
-
-	if (coding != CODING_FLOAT)
-		return coded[coding];
-	return dtype == DTYPE_BF16 ? PACKED_BF16 : dtype == DTYPE_F16 ? PACKED_F16 : PACKED_F32;
-}
-
 /* An input that is rounded to NVFP4 is made of small integers anyway. */
 static uint32_t choose_dot_group(const struct packed *packed, const struct quantization *q,
 				 const struct pack_target *target)
 {
-	if (!target->takes_bytes || q->coding == CODING_E4M3 || (q->coding == CODING_UINT8 && q->asymmetric))
+	if (!target->takes_bytes || q->coding == CODING_E4M3)
 		return 0;
 	if (q->rounding.kind == ROUNDING_NVFP4 && !q->input_order)
 		return q->rounding.group;
 	if (q->rounding.kind != ROUNDING_NONE || !target->allow_integer_inputs)
 		return 0;
-	return packed->group % DOT_MAX_GROUP ? DOT_MAX_GROUP / 2 : DOT_MAX_GROUP;
+	return MIN(packed->group, RUN_INPUTS);
 }
 
+static struct head_layout place_head(const struct packed *packed, const struct quantization *q)
+{
+	const uint32_t bytes = packed->block / packed->group * packed->panel_width;
+	const uint32_t scales = (q->has_multipliers ? packed->panel_width : bytes) * scale_size(q->scale_type);
+	struct head_layout head = { .size = scales };
+	const struct {
+		bool present;
+		uint32_t *offset, size;
+	} arrays[] = {
+		{ q->has_offsets, &head.offsets, scales },
+		{ q->asymmetric, &head.zeros, bytes },
+		{ q->has_multipliers, &head.scale_multipliers, bytes },
+		{ q->has_multipliers && q->has_offsets, &head.offset_multipliers, bytes },
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(arrays); i++) {
+		if (arrays[i].present) {
+			*arrays[i].offset = head.size;
+			head.size += arrays[i].size;
+		}
+	}
+	return head;
+}
+
+/* A group that is not whole runs, such as one of 48, becomes several groups of 16 with the same numbers. */
 static void place_quantization(struct packed *packed, const struct quantization *q, const struct pack_target *target,
 			       struct arena *arena)
 {
 	if (q->group < packed->inputs)
-		packed->group = q->group;
-	packed->dot_group = choose_dot_group(packed, q, target);
+		packed->group = q->group % RUN_INPUTS ? RUN_INPUTS / 2 : q->group;
+	packed->block = q->has_multipliers ? SUPERGROUP : MAX(packed->group, RUN_INPUTS);
+	packed->head = place_head(packed, q);
+	packed->input.dot_group = choose_dot_group(packed, q, target);
 	packed->scale_type = q->scale_type;
-	packed->scales_size = packed->panel_width * scale_size(q->scale_type);
-	packed->head_size = packed->scales_size + (q->asymmetric ? packed->panel_width : 0);
 	packed->factor *= q->outer_scale *
 			  (q->coding == CODING_E4M3   ? E4M3_FACTOR
 			   : q->coding == CODING_E2M1 ? 0.5f
@@ -69,11 +82,13 @@ static struct packed place_matrix(const struct recipe *recipe, uint32_t index, c
 	const struct matrices *source = recipe->source;
 	const struct quantization *q = matrix_quantization(source, index);
 	struct packed packed = {
-		.layout = choose_layout(source->dtype, q->coding),
+		.coding = q->coding,
+		.dtype = source->dtype,
 		.inputs = source->cols,
 		.outputs = source->rows,
 		.panel_width = target->panel_width,
-		.group = ROUND_UP(source->cols, DOT_MAX_GROUP),
+		.group = ROUND_UP(source->cols, RUN_INPUTS),
+		.block = ROUND_UP(source->cols, RUN_INPUTS),
 		.share = pack_share(target, source->rows),
 		.region_size = target->region_size,
 		.factor = recipe->factor && !recipe->unscaled ? recipe->factor[index] : 1,
@@ -87,8 +102,8 @@ static struct packed place_matrix(const struct recipe *recipe, uint32_t index, c
 		packed.bias =
 			image_copy(arena, recipe->bias + (size_t)index * source->rows, source->rows, sizeof(float));
 
-	packed.block_size = packed.head_size + packed_lines_size(&packed, packed.group);
-	packed.panel_size = (size_t)DIV_ROUND_UP(packed.inputs, packed.group) * packed.head_size +
+	packed.block_size = packed.head.size + packed_lines_size(&packed, packed.block);
+	packed.panel_size = (size_t)DIV_ROUND_UP(packed.inputs, packed.block) * packed.head.size +
 			    packed_lines_size(&packed, packed.inputs);
 
 	const uint32_t panels = DIV_ROUND_UP(MIN(packed.share, packed.outputs), packed.panel_width);
@@ -125,7 +140,7 @@ struct piece {
 	size_t row_size; /* in `words` */
 
 	uint8_t *weights; /* as they are read */
-	uint8_t *words;	  /* the same, unless they are nibbles */
+	uint8_t *words;	  /* the same, unless they are codes */
 	struct weight_group *numbers;
 };
 
@@ -139,36 +154,76 @@ static struct piece place_piece(const struct recipe *recipe, uint32_t index, uin
 	piece.row_size = source->cols * (coded ? 1 : dtype_size(source->dtype));
 	piece.words = piece.weights = arena_take(staging, n_rows, piece.row_size);
 	piece.numbers = arena_take(staging, n_rows, piece.groups * sizeof *piece.numbers);
-	if (piece.q->coding == CODING_UINT4 || piece.q->coding == CODING_E2M1) {
-		piece.row_size = DIV_ROUND_UP(source->cols, STEP_INPUTS) * sizeof(uint32_t);
+	if (coded && (coding_bits(piece.q->coding) < 8 || source->cols % RUN_INPUTS)) {
+		piece.row_size = ROUND_UP(source->cols, RUN_INPUTS) / 8 * coding_bits(piece.q->coding);
 		piece.words = arena_take(staging, n_rows, piece.row_size);
 	}
 	return piece;
 }
 
-static void join_words(uint8_t *restrict words, const uint8_t *codes, size_t n)
+/* Gathers `bits` bits of each code of a run, from bit `shift` on, into a plane. */
+static inline __attribute__((always_inline)) void join_plane(uint8_t *plane, const uint8_t *codes, int bits, int shift)
 {
-	for (size_t i = 0; i < n; i++) {
-		uint32_t low, high;
+	_Pragma("GCC unroll 8") for (int word = 0; word < bits; word++)
+	{
+		uint32_t joined = 0, quad;
 
-		memcpy(&low, codes + STEP_INPUTS * i, sizeof low);
-		memcpy(&high, codes + STEP_INPUTS * i + sizeof low, sizeof high);
-		low = (low & 0x0f0f0f0f) | (high & 0x0f0f0f0f) << 4;
-		memcpy(words + i * sizeof low, &low, sizeof low);
+		_Pragma("GCC unroll 8") for (int field = 0; field < 8 / bits; field++, codes += sizeof quad)
+		{
+			memcpy(&quad, codes, sizeof quad);
+			joined |= (quad >> shift & ((1u << bits) - 1) * 0x01010101) << field * bits;
+		}
+		memcpy(plane + word * sizeof joined, &joined, sizeof joined);
 	}
 }
 
-static void join_nibbles(const struct piece *piece)
+static inline __attribute__((always_inline)) void join_runs_as(uint8_t *restrict words, const uint8_t *codes, size_t n,
+							       int bits)
 {
-	const size_t cols = piece->packed->inputs, whole = cols - cols % STEP_INPUTS;
+	const int low = (int)low_plane_bits(bits);
+
+	for (size_t i = 0; i < n; i++, words += 4 * bits, codes += RUN_INPUTS) {
+		join_plane(words, codes, low, 0);
+		if (bits > low)
+			join_plane(words + 4 * low, codes, bits - low, low);
+	}
+}
+
+static void join_runs(uint8_t *words, const uint8_t *codes, size_t n, uint32_t bits)
+{
+	switch (bits) {
+	case 2:
+		join_runs_as(words, codes, n, 2);
+		break;
+	case 3:
+		join_runs_as(words, codes, n, 3);
+		break;
+	case 4:
+		join_runs_as(words, codes, n, 4);
+		break;
+	case 5:
+		join_runs_as(words, codes, n, 5);
+		break;
+	case 6:
+		join_runs_as(words, codes, n, 6);
+		break;
+	default:
+		memcpy(words, codes, n * RUN_INPUTS);
+	}
+}
+
+static void join_codes(const struct piece *piece)
+{
+	const size_t cols = piece->packed->inputs, whole = cols - cols % RUN_INPUTS;
+	const uint32_t bits = coding_bits(piece->q->coding);
 
 	for (size_t row = 0; row < piece->n_rows; row++) {
 		const uint8_t *codes = piece->weights + row * cols;
-		uint8_t *words = piece->words + row * piece->row_size, last[STEP_INPUTS] = { 0 };
+		uint8_t *words = piece->words + row * piece->row_size, last[RUN_INPUTS] = { 0 };
 
-		join_words(words, codes, whole / STEP_INPUTS);
+		join_runs(words, codes, whole / RUN_INPUTS, bits);
 		if (whole < cols)
-			join_words(words + whole / 2, memcpy(last, codes + whole, cols - whole), 1);
+			join_runs(words + whole / 8 * bits, memcpy(last, codes + whole, cols - whole), 1, bits);
 	}
 }
 
@@ -176,7 +231,7 @@ static void join_nibbles(const struct piece *piece)
 static void move_nans_to_scales(const struct piece *piece)
 {
 	for (size_t row = 0; row < piece->n_rows; row++) {
-		const uint8_t *codes = piece->weights + row * piece->row_size;
+		const uint8_t *codes = piece->words + row * piece->row_size;
 
 		if (memchr(codes, 0x7f, piece->row_size) || memchr(codes, 0xff, piece->row_size))
 			piece->numbers[row * piece->groups].scale = NAN;
@@ -184,18 +239,38 @@ static void move_nans_to_scales(const struct piece *piece)
 }
 
 /* In these three, rows [row, row + n) of the piece are the outputs of one panel. */
-static void fill_head(const struct piece *piece, char *head, size_t group, size_t row, size_t n)
+static void fill_group(const struct piece *piece, char *head, size_t index, const struct weight_group *groups, size_t n)
 {
 	const struct packed *packed = piece->packed;
-	const size_t first = row * piece->groups + group;
-	float scales[PIECE_UNIT];
+	const size_t first = index * packed->panel_width, size = scale_size(packed->scale_type);
+	float scales[PIECE_UNIT], offsets[PIECE_UNIT];
 
-	for (size_t i = 0; i < n; i++)
-		scales[i] = piece->numbers[first + i * piece->groups].scale;
-	memset(head, 0, packed->head_size);
-	scales_store(head, packed->scale_type, scales, n);
-	for (size_t i = 0; piece->q->asymmetric && i < n; i++)
-		head[packed->scales_size + i] = (char)piece->numbers[first + i * piece->groups].zero;
+	for (size_t i = 0; i < n; i++, groups += piece->groups) {
+		scales[i] = groups->scale;
+		if (packed->head.offsets)
+			offsets[i] = groups->offset;
+		if (packed->head.zeros)
+			head[packed->head.zeros + first + i] = (char)groups->zero;
+		if (packed->head.scale_multipliers)
+			head[packed->head.scale_multipliers + first + i] = groups->scale_multiplier;
+		if (packed->head.offset_multipliers)
+			head[packed->head.offset_multipliers + first + i] = groups->offset_multiplier;
+	}
+	if (packed->head.scale_multipliers && index > 0)
+		return;
+	scales_store(head + first * size, packed->scale_type, scales, n);
+	if (packed->head.offsets)
+		scales_store(head + packed->head.offsets + first * size, packed->scale_type, offsets, n);
+}
+
+static void fill_head(const struct piece *piece, char *head, size_t first_input, size_t row, size_t n)
+{
+	const struct packed *packed = piece->packed;
+	const size_t end = MIN(first_input + packed->block, packed->inputs);
+
+	memset(head, 0, packed->head.size);
+	for (size_t index = 0, input = first_input; input < end; index++, input += packed->group)
+		fill_group(piece, head, index, piece->numbers + row * piece->groups + input / piece->q->group, n);
 }
 
 /* The last may get only part of a word. */
@@ -215,14 +290,15 @@ static void fill_lines(const struct piece *piece, char *lines, size_t row, size_
 static void fill_panel(const struct piece *piece, size_t row, size_t n)
 {
 	const struct packed *packed = piece->packed;
-	const size_t block_lines = packed->block_size - packed->head_size;
+	const size_t block_lines = packed->block_size - packed->head.size;
 	char *head = packed_panel(packed, piece->first_row + row), *end = head + packed->panel_size;
 	char *lines = end - packed_lines_size(packed, packed->inputs);
 
 	fill_lines(piece, lines, row, n);
-	for (size_t group = 0; group < piece->groups; group++, head += packed->block_size, lines += block_lines) {
-		fill_head(piece, head, group, row, n);
-		memmove(head + packed->head_size, lines, MIN(block_lines, (size_t)(end - lines)));
+	for (size_t input = 0; piece->groups && input < packed->inputs;
+	     input += packed->block, head += packed->block_size, lines += block_lines) {
+		fill_head(piece, head, input, row, n);
+		memmove(head + packed->head.size, lines, MIN(block_lines, (size_t)(end - lines)));
 	}
 }
 
@@ -235,7 +311,7 @@ static int fill_piece(const struct piece *piece, const struct matrices *source, 
 		return r;
 
 	if (piece->words != piece->weights)
-		join_nibbles(piece);
+		join_codes(piece);
 	if (piece->q->coding == CODING_E4M3)
 		move_nans_to_scales(piece);
 	for (size_t row = 0; row < piece->n_rows; row += piece->packed->panel_width)

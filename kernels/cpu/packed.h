@@ -1,17 +1,23 @@
 /* A matrix as the kernels read it.
  *
- * It is cut into panels of panel_width outputs, and a panel into blocks of `group` inputs. A block is a head and then
- * lines, and a line has one word for each output, which holds that output's weights for the next input or few:
+ * It is cut into panels of panel_width outputs, and a panel into blocks of inputs. A block is a head and then lines,
+ * and a line has one word for each output, which holds that output's weights for the next input or few:
  *
- *     panel:  [block] [block] ...                      the last may be short; spare outputs and inputs are zeroed
- *     block:  [scales] [zeros] [line] [line] ...       floats have no head, and symmetric integers no zeros
+ *     panel:  [block] [block] ...            the last may be short; spare outputs and inputs are zeroed
+ *     block:  [head] [line] [line] ...       floats have no head
+ *     head:   [scales] [offsets or zeros] [scale multipliers] [offset multipliers]
  *     line:   [word of output 0] ... [word of output 31]
  *
  * So memory is read front to back, outputs lie across the vector lanes, and each output is summed in one fixed order,
  * however many rows share the pass. That is what makes results batch invariant.
  *
- * A word of codes is one byte, or four for a matrix that takes dot products. In a row of 4-bit codes, each four bytes
- * hold inputs 0 to 3 in their low nibbles and 4 to 7 in their high ones. */
+ * Codes are packed in runs of 32 inputs. A run of n-bit codes is n quads of bytes, which are split into a low plane of
+ * 8, 4 or 2 bits and a high plane of the rest. Each byte of a quad has one field for every fourth input, so a shift and
+ * a mask give four consecutive inputs. This is a run of 6-bit codes, with the first input of each field:
+ *
+ *     low plane:   [4|0] [12|8] [20|16] [28|24]       high plane:   [12|8|4|0] [28|24|20|16]
+ *
+ * A word is a whole quad in a matrix that takes dot products, and one byte of it otherwise. */
 #pragma once
 
 #include <stddef.h>
@@ -20,47 +26,45 @@
 #include "kernels/image.h"
 #include "kernels/matrices.h"
 
-/* A block's inputs are padded to a multiple of this. */
-#define STEP_INPUTS 8
+#define RUN_INPUTS 32
+#define RUN_QUADS (RUN_INPUTS / 4)
 
-enum packed_layout {
-	PACKED_F32,
-	PACKED_F16,
-	PACKED_BF16,
-	PACKED_E4M3, /* decodes to 1 / E4M3_FACTOR of its value, and NaN is kept in the scale */
-	PACKED_UINT8,
-	PACKED_UINT4,
-	PACKED_E2M1, /* decodes to twice its value, which is an integer */
-};
+/* The inputs of a matrix of floats are padded to a multiple of this. */
+#define FLOAT_STEP_INPUTS 8
 
-/* Between the exponent biases of E4M3 and F16. */
+/* E4M3 decodes to its value divided by this, which is the ratio between the exponent biases of E4M3 and F16. */
 #define E4M3_FACTOR 0x1p8f
 
-static inline bool layout_is_float(enum packed_layout layout)
+static inline uint32_t low_plane_bits(uint32_t bits)
 {
-	return layout <= PACKED_BF16;
-}
-
-static inline size_t layout_bits(enum packed_layout layout)
-{
-	return layout == PACKED_F32 ? 32 : layout_is_float(layout) ? 16 : layout <= PACKED_UINT8 ? 8 : 4;
+	return bits == 8 ? 8 : bits >= 4 ? 4 : 2;
 }
 
 /* What a row goes through before it meets a matrix; see struct quantization. */
 struct input_rule {
 	image_offset scale, order;
 	struct rounding rounding;
+	uint32_t dot_group; /* Unless this is 0, the row then becomes bytes, in groups of 16 or 32. */
+};
+
+/* The offsets of a head's arrays, each of which has an element for every output. The scales come first, and the others
+ * are 0 if the matrix lacks them. With multipliers there is an array of each kind of multiplier for every group, and
+ * one of everything else. Without, there is one of everything for every group. */
+struct head_layout {
+	uint32_t offsets, zeros, scale_multipliers, offset_multipliers;
+	uint32_t size;
 };
 
 struct packed {
-	enum packed_layout layout;
+	enum coding coding; /* E2M1 decodes to twice its value, and an E4M3 NaN is kept in the scale. */
+	enum dtype dtype;   /* Only CODING_FLOAT has one. */
 	enum scale_type scale_type;
 	uint32_t inputs, outputs;
-	uint32_t panel_width; /* the family's, or one vector for floats with fewer outputs than that */
-	uint32_t group;
-	uint32_t scales_size, head_size; /* what the head has beyond its scales is zeros, a byte each */
-	uint32_t dot_group;		 /* 0, or the matrix takes its input as bytes, with a scale for so many */
-	float factor;			 /* of every weight */
+	uint32_t panel_width; /* This is the family's, or one vector for floats with fewer outputs than that. */
+	uint32_t group;	      /* The inputs that share a scale: 16, or whole runs. */
+	uint32_t block;	      /* The inputs that share a head: a run, a group or a supergroup. */
+	struct head_layout head;
+	float factor; /* Every weight is multiplied by this. */
 	size_t block_size, panel_size;
 
 	/* Each NUMA node holds a share of the outputs, at the same place in a region of its own. */
@@ -82,15 +86,22 @@ static inline void *packed_array(const struct packed *packed, image_offset array
 /* E4M3 is shifted into F16 in 16-bit lanes, and BF16 into F32 in 32-bit ones. */
 static inline size_t packed_word_size(const struct packed *packed)
 {
-	if (packed->layout == PACKED_F16 || packed->layout == PACKED_E4M3)
-		return 2;
-	return layout_is_float(packed->layout) || packed->dot_group ? 4 : 1;
+	if (packed->coding == CODING_FLOAT)
+		return packed->dtype == DTYPE_F16 ? 2 : 4;
+	return packed->coding == CODING_E4M3 ? 2 : packed->input.dot_group ? 4 : 1;
 }
 
-/* Of the lines for that many inputs. */
+/* Returns the bytes that one output's weights take for that many inputs, with their padding. */
+static inline size_t packed_row_size(const struct packed *packed, size_t inputs)
+{
+	if (packed->coding == CODING_FLOAT)
+		return ROUND_UP(inputs, FLOAT_STEP_INPUTS) * (packed->dtype == DTYPE_F32 ? 4 : 2);
+	return ROUND_UP(inputs, RUN_INPUTS) / 8 * coding_bits(packed->coding);
+}
+
 static inline size_t packed_lines_size(const struct packed *packed, size_t inputs)
 {
-	return ROUND_UP(inputs, STEP_INPUTS) * layout_bits(packed->layout) / 8 * packed->panel_width;
+	return packed_row_size(packed, inputs) * packed->panel_width;
 }
 
 static inline char *packed_panel(const struct packed *packed, uint32_t first_output)
@@ -99,10 +110,10 @@ static inline char *packed_panel(const struct packed *packed, uint32_t first_out
 	       first_output % packed->share / packed->panel_width * packed->panel_size;
 }
 
-/* A row of bytes has a code for each input, padded with zeros, and then the scales. */
-#define DOT_MAX_GROUP 32
-
-static inline size_t byte_row_first_scale(uint32_t inputs)
-{
-	return ROUND_UP(inputs, DOT_MAX_GROUP) / sizeof(float);
-}
+/* A row of bytes is a series of these, for whole runs. The sums apply a zero point or an offset once for the group. */
+struct byte_group {
+	float scale;
+	float scaled_sum;
+	int32_t negated_sum;
+	int8_t codes[]; /* There are dot_group of them, and none is -128. */
+};

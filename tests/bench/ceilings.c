@@ -32,7 +32,6 @@ struct reading {
 static const struct reading readings[] = { { 1, false }, { 1, true }, { 4, false }, { 4, true } };
 
 struct loops {
-	const char *family;
 	uint32_t lanes;
 	void (*read)(const char *data, struct reading reading);
 	void (*multiply_add)(void);
@@ -83,7 +82,7 @@ struct ceilings {
 			opaque = chains[c];                                                                            \
 	}                                                                                                              \
                                                                                                                        \
-	static const struct loops name##_loops = { #name, n_lanes, name##_read, name##_multiply_add }
+	static const struct loops name##_loops = { n_lanes, name##_read, name##_multiply_add }
 
 DEFINE_LOOPS(portable, 4, noinline);
 #if defined(__x86_64__)
@@ -160,18 +159,18 @@ double ceilings_flop_rate(struct ceilings *ceilings)
 
 static int choose_loops(struct ceilings *ceilings, struct error *err)
 {
-	const struct family *best;
+	struct family best;
 	int r = family_select(NULL, &best, err);
 	if (r < 0)
 		return r;
 
 	for (size_t i = 0; i < ARRAY_SIZE(all_loops); i++) {
-		if (strcmp(all_loops[i]->family, best->name) == 0) {
+		if (all_loops[i]->lanes == best.lanes) {
 			ceilings->loops = all_loops[i];
 			return 0;
 		}
 	}
-	return error_set(err, -ENOTSUP, "there are no loops to measure %s kernels against", best->name);
+	return error_set(err, -ENOTSUP, "there are no loops to measure %s kernels against", best.name);
 }
 
 int ceilings_create(struct ceilings **ret, struct error *err)

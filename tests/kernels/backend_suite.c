@@ -1,6 +1,6 @@
 /* One suite for every back end:
  *
- *     backend_suite TACTIC|best|avx512|avx2|neon|portable [--large]
+ *     backend_suite TACTIC|best|CPU_KERNELS [--large]
  *
  * --large runs, instead, the cases that need up to 10 GB of memory. CK_RUN_CASE=NAME selects one part. With
  * CK_FORK=no, all tests of a tactic share one CUDA context. */

@@ -6,24 +6,44 @@
 #include "tests/kernels/fixture.h"
 #include "tests/kernels/probe.h"
 
-/* The first few can take their inputs as bytes, in groups of 32 but for those whose own groups forbid it. */
+/* The first N_INTEGER can take their inputs as bytes, in groups of 32 but for those whose own groups forbid it. */
 static const struct random_format formats[] = {
 	{ CODING_UINT4, SCALE_BF16, 32 },
 	{ CODING_UINT8, SCALE_BF16 },
 	{ CODING_E2M1, SCALE_E8M0, 32 },
 	{ CODING_E2M1, SCALE_E4M3, 16 },
+
 	{ CODING_UINT4, SCALE_F16, 128, true },
 	{ CODING_UINT4, SCALE_F32, 48, true },
 	{ CODING_UINT8, SCALE_F16, 256 },
-
 	{ CODING_UINT8, SCALE_F16, 128, true },
+	{ CODING_UINT8, SCALE_F16, 16, true },
+	{ CODING_UINT8, SCALE_F16, 16 },
+	{ CODING_UINT6, SCALE_F16, 96 },
+	{ CODING_UINT5, SCALE_F16, 16, .has_offsets = true },
+	FORMAT_Q4_1,
+	FORMAT_Q5_0,
+	FORMAT_IQ4_NL,
+	FORMAT_Q2_K,
+	FORMAT_Q3_K,
+	FORMAT_Q4_K,
+	FORMAT_Q5_K,
+	FORMAT_Q6_K,
+	FORMAT_IQ4_XS,
+
 	{ CODING_E4M3, SCALE_F32, 128 },
 	{ CODING_FLOAT },
 	{ CODING_E2M1, SCALE_E4M3, 16, .rounding = ROUNDING_NVFP4 },
 };
 
-#define N_INTEGER 7
+#define N_INTEGER 21
 #define N_WITHOUT_ZEROS 4
+
+/* Returns the nearest size that a matrix of the format can have for its inputs. */
+static uint32_t fit(const struct random_format *format, uint32_t size)
+{
+	return ROUND_UP(size, format->has_multipliers ? SUPERGROUP : format->has_offsets ? format->group : 1);
+}
 
 static struct fixture open_allowing_integers(struct layer_desc *desc, uint32_t rows, size_t format)
 {
@@ -36,14 +56,15 @@ static struct fixture open_allowing_integers(struct layer_desc *desc, uint32_t r
 	return fixture;
 }
 
-/* The rows are long enough for the tallest GEMMs to work in bands, and no size is a multiple of a tile's. */
+/* Some rows are long enough for the tallest GEMMs to work in bands, and no size is a multiple of a tile's. */
 START_TEST(every_height_gives_the_same_bits)
 {
 	static const uint32_t heights[] = { 1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 25, 48, 49, 96, 97 }, rows = 396;
 	const size_t format = _i % ARRAY_SIZE(formats);
-	const bool exact = (size_t)_i == format;
+	const bool exact = (size_t)_i == format, is_long = exact && (format < 2 || format >= N_INTEGER);
 	struct layer_desc *desc = random_layer_create(
-		&(struct random_layer_options){ 1403, 75, 1, 1, .formats = &formats[format], .n_formats = 1 });
+		&(struct random_layer_options){ fit(&formats[format], is_long ? 1403 : 200), fit(&formats[format], 75),
+						1, 1, .formats = &formats[format], .n_formats = 1 });
 	struct fixture fixture = exact ? fixture_open(desc, rows, 1) : open_allowing_integers(desc, rows, format);
 	struct request request = request_create(&fixture, (struct request_options){ OP_EXPERTS, rows });
 
@@ -68,21 +89,23 @@ END_TEST
 START_TEST(bytes_multiply_exactly)
 {
 	enum {
-		SIZE = 300,
+		MOST = 512,
 		ROWS = 9
 	};
-	struct layer_desc *desc = probe_layer((struct random_layer_options){ SIZE, .activation = ACTIVATION_IDENTITY });
+	const uint32_t size = fit(&formats[_i], 300);
+	struct layer_desc *desc = probe_layer((struct random_layer_options){ size, .activation = ACTIVATION_IDENTITY });
 	uint64_t random = _i;
 
+	desc->routed.up = random_stack(random_layer_pool(desc), DTYPE_BF16, size, size);
 	random_quantize(random_layer_pool(desc), &desc->routed.up, 1, &formats[_i], 1, 0);
 
 	struct fixture fixture = open_allowing_integers(desc, ROWS, _i);
 	struct request request = probe_request(&fixture, OP_EXPERTS, ROWS);
 
 	for (uint32_t row = 0; row < ROWS; row++) {
-		float values[SIZE];
+		float values[MOST];
 
-		for (int i = 0; i < SIZE; i++) {
+		for (int i = 0; i < MOST; i++) {
 			const int code =
 				i % 16 == 3 || row == ROWS - 1 ? -127 : (int)(random_next(&random) % 255) - 127;
 

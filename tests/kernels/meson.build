@@ -26,9 +26,11 @@ backend_tests_dep = declare_dependency(
 backend_suite = executable('backend_suite', 'backend_suite.c', dependencies: backend_tests_dep)
 test('memory', executable('memory_test', 'memory_test.c', dependencies: backend_tests_dep), suite: 'cpu', timeout: 300)
 
-# A family that this processor cannot run is reported as skipped.
+# A family that this processor cannot run is reported as skipped. One with a dash in its name differs from its base only
+# in the kernels that the tile tests run.
 foreach name, flags : cpu_family_flags
-  test('backend ' + name, backend_suite, args: name, suite: name == 'portable' ? ['cpu', 'slowest'] : 'cpu', timeout: 600)
+  test('backend ' + name, backend_suite, args: name, env: name.contains('-') ? {'CK_RUN_CASE': 'tiles'} : {},
+    suite: name == 'portable' ? ['cpu', 'slowest'] : 'cpu', timeout: 600)
 endforeach
 test('an empty selection fails', backend_suite, args: 'best', env: {'CK_RUN_CASE': 'none'}, should_fail: true, suite: 'cpu')
 test('backend large', backend_suite, args: ['best', '--large'], suite: ['cpu', 'slowest'], timeout: 600)

@@ -2,7 +2,7 @@
  * stays in the L1 cache. This works on whole registers of codes, and once for all rows. */
 #pragma once
 
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/codes.h"
 
 /* What a tile multiplies by. No conversion on the way rounds, so a weight gives the same bits in every form. */
 enum form {
@@ -12,18 +12,10 @@ enum form {
 	FORM_I8,
 };
 
-/* A sum is promoted at the end of every block and of every chunk. So the order of additions depends on the weights
+/* A sum is promoted at the end of every group and of every chunk. So the order of additions depends on the weights
  * alone. */
 #define CHUNK_INPUTS 128
 #define CHUNK_BLOCKS (CHUNK_INPUTS / 16)
-
-/* Some whole blocks of a panel, or a part of one. */
-struct extent {
-	uint32_t first, length; /* in inputs */
-	uint32_t block;		/* the inputs in each, of which the last may have fewer */
-	uint32_t within;	/* the inputs of the block that came before */
-	size_t head, lines;	/* offsets into the panel */
-};
 
 struct workbench {
 	vec floats[CHUNK_INPUTS][PANEL_VECTORS];
@@ -57,124 +49,43 @@ TEMPLATE vec load_weights(enum form form, int width, const char *lines, size_t i
 	}
 }
 
-/* ---- Scales ---- */
-
-/* An E4M3 code in the high byte, shifted right by one, is an F16 but for the copy of its sign and the bits below it.
- * Subnormals need that detour: as F32 they would be subnormal too, and count as zero. */
-#define E4M3_IN_F16 ((int16_t)0xbf80)
-
-TEMPLATE vec decode_scale(enum scale_type type, const char *head, int v)
-{
-	switch (type) {
-	case SCALE_F16:
-		return vec_from_f16(vec_load(hvec, head + v * sizeof(hvec)));
-	case SCALE_BF16:
-		return (vec)(vec_load_u16(head + v * sizeof(hvec)) << 16);
-	case SCALE_E4M3: {
-		ivec bits = vec_load_i8(head + v * LANES) << 7;
-		ivec nan = (bits & 0x3f80) == 0x3f80;
-
-		return (vec)((ivec)vec_from_f16(__builtin_convertvector(bits, hvec) & E4M3_IN_F16) | nan);
-	}
-	case SCALE_E8M0: {
-		vec power = (vec)(vec_load_u8(head + v * LANES) << 23);
-
-		return vec_fma(power, (vec){ 0 }, power); /* turns the last code from infinity into NaN */
-	}
-	default:
-		return vec_load(vec, head + v * sizeof(vec));
-	}
-}
-
-TEMPLATE void decode_scales_of(enum scale_type type, vec *out, const char *head)
-{
-	UNROLL
-	for (int v = 0; v < PANEL_VECTORS; v++)
-		out[v] = decode_scale(type, head, v);
-}
-
-/* One branch for the block, rather than one for each vector. */
-TEMPLATE void decode_scales(enum scale_type type, vec *out, const char *head)
-{
-	if (type == SCALE_E8M0)
-		decode_scales_of(SCALE_E8M0, out, head);
-	else if (type == SCALE_E4M3)
-		decode_scales_of(SCALE_E4M3, out, head);
-	else if (type == SCALE_F16)
-		decode_scales_of(SCALE_F16, out, head);
-	else if (type == SCALE_BF16)
-		decode_scales_of(SCALE_BF16, out, head);
-	else
-		decode_scales_of(SCALE_F32, out, head);
-}
-
 /* ---- Codes ---- */
 
-static inline bool has_zeros(const struct packed *weights)
+/* A weight with an offset is no integer, and an 8-bit code less its zero needs nine bits. */
+static inline enum form form_of(const struct packed *weights)
 {
-	return weights->head_size > weights->scales_size;
+	if (weights->coding == CODING_FLOAT)
+		return weights->dtype == DTYPE_BF16 ? FORM_BF16 : weights->dtype == DTYPE_F16 ? FORM_F16 : FORM_F32;
+	if (weights->head.offsets || (weights->head.zeros && weights->coding == CODING_UINT8))
+		return FORM_F32;
+	return weights->coding == CODING_E4M3 ? FORM_F16 : FORM_I8;
 }
 
-TEMPLATE bvec nibbles_to_bytes(enum packed_layout layout, uvec words, bvec zeros)
+/* Returns how many inputs of a chunk share each set of scales on the bench. */
+static inline uint32_t chunk_block(const struct packed *weights)
 {
-	const bvec codes = (bvec)(words & 0x0f0f0f0f);
+	const uint32_t group = weights->group | CHUNK_INPUTS;
 
-	if (layout == PACKED_E2M1)
-		return bytes_from_e2m1(codes);
-	return codes - zeros;
+	return weights->group >= weights->inputs || weights->head.offsets ? CHUNK_INPUTS : group & -group;
 }
 
-/* Four registers hold four inputs, or a vector each if the words are of four bytes. */
-TEMPLATE void expand_nibbles(enum packed_layout layout, const struct packed *weights, bvec *out, const char *head,
-			     const char *lines, size_t inputs)
+/* Each register of the result has one input for all outputs. */
+TEMPLATE void expand_run_as(enum coding coding, bvec *out, const char *lines)
 {
-	const char *given = head + weights->scales_size;
-	bvec zeros[4];
-
 	UNROLL
 	for (int i = 0; i < 4; i++) {
-		if (layout == PACKED_E2M1 || !has_zeros(weights))
-			zeros[i] = (bvec){ 0 } + 8;
-		else if (weights->dot_group)
-			zeros[i] = (bvec)(vec_load_u8(given + i * LANES) * 0x01010101);
-		else
-			zeros[i] = vec_load(bvec, given);
-	}
-	for (const bvec *end = out + inputs; out < end; out += STEP_INPUTS, lines += 4 * sizeof *out) {
 		UNROLL
-		for (int i = 0; i < 4; i++) {
-			const uvec words = vec_load(uvec, lines + i * sizeof words);
-
-			out[i] = nibbles_to_bytes(layout, words, zeros[i]);
-			out[i + 4] = nibbles_to_bytes(layout, words >> 4, zeros[i]);
-		}
+		for (int quad = 0; quad < RUN_QUADS; quad++)
+			out[4 * quad + i] = decode_quad(coding, true, lines + i * sizeof *out, quad);
 	}
 }
 
-TEMPLATE void expand_uint8(bvec *out, const char *lines, size_t inputs)
-{
-	UNROLL
-	for (size_t i = 0; i < inputs; i++)
-		out[i] = vec_load(bvec, lines + i * sizeof *out) ^ INT8_MIN;
-}
-
-/* The difference needs nine bits, so it goes straight to F32. */
-TEMPLATE void expand_uint8_with_zeros(vec (*out)[PANEL_VECTORS], const char *zeros, const char *lines, size_t inputs)
-{
-	for (size_t input = 0; input < inputs; input++, lines += PANEL_WIDTH) {
-		UNROLL
-		for (int v = 0; v < PANEL_VECTORS; v++)
-			out[input][v] = __builtin_convertvector(
-				(ivec)(vec_load_u8(lines + v * LANES) - vec_load_u8(zeros + v * LANES)), vec);
-	}
-}
-
-TEMPLATE void expand_e4m3(bvec *out, const char *lines, size_t inputs)
+TEMPLATE void expand_e4m3(bvec *out, const char *lines)
 {
 	typedef VECTOR_OF(int16_t, 2 * LANES) signed_words;
 	typedef VECTOR_OF(uint16_t, 2 * LANES) unsigned_words;
 
-	for (size_t input = 0; input < inputs; input += 2) {
+	for (size_t input = 0; input < RUN_INPUTS; input += 2) {
 		UNROLL
 		for (size_t half = 0; half < 2; half++) {
 			const unsigned_words words = vec_load(unsigned_words, lines + (input + half) * sizeof words);
@@ -185,39 +96,76 @@ TEMPLATE void expand_e4m3(bvec *out, const char *lines, size_t inputs)
 	}
 }
 
-static enum form form_of(const struct packed *weights)
+/* Integers come out less their fixed zero, whether or not the matrix has that zero. */
+TEMPLATE void expand_run(enum coding coding, bvec *restrict out, const char *restrict lines)
 {
-	static const enum form forms[] = {
-		[PACKED_F32] = FORM_F32,  [PACKED_F16] = FORM_F16,  [PACKED_BF16] = FORM_BF16, [PACKED_E4M3] = FORM_F16,
-		[PACKED_UINT8] = FORM_I8, [PACKED_UINT4] = FORM_I8, [PACKED_E2M1] = FORM_I8,
-	};
-
-	return weights->layout == PACKED_UINT8 && has_zeros(weights) ? FORM_F32 : forms[weights->layout];
+	switch (coding) {
+#define EXPAND(coding)                                                                                                 \
+	case coding:                                                                                                   \
+		expand_run_as(coding, out, lines);                                                                     \
+		break
+		EXPAND(CODING_UINT2);
+		EXPAND(CODING_UINT3);
+		EXPAND(CODING_UINT4);
+		EXPAND(CODING_UINT5);
+		EXPAND(CODING_UINT6);
+		EXPAND(CODING_UINT8);
+		EXPAND(CODING_E2M1);
+		EXPAND(CODING_NL4);
+#undef EXPAND
+	default:
+		expand_e4m3(out, lines);
+	}
 }
 
-/* Leaves the scales on the bench, and the weights in their form_of(). */
-static void expand_codes(struct workbench *restrict bench, const struct packed *weights, const char *panel,
-			 const struct extent *extent)
+/* Finishes the 16 inputs from `k` on, for a matrix whose groups have zeros or offsets of their own. */
+TEMPLATE void apply_group(struct workbench *bench, const struct packed *weights, const char *head, size_t index,
+			  size_t k)
 {
-	const char *head = panel + extent->head, *lines = panel + extent->lines;
-	const enum packed_layout layout = weights->layout;
+	const int middle = 1 << (coding_bits(weights->coding) - 1);
 
-	for (size_t k = 0, block = 0; k < extent->length; k += extent->block, block++) {
-		const size_t inputs = MIN(extent->block, ROUND_UP(extent->length, STEP_INPUTS) - k);
+	if (form_of(weights) == FORM_I8) {
+		const bvec shift = (uint8_t)middle - vec_load(bvec, head + weights->head.zeros + index * LANES);
 
-		decode_scales(weights->scale_type, bench->scales[block], head);
-		if (layout == PACKED_UINT4)
-			expand_nibbles(PACKED_UINT4, weights, bench->bytes + k, head, lines, inputs);
-		else if (layout == PACKED_E2M1)
-			expand_nibbles(PACKED_E2M1, weights, bench->bytes + k, head, lines, inputs);
-		else if (layout == PACKED_E4M3)
-			expand_e4m3(bench->bytes + 2 * k, lines, inputs);
-		else if (has_zeros(weights))
-			expand_uint8_with_zeros(bench->floats + k, head + weights->scales_size, lines, inputs);
-		else
-			expand_uint8(bench->bytes + k, lines, inputs);
-		head += weights->block_size;
-		lines += weights->block_size;
+		for (size_t i = k; i < k + 16; i++)
+			bench->bytes[i] += shift;
+		return;
+	}
+	for (int v = 0; v < PANEL_VECTORS; v++) {
+		const bool offsets = weights->head.offsets;
+		const ivec shift = middle - (offsets ? (ivec){ 0 } : head_zero(weights, head, index + v));
+		const vec scale = offsets ? head_scale(weights, head, index + v) : vec_splat(1);
+		const vec offset = offsets ? head_offset(weights, head, index + v) : (vec){ 0 };
+
+		for (size_t i = k; i < k + 16; i++) {
+			const ivec codes = vec_load_i8((const char *)&bench->bytes[i] + v * LANES) + shift;
+
+			bench->floats[i][v] = vec_fma(__builtin_convertvector(codes, vec), scale, offset);
+		}
+	}
+}
+
+/* Leaves the weights on the bench in their form_of(), with their scales unless those are applied already. */
+static void expand_codes(struct workbench *restrict bench, const struct packed *restrict weights, struct run run,
+			 size_t length)
+{
+	const size_t block = chunk_block(weights);
+	vec(*scales)[PANEL_VECTORS] = bench->scales;
+
+	for (size_t k = 0; k < length; k += RUN_INPUTS, run_advance(weights, &run)) {
+		expand_run(weights->coding, bench->bytes + (weights->coding == CODING_E4M3 ? 2 * k : k), run.lines);
+		for (int half = 0; half < 2; half++) {
+			const size_t index = head_index(weights, &run, weights->group == 16 ? half : 0, 0);
+
+			if (weights->head.zeros || weights->head.offsets)
+				apply_group(bench, weights, run.head, index, k + 16 * half);
+			if (weights->head.offsets || (k + 16 * half) & (block - 1))
+				continue;
+			UNROLL
+			for (int v = 0; v < PANEL_VECTORS; v++)
+				(*scales)[v] = head_scale(weights, run.head, index + v);
+			scales++;
+		}
 	}
 }
 

@@ -136,11 +136,12 @@ static void round_row(const struct rounding *rounding, float *out, const float *
 }
 
 /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. A NaN is kept by its scale. */
-TEMPLATE float round_group_to_bytes(const struct rounding *rounding, int8_t *restrict out, const float *in, size_t n)
+TEMPLATE void round_group_to_bytes(const struct rounding *rounding, struct byte_group *restrict out, const float *in,
+				   size_t n)
 {
 	const bool e2m1 = rounding->kind == ROUNDING_NVFP4;
 	const vec scale = e2m1 ? group_scale(rounding, in, n) : vec_splat(group_amax(in, n) / INT8_MAX);
-	int32_t codes[DOT_MAX_GROUP];
+	int32_t codes[RUN_INPUTS], sum = 0;
 
 	for (size_t i = 0; i < n; i += LANES) {
 		vec x = vec_load(vec, in + i) / scale;
@@ -150,27 +151,37 @@ TEMPLATE float round_group_to_bytes(const struct rounding *rounding, int8_t *res
 		x += 0x1.8p23f;
 		memcpy(codes + i, &x, sizeof x);
 	}
-	for (size_t i = 0; i < n; i++)
-		out[i] = (int8_t)codes[i];
-	return e2m1 ? scale[0] / 2 : scale[0];
+	for (size_t i = 0; i < n; i++) {
+		out->codes[i] = (int8_t)codes[i];
+		sum += (int8_t)codes[i];
+	}
+	out->scale = e2m1 ? scale[0] / 2 : scale[0];
+	out->scaled_sum = out->scale * (float)sum;
+	out->negated_sum = -sum;
+}
+
+TEMPLATE void round_groups_to_bytes(const struct packed *weights, char *out, const float *in, size_t group)
+{
+	const size_t inputs = weights->inputs;
+
+	for (size_t first = 0; first < ROUND_UP(inputs, RUN_INPUTS); first += group) {
+		const float *from = in + MIN(first, inputs);
+		float padded[RUN_INPUTS];
+
+		if (first + group > inputs)
+			from = memcpy(memset(padded, 0, sizeof padded), from,
+				      (size_t)(in + inputs - from) * sizeof *from);
+		round_group_to_bytes(&weights->input.rounding, (void *)out, from, group);
+		out += sizeof(struct byte_group) + group;
+	}
 }
 
 static void round_to_bytes(const struct packed *weights, float *out, const float *in)
 {
-	const struct rounding *rounding = &weights->input.rounding;
-	const size_t group = weights->dot_group, inputs = weights->inputs;
-	float *scale = out + byte_row_first_scale(inputs);
-
-	for (size_t first = 0; first < inputs; first += group) {
-		const float *from = in + first;
-		float padded[DOT_MAX_GROUP];
-
-		if (inputs - first < group)
-			from = memcpy(memset(padded, 0, sizeof padded), from, (inputs - first) * sizeof *from);
-		*scale++ = group == DOT_MAX_GROUP
-				   ? round_group_to_bytes(rounding, (int8_t *)out + first, from, DOT_MAX_GROUP)
-				   : round_group_to_bytes(rounding, (int8_t *)out + first, from, DOT_MAX_GROUP / 2);
-	}
+	if (weights->input.dot_group == RUN_INPUTS)
+		round_groups_to_bytes(weights, (char *)out, in, RUN_INPUTS);
+	else
+		round_groups_to_bytes(weights, (char *)out, in, RUN_INPUTS / 2);
 }
 
 /* ---- Sums ---- */

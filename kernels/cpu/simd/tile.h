@@ -2,23 +2,18 @@
  * in input order, whatever the tile's shape. */
 #pragma once
 
-#include "kernels/arena.h"
 #include "kernels/cpu/simd/expand.h"
+#include "kernels/cpu/simd/panel.h"
 
 #define TILE_ROWS 6
 #define TURN_INPUTS 4 /* in one turn of the loop */
-
-/* A row's sums for a panel. */
-struct strip {
-	vec v[PANEL_VECTORS];
-};
 
 /* A chunk that is ready to be multiplied. */
 struct chunk {
 	const char *lines;
 	const vec (*scales)[PANEL_VECTORS];
-	size_t first, length, block; /* as in struct extent */
-	size_t dot_group, dot_scale; /* for rows of bytes; the second is where their first scale for this chunk is */
+	size_t first, length; /* These count inputs. */
+	size_t block;	      /* So many inputs share each set of scales. */
 
 	/* Every turn of every tile fetches a little of what comes later, so that memory works while the tiles do. */
 	uintptr_t ahead;

@@ -16,7 +16,10 @@ typedef VECTOR_OF(float, LANES) vec;
 typedef VECTOR_OF(int32_t, LANES) ivec;
 typedef VECTOR_OF(uint32_t, LANES) uvec;
 typedef VECTOR_OF(int16_t, LANES) hvec;
-typedef VECTOR_OF(int8_t, 4 * LANES) bvec;
+typedef VECTOR_OF(uint8_t, 4 * LANES) bvec;
+typedef VECTOR_OF(uint8_t, 16) byte_table;
+
+#define BYTE_TABLE(...) ((byte_table)(VECTOR_OF(int8_t, 16)){ __VA_ARGS__ })
 
 /* So that a register holds a byte for each output. */
 #define PANEL_VECTORS 4
@@ -34,13 +37,12 @@ typedef VECTOR_OF(int8_t, 4 * LANES) bvec;
 #define KEEP_IN_REGISTER(vector) (void)(vector)
 #endif
 
-#define E2M1_DOUBLED 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 #define SIGN_BIT 0x80000000
 
 /* Each family supplies these. */
 static inline vec vec_fma(vec a, vec b, vec c);
 static inline vec vec_from_f16(hvec halves);
-static inline bvec bytes_from_e2m1(bvec codes); /* twice their values */
+static inline bvec bytes_look_up(byte_table table, bvec indices);
 static inline ivec vec_load_i8(const void *bytes);
 static inline uvec vec_load_u8(const void *bytes);
 static inline uvec vec_load_u16(const void *halves);

@@ -1,16 +1,11 @@
-/* 32 registers: 24 sums, and the rest for weights and inputs. Needs the dot products of Armv8.2, which Graviton has had
- * since its second generation. */
+/* The instructions that vector.h asks for, in NEON. */
+#pragma once
+
 #include <arm_neon.h>
 
-#define FAMILY family_neon
-#define FAMILY_NAME "neon"
 #define LANES 4
-#define SUM_REGISTERS 24
-#define DOT_REGISTERS 16
-#define WIDEN_ROWS 13
-#define STREAM_LEAD_BYTES 2048
 
-#include "kernels/cpu/simd/kernels.h"
+#include "kernels/cpu/simd/vector.h"
 
 static inline vec vec_fma(vec a, vec b, vec c)
 {
@@ -22,9 +17,9 @@ static inline vec vec_from_f16(hvec halves)
 	return (vec)vcvt_f32_f16((float16x4_t)halves);
 }
 
-static inline bvec bytes_from_e2m1(bvec codes)
+static inline bvec bytes_look_up(byte_table table, bvec indices)
 {
-	return (bvec)vqtbl1q_s8((int8x16_t){ E2M1_DOUBLED }, (uint8x16_t)codes);
+	return (bvec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
 static inline uint32x2_t load_word(const void *bytes)
@@ -45,14 +40,4 @@ static inline uvec vec_load_u8(const void *bytes)
 static inline uvec vec_load_u16(const void *halves)
 {
 	return (uvec)vmovl_u16((uint16x4_t)vec_load(hvec, halves));
-}
-
-static inline ivec dot_add(ivec sum, bvec weights, bvec inputs, bool small)
-{
-	return (ivec)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
-}
-
-static inline ivec dot_total(ivec sum, bool small)
-{
-	return sum;
 }

@@ -1,9 +1,7 @@
 /* No intrinsics: the compiler maps 128-bit vectors to whatever the baseline instruction set has. */
 #define FAMILY family_portable
-#define FAMILY_NAME "portable"
 #define LANES 4
 #define SUM_REGISTERS 12
-#define DOT_REGISTERS 0
 #define WIDEN_ROWS 7
 #define STREAM_LEAD_BYTES 2048
 
@@ -31,13 +29,13 @@ static inline vec vec_from_f16(hvec halves)
 	return (vec)((uvec)vec_select(magnitude < 0x400, subnormal, (vec)normal) | (half & 0x8000) << 16);
 }
 
-/* A comparison gives -1 where it holds. */
-static inline bvec bytes_from_e2m1(bvec codes)
+static inline bvec bytes_look_up(byte_table table, bvec indices)
 {
-	const bvec low = codes & 7, negative = codes > 7;
-	const bvec magnitude = low + ((low > 4) & (low - 4)) + ((low == 7) & 2);
+	bvec values;
 
-	return (magnitude ^ negative) - negative;
+	for (size_t i = 0; i < sizeof values; i++)
+		values[i] = table[indices[i]];
+	return values;
 }
 
 static inline ivec vec_load_i8(const void *bytes)

@@ -1,0 +1,35 @@
+/* What the GEMMs for floats and for bytes share. */
+#pragma once
+
+#include "kernels/arena.h"
+#include "kernels/cpu/simd/vector.h"
+
+/* How far ahead weights are fetched. Hardware prefetchers do not run far enough ahead of a loop that computes much for
+ * each cache line. */
+#define LEAD_BYTES 8192
+
+/* A row's sums for a panel. */
+struct strip {
+	vec v[PANEL_VECTORS];
+};
+
+/* Writes each row's results for the panel whose first output is `first`. */
+static void store_panel(const struct gemm *gemm, size_t first, const struct strip *sums)
+{
+	const struct packed *weights = gemm->weights;
+	const float *bias = packed_array(weights, weights->bias);
+	const size_t vectors = DIV_ROUND_UP(MIN(weights->panel_width, gemm->end - first), LANES);
+
+	for (uint32_t i = 0; i < gemm->rows; i++) {
+		const float *base = gemm->accumulate ? gemm->out[i] : bias;
+		vec *out = (vec *)(gemm->out[i] + first);
+
+		for (size_t v = 0; v < vectors; v++) {
+			vec product = sums[i].v[v] * weights->factor;
+
+			if (base)
+				product += ((const vec *)(base + first))[v];
+			out[v] = product;
+		}
+	}
+}
