@@ -1,14 +1,18 @@
 #include "checkpoint/checkpoint.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
+#include "checkpoint/config/gguf_config.h"
+#include "checkpoint/container/gguf_choice.h"
 #include "checkpoint/container/hub.h"
 #include "checkpoint/layer/describe.h"
 #include "checkpoint/layer/identity.h"
+#include "checkpoint/quant/matrix.h"
 #include "common/util.h"
 
 struct checkpoint {
-	char *folder;
+	char *path; /* of the folder or of the GGUF file */
 	struct model_config config;
 	struct shards shards;
 };
@@ -16,6 +20,7 @@ struct checkpoint {
 struct open_layer {
 	struct checkpoint_layer layer;
 	struct layer_block block;
+	struct name_list routed_types, shared_types; /* hold the formats of a GGUF layer */
 };
 
 /* Leaving such a layer out in silence would hide a config that does not belong to these weights. */
@@ -34,20 +39,50 @@ static int check_has_no_router(const struct checkpoint *checkpoint, uint32_t num
 	return r;
 }
 
+static int open_folder(struct checkpoint *checkpoint, struct error *err)
+{
+	int r = model_config_load(&checkpoint->config, checkpoint->path, err);
+
+	if (r == 0)
+		r = shards_open(&checkpoint->shards, checkpoint->path, err);
+	for (uint32_t number = 0; r == 0 && number < checkpoint->config.layers.count; number++)
+		if (checkpoint->config.layers.kinds[number] == LAYER_DENSE)
+			r = check_has_no_router(checkpoint, number, err);
+	return r;
+}
+
+static int open_gguf(struct checkpoint *checkpoint, struct error *err)
+{
+	int r = shards_open_gguf(&checkpoint->shards, checkpoint->path, err);
+
+	return r < 0 ? r : gguf_config_read(&checkpoint->config, &checkpoint->shards, err);
+}
+
+/* A folder without safetensors weights stands for its GGUF model, if it has one. */
+static int find_path(const char *name, char **path, struct error *err)
+{
+	char *file;
+
+	int r = hub_resolve(name, path, err);
+	if (r < 0 || has_shards(*path))
+		return r;
+	r = gguf_choose(*path, NULL, &file, err);
+	if (r <= 0)
+		return r;
+	free(*path);
+	*path = file;
+	return 0;
+}
+
 int checkpoint_open(const char *name, struct checkpoint **ret, struct error *err)
 {
 	struct checkpoint *checkpoint = calloc(1, sizeof *checkpoint);
 
 	if (!checkpoint)
 		return error_no_memory(err);
-	int r = hub_resolve(name, &checkpoint->folder, err);
+	int r = find_path(name, &checkpoint->path, err);
 	if (r == 0)
-		r = model_config_load(&checkpoint->config, checkpoint->folder, err);
-	if (r == 0)
-		r = shards_open(&checkpoint->shards, checkpoint->folder, err);
-	for (uint32_t number = 0; r == 0 && number < checkpoint->config.layers.count; number++)
-		if (checkpoint->config.layers.kinds[number] == LAYER_DENSE)
-			r = check_has_no_router(checkpoint, number, err);
+		r = is_gguf_file(checkpoint->path) ? open_gguf(checkpoint, err) : open_folder(checkpoint, err);
 	if (r < 0) {
 		checkpoint_close(checkpoint);
 		return r;
@@ -61,13 +96,13 @@ void checkpoint_close(struct checkpoint *checkpoint)
 	if (!checkpoint)
 		return;
 	shards_close(&checkpoint->shards);
-	free(checkpoint->folder);
+	free(checkpoint->path);
 	free(checkpoint);
 }
 
 const char *checkpoint_folder(const struct checkpoint *checkpoint)
 {
-	return checkpoint->folder;
+	return checkpoint->path;
 }
 
 const struct model_config *checkpoint_config(const struct checkpoint *checkpoint)
@@ -106,15 +141,35 @@ static const char *experts_format(const struct experts *experts)
 	return format;
 }
 
-static void summarize(struct checkpoint_layer *layer, struct tensor_list tensors)
+/* Lists the types of gate, up and down, each once. One tensor holds that matrix of every expert. */
+static const char *gguf_format(const struct experts *experts, struct name_list *types)
 {
+	const char *up = matrix_tensor(&experts->up, 0)->type, *down = matrix_tensor(&experts->down, 0)->type;
+	const char *gate = experts->gate.read ? matrix_tensor(&experts->gate, 0)->type : up;
+	const bool new_up = strcmp(up, gate) != 0, new_down = strcmp(down, gate) != 0 && strcmp(down, up) != 0;
+
+	snprintf(types->text, sizeof types->text, "%s%s%s%s%s", gate, new_up ? "+" : "", new_up ? up : "",
+		 new_down ? "+" : "", new_down ? down : "");
+	return types->text;
+}
+
+static const char *format_of(const struct experts *experts, const struct model_config *config, struct name_list *types)
+{
+	return experts->count && config->is_gguf ? gguf_format(experts, types) : experts_format(experts);
+}
+
+static void summarize(struct open_layer *open)
+{
+	const struct tensor_list tensors = open->block.tensors;
+	struct checkpoint_layer *layer = &open->layer;
+
 	for (size_t i = 0; i < tensors.count; i++)
 		layer->bytes += tensors.items[i]->size;
 
 	struct layer_footprint footprint = layer_footprint(&layer->desc);
 	layer->resident_bytes = footprint.router.bytes + footprint.routed.bytes + footprint.dense.bytes;
-	layer->format = experts_format(&layer->desc.routed);
-	layer->shared_format = experts_format(&layer->desc.shared);
+	layer->format = format_of(&layer->desc.routed, open->block.config, &open->routed_types);
+	layer->shared_format = format_of(&layer->desc.shared, open->block.config, &open->shared_types);
 }
 
 static int fill_layer(struct open_layer *open, const struct checkpoint *checkpoint, uint32_t number,
@@ -129,7 +184,7 @@ static int fill_layer(struct open_layer *open, const struct checkpoint *checkpoi
 	if (r == 0)
 		r = fingerprint(block->tensors, strlen(block->prefix.text), &open->layer.fingerprint, err);
 	if (r == 0)
-		summarize(&open->layer, block->tensors);
+		summarize(open);
 	return r;
 }
 

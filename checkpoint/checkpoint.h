@@ -1,4 +1,5 @@
-/* The loader: turns a Hugging Face checkpoint into layer descriptions, and a PEFT LoRA adapter into updates to them.
+/* The loader: turns a Hugging Face checkpoint or a GGUF into layer descriptions, and a PEFT LoRA adapter into updates
+ * to them.
  *
  * The headers in this folder are the library's whole interface. Those in its subfolders are private. */
 #pragma once
@@ -9,19 +10,21 @@
 
 #define CHECKPOINT_MAX_LAYERS 1024
 #define ADAPTER_NAME_SIZE 128
+#define GGUF_FAMILY_PREFIX "gguf:"
 
 /* ---- Checkpoints ---- */
 
 struct checkpoint;
 
-/* Reads config.json and the tensor headers, and no weights. `name` is a folder or a hub id. */
+/* Reads the config and the tensor headers, and no weights. `name` is a folder, a GGUF file or a hub id. */
 int checkpoint_open(const char *name, struct checkpoint **ret, struct error *err);
 void checkpoint_close(struct checkpoint *checkpoint);
 
+/* Returns the path of the folder, or of a GGUF's first file. */
 const char *checkpoint_folder(const struct checkpoint *checkpoint);
 
 /* Returns a number that changes when a checkpoint or an adapter changes on disk, without reading either. It is a hash
- * of the inode, size and modification time of each JSON and safetensors file, down to three subfolders deep and
+ * of the inode, size and modification time of each JSON, safetensors or GGUF file, down to three subfolders deep and
  * through links. It is 0 if the files cannot be listed. */
 uint64_t checkpoint_files_hash(const char *name);
 
@@ -37,8 +40,9 @@ const struct model_config *checkpoint_config(const struct checkpoint *checkpoint
 /* Returns NULL if memory is short. Release the copy with free(). */
 struct model_config *model_config_copy(const struct model_config *config);
 
-/* Returns the model_type, as the config spells it. */
+/* Returns the model_type, as the config spells it, or GGUF_FAMILY_PREFIX and a GGUF's architecture. */
 const char *model_config_family(const struct model_config *config);
+bool model_config_is_gguf(const struct model_config *config);
 
 /* Returns the model's own numbers for its MoE layers, in ascending order. There is at least one. */
 const uint32_t *model_config_layers(const struct model_config *config, size_t *ret_count);
@@ -60,7 +64,8 @@ struct checkpoint_layer {
 	uint64_t resident_bytes; /* an estimate of the memory that a back end will keep */
 
 	/* The formats of the routed and of the shared experts: "BF16", "F16", "F32", "FP8", "INT8", "INT4", "MXFP4" or
-	 * "NVFP4"; "mixed" if their matrices differ; NULL if there are no such experts. The text is static. */
+	 * "NVFP4"; "mixed" if their matrices differ; NULL if there are no such experts. A GGUF gives the names of
+	 * its types, such as "Q8_0" or "Q4_K+Q6_K". The text is valid until the layer is closed. */
 	const char *format, *shared_format;
 };
 
@@ -100,7 +105,7 @@ struct checkpoint_adapter {
 };
 
 /* Checks the adapter against every MoE layer of a model, by its config and its tensor headers. `name` is a folder or a
- * hub id. *model must outlive the adapter. */
+ * hub id. */
 int adapter_open(const struct model_config *model, const char *name, struct checkpoint_adapter **ret,
 		 struct error *err);
 void adapter_close(struct checkpoint_adapter *adapter);

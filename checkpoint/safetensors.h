@@ -34,6 +34,7 @@ struct tensor {
 	struct tensor_shape shape;
 	const struct file *file;
 	uint64_t offset, size; /* in bytes, within the file; the size fits the shape if the type has a size */
+	const struct gguf_type *gguf_type; /* NULL unless the file is a GGUF */
 };
 
 struct safetensors {
@@ -55,9 +56,10 @@ int tensor_load(const struct tensor *tensor, void **ret, struct error *err);
 struct tensor_out {
 	const char *name;
 	enum dtype dtype;
-	struct tensor_shape shape; /* SHAPE(rows, cols) */
-	const void *data;	   /* the dense elements; with a tensor_fill, whatever that function needs */
-	const char *type;	   /* names a type that enum dtype lacks, such as U8; else NULL */
+	struct tensor_shape shape;	/* SHAPE(rows, cols) */
+	const void *data;		/* the dense elements; with a tensor_fill, whatever that function needs */
+	const char *type;		/* names a type that enum dtype lacks, such as U8; else NULL */
+	const struct gguf_type *blocks; /* a quantized type of GGUF, whose blocks then count as the elements; or NULL */
 };
 
 /* A failure leaves no partial file behind. */

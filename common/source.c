@@ -1,11 +1,15 @@
 #include "common/source.h"
 
+#include <fnmatch.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "common/text.h"
+#include "common/util.h"
+
+#define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
 
 static int refuse_name(struct error *err)
 {
@@ -15,6 +19,14 @@ static int refuse_name(struct error *err)
 static int refuse_length(struct error *err)
 {
 	return error_set(err, -ENAMETOOLONG, "a path has at most %d bytes", PATH_MAX - 1);
+}
+
+/* Returns the length of a name without a GGUF file's suffix, and without the number of its part. */
+static size_t stem_length(const char *name)
+{
+	if (fnmatch("?*-" DIGITS "-of-" DIGITS ".gguf", name, 0) == 0)
+		return strlen(name) - strlen("-00001-of-00002.gguf");
+	return strlen(name) - (fnmatch("?*.gguf", name, 0) == 0 ? strlen(".gguf") : 0);
 }
 
 /* Names the source after the last component of its folder, even if the path is "." or ends in a slash. */
@@ -29,7 +41,8 @@ static void name_after_folder(struct source *source)
 	const char *name = basename(path);
 	if ((strcmp(name, ".") == 0 || strcmp(name, "..") == 0) && realpath(path, resolved))
 		name = basename(resolved);
-	snprintf(source->name, sizeof source->name, "%.*s", SOURCE_NAME_SIZE - 1, *name ? name : "root");
+	name = *name ? name : "root";
+	snprintf(source->name, sizeof source->name, "%.*s", (int)MIN(stem_length(name), SOURCE_NAME_SIZE - 1), name);
 }
 
 int source_init(struct source *source, const char *name, const char *folder, struct error *err)
@@ -63,8 +76,8 @@ int source_parse(struct source *source, const char *text, struct error *err)
 int source_anchor(struct source *source, const char *base, struct error *err)
 {
 	const char *slash = strchr(source->folder, '/');
-	bool like_an_id =
-		slash && slash[1] && source->folder[0] != '.' && (!strchr(slash + 1, '/') || strchr(slash, '@'));
+	bool like_an_id = slash && slash[1] && source->folder[0] != '.' &&
+			  (!strchr(slash + 1, '/') || strchr(slash, '@') || fnmatch("*.gguf", slash, 0) == 0);
 	char path[PATH_MAX];
 
 	if (slash == source->folder)

@@ -7,7 +7,7 @@ _moed() {
 	case $previous in
 	--device) choices='auto cpu cuda' ;;
 	--parallel) choices='expert tensor' ;;
-	--activations) choices='exact quantized' ;;
+	--activations) choices='auto exact quantized' ;;
 	--log-level) choices='error warning info debug' ;;
 	--cpu-kernels) choices='avx512 avx2 neon portable' ;;
 	--socket-group) choices=$(compgen -g) ;;

@@ -318,6 +318,10 @@ static struct model_family with_defaults(struct model_family family)
 	DEFAULT(family.width_key, "moe_intermediate_size");
 	DEFAULT(family.top_k_key, "num_experts_per_tok");
 	DEFAULT(family.activation_key, "hidden_act");
+	DEFAULT(family.router_keys.renormalize, "norm_topk_prob");
+	DEFAULT(family.router_keys.scale, "routed_scaling_factor");
+	DEFAULT(family.router_keys.groups, "n_group");
+	DEFAULT(family.router_keys.top_groups, "topk_group");
 	DEFAULT(family.dense_key, "first_k_dense_replace");
 	DEFAULT(family.topk_methods[0].name, "greedy");
 	DEFAULT(family.activation.alpha, 1);

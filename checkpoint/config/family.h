@@ -69,6 +69,11 @@ struct norm_names {
 	const char *router, *routed_pre, *routed_post, *shared_pre, *shared_post;
 };
 
+/* The config keys of the router's rules. */
+struct router_keys {
+	const char *renormalize, *scale, *groups, *top_groups;
+};
+
 /* Tensor names are relative to the block, "STACK.L.BLOCK.". A field that is left out has its commonest value. */
 struct model_family {
 	const char *model_types[4]; /* its name, then its aliases */
@@ -88,9 +93,10 @@ struct model_family {
 
 	const char *hidden_key; /* "hidden_size" */
 	choices experts_keys;
-	const char *width_key;	    /* "moe_intermediate_size" */
-	const char *top_k_key;	    /* "num_experts_per_tok" */
-	const char *activation_key; /* "hidden_act" */
+	const char *width_key;		/* "moe_intermediate_size" */
+	const char *top_k_key;		/* "num_experts_per_tok" */
+	const char *activation_key;	/* "hidden_act" */
+	struct router_keys router_keys; /* "norm_topk_prob", "routed_scaling_factor", "n_group" and "topk_group" */
 	enum layer_rule layer_rule;
 	const char *dense_key; /* for LAYERS_AFTER_DENSE: "first_k_dense_replace" */
 	uint32_t default_dense_layers, default_hash_layers;

@@ -2,7 +2,6 @@
 
 #include "common/util.h"
 
-#define MAX_VOCABULARY (1 << 24)
 #define DEFAULT_SPARSE_LAYERS 3 /* in each stack of a Switch Transformer */
 
 /* Marks every step-th layer of [first, end), as far as the model goes. */
@@ -201,7 +200,7 @@ void layer_list_read(const struct json_reader *reader, const struct model_family
 		if (list->kinds[number] == LAYER_HASHED && !family->token_experts)
 			refuse(reader, -ENOTSUP, "%s has hash_moe, but this family has no hash routing", keys);
 		if (list->kinds[number] == LAYER_HASHED)
-			list->vocabulary = key_integer(reader, "vocab_size", 1, MAX_VOCABULARY);
+			list->vocabulary = key_integer(reader, "vocab_size", 1, CONFIG_MAX_VOCABULARY);
 	}
 	if (list->n_moe == 0)
 		refuse(reader, -EINVAL, "%s: none of the %u layers has experts", keys, list->count);

@@ -5,6 +5,8 @@
 #include "checkpoint/config/family.h"
 #include "common/json_reader.h"
 
+#define CONFIG_MAX_VOCABULARY (1 << 24)
+
 enum layer_kind {
 	LAYER_DENSE,
 	LAYER_ROUTED,

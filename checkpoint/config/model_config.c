@@ -7,13 +7,12 @@
 
 #include "common/json_file.h"
 
-#define MAX_REAL 1e6 /* of a scale or a limit: far above any in use, and far below overflow */
 #define DEFAULT_JITTER 0.01
 #define DEFAULT_NORM_EPSILON 1e-6
 
 static float read_positive(const struct json_reader *reader, const char *key, float fallback)
 {
-	return (float)key_real_or(reader, key, 1 / MAX_REAL, MAX_REAL, fallback);
+	return (float)key_real_or(reader, key, 1 / CONFIG_MAX_REAL, CONFIG_MAX_REAL, fallback);
 }
 
 static bool read_feature(const struct json_reader *reader, struct feature feature)
@@ -103,7 +102,7 @@ static double read_parameter(const struct json_reader *reader, const char *key, 
 		return fallback;
 	if (!used)
 		refuse_value(reader, -EINVAL, key, "the activation has no use for it");
-	return key_real_or(reader, key, min, MAX_REAL, fallback);
+	return key_real_or(reader, key, min, CONFIG_MAX_REAL, fallback);
 }
 
 static struct activation read_generic_activation(const struct json_reader *reader, const char *key)
@@ -113,9 +112,9 @@ static struct activation read_generic_activation(const struct json_reader *reade
 
 	return (struct activation){
 		.kind = kind,
-		.alpha = (float)read_parameter(reader, "swiglu_alpha", swiglu, 1 / MAX_REAL, 1),
-		.beta = (float)read_parameter(reader, "swiglu_beta", swiglu, -MAX_REAL, 0),
-		.limit = (float)read_parameter(reader, "swiglu_limit", clamps, 1 / MAX_REAL, INFINITY),
+		.alpha = (float)read_parameter(reader, "swiglu_alpha", swiglu, 1 / CONFIG_MAX_REAL, 1),
+		.beta = (float)read_parameter(reader, "swiglu_beta", swiglu, -CONFIG_MAX_REAL, 0),
+		.limit = (float)read_parameter(reader, "swiglu_limit", clamps, 1 / CONFIG_MAX_REAL, INFINITY),
 	};
 }
 
@@ -168,63 +167,67 @@ static uint32_t read_top_k(const struct json_reader *reader, const struct model_
 	return top_k;
 }
 
-static bool read_renormalize(const struct json_reader *reader, enum renormalize_rule rule)
+static bool read_renormalize(const struct json_reader *reader, const struct model_family *family)
 {
+	const enum renormalize_rule rule = family->renormalize;
+	const char *key = family->router_keys.renormalize;
+
 	if (rule == RENORMALIZE_ALWAYS)
 		return true;
 
-	bool on = key_boolean_or(reader, "norm_topk_prob", rule == RENORMALIZE_DEFAULT_ON);
+	bool on = key_boolean_or(reader, key, rule == RENORMALIZE_DEFAULT_ON);
 	if (on && rule == RENORMALIZE_NEVER)
-		refuse(reader, -ENOTSUP, "norm_topk_prob is true, but this family is served only with false");
+		refuse(reader, -ENOTSUP, "%s is true, but this family is served only with false", key);
 	return on;
 }
 
 static void read_groups(const struct json_reader *reader, const struct model_family *family, uint32_t experts,
 			struct router *router)
 {
+	const char *groups_key = family->router_keys.groups, *top_key = family->router_keys.top_groups;
 	uint32_t leaders = family->topk_methods[KEY_ROW(reader, "topk_method", family->topk_methods, 0)].group_leaders;
 
 	router->n_groups = router->top_groups = router->group_leaders = 1;
 	if (leaders == 0)
 		return;
 
-	uint32_t groups = key_integer_or(reader, "n_group", 1, experts, family->default_groups);
-	uint32_t top = key_integer_or(reader, "topk_group", 1, groups, family->default_top_groups);
+	uint32_t groups = key_integer_or(reader, groups_key, 1, experts, family->default_groups);
+	uint32_t top = key_integer_or(reader, top_key, 1, groups, family->default_top_groups);
 	if (experts % groups != 0)
-		refuse(reader, -EINVAL, "n_group is %u, which does not divide the %u experts", groups, experts);
+		refuse(reader, -EINVAL, "%s is %u, which does not divide the %u experts", groups_key, groups, experts);
 	if (top > groups)
-		refuse(reader, -EINVAL, "topk_group is missing, and its default of %u is over n_group", top);
+		refuse(reader, -EINVAL, "%s is missing, and its default of %u is over %s", top_key, top, groups_key);
 	if (top >= groups) /* nothing is excluded */
 		return;
 	if (experts / groups < leaders)
-		refuse(reader, -EINVAL, "n_group is %u, which leaves fewer than %u experts in a group", groups,
+		refuse(reader, -EINVAL, "%s is %u, which leaves fewer than %u experts in a group", groups_key, groups,
 		       leaders);
 	if (router->top_k > experts / groups * top)
-		refuse(reader, -EINVAL, "num_experts_per_tok is %u, but n_group and topk_group allow only %u experts",
-		       router->top_k, experts / groups * top);
+		refuse(reader, -EINVAL, "%s is %u, but %s and %s allow only %u experts", family->top_k_key,
+		       router->top_k, groups_key, top_key, experts / groups * top);
 	router->n_groups = groups;
 	router->top_groups = top;
 	router->group_leaders = leaders;
 }
 
-static void read_router(const struct json_reader *reader, struct model_config *config)
+void model_config_read_router(const struct json_reader *reader, struct model_config *config)
 {
 	const struct model_family *family = &config->family;
 	struct router *router = &config->layer.router;
 
 	router->score = read_score(reader, family);
 	router->top_k = read_top_k(reader, family, config->layer.routed.count);
-	router->renormalize = read_renormalize(reader, family->renormalize);
+	router->renormalize = read_renormalize(reader, family);
 	router->renormalize_epsilon = family->renormalize_epsilon;
 	router->scale =
-		family->default_scale ? read_positive(reader, "routed_scaling_factor", family->default_scale) : 1;
+		family->default_scale ? read_positive(reader, family->router_keys.scale, family->default_scale) : 1;
 	read_groups(reader, family, config->layer.routed.count, router);
 	config->logit_bias = read_optional(reader, &family->logit_bias);
 	config->select_bias = read_optional(reader, &family->select_bias);
 	if (router->score != ROUTER_SPARSE_MIXER)
 		return;
 
-	router->jitter = (float)key_real_or(reader, "router_jitter_noise", 0, MAX_REAL, DEFAULT_JITTER);
+	router->jitter = (float)key_real_or(reader, "router_jitter_noise", 0, CONFIG_MAX_REAL, DEFAULT_JITTER);
 	if (config->select_bias || router->n_groups > 1 || config->layers.vocabulary)
 		refuse_value(reader, -EINVAL, "scoring_func", "that takes no selection bias, groups or hash routing");
 }
@@ -239,7 +242,7 @@ static void read_model(const struct json_reader *reader, struct model_config *co
 	/* First, so that a dense model of the family is refused as such, and not for some key that it lacks. */
 	layer_list_read(reader, family, &config->layers);
 	read_sizes(reader, family, layer);
-	read_router(reader, config);
+	model_config_read_router(reader, config);
 	layer->activation = read_activation(reader, family);
 	layer->weigh_inputs = read_feature(reader, family->weigh_inputs);
 	if (family->norms.router)
@@ -286,7 +289,8 @@ static int check_folder(const char *folder, struct error *err)
 	struct stat status;
 
 	if (stat(folder, &status) == 0 && !S_ISDIR(status.st_mode))
-		return error_set(err, -ENOTDIR, "%s is a file; name the folder that holds " CONFIG_FILE, folder);
+		return error_set(err, -ENOTDIR,
+				 "%s is a file; name the folder that holds " CONFIG_FILE ", or a GGUF file", folder);
 	if (folder_has(folder, CONFIG_FILE))
 		return 0;
 	if (folder_has(folder, "snapshots"))
@@ -320,6 +324,11 @@ struct model_config *model_config_copy(const struct model_config *config)
 const char *model_config_family(const struct model_config *config)
 {
 	return config->model_type;
+}
+
+bool model_config_is_gguf(const struct model_config *config)
+{
+	return config->is_gguf;
 }
 
 const uint32_t *model_config_layers(const struct model_config *config, size_t *ret_count)

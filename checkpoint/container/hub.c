@@ -1,5 +1,6 @@
 #include "checkpoint/container/hub.h"
 
+#include <fnmatch.h>
 #include <limits.h>
 #include <pwd.h>
 #include <stdio.h>
@@ -7,6 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "checkpoint/container/gguf.h"
+#include "checkpoint/container/gguf_choice.h"
 #include "common/file.h"
 #include "common/util.h"
 
@@ -26,7 +29,8 @@ static const struct {
 
 struct hub_id {
 	char organization[ID_SIZE / 2], name[ID_SIZE / 2];
-	const char *revision; /* NULL for the default branch */
+	char file[PATH_MAX], tag[NAME_MAX + 1]; /* At most one of the two is not empty. */
+	const char *revision;			/* NULL for the default branch */
 };
 
 static const char *home(void)
@@ -54,6 +58,19 @@ static void find_cache(char cache[PATH_MAX])
 	snprintf(cache, PATH_MAX, "%s%s%s", at_home ? home() : "", root + at_home, rest);
 }
 
+/* Returns how many bytes the file or the tag takes, which is 0 if there is neither. */
+static size_t parse_choice(const char *text, struct hub_id *id)
+{
+	const int length = (int)strcspn(text, "@");
+
+	*id->file = *id->tag = '\0';
+	if (*text == ':' && length > 1 && length <= NAME_MAX)
+		snprintf(id->tag, sizeof id->tag, "%.*s", length - 1, text + 1);
+	else if (*text == '/')
+		snprintf(id->file, sizeof id->file, "%.*s", length - 1, text + 1);
+	return *id->tag || (fnmatch("*" GGUF_SUFFIX, id->file, 0) == 0 && !strstr(id->file, "../")) ? length : 0;
+}
+
 static bool parse_id(const char *text, struct hub_id *id)
 {
 	int length;
@@ -62,6 +79,7 @@ static bool parse_id(const char *text, struct hub_id *id)
 	    *id->organization == '.' || *id->name == '.')
 		return false;
 	text += length;
+	text += parse_choice(text, id);
 	id->revision = *text == '@' ? text + 1 : NULL;
 	return id->revision ? *id->revision && !strstr(id->revision, "..") : *text == '\0';
 }
@@ -91,40 +109,89 @@ static bool find_commit(const char *repository, const char *revision, char commi
 	return ok && *commit;
 }
 
-static int find_snapshot(const struct hub_id *id, char **ret, struct error *err)
+/* Returns the error, with the command that would fetch what is missing. */
+static int advise_download(const struct hub_id *id, struct error *err)
 {
-	char cache[PATH_MAX], repository[PATH_MAX + 2 * ID_SIZE], commit[COMMIT_LENGTH + 1], *snapshot;
+	const bool is_split = gguf_part_name(id->file).count > 1;
+	const int stem = (int)(strlen(id->file) - (is_split ? GGUF_PART_TAIL_LENGTH : 0));
+	char choice[sizeof err->message] = "", advice[2 * sizeof err->message];
 
-	find_cache(cache);
+	if (*id->tag)
+		snprintf(choice, sizeof choice, " --include '*%s*'", id->tag);
+	else if (*id->file)
+		snprintf(choice, sizeof choice, is_split ? " --include '%.*s*'" : " %.*s", stem, id->file);
+	snprintf(advice, sizeof advice, "; to download it, run `hf download %s/%s%s%s%s`", id->organization, id->name,
+		 choice, id->revision ? " --revision " : "", id->revision ? id->revision : "");
+	error_append(err, advice);
+	return -ENOENT;
+}
+
+static int refuse_absent(const char *name, const struct hub_id *id, const char *cache, struct error *err)
+{
+	if (fnmatch("*" GGUF_SUFFIX, id->name, 0) == 0) /* This is far more often a path than a repository. */
+		return error_set(err, -ENOENT, "%s is missing", name);
+	if (*id->file || *id->tag)
+		error_format(err, -ENOENT, "%s is neither a file nor in the Hugging Face cache at %s", name, cache);
+	else
+		error_format(err, -ENOENT, "%s/%s is neither a folder nor in the Hugging Face cache at %s",
+			     id->organization, id->name, cache);
+	return advise_download(id, err);
+}
+
+/* Returns 1 if the snapshot has what the id names, and otherwise 0 or an error. */
+static int find_in_snapshot(const struct hub_id *id, const char *snapshot, char **ret, struct error *err)
+{
+	if (*id->tag) {
+		int r = gguf_choose(snapshot, id->tag, ret, err);
+
+		return r == -ENOENT ? advise_download(id, err) : r;
+	}
+	if (*id->file ? !folder_has(snapshot, id->file) : access(snapshot, F_OK) < 0)
+		return 0;
+	*ret = *id->file ? path_join(snapshot, id->file) : strdup(snapshot);
+	return *ret ? 1 : error_no_memory(err);
+}
+
+static int find_in_cache(const char *name, const struct hub_id *id, const char *cache, char **ret, struct error *err)
+{
+	char repository[PATH_MAX + 2 * ID_SIZE], commit[COMMIT_LENGTH + 1], snapshot[sizeof repository + ID_SIZE];
+
 	snprintf(repository, sizeof repository, "%s/models--%s--%s", cache, id->organization, id->name);
 	if (access(repository, X_OK) < 0 && errno == EACCES)
 		return error_errno(err, "%s/%s is no folder, and the Hugging Face cache at %s cannot be read",
 				   id->organization, id->name, cache);
-	if (find_commit(repository, id->revision ? id->revision : "main", commit)) {
-		if (asprintf(&snapshot, "%s/snapshots/%s", repository, commit) < 0)
-			return error_no_memory(err);
-		if (access(snapshot, F_OK) == 0) {
-			*ret = snapshot;
-			return 0;
-		}
-		free(snapshot);
-	}
-	return error_set(err, -ENOENT,
-			 "%s/%s is neither a folder nor in the Hugging Face cache at %s; to download it, run "
-			 "`hf download %s/%s%s%s`",
-			 id->organization, id->name, cache, id->organization, id->name,
-			 id->revision ? " --revision " : "", id->revision ? id->revision : "");
+	if (!find_commit(repository, id->revision ? id->revision : "main", commit))
+		return refuse_absent(name, id, cache, err);
+	snprintf(snapshot, sizeof snapshot, "%s/snapshots/%s", repository, commit);
+
+	int r = find_in_snapshot(id, snapshot, ret, err);
+	return r == 0 ? refuse_absent(name, id, cache, err) : MIN(r, 0);
 }
 
-int hub_resolve(const char *name, char **ret_folder, struct error *err)
+/* llama.cpp downloads to huggingface_hub's cache, unless LLAMA_CACHE names another folder, which has the same layout.
+ */
+static int find_in_caches(const char *name, const struct hub_id *id, char **ret, struct error *err)
+{
+	const char *llama_cache = getenv("LLAMA_CACHE");
+	char cache[PATH_MAX];
+
+	find_cache(cache);
+
+	int r = find_in_cache(name, id, cache, ret, err);
+	if (r == -ENOENT && llama_cache && *llama_cache && find_in_cache(name, id, llama_cache, ret, NULL) == 0)
+		return 0;
+	return r;
+}
+
+int hub_resolve(const char *name, char **ret_path, struct error *err)
 {
 	struct stat status;
 	struct hub_id id;
 
 	if (parse_id(name, &id) && stat(name, &status) < 0 && (errno == ENOENT || errno == ENOTDIR))
-		return find_snapshot(&id, ret_folder, err);
-	if (stat(name, &status) < 0)
+		return find_in_caches(name, &id, ret_path, err);
+	if (!is_gguf_file(name) && stat(name, &status) < 0)
 		return error_errno(err, "cannot open the folder %s", name);
-	*ret_folder = strdup(name);
-	return *ret_folder ? 0 : error_no_memory(err);
+	*ret_path = strdup(name);
+	return *ret_path ? 0 : error_no_memory(err);
 }

@@ -1,7 +1,8 @@
-/* Finds what a user means by a folder or a Hugging Face hub id. Nothing is downloaded. */
+/* Finds what a user means by a path or a Hugging Face hub id. Nothing is downloaded. */
 #pragma once
 
 #include "common/error.h"
 
-/* `name` is a folder, or else ORG/NAME[@REVISION] in the local cache. Release *ret_folder with free(). */
-int hub_resolve(const char *name, char **ret_folder, struct error *err);
+/* `name` is a path, or else ORG/NAME[/FILE.gguf|:TAG][@REVISION] in the local cache, where a tag such as Q4_K_M chooses
+ * a GGUF file. Release *ret_path with free(). */
+int hub_resolve(const char *name, char **ret_path, struct error *err);

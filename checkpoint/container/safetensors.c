@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "checkpoint/container/layout.h"
 #include "common/json_file.h"
 #include "common/json_reader.h"
 #include "common/util.h"
@@ -133,41 +134,6 @@ static int add_tensor(void *context, const char *name, json_object *entry, struc
 	return r;
 }
 
-static int by_position(const void *left, const void *right)
-{
-	const struct tensor *a = left, *b = right;
-
-	if (a->offset != b->offset)
-		return a->offset < b->offset ? -1 : 1;
-	return (a->size > b->size) - (a->size < b->size);
-}
-
-static int by_name(const void *left, const void *right)
-{
-	const struct tensor *a = left, *b = right;
-
-	return strcmp(a->name, b->name);
-}
-
-static int check_positions(struct safetensors *file, struct error *err)
-{
-	qsort(file->tensors, file->count, sizeof *file->tensors, by_position);
-	for (size_t i = 0; i < file->count; i++) {
-		const struct tensor *tensor = &file->tensors[i];
-		uint64_t end = tensor->offset + tensor->size;
-
-		if (end > file->file.size)
-			return error_set(err, -EBADMSG,
-					 "%s is cut short, or its offsets are wrong: it has %" PRIu64
-					 " bytes, but tensor %s ends at %" PRIu64,
-					 file->file.path, file->file.size, tensor->name, end);
-		if (i + 1 < file->count && end > tensor[1].offset)
-			return error_set(err, -EBADMSG, "%s: tensors %s and %s overlap", file->file.path, tensor->name,
-					 tensor[1].name);
-	}
-	return 0;
-}
-
 static int read_header_size(const struct file *file, uint64_t *ret, struct error *err)
 {
 	if (file->size < sizeof *ret)
@@ -191,16 +157,6 @@ static int read_header_size(const struct file *file, uint64_t *ret, struct error
 	return 0;
 }
 
-static int sort_by_name(struct safetensors *file, struct error *err)
-{
-	qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
-	for (size_t i = 1; i < file->count; i++)
-		if (by_name(&file->tensors[i - 1], &file->tensors[i]) == 0)
-			return error_set(err, -EBADMSG, "%s: tensor %s is listed twice", file->file.path,
-					 file->tensors[i].name);
-	return 0;
-}
-
 static int read_header(struct safetensors *file, struct error *err)
 {
 	uint64_t size;
@@ -212,9 +168,7 @@ static int read_header(struct safetensors *file, struct error *err)
 	r = grow(&header, err); /* qsort() needs an array even if it is empty */
 	if (r == 0)
 		r = json_file_visit(&file->file, sizeof size, size, add_tensor, &header, err);
-	if (r == 0)
-		r = check_positions(file, err);
-	return r < 0 ? r : sort_by_name(file, err);
+	return r < 0 ? r : layout_check(&file->file, file->tensors, file->count, err);
 }
 
 int safetensors_open(const char *path, struct safetensors **ret, struct error *err)
@@ -247,9 +201,7 @@ void safetensors_close(struct safetensors *file)
 
 const struct tensor *safetensors_find(const struct safetensors *file, const char *name)
 {
-	const struct tensor key = { .name = (char *)name };
-
-	return bsearch(&key, file->tensors, file->count, sizeof key, by_name);
+	return layout_find(file->tensors, file->count, name);
 }
 
 int tensor_load(const struct tensor *tensor, void **ret, struct error *err)

@@ -15,7 +15,6 @@ static const struct {
 	{ "*.bin", "PyTorch .bin files are not read; download or convert to safetensors" },
 	{ "*.pt", "PyTorch files are not read; download or convert to safetensors" },
 	{ "*.pth", "PyTorch files are not read; download or convert to safetensors" },
-	{ "*.gguf", "GGUF files are not read; download the safetensors release" },
 	{ "*.safetensors", "only the file names that transformers writes are read" },
 };
 
@@ -149,21 +148,31 @@ static int by_name(const void *left, const void *right)
 	return strcmp((*a)->name, (*b)->name);
 }
 
+static void list_tensors(struct tensor_list *list, const struct tensor *tensors, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		list->items[list->count++] = &tensors[i];
+}
+
 /* Takes what the files hold rather than what the index lists, as transformers does. */
 static int merge_files(struct shards *shards, struct error *err)
 {
+	const size_t n_parts = shards->gguf ? shards->gguf->n_parts : 0;
 	size_t count = 0;
 
 	for (size_t i = 0; i < shards->n_files; i++)
 		count += shards->files[i]->count;
+	for (size_t i = 0; i < n_parts; i++)
+		count += shards->gguf->parts[i]->count;
 
 	const struct tensor **all = calloc(count + 1, sizeof(struct tensor *));
 	if (!all)
 		return error_no_memory(err);
 	shards->tensors.items = all;
 	for (size_t i = 0; i < shards->n_files; i++)
-		for (size_t j = 0; j < shards->files[i]->count; j++)
-			all[shards->tensors.count++] = &shards->files[i]->tensors[j];
+		list_tensors(&shards->tensors, shards->files[i]->tensors, shards->files[i]->count);
+	for (size_t i = 0; i < n_parts; i++)
+		list_tensors(&shards->tensors, shards->gguf->parts[i]->tensors, shards->gguf->parts[i]->count);
 
 	qsort(all, count, sizeof(struct tensor *), by_name);
 	for (size_t i = 1; i < count; i++)
@@ -179,6 +188,19 @@ int shards_open_file(struct shards *shards, const char *folder, const char *name
 
 	int r = shards->path ? add_file(shards, folder, name, err) : error_no_memory(err);
 	return r < 0 ? r : merge_files(shards, err);
+}
+
+int shards_open_gguf(struct shards *shards, const char *path, struct error *err)
+{
+	shards->path = strdup(path);
+
+	int r = shards->path ? gguf_open(path, &shards->gguf, err) : error_no_memory(err);
+	return r < 0 ? r : merge_files(shards, err);
+}
+
+bool has_shards(const char *folder)
+{
+	return folder_has(folder, WEIGHTS_FILE) || folder_has(folder, WEIGHTS_INDEX_FILE);
 }
 
 int shards_open(struct shards *shards, const char *folder, struct error *err)
@@ -198,6 +220,7 @@ void shards_close(struct shards *shards)
 	for (size_t i = 0; i < shards->n_files; i++)
 		safetensors_close(shards->files[i]);
 	free(shards->files);
+	gguf_close(shards->gguf);
 	free(shards->tensors.items);
 	free(shards->path);
 }
@@ -224,4 +247,11 @@ struct tensor_list tensors_under(struct tensor_list list, const char *prefix)
 	size_t first = count_before(list, prefix, false);
 
 	return (struct tensor_list){ list.items + first, count_before(list, prefix, true) - first };
+}
+
+const struct tensor *tensors_find(struct tensor_list list, const char *name)
+{
+	const struct tensor_list found = tensors_under(list, name);
+
+	return found.count && strcmp(found.items[0]->name, name) == 0 ? found.items[0] : NULL;
 }

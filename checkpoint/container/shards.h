@@ -1,7 +1,7 @@
-/* The tensors of a checkpoint folder as one list, whichever files hold them. */
+/* The tensors of a checkpoint as one list, whichever files hold them. */
 #pragma once
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/container/gguf.h"
 
 #define WEIGHTS_FILE "model.safetensors"
 #define WEIGHTS_INDEX_FILE "model.safetensors.index.json"
@@ -13,16 +13,24 @@ struct tensor_list {
 };
 
 struct shards {
-	char *path; /* the index or the only file, which an error about a missing tensor names */
+	char *path; /* the index or the first file, which an error about a missing tensor names */
 	struct safetensors **files;
 	size_t n_files;
+	struct gguf *gguf; /* holds the files instead, if they are GGUF */
 	struct tensor_list tensors;
 };
+
+/* Returns whether a folder has the safetensors file, or the index, that shards_open() looks for. */
+bool has_shards(const char *folder);
 
 /* *shards starts zeroed, and must be closed whatever the result. */
 int shards_open(struct shards *shards, const char *folder, struct error *err);
 int shards_open_file(struct shards *shards, const char *folder, const char *name, struct error *err);
+int shards_open_gguf(struct shards *shards, const char *path, struct error *err);
 void shards_close(struct shards *shards);
 
 /* Returns the tensors whose names start with `prefix`, in logarithmic time. A tensor of that very name comes first. */
 struct tensor_list tensors_under(struct tensor_list list, const char *prefix);
+
+/* Returns NULL if there is no such tensor. */
+const struct tensor *tensors_find(struct tensor_list list, const char *name);

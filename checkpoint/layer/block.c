@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "checkpoint/quant/gguf_rows.h"
 #include "common/util.h"
 
 /* Where a stack of layers moves to when a model gains or loses a wrapper, or transformers renames it. */
@@ -85,10 +86,7 @@ static struct tensor_list block_under(const struct layer_block *block, const cha
 
 const struct tensor *block_find(const struct layer_block *block, const char *name)
 {
-	struct tensor_list found = name ? block_under(block, name) : (struct tensor_list){ 0 };
-
-	return found.count && strcmp(found.items[0]->name + strlen(block->prefix.text), name) == 0 ? found.items[0]
-												   : NULL;
+	return name ? tensors_find(block->tensors, tensor_name("%s%s", block->prefix.text, name).text) : NULL;
 }
 
 const struct tensor *block_find_part(const struct layer_block *block, const char *weight)
@@ -135,8 +133,18 @@ int tensor_check_shape(const struct tensor *tensor, struct tensor_shape shape, s
 {
 	if (shape_equal(&tensor->shape, &shape))
 		return 0;
-	return tensor_refuse(tensor, -EINVAL, err, "has shape %s, but the model's " CONFIG_FILE " implies %s",
-			     shape_show(&tensor->shape).text, shape_show(&shape).text);
+	return tensor_refuse(tensor, -EINVAL, err, "has shape %s, but the model's %s implies %s",
+			     shape_show(&tensor->shape).text, tensor->gguf_type ? "header" : CONFIG_FILE,
+			     shape_show(&shape).text);
+}
+
+int tensor_check_gguf_type(const struct tensor *tensor, struct error *err)
+{
+	if (!tensor->gguf_type || gguf_type_is_served(tensor->gguf_type))
+		return 0;
+	return tensor_refuse(tensor, -ENOTSUP, err,
+			     "is %s, which is not served; choose another file, such as Q4_K_M. The served types are %s",
+			     tensor->type, gguf_served_types().text);
 }
 
 static struct tensor_shape squeeze(const struct tensor_shape *shape)
@@ -162,6 +170,16 @@ void block_take(struct layer_block *block, const struct tensor *tensor)
 		block->taken[tensors_under(block->tensors, tensor->name).items - block->tensors.items] = true;
 }
 
+static int check_value_type(const struct tensor *tensor, bool integers, struct error *err)
+{
+	if (tensor->gguf_type && !integers)
+		return tensor_check_gguf_type(tensor, err);
+	if (integers ? dtype_is_integer(tensor->dtype) : dtype_is_float(tensor->dtype))
+		return 0;
+	return tensor_refuse(tensor, -ENOTSUP, err, "is %s, but must be %s", tensor->type,
+			     integers ? "I32 or I64" : "BF16, F16 or F32");
+}
+
 /* Both kinds of value take four bytes. */
 static int read_values(struct layer_block *block, const char *name, struct tensor_shape shape, bool integers,
 		       void **ret, struct error *err)
@@ -172,10 +190,9 @@ static int read_values(struct layer_block *block, const char *name, struct tenso
 
 	if (!tensor)
 		return block_missing(block, name, err);
-	if (integers ? !dtype_is_integer(tensor->dtype) : !dtype_is_float(tensor->dtype))
-		return tensor_refuse(tensor, -ENOTSUP, err, "is %s, but must be %s", tensor->type,
-				     integers ? "I32 or I64" : "BF16, F16 or F32");
-	int r = tensor_check_extent(tensor, shape, err);
+	int r = check_value_type(tensor, integers, err);
+	if (r == 0)
+		r = tensor_check_extent(tensor, shape, err);
 	if (r < 0)
 		return r;
 	block_take(block, tensor);
@@ -184,6 +201,8 @@ static int read_values(struct layer_block *block, const char *name, struct tenso
 		return error_no_memory(err);
 	if (block->mode == LAYER_HEADERS_ONLY)
 		return 0;
+	if (is_gguf_quantized(tensor))
+		return gguf_read_weights(tensor, GGUF_FLOATS, 0, n, *ret, err);
 
 	r = tensor_load(tensor, &stored, err);
 	if (r < 0)

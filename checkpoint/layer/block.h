@@ -48,6 +48,9 @@ int tensor_refuse(const struct tensor *tensor, int code, struct error *err, cons
 
 int tensor_check_shape(const struct tensor *tensor, struct tensor_shape shape, struct error *err);
 
+/* Refuses a GGUF tensor that is neither of floats nor of a quantized type that is served. */
+int tensor_check_gguf_type(const struct tensor *tensor, struct error *err);
+
 /* Checks a shape, but ignores axes of size 1: exporters differ in whether they keep them. */
 int tensor_check_extent(const struct tensor *tensor, struct tensor_shape shape, struct error *err);
 

@@ -40,10 +40,8 @@ static int drop_zero_bias(struct layer_block *block, const struct weight *weight
 }
 
 /* A matrix that is not an expert's. */
-static int take_matrix(struct layer_block *block, const char *name, uint32_t rows, uint32_t cols, struct matrices *ret,
-		       struct error *err)
+static int take_matrix(struct layer_block *block, struct weight weight, struct matrices *ret, struct error *err)
 {
-	struct weight weight = { tensor_name("%s", name), .rows = rows, .cols = cols };
 	struct matrix *matrix = pool_alloc(&block->pool, 1, sizeof *matrix);
 
 	if (!matrix)
@@ -51,7 +49,9 @@ static int take_matrix(struct layer_block *block, const char *name, uint32_t row
 	int r = bind_weight(block, &weight, matrix, err);
 	if (r == 0)
 		r = drop_zero_bias(block, &weight, matrix, err);
-	return r < 0 ? r : matrix_stack(matrix, 1, matrix_common_dtype(matrix, 1), rows, cols, &block->pool, ret, err);
+	return r < 0 ? r
+		     : matrix_stack(matrix, 1, matrix_common_dtype(matrix, 1), weight.rows, weight.cols, &block->pool,
+				    ret, err);
 }
 
 /* ---- Experts ---- */
@@ -199,6 +199,11 @@ static struct mlps choose_layout(const struct layer_block *block, struct mlps ml
 	return mlps;
 }
 
+static struct weight plain_weight(const char *name, uint32_t rows, uint32_t cols)
+{
+	return (struct weight){ tensor_name("%s", name), .rows = rows, .cols = cols };
+}
+
 static int describe_routed(struct layer_desc *desc, struct layer_block *block, struct error *err)
 {
 	const struct model_family *family = &block->config->family;
@@ -206,9 +211,11 @@ static int describe_routed(struct layer_desc *desc, struct layer_block *block, s
 
 	int r = describe_experts(&desc->routed, block, &mlps, family->norms.routed_pre, family->norms.routed_post, err);
 	if (r == 0 && desc->latent)
-		r = take_matrix(block, family->to_latent, desc->latent, desc->hidden, &desc->to_latent, err);
+		r = take_matrix(block, plain_weight(family->to_latent, desc->latent, desc->hidden), &desc->to_latent,
+				err);
 	if (r == 0 && desc->latent)
-		r = take_matrix(block, family->from_latent, desc->hidden, desc->latent, &desc->from_latent, err);
+		r = take_matrix(block, plain_weight(family->from_latent, desc->hidden, desc->latent),
+				&desc->from_latent, err);
 	return r;
 }
 
@@ -230,10 +237,12 @@ static int take_router_weight(struct layer_desc *desc, struct layer_block *block
 {
 	const char *name = block_choose(block, block->config->family.routers);
 	const struct tensor *part = block_find_part(block, name);
+	struct weight weight = plain_weight(name, desc->routed.count, desc->hidden);
 
-	if (part && !dtype_is_float(part->dtype))
+	if (part && !part->gguf_type && !dtype_is_float(part->dtype))
 		return tensor_refuse(part, -ENOTSUP, err, "is %s, but a router must be BF16, F16 or F32", part->type);
-	return take_matrix(block, name, desc->routed.count, desc->hidden, &desc->router.weight, err);
+	weight.as_floats = true;
+	return take_matrix(block, weight, &desc->router.weight, err);
 }
 
 static int take_router_norm(struct layer_desc *desc, struct layer_block *block, struct error *err)

@@ -65,7 +65,8 @@ int mlps_visit(const struct mlps *mlps, mlp_visitor *visit, void *context, struc
 	if (mlps->count == 0)
 		return 0;
 	if (mlps->module)
-		return visit_module(mlps, tensor_name("%s.", mlps->module).text, 0, 0, visit, context, err);
+		return visit_module(mlps, tensor_name("%s%s", mlps->module, *mlps->module ? "." : "").text, 0, 0, visit,
+				    context, err);
 	if (!mlps->layout->numbered)
 		return visit_module(mlps, "", 0, mlps->count, visit, context, err);
 	for (uint32_t i = 0; r == 0 && i < mlps->count; i++)

@@ -13,7 +13,7 @@
 
 struct open_adapter {
 	struct checkpoint_adapter adapter;
-	const struct model_config *model;
+	struct model_config model; /* Its family has the names of transformers, which PEFT uses, even for a GGUF. */
 	struct adapter_config config;
 	struct shards shards;
 };
@@ -42,7 +42,7 @@ static uint32_t largest_rank(const struct adapter_desc *desc)
 static int open_updates(struct layer_updates *layer, const struct open_adapter *open, uint32_t number,
 			enum layer_mode mode, struct error *err)
 {
-	int r = block_open(&layer->block, open->model, &open->shards, ADAPTER_ROOT, number, mode, err);
+	int r = block_open(&layer->block, &open->model, &open->shards, ADAPTER_ROOT, number, mode, err);
 
 	return r < 0 ? r : describe_updates(&layer->desc, &layer->block, &open->config, err);
 }
@@ -66,7 +66,7 @@ static void summarize(struct open_adapter *open, const struct layer_updates *lay
 	}
 	for (size_t i = 0; i < N_UPDATES; i++) {
 		const struct update *update = update_at(&layer->desc, i);
-		uint32_t count = i < N_UPDATES / 2 ? open->model->layer.routed.count : 1;
+		uint32_t count = i < N_UPDATES / 2 ? open->model.layer.routed.count : 1;
 
 		if (update->rank)
 			adapter->fingerprint = hash_add(adapter->fingerprint, update->factor, count * sizeof(float));
@@ -82,7 +82,7 @@ static bool is_for_experts(const char *name)
 
 static int check_layers(struct open_adapter *open, bool *taken, struct error *err)
 {
-	const struct layer_list *layers = &open->model->layers;
+	const struct layer_list *layers = &open->model.layers;
 	const struct tensor_list all = open->shards.tensors;
 	struct layer_updates layer;
 
@@ -101,14 +101,17 @@ static int check_layers(struct open_adapter *open, bool *taken, struct error *er
 	for (size_t i = 0; i < all.count; i++)
 		if (!taken[i] && is_for_experts(all.items[i]->name))
 			return tensor_refuse(all.items[i], -ENOTSUP, err,
-					     "is not a LoRA factor of any expert of this %s", open->model->model_type);
+					     "is not a LoRA factor of any expert of this %s", open->model.model_type);
 	return 0;
 }
 
 static int read_folder(struct open_adapter *open, const char *folder, struct error *err)
 {
-	int r = adapter_config_load(&open->config, folder, err);
+	if (is_gguf_file(folder))
+		return error_set(err, -ENOTSUP,
+				 "%s is a GGUF file; name the PEFT folder that the adapter was converted from", folder);
 
+	int r = adapter_config_load(&open->config, folder, err);
 	if (r == 0 && !folder_has(folder, ADAPTER_WEIGHTS_FILE) && folder_has(folder, "adapter_model.bin"))
 		r = error_set(err, -ENOTSUP, "%s has only adapter_model.bin; save it as safetensors", folder);
 	if (r == 0)
@@ -131,9 +134,11 @@ int adapter_open(const struct model_config *model, const char *name, struct chec
 
 	if (!open)
 		return error_no_memory(err);
-	open->model = model;
+	open->model = *model;
 
-	int r = hub_resolve(name, &folder, err);
+	int r = family_find(model->family.model_types[0], &open->model.family, err);
+	if (r == 0)
+		r = hub_resolve(name, &folder, err);
 	if (r == 0)
 		r = read_folder(open, folder, err);
 	free(folder);

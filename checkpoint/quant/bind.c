@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "checkpoint/quant/gguf_rows.h"
 #include "common/util.h"
 
 /* A weight, on the supposition that it is stored under a scheme. */
@@ -347,13 +348,18 @@ int bind_weight(struct layer_block *block, const struct weight *weight, struct m
 	struct weight_extent extent = weight_values(weight, NULL);
 	struct match match;
 
-	if (!tensor || !dtype_is_float(tensor->dtype)) {
+	if (!tensor || (!tensor->gguf_type && !dtype_is_float(tensor->dtype))) {
 		int r = find_match(block, weight, &match, err);
 
 		return match.scheme && r == 0 ? bind_quantized(block, &match, ret, err) : r;
 	}
 	block_take(block, tensor);
-	for (uint32_t i = 0; i < count_of(weight); i++)
+	for (uint32_t i = 0; i < count_of(weight); i++) {
 		ret[i] = (struct matrix){ make_grid(tensor, extent, i), .row_step = 1, .per_tensor = count_of(weight) };
-	return tensor_check_shape(tensor, extent.shape, err);
+		if (is_gguf_quantized(tensor) && !weight->as_floats)
+			ret[i].quantization = tensor->gguf_type->quantization;
+	}
+
+	int r = tensor_check_gguf_type(tensor, err);
+	return r < 0 ? r : tensor_check_shape(tensor, extent.shape, err);
 }

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "checkpoint/quant/gguf_rows.h"
 #include "common/util.h"
 
 /* ---- Floats ---- */
@@ -26,6 +27,23 @@ static int read_floats(const struct matrices *stack, const struct matrix *matrix
 		dtype_to_f32(out, narrow, dtype, n);
 	free(narrow);
 	return r;
+}
+
+/* ---- GGUF's blocks ---- */
+
+static bool is_quantized(const struct matrix *matrix)
+{
+	return matrix->quantization.coding != CODING_FLOAT;
+}
+
+/* GGUF neither transposes nor interleaves, so the rows are one run of blocks. */
+static int read_blocks(const struct matrix *matrix, enum gguf_view view, uint32_t first_row, uint32_t n_rows, void *out,
+		       struct error *err)
+{
+	const struct grid *grid = &matrix->values;
+
+	return gguf_read_weights(grid->tensor, view, grid->first + (matrix->first_row + first_row) * grid->row_step,
+				 n_rows * grid->row_step, out, err);
 }
 
 /* ---- Codes, scales and zeros ---- */
@@ -152,6 +170,9 @@ static int read_rows(const struct matrices *stack, uint32_t index, uint32_t firs
 
 	if (n_rows == 0)
 		return 0;
+	if (is_gguf_quantized(matrix->values.tensor))
+		return read_blocks(matrix, is_quantized(matrix) ? GGUF_CODES : GGUF_FLOATS, first_row, n_rows, out,
+				   err);
 	if (!matrix->scheme)
 		return read_floats(stack, matrix, first_row, n_rows, out, err);
 
@@ -212,16 +233,12 @@ static void unpack_scales(const struct matrix *matrix, const uint8_t *stored, st
 	}
 }
 
-static int read_groups(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
-		       struct weight_group *out, struct error *err)
+static int read_scales_and_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, uint32_t groups,
+				 struct weight_group *out, struct error *err)
 {
-	const struct matrix *matrix = (const struct matrix *)stack->source + index;
-	uint32_t groups = DIV_ROUND_UP(stack->cols, matrix->quantization.group);
 	uint32_t height = matrix->scheme->block_rows ? matrix->scheme->block_rows : UINT32_MAX;
 	struct band band;
 
-	if (n_rows == 0)
-		return 0;
 	int r = band_read(&band, &matrix->scales, height, groups, matrix, first_row, n_rows, err);
 	for (uint32_t i = 0; r == 0 && i < n_rows; i++)
 		unpack_scales(matrix, band_row(&band, stored_row(matrix, first_row + i)), out + (size_t)i * groups,
@@ -232,6 +249,19 @@ static int read_groups(const struct matrices *stack, uint32_t index, uint32_t fi
 	return r;
 }
 
+static int read_groups(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
+		       struct weight_group *out, struct error *err)
+{
+	const struct matrix *matrix = (const struct matrix *)stack->source + index;
+
+	if (n_rows == 0)
+		return 0;
+	if (!matrix->scheme)
+		return read_blocks(matrix, GGUF_GROUPS, first_row, n_rows, out, err);
+	return read_scales_and_zeros(matrix, first_row, n_rows, DIV_ROUND_UP(stack->cols, matrix->quantization.group),
+				     out, err);
+}
+
 /* ---- Stacks ---- */
 
 enum dtype matrix_common_dtype(const struct matrix *matrices, size_t count)
@@ -239,11 +269,14 @@ enum dtype matrix_common_dtype(const struct matrix *matrices, size_t count)
 	enum dtype common = DTYPE_NONE;
 
 	for (size_t i = 0; i < count; i++) {
-		if (matrices[i].scheme)
+		const struct tensor *tensor = matrices[i].values.tensor;
+		const enum dtype dtype = is_gguf_quantized(tensor) ? DTYPE_F32 : tensor->dtype;
+
+		if (is_quantized(&matrices[i]))
 			continue;
-		if (common && matrices[i].values.tensor->dtype != common)
+		if (common && dtype != common)
 			return DTYPE_F32; /* neither 16-bit type holds the other */
-		common = matrices[i].values.tensor->dtype;
+		common = dtype;
 	}
 	return common ? common : DTYPE_BF16;
 }
@@ -255,7 +288,7 @@ int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype
 
 	*ret = (struct matrices){ dtype, rows, cols, .read = read_rows, .source = matrices, .will_read = will_read };
 	for (uint32_t i = 0; i < count; i++)
-		quantized |= matrices[i].scheme != NULL;
+		quantized |= is_quantized(&matrices[i]);
 	if (!quantized)
 		return 0;
 
@@ -263,7 +296,7 @@ int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype
 	if (!quantization)
 		return error_no_memory(err);
 	for (uint32_t i = 0; i < count; i++)
-		quantization[i] = matrices[i].scheme ? matrices[i].quantization : *matrix_quantization(ret, i);
+		quantization[i] = is_quantized(&matrices[i]) ? matrices[i].quantization : *matrix_quantization(ret, i);
 	ret->quantization = quantization;
 	ret->read_groups = read_groups;
 	return 0;

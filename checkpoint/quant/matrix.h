@@ -11,9 +11,9 @@ struct matrix {
 	uint32_t first_row, row_step; /* its rows among the stored ones, which may be those of two matrices */
 	uint32_t per_tensor; /* Each of its tensors holds so many of the stack's matrices: one, or all in order. */
 
-	const struct scheme *scheme; /* NULL unless it is quantized */
+	const struct scheme *scheme; /* NULL for floats and for GGUF, whose blocks hold their own scales */
 	struct grid scales, zeros;
-	struct quantization quantization;
+	struct quantization quantization; /* zeroed if the matrix is given as floats */
 };
 
 /* Returns the narrowest dtype that holds every unquantized value of `count` matrices, or BF16 if all are quantized. */
@@ -27,3 +27,9 @@ int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype
 /* Unpacks the zero points of some rows, and stores them as [n_rows][groups]. */
 int matrix_read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, uint32_t groups, uint8_t *out,
 		      struct error *err);
+
+/* Returns the tensor that holds the values of a matrix, in a stack that matrix_stack() made. */
+static inline const struct tensor *matrix_tensor(const struct matrices *stack, uint32_t index)
+{
+	return ((const struct matrix *)stack->source)[index].values.tensor;
+}

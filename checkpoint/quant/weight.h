@@ -9,6 +9,7 @@ struct weight {
 	uint32_t stacked; /* how many matrices lie along a leading axis; 0 if there is no such axis */
 	uint32_t rows, cols;
 	bool transposed;
+	bool as_floats; /* A quantized GGUF tensor is to be given as its values in F32. */
 };
 
 /* How a tensor holds [rows][cols] elements of each matrix. */

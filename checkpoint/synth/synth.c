@@ -14,7 +14,7 @@
 #include "checkpoint/synth/weights.h"
 #include "common/json.h"
 
-#define MARK_KEY "moectl_synth" /* in the config of a folder that may be overwritten */
+#define MARK_KEY "moectl_synth" /* in the config of a folder, or the header of a GGUF, that may be overwritten */
 
 static bool made_by_synth(const char *config_path)
 {
@@ -107,7 +107,7 @@ static int write_folder(const char *folder, bool is_adapter, json_object *config
 		r = clear_folder(folder, config_path, weights_path, err);
 	if (r == 0)
 		r = write_config(config_path, config, err);
-	if (r == 0 && (r = tensor_plan_write(plan, weights_path, ret_bytes, err)) < 0)
+	if (r == 0 && (r = tensor_plan_write(plan, weights_path, NULL, ret_bytes, err)) < 0)
 		unlink(config_path);
 	free(config_path);
 	free(weights_path);
@@ -128,36 +128,121 @@ static int write_adapter(const char *folder, uint32_t rank, const struct tensor_
 	return r;
 }
 
-int synth_write(const char *folder, const struct synth_options *options, struct synth_result *ret, struct error *err)
+/* Makes the config.json of the options' shape, which the loader's own parser then judges. Release *ret_json whatever
+ * the result. */
+static int make_config(const struct synth_options *options, const struct synth_format *format, struct model_config *ret,
+		       json_object **ret_json, struct error *err)
+{
+	struct synth_shape shape;
+
+	int r = synth_shape_parse(options->shape, &shape, err);
+	if (r != 0)
+		return r;
+	*ret_json = synth_config(&shape, format, options->layers);
+	r = *ret_json ? model_config_parse(ret, *ret_json, err) : error_no_memory(err);
+	if (r < 0)
+		error_prefix(err, "shape %s", options->shape);
+	return r;
+}
+
+static int synth_folder(const char *folder, const struct synth_options *options, struct tensor_plan *plan,
+			struct synth_result *ret, struct error *err)
 {
 	const uint32_t rank = options->lora_rank;
 	const struct synth_format *format;
-	struct synth_shape shape;
 	struct model_config config;
+	json_object *json = NULL;
+	struct gguf_mix mix;
 
 	int r = synth_format_find(options->format, &format, err);
-	if (r == 0)
-		r = synth_shape_parse(options->shape, &shape, err);
+	if (r < 0 && gguf_mix_find(options->format, &mix, NULL) == 0)
+		return error_set(err, -EINVAL, "%s is a format of GGUF; name a file that ends in " GGUF_SUFFIX,
+				 mix.name);
 	if (r != 0)
 		return r;
 	if (rank && format->quantization)
 		return error_set(err, -EINVAL, "an adapter is bf16, f16 or f32, and fits the model in any format");
 
-	json_object *json = synth_config(&shape, format, options->layers);
-	struct tensor_plan *plan = tensor_plan_new(options->seed);
-
-	/* The loader's own parser judges the shape. */
-	r = json && plan ? model_config_parse(&config, json, err) : error_no_memory(err);
-	if (r < 0)
-		error_prefix(err, "shape %s", options->shape);
+	r = make_config(options, format, &config, &json, err);
 	if (r == 0)
 		r = synth_tensors(plan, &config, format->dtype, rank, err);
 	if (r == 0) {
-		*ret = (struct synth_result){ shape.family.model_types[0], format->name, config.layer };
+		*ret = (struct synth_result){ config.family.model_types[0], format->name, config.layer };
 		r = rank ? write_adapter(folder, rank, plan, &ret->bytes, err)
 			 : write_folder(folder, false, json, plan, &ret->bytes, err);
 	}
-	tensor_plan_free(plan);
 	json_object_put(json);
+	return r;
+}
+
+/* A file that was cut short, by a run that was interrupted, still shows its keys. */
+static int clear_gguf(const char *path, struct error *err)
+{
+	const char *slash = strrchr(path, '/');
+	struct gguf_header header = { 0 };
+	char folder[PATH_MAX];
+	struct stat status;
+
+	snprintf(folder, sizeof folder, "%.*s", slash ? (int)(slash - path) : 0, path);
+	if (lstat(path, &status) < 0)
+		return make_folder(folder, err);
+
+	gguf_header_read(&header, path, NULL);
+	const bool marked = json_object_object_get_ex(header.keys, MARK_KEY, NULL);
+	gguf_header_close(&header);
+	if (!marked)
+		return error_set(err, -EEXIST, "%s exists, and moectl synth did not make it; choose another name",
+				 path);
+	return unlink(path) < 0 ? error_errno(err, "cannot replace %s", path) : 0;
+}
+
+static int write_gguf(const char *path, struct model_config *config, const struct gguf_mix *mix,
+		      struct tensor_plan *plan, uint64_t *ret_bytes, struct error *err)
+{
+	json_object *keys = json_object_new_object();
+
+	int r = json_add(keys, MARK_KEY ".version", json_object_new_string(MOED_VERSION)) ? 0 : error_no_memory(err);
+	if (r == 0)
+		r = gguf_convert_config(config, keys, err);
+	if (r == 0)
+		r = synth_gguf_tensors(plan, config, mix, err);
+	if (r == 0)
+		r = clear_gguf(path, err);
+	if (r == 0)
+		r = tensor_plan_write(plan, path, keys, ret_bytes, err);
+	json_object_put(keys);
+	return r;
+}
+
+static int synth_gguf(const char *path, const struct synth_options *options, struct tensor_plan *plan,
+		      struct synth_result *ret, struct error *err)
+{
+	static const struct synth_format plain = { "f32", DTYPE_F32 };
+	struct model_config config;
+	json_object *json = NULL;
+	struct gguf_mix mix;
+
+	if (options->lora_rank)
+		return error_set(err, -EINVAL, "an adapter is a PEFT folder, even for a GGUF model");
+
+	int r = gguf_mix_find(options->format, &mix, err);
+	if (r == 0)
+		r = make_config(options, &plain, &config, &json, err);
+	json_object_put(json);
+	if (r != 0)
+		return r;
+	*ret = (struct synth_result){ config.family.model_types[0], mix.name, config.layer };
+	return write_gguf(path, &config, &mix, plan, &ret->bytes, err);
+}
+
+int synth_write(const char *path, const struct synth_options *options, struct synth_result *ret, struct error *err)
+{
+	struct tensor_plan *plan = tensor_plan_new(options->seed);
+
+	if (!plan)
+		return error_no_memory(err);
+
+	int r = (is_gguf_file(path) ? synth_gguf : synth_folder)(path, options, plan, ret, err);
+	tensor_plan_free(plan);
 	return r;
 }

@@ -3,11 +3,15 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "checkpoint/container/gguf_write.h"
+#include "checkpoint/container/tensor_write.h"
 #include "common/pool.h"
+#include "common/util.h"
 
 #define MAX_TENSORS (1 << 19) /* about what the header of one file can list */
 #define LEVELS 4096	      /* of a palette, which then fits the L1 cache */
 #define DRAWS 4		      /* from one random word */
+#define SAMPLE_BLOCKS 64      /* are enough to measure the deviation of a type */
 
 /* Values that are already in their type: drawing from these is several times faster than converting floats. */
 struct palette {
@@ -59,13 +63,74 @@ static inline __attribute__((always_inline)) void draw_all(char *out, const stru
 	draw(out, levels, size, random_word(generator->seed, word), n);
 }
 
+/* `scale` is in the type's own encoding. */
+static void make_block(uint8_t *block, const struct values *values, uint64_t seed, const void *scale)
+{
+	const struct gguf_type *type = values->blocks;
+	uint16_t half;
+
+	for (size_t i = 0; i < type->block_bytes; i += sizeof(uint64_t))
+		memcpy(block + i, &(uint64_t){ random_word(seed, i) }, MIN(sizeof(uint64_t), type->block_bytes - i));
+	memcpy(block + type->scale_at, scale, scale_size(type->quantization.scale_type));
+	if (!type->quantization.has_offsets)
+		return;
+	memcpy(&half, scale, sizeof half);
+	half = f32_to_f16(f16_to_f32(half) * values->offset_ratio);
+	memcpy(block + type->scale_at + sizeof half, &half, sizeof half);
+}
+
+static void draw_blocks(uint8_t *out, const struct tensor_generator *generator, uint64_t first, size_t n)
+{
+	const struct values *values = &generator->palette->values;
+	const size_t size = tensor_type_size(values->type);
+
+	for (size_t i = 0; i < n; i++, out += values->blocks->block_bytes) {
+		const uint64_t word = random_word(generator->seed, first + i);
+
+		make_block(out, values, word, (const char *)generator->palette->levels + word % LEVELS * size);
+	}
+}
+
+/* Measures the root mean square of the weights of random blocks whose scale is 1. */
+static float unit_deviation(const struct values *values)
+{
+	const uint16_t one = values->blocks->quantization.scale_type == SCALE_E8M0 ? 127 : f32_to_f16(1);
+	uint8_t block[GGUF_MAX_BLOCK_WEIGHTS]; /* No served type has as many bytes. */
+	float weights[GGUF_MAX_BLOCK_WEIGHTS], sum = 0;
+
+	for (uint64_t i = 0; i < SAMPLE_BLOCKS; i++) {
+		make_block(block, values, random_word(0, i), &one);
+		gguf_dequantize(values->blocks, weights, block, 1);
+		for (size_t j = 0; j < values->blocks->block_weights; j++)
+			sum += weights[j] * weights[j];
+	}
+	return sqrtf(sum / (float)(SAMPLE_BLOCKS * values->blocks->block_weights));
+}
+
+/* The offset takes away the mean code. A type with multipliers stores it negated. */
+struct values block_values(const struct gguf_type *type, float deviation)
+{
+	const struct quantization *q = &type->quantization;
+	const float mean_code = (float)((1 << coding_bits(q->coding)) - 1) / 2;
+	struct values values = { "F16", .blocks = type, .offset_ratio = q->has_multipliers ? mean_code : -mean_code };
+	const float scale = deviation / unit_deviation(&values);
+
+	if (q->scale_type == SCALE_E8M0)
+		return (struct values){ "U8", .base = f32_bits(scale) >> 23, .mask = 1, .blocks = type };
+	values.centre = scale;
+	values.deviation = scale * SCALE_SPREAD;
+	return values;
+}
+
 static void fill(const struct tensor_out *tensor, uint64_t first, size_t n, void *out)
 {
 	const struct tensor_generator *generator = tensor->data;
 	const struct values *values = &generator->palette->values;
 	size_t size = tensor_type_size(values->type);
 
-	if (values->group)
+	if (values->blocks)
+		draw_blocks(out, generator, first, n);
+	else if (values->group)
 		for (size_t i = 0; i < n; i++)
 			((uint32_t *)out)[i] = (first + i) * values->stride % tensor->shape.dims[0] / values->group;
 	else if (size == sizeof(uint32_t))
@@ -97,7 +162,8 @@ static void fill_palette(struct palette *palette)
 static bool are_same(const struct values *a, const struct values *b)
 {
 	return strcmp(a->type, b->type) == 0 && a->centre == b->centre && a->deviation == b->deviation &&
-	       a->base == b->base && a->mask == b->mask && a->group == b->group && a->stride == b->stride;
+	       a->base == b->base && a->mask == b->mask && a->group == b->group && a->stride == b->stride &&
+	       a->blocks == b->blocks;
 }
 
 static const struct palette *palette_for(struct tensor_plan *plan, const struct values *values)
@@ -142,15 +208,20 @@ int tensor_plan_add(struct tensor_plan *plan, const char *name, struct tensor_sh
 		return error_no_memory(err);
 	generator->seed = random_word(plan->seed, plan->count);
 	memcpy(generator->name, name, name_size);
-	plan->tensors[plan->count++] =
-		(struct tensor_out){ generator->name, DTYPE_NONE, shape, generator, values.type };
+	plan->tensors[plan->count++] = (struct tensor_out){
+		generator->name, DTYPE_NONE, shape, generator, values.blocks ? values.blocks->name : values.type,
+		values.blocks
+	};
 	return 0;
 }
 
-int tensor_plan_write(const struct tensor_plan *plan, const char *path, uint64_t *ret_bytes, struct error *err)
+int tensor_plan_write(const struct tensor_plan *plan, const char *path, json_object *keys, uint64_t *ret_bytes,
+		      struct error *err)
 {
 	*ret_bytes = 0;
 	for (const struct tensor_out *tensor = plan->tensors; tensor < plan->tensors + plan->count; tensor++)
-		*ret_bytes += shape_elements(&tensor->shape) * tensor_type_size(tensor->type);
+		*ret_bytes += tensor_out_bytes(tensor);
+	if (keys)
+		return gguf_write(path, keys, plan->tensors, plan->count, fill, err);
 	return safetensors_write_streamed(path, plan->tensors, plan->count, fill, err);
 }

@@ -8,7 +8,6 @@
 
 #define ACTIVATION_RMS 0.6f /* of silu(g) * u, for unit normal g and u */
 #define ACTIVATION_MAX 32.0f
-#define SCALE_SPREAD 0.15f
 #define BLOCK_SCALE 128.0f /* NVFP4's, within the range of E4M3 */
 #define UPDATE_SIZE 0.25f
 #define SHUFFLE_STRIDE 2147483647 /* a prime above any size */
@@ -17,8 +16,10 @@
 struct lister {
 	struct tensor_plan *plan;
 	const struct model_config *config;
-	const char *type; /* of floats */
-	uint32_t rank;	  /* of an adapter */
+	const char *type;	    /* of floats */
+	uint32_t rank;		    /* of an adapter */
+	const struct gguf_mix *mix; /* NULL unless the model is a GGUF */
+	uint32_t layer;
 	struct tensor_name prefix;
 	struct error *err;
 	int result;
@@ -114,6 +115,17 @@ static float deviation_of(const struct mlp_weight *piece)
 	return 1 / (sqrtf((float)piece->weight.cols) * (piece->role == ROLE_DOWN ? ACTIVATION_RMS : 1));
 }
 
+static void add_gguf_weight(struct lister *lister, const struct mlp_weight *piece)
+{
+	const struct weight *weight = &piece->weight;
+	const struct gguf_type *type;
+
+	lister->result = gguf_mix_choose(lister->mix, lister->layer, piece->role, weight->cols, &type, lister->err);
+	add(lister, weight->name.text, weight_values(weight, NULL).shape,
+	    type->dtype ? (struct values){ type->name, 0, deviation_of(piece) }
+			: block_values(type, deviation_of(piece)));
+}
+
 static int add_weight(void *context, const struct mlp_weight *piece, struct error *err)
 {
 	struct lister *lister = context;
@@ -123,7 +135,9 @@ static int add_weight(void *context, const struct mlp_weight *piece, struct erro
 	if (scheme && weight->stacked && !scheme->format->stacks)
 		return error_set(err, -ENOTSUP, "%s keeps every expert in one tensor, which this format cannot",
 				 lister->config->model_type);
-	if (scheme)
+	if (lister->mix)
+		add_gguf_weight(lister, piece);
+	else if (scheme)
 		add_quantized(lister, weight, scheme, deviation_of(piece));
 	else
 		add(lister, weight->name.text, weight_values(weight, NULL).shape,
@@ -194,18 +208,30 @@ static void add_block(struct lister *lister)
 	}
 }
 
-int synth_tensors(struct tensor_plan *plan, const struct model_config *config, enum dtype dtype, uint32_t rank,
-		  struct error *err)
+static int add_layers(struct lister lister)
 {
-	struct lister lister = { plan, config, dtype_name(dtype), rank, .err = err };
+	const struct model_config *config = lister.config;
 
 	for (uint32_t i = 0; lister.result == 0 && i < config->layers.n_moe; i++) {
-		lister.prefix = block_prefix(rank ? ADAPTER_ROOT : "", config->family.stack, config->layers.moe[i],
+		lister.layer = config->layers.moe[i];
+		lister.prefix = block_prefix(lister.rank ? ADAPTER_ROOT : "", config->family.stack, lister.layer,
 					     config->family.blocks[0]);
-		if (rank)
+		if (lister.rank)
 			add_experts(&lister, add_update);
 		else
 			add_block(&lister);
 	}
 	return lister.result;
+}
+
+int synth_tensors(struct tensor_plan *plan, const struct model_config *config, enum dtype dtype, uint32_t rank,
+		  struct error *err)
+{
+	return add_layers((struct lister){ plan, config, dtype_name(dtype), rank, .err = err });
+}
+
+int synth_gguf_tensors(struct tensor_plan *plan, const struct model_config *config, const struct gguf_mix *mix,
+		       struct error *err)
+{
+	return add_layers((struct lister){ plan, config, "F32", .mix = mix, .err = err });
 }

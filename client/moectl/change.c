@@ -95,8 +95,8 @@ static const struct flag flags[] = {
 	{ NULL },
 };
 
-const struct command load_command = { "load", "[NAME=]DIR", "Serve a model or an adapter, in place of any of that name",
-				      flags, load_run };
+const struct command load_command = { "load", "[NAME=]PATH",
+				      "Serve a model or an adapter, in place of any of that name", flags, load_run };
 const struct command unload_command = { "unload", "NAME", "Stop serving a model or an adapter, and free its memory",
 					flags, unload_run };
 const struct command reload_command = { "reload", NULL, "Have the daemon read its config file again", json_flags,

@@ -4,6 +4,7 @@
 #include "checkpoint/checkpoint.h"
 #include "client/moectl/document.h"
 #include "client/moectl/inspect_plan.h"
+#include "common/util.h"
 
 static const char *adapter_name;
 static bool with_plan;
@@ -89,17 +90,29 @@ static int add_adapter(json_object *root, const struct checkpoint *checkpoint, s
 	return 0;
 }
 
+/* A GGUF layer's format may list several types. */
+static int column_width(const json_object *root, const char *key, size_t least)
+{
+	const json_object *layer;
+
+	for (size_t i = 0; (layer = item(root, "layers", i)); i++)
+		least = member(layer, key) ? MAX(least, strlen(text(layer, key))) : least;
+	return (int)least;
+}
+
 static void print_model(json_object *root)
 {
 	const json_object *layer, *adapter = member(root, "adapter");
 	const size_t n = length(root, "layers");
+	const int routed = column_width(root, "format", 6), shared = column_width(root, "shared_format", 7);
 
 	printf("%s (%s)\n", text(root, "folder"), text(root, "family"));
-	puts("layer  hidden  width  experts  top_k  format  shared  format         MB  fingerprint       identity");
+	printf("layer  hidden  width  experts  top_k  %-*s  shared  %-*s        MB  fingerprint       identity\n",
+	       routed, "format", shared, "format");
 	for (size_t i = 0; (layer = item(root, "layers", i)); i++)
-		printf("%5s %7s %6s %8s %6s  %-6s %7s  %-7s %9.1f  %s  %s\n", text(layer, "layer"),
+		printf("%5s %7s %6s %8s %6s  %-*s %7s  %-*s %9.1f  %s  %s\n", text(layer, "layer"),
 		       text(layer, "hidden"), text(layer, "width"), text(layer, "experts"), text(layer, "top_k"),
-		       text(layer, "format"), text(layer, "shared_width"),
+		       routed, text(layer, "format"), text(layer, "shared_width"), shared,
 		       member(layer, "shared_format") ? text(layer, "shared_format") : "-",
 		       real(layer, "weight_bytes") / 1e6, text(layer, "fingerprint"), text(layer, "identity"));
 	printf("\n%zu MoE layer%s: %.1f MB on disk, and about %.1f MB in memory\n", n, n == 1 ? "" : "s",
@@ -135,7 +148,7 @@ static int run(const struct globals *globals, char **operands, struct error *err
 
 const struct command inspect_command = {
 	.name = "inspect",
-	.operands = "DIR",
+	.operands = "PATH",
 	.summary = "Describe a checkpoint, or say why it cannot be served; needs no daemon",
 	.flags = flags,
 	.run = run,

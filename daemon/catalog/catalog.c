@@ -68,10 +68,19 @@ void catalog_init(struct catalog *catalog, void (*on_unused)(struct catalog *cat
 	weight_set_init(&catalog->unused);
 }
 
+enum layer_mode model_layer_mode(const struct model *model)
+{
+	const bool quantized = model->options.activations == ACTIVATIONS_AUTO
+				       ? model_config_is_gguf(model->config)
+				       : model->options.activations == ACTIVATIONS_QUANTIZED;
+
+	return quantized ? LAYER_QUANTIZED_ACTIVATIONS : LAYER_EXACT;
+}
+
 /* The identities cover the rest of what a client was told when it opened the model. */
 static bool serves_the_same(const struct model *a, const struct model *b)
 {
-	if (a->n_layers != b->n_layers || a->options.activations != b->options.activations)
+	if (a->n_layers != b->n_layers || model_layer_mode(a) != model_layer_mode(b))
 		return false;
 	for (size_t i = 0; i < a->n_layers; i++) {
 		const struct layer *x = &a->layers[i], *y = &b->layers[i];

@@ -126,3 +126,6 @@ int catalog_find_handle(const struct catalog *catalog, uint64_t handle, struct m
 int model_find_layer(struct model *model, uint64_t number, struct layer **ret, struct error *err);
 int model_find_adapter_name(struct model *model, const char *name, struct adapter **ret, struct error *err);
 int model_find_adapter_handle(struct model *model, uint64_t handle, struct adapter **ret, struct error *err);
+
+/* Returns what the model's --activations means for its checkpoint. */
+enum layer_mode model_layer_mode(const struct model *model);

@@ -47,7 +47,7 @@ static struct blob describe_origin(const struct opened *opened, const struct lay
 {
 	const struct catalog_entry *entry = opened->adapter ? &opened->adapter->entry : &opened->model->entry;
 
-	*origin = (struct origin){ opened->serial, identity, layer->number, layer_mode_of(&opened->model->options) };
+	*origin = (struct origin){ opened->serial, identity, layer->number, model_layer_mode(opened->model) };
 	snprintf(origin->folder, sizeof origin->folder, "%s", entry->source.folder);
 	return (struct blob){ origin, sizeof *origin };
 }
@@ -154,7 +154,7 @@ static int with_layer(struct load *load, const struct opened *opened, struct lay
 	struct checkpoint_layer *source;
 	struct origin origin;
 
-	int r = checkpoint_layer_open_as(opened->checkpoint, layer->number, layer_mode_of(&load->options), &source,
+	int r = checkpoint_layer_open_as(opened->checkpoint, layer->number, model_layer_mode(opened->model), &source,
 					 err);
 	if (r == 0) {
 		if (!layer->identity) /* a load opens each layer at least twice, and the samples are read only once */

@@ -21,11 +21,6 @@ struct load {
 /* The load starts with the options that the config has now. The caller may then set `may_profile` and `progress`. */
 void load_init(struct load *load, const struct devices *devices, const struct config *config);
 
-static inline enum layer_mode layer_mode_of(const struct load_options *options)
-{
-	return options->activations == ACTIVATIONS_EXACT ? LAYER_EXACT : LAYER_QUANTIZED_ACTIVATIONS;
-}
-
 /* These read and check the headers. `old` is the model that this one is to replace, or NULL. */
 int load_add_model(struct load *load, const struct source *source, const struct model *old, struct error *err);
 int load_add_adapter(struct load *load, struct model *model, const struct source *source, struct error *err);

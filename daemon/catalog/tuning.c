@@ -25,7 +25,7 @@ static void target_init(struct tuning_target *target, struct load *load, const s
 		.job.order = { layer->backend->device->ordinal, config->max_batch_tokens, layer->need.kind,
 			       layer->backend->tactics },
 		.job.layer = layer->number,
-		.job.mode = layer_mode_of(&model->options),
+		.job.mode = model_layer_mode(model),
 		.key = { config->cache_dir, layer->backend, &target->job.order },
 	};
 	snprintf(target->job.folder, sizeof target->job.folder, "%s", model->entry.source.folder);

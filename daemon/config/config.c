@@ -174,7 +174,7 @@ static void print_settings(FILE *out, const char *heading, unsigned kinds)
 
 void config_print_help(FILE *out)
 {
-	fputs("Usage: moed [--config FILE] [--model [NAME=]DIR]... [OPTION...]\n\n"
+	fputs("Usage: moed [--config FILE] [--model [NAME=]PATH]... [OPTION...]\n\n"
 	      "Serves the Mixture-of-Experts layers of checkpoints to other processes.\n"
 	      "The file has a line NAME = VALUE for each option, and flags win over it.\n",
 	      out);

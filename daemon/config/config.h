@@ -27,6 +27,7 @@ struct load_options {
 };
 
 enum {
+	ACTIVATIONS_AUTO,
 	ACTIVATIONS_EXACT,
 	ACTIVATIONS_QUANTIZED
 };

@@ -283,14 +283,15 @@ static int parse_adapter(const struct assignment *to, const char *text, struct e
 	}
 
 const struct setting settings[] = {
-	{ "model", "[NAME=]DIR", NULL, "a Hugging Face checkpoint to serve; may be repeated", SETTING_LIST, parse_model,
-	  FIELD(sources) },
+	{ "model", "[NAME=]PATH", NULL, "a Hugging Face checkpoint or a GGUF file to serve; may be repeated",
+	  SETTING_LIST, parse_model, FIELD(sources) },
 	{ "adapter", "[NAME=]DIR", NULL, "a PEFT LoRA adapter for the model before it; may be repeated", SETTING_LIST,
 	  parse_adapter, FIELD(sources) },
 	{ "layers", "LIST", NULL, "serve only these layers, such as 0-3,7", SETTING_LIVE, parse_layers,
 	  FIELD(loading.layers) },
-	{ "activations", "MODE", "exact", "exact, or quantized as the checkpoint describes", SETTING_LIVE, parse_word,
-	  FIELD(loading.activations), WORDS("exact", "quantized") },
+	{ "activations", "MODE", "auto",
+	  "exact; quantized, as the checkpoint describes; or auto: quantized only for a GGUF", SETTING_LIVE, parse_word,
+	  FIELD(loading.activations), WORDS("auto", "exact", "quantized") },
 	{ "log-level", "LEVEL", "info", "error, warning, info or debug", SETTING_LIVE, parse_word, FIELD(log_level),
 	  WORDS("error", "warning", "info", "debug") },
 	{ "input-timeout-ms", "N", "30000", "how long a request may wait for its CUDA event", SETTING_LIVE,

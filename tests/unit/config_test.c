@@ -137,7 +137,7 @@ static const char *const mistakes[][2] = {
 	{ "--model a/m --model b/m", "two models are called 'm'" },
 	{ "--model m --adapter a=x --adapter a=y", "two adapters of one model are called 'a'" },
 	{ "--config /dev/null --adapter a=x", "the adapter a has no model" },
-	{ "--activations fast", "expected exact or quantized" },
+	{ "--activations fast", "expected auto, exact or quantized" },
 	{ "--load-balance-alpha -1", "at least 0" },
 	{ "--load-balance-alpha nan", "at least 0" },
 	{ "--metrics 65536", "expected a port" },

@@ -20,6 +20,8 @@ from .._model import Model
 from .._values import LayerInfo
 
 Json = dict[str, Any]
+_GGUF_FAMILY = "gguf:"
+_SAFETENSORS_ONLY = "moed.transformers needs the daemon and transformers to share a safetensors checkpoint"
 
 
 def locate(
@@ -32,6 +34,8 @@ def locate(
     name = os.fspath(path_or_hub_id)
     if os.path.isdir(name):
         return Path(name).absolute()
+    if name.endswith(".gguf"):
+        raise unsupported(f"{name} is a GGUF file, but {_SAFETENSORS_ONLY}")
     try:
         found = huggingface_hub.try_to_load_from_cache(name, marker, Path(cache_dir) if cache_dir else None, revision)
     except ValueError:
@@ -49,6 +53,8 @@ def inspect(folder: Path, *flags: str | Path) -> Json:
     if done.returncode != 0:
         raise unsupported(done.stderr.strip().removeprefix("moectl: ") or f"moectl could not inspect {folder}")
     description: Json = json.loads(done.stdout)
+    if description["family"].startswith(_GGUF_FAMILY):
+        raise unsupported(f"{folder} holds a GGUF model, but {_SAFETENSORS_ONLY}")
     return description
 
 
@@ -75,6 +81,8 @@ def open_same_weights(client: Client, name: str | None, folder: Path, descriptio
 
 
 def _check(model: Model, description: Json) -> Model:
+    if model.family.startswith(_GGUF_FAMILY):
+        raise wrong_weights(f"its model {model.name} comes from a GGUF file, but {_SAFETENSORS_ONLY}")
     if model.family != description["family"]:
         raise wrong_weights(f"its model {model.name} is a {model.family}, not a {description['family']}")
     for ours in description["layers"]:

@@ -1,0 +1,20 @@
+/* The MoE architectures of llama.cpp, as data. Each is a family of moed's, whose tensors and keys have GGUF's names. */
+#pragma once
+
+#include "checkpoint/config/family.h"
+
+struct architecture {
+	const char *name;		   /* general.architecture */
+	const char *model_type;		   /* of the family whose rules it has */
+	enum renormalize_rule renormalize; /* The key that decides is expert_weights_norm. */
+	const char *unbiased_model_type;   /* of the family instead, if the routers have no selection bias; or NULL */
+};
+
+/* Returns -ENOTSUP, listing the architectures, for an unknown name. */
+int architecture_find(const char *name, const struct architecture **ret, struct error *err);
+
+/* Finds the architecture that llama.cpp converts a family to. */
+int architecture_of(const struct model_family *family, const struct architecture **ret, struct error *err);
+
+/* Gives a family the names that its tensors and keys have in GGUF, and the defaults that llama.cpp has for the keys. */
+void architecture_rename(const struct architecture *architecture, struct model_family *family);
