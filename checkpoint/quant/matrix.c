@@ -167,8 +167,9 @@ static int read_rows(const struct matrices *stack, uint32_t index, uint32_t firs
 		     struct error *err)
 {
 	const struct matrix *matrix = (const struct matrix *)stack->source + index;
+	const size_t n = (size_t)n_rows * stack->cols;
 
-	if (n_rows == 0)
+	if (n == 0)
 		return 0;
 	if (is_gguf_quantized(matrix->values.tensor))
 		return read_blocks(matrix, is_quantized(matrix) ? GGUF_CODES : GGUF_FLOATS, first_row, n_rows, out,
@@ -179,7 +180,7 @@ static int read_rows(const struct matrices *stack, uint32_t index, uint32_t firs
 	const struct format *format = matrix->scheme->format;
 	int r = read_fields(matrix, &matrix->values, format->across_rows, first_row, n_rows, stack->cols, out, err);
 	if (r == 0 && format->flip)
-		flip_codes(out, (size_t)n_rows * stack->cols, format->flip);
+		flip_codes(out, n, format->flip);
 	if (r == 0 && matrix->quantization.input_order)
 		r = reorder_columns(out, n_rows, stack->cols, matrix->quantization.input_order, err);
 	return r;

@@ -124,7 +124,7 @@ static const struct {
 } other_names[] = {
 	{ FOLDER "/pytorch_model-00001-of-00002.bin", "only pytorch_model-00001-of-00002.bin: PyTorch .bin files" },
 	{ FOLDER "/model-00001-of-00002.safetensors", "the index of the shards was not downloaded" },
-	{ FOLDER "/model-Q4_0.gguf", "GGUF files are not read" },
+	{ FOLDER "/model-Q4_0.gguf", "is not a GGUF file" },
 	{ FOLDER "/consolidated.safetensors", "only consolidated.safetensors" },
 };
 
