@@ -6,7 +6,7 @@
  * scaled and promoted to a second set, so no weight is ever rounded.
  */
 #include "kernels/cuda/gemm_epilogue.cuh"
-#include "kernels/cuda/gemm_steps.cuh"
+#include "kernels/cuda/gguf.cuh"
 
 template <enum layout LAYOUT, int TOKENS, int ROWS, int WARPS_DOWN, int STAGES_>
 struct Shape : TileShape<LAYOUT, TOKENS, ROWS, WARPS_DOWN, GEMM_WARPS / WARPS_DOWN> {
@@ -45,7 +45,7 @@ DEVICE Sources<S> find_sources(const gemm_params &p, const Work &work, const dev
 	Sources<S> from;
 
 	static_assert(S::WEIGHT_TILES <= 2);
-	from.weights_step = p.k_tiles * S::TILE_BYTES;
+	from.weights_step = p.k_tiles * tile_bytes<S>(matrix);
 	from.scales_step = spans_in(matrix.format, p.k_tiles) * record_bytes(matrix.format);
 	from.weights = table_array<uint8_t>(p.matrices, matrix.tiles) + row_tile * from.weights_step + own_bytes;
 	from.scales = table_array<uint8_t>(p.matrices, matrix.scales) + row_tile * from.scales_step + own_bytes;
@@ -57,18 +57,21 @@ DEVICE Sources<S> find_sources(const gemm_params &p, const Work &work, const dev
 
 /* Weights and scales are copied as they lie. */
 template <typename S>
-DEVICE void start_copies(uint32_t stage, const Sources<S> &from, const scale_format &format, uint32_t k_tile,
+DEVICE void start_copies(uint32_t stage, const Sources<S> &from, const device_matrix &matrix, uint32_t k_tile,
 			 uint32_t tokens)
 {
 	const uint32_t base = shared_address(shared_memory()) + stage, own_bytes = threadIdx.x * CHUNK_BYTES;
+	const scale_format &format = matrix.format;
 
 #pragma unroll
 	for (uint32_t i = 0; i < S::WEIGHT_TILES; i++)
 #pragma unroll
 		for (uint32_t offset = 0; offset < S::TILE_BYTES; offset += COPY_BYTES)
-			cp_async_16(base + i * S::TILE_BYTES + offset + own_bytes,
-				    from.weights + (i * from.weights_step + k_tile * S::TILE_BYTES) + offset,
-				    CHUNK_BYTES);
+			if (!S::GGUF || offset + own_bytes < tile_bytes<S>(matrix))
+				cp_async_16(base + i * S::TILE_BYTES + offset + own_bytes,
+					    from.weights + (i * from.weights_step + k_tile * tile_bytes<S>(matrix)) +
+						    offset,
+					    CHUNK_BYTES);
 	copy_tokens(stage, from.tokens, k_tile, tokens);
 	if (S::QUANTIZED && own_bytes < spans_in(format, 1) * record_bytes(format))
 #pragma unroll
@@ -79,7 +82,29 @@ DEVICE void start_copies(uint32_t stage, const Sources<S> &from, const scale_for
 				    CHUNK_BYTES);
 }
 
+/* Fills all stages but one. Every tile commits a group, if only an empty one, so that the count to wait for is a
+ * constant. */
+template <typename S>
+DEVICE void start_pipeline(const gemm_params &p, const Work &work, const Sources<S> &from, const device_matrix &matrix)
+{
+	for (uint32_t k = 0; k < S::STAGES - 1; k++) {
+		if (k < p.k_tiles)
+			start_copies(k * S::STAGE_BYTES, from, matrix, k, work.tile.count);
+		cp_async_commit();
+	}
+}
+
 /* ---- From shared memory to registers ---- */
+
+/* Returns what a lane gives to ldmatrix for the warp's first 16 tokens. */
+template <typename S>
+DEVICE uint32_t token_address(uint32_t stage, uint32_t step)
+{
+	const uint32_t lane = lane_id();
+
+	return shared_address(shared_memory()) + stage + S::TOKENS_OFFSET +
+	       swizzled(warp_first_token<S>() + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
+}
 
 /* The four matrices of A go down, then along K. Those of B go along K, then to the next eight tokens. */
 template <typename S>
@@ -87,8 +112,7 @@ DEVICE void load_fragments(Fragments<S> &to, Decoder<S> &decoder, const gemm_par
 {
 	const uint32_t lane = lane_id(), base = shared_address(shared_memory()) + stage, chunk = 2 * step.within;
 	const uint32_t weights = base + swizzled(warp_first_row<S>() + lane % 16, chunk + lane / 16);
-	const uint32_t tokens = base + S::TOKENS_OFFSET +
-				swizzled(warp_first_token<S>() + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2);
+	const uint32_t tokens = token_address<S>(stage, step.within);
 
 	if constexpr (S::QUANTIZED) {
 		decode_weights(to.weights, decoder, p, shared_memory() + stage, step);
@@ -121,20 +145,17 @@ DEVICE void multiply_fragments(Sums<S> &sums, Decoder<S> &decoder, const Fragmen
 }
 
 /* Two pipelines overlap: copies run STAGES - 1 tiles ahead, and fragments one step ahead. The one barrier per tile
- * both publishes the next stage and frees the current one. Every tile commits a group, if only an empty one, so that
- * the count to wait for is a constant. A stage is named by its offset in shared memory. */
+ * both publishes the next stage and frees the current one. A stage is named by its offset in shared memory. */
 template <typename S>
-DEVICE void multiply(Sums<S> &sums, const gemm_params &p, const Work &work, const Sources<S> &from, Decoder<S> decoder)
+DEVICE void multiply(Sums<S> &sums, const gemm_params &p, const Work &work, const Sources<S> &from,
+		     const device_matrix &matrix)
 {
 	constexpr uint32_t LAST_STAGE = (S::STAGES - 1) * S::STAGE_BYTES, LAST_STEP = K_STEPS - 1;
 	uint32_t stage = 0, free_stage = LAST_STAGE;
+	Decoder<S> decoder = S::QUANTIZED ? decoder_for<S>(p, matrix) : Decoder<S>{};
 	Fragments<S> fragments[2] = {};
 
-	for (uint32_t k = 0; k < S::STAGES - 1; k++) {
-		if (k < p.k_tiles)
-			start_copies(k * S::STAGE_BYTES, from, decoder.format, k, work.tile.count);
-		cp_async_commit();
-	}
+	start_pipeline(p, work, from, matrix);
 	cp_async_wait<S::STAGES - 2>();
 	__syncthreads();
 	load_fragments(fragments[0], decoder, p, stage, { 0, 0 });
@@ -142,7 +163,7 @@ DEVICE void multiply(Sums<S> &sums, const gemm_params &p, const Work &work, cons
 #pragma unroll 1
 	for (uint32_t k = 0; k < p.k_tiles; k++) {
 		if (k + S::STAGES - 1 < p.k_tiles)
-			start_copies(free_stage, from, decoder.format, k + S::STAGES - 1, work.tile.count);
+			start_copies(free_stage, from, matrix, k + S::STAGES - 1, work.tile.count);
 		cp_async_commit();
 #pragma unroll
 		for (uint32_t step = 0; step < LAST_STEP; step++) {
@@ -159,6 +180,72 @@ DEVICE void multiply(Sums<S> &sums, const gemm_params &p, const Work &work, cons
 	}
 }
 
+/* Multiplies group `number` of a tile by 16 of the warp's tokens. */
+template <typename S, typename G>
+DEVICE void multiply_group(Sums<S> &sums, const Group<S, G> &group, uint32_t stage, uint32_t number,
+			   uint32_t first_token)
+{
+	const uint32_t ones[] = { BF16_POWER<0>, BF16_POWER<0>, BF16_POWER<0>, BF16_POWER<0> };
+	float products[2][S::BANDS][4] = {}, token_sums[2][4] = {};
+
+#pragma unroll
+	for (uint32_t step = 0; step < G::STEPS; step++) {
+		uint32_t tokens[4];
+
+		ldmatrix_x4(tokens, token_address<S>(stage, number * G::STEPS + step) + first_token * PACK_ROW_BYTES);
+#pragma unroll
+		for (uint32_t j = 0; j < 2; j++) {
+#pragma unroll
+			for (uint32_t i = 0; i < S::BANDS; i++)
+				mma_bf16(products[j][i], group.fragments[i][step], tokens[2 * j], tokens[2 * j + 1]);
+			if constexpr (G::TERMS == 2)
+				mma_bf16(token_sums[j], ones, tokens[2 * j], tokens[2 * j + 1]);
+		}
+	}
+#pragma unroll
+	for (uint32_t term = 0; term < G::TERMS; term++)
+#pragma unroll
+		for (uint32_t i = 0; i < S::BANDS; i++)
+#pragma unroll
+			for (uint32_t j = 0; j < 2; j++)
+				add_term(sums.value[i][first_token / 8 + j], term ? token_sums[j] : products[j][i],
+					 group.factors[i][term]);
+}
+
+template <typename G, typename S>
+DEVICE void multiply_groups(Sums<S> &sums, const gguf_format &format, uint32_t stage)
+{
+#pragma unroll 1
+	for (uint32_t number = 0; number < G::PER_TILE; number++) {
+		const Group<S, G> group = load_group<S, G>(format, shared_memory() + stage, number);
+
+#pragma unroll
+		for (uint32_t token = 0; token < S::WARP_TOKENS; token += FRAGMENT)
+			multiply_group(sums, group, stage, number, token);
+	}
+}
+
+/* The copies run ahead as in multiply(), but the fragments do not. */
+template <typename S>
+DEVICE void multiply_gguf(Sums<S> &sums, const gemm_params &p, const Work &work, const Sources<S> &from,
+			  const device_matrix &matrix)
+{
+	start_pipeline(p, work, from, matrix);
+#pragma unroll 1
+	for (uint32_t k = 0; k < p.k_tiles; k++) {
+		const uint32_t stage = k % S::STAGES * S::STAGE_BYTES, ahead = k + S::STAGES - 1;
+
+		cp_async_wait<S::STAGES - 2>();
+		__syncthreads();
+		if (ahead < p.k_tiles)
+			start_copies(ahead % S::STAGES * S::STAGE_BYTES, from, matrix, ahead, work.tile.count);
+		cp_async_commit();
+		with_group_shape(matrix.gguf,
+				 [&](auto shape) { multiply_groups<decltype(shape)>(sums, matrix.gguf, stage); });
+	}
+	__syncthreads();
+}
+
 template <typename S>
 DEVICE void gemm(const gemm_params &p)
 {
@@ -173,11 +260,14 @@ DEVICE void gemm(const gemm_params &p)
 
 	if (matrix.layout != p.layout)
 		return;
-	multiply(sums, p, work, from, S::QUANTIZED ? decoder_for<S>(p, matrix) : Decoder<S>{});
+	if constexpr (S::GGUF)
+		multiply_gguf(sums, p, work, from, matrix);
+	else
+		multiply(sums, p, work, from, matrix);
 	if constexpr (S::QUANTIZED)
 		apply_outer_scale(sums, matrix);
 
-	/* The last barrier of multiply() follows its last use of shared memory. */
+	/* The main loop's last barrier follows its last use of shared memory. */
 	epilogue(p, work, sums, (float *)shared_memory(), [] { __syncthreads(); });
 }
 

@@ -25,7 +25,7 @@ template <enum layout LAYOUT_, int TOKENS_, int ROWS_, int WARPS_DOWN_, int WARP
 struct TileShape {
 	static constexpr enum layout LAYOUT = LAYOUT_;
 	static constexpr enum dtype DTYPE = LAYOUT == LAYOUT_F16 ? DTYPE_F16 : DTYPE_BF16;
-	static constexpr bool QUANTIZED = LAYOUT_IS_QUANTIZED(LAYOUT);
+	static constexpr bool QUANTIZED = LAYOUT_IS_QUANTIZED(LAYOUT), GGUF = LAYOUT == LAYOUT_GGUF;
 	static constexpr bool INTEGER = LAYOUT == LAYOUT_UINT8 || LAYOUT == LAYOUT_UINT4;
 
 	static constexpr uint32_t TOKENS = TOKENS_, ROWS = ROWS_, WARPS_DOWN = WARPS_DOWN_,
@@ -41,6 +41,13 @@ struct TileShape {
 	static_assert(ROWS % PACK_TILE == 0 && WARP_ROWS % FRAGMENT == 0 && WARP_TOKENS % FRAGMENT == 0);
 	static_assert(PACK_TILE % WARP_ROWS == 0, "a warp's rows lie in one tile");
 };
+
+/* Returns the size of a tile in global memory. */
+template <typename S>
+DEVICE uint32_t tile_bytes(const device_matrix &matrix)
+{
+	return S::GGUF ? matrix.gguf.tile_bytes : S::TILE_BYTES;
+}
 
 struct Work {
 	token_tile tile;

@@ -29,7 +29,7 @@ DEVICE void copy_weights(const Ring<S> &ring, const gemm_params &p, const Work &
 {
 	const uint32_t stage = shared_address(shared_memory()) + ring.offset();
 	const uint32_t record = S::QUANTIZED ? record_bytes(matrix.format) : 0;
-	const uint32_t bytes = smaller(S::K_TILES, p.k_tiles - k_tile) * S::TILE_BYTES;
+	const uint32_t bytes = smaller(S::K_TILES, p.k_tiles - k_tile) * tile_bytes<S>(matrix);
 	const uint32_t scale_bytes = spans_in(matrix.format, 1) * record;
 
 	mbarrier_arrive_expecting(ring.full(), S::CONSUMERS * (bytes + scale_bytes));
@@ -41,7 +41,7 @@ DEVICE void copy_weights(const Ring<S> &ring, const gemm_params &p, const Work &
 
 		bulk_copy(stage + i * S::WEIGHT_BYTES,
 			  table_array<uint8_t>(p.matrices, matrix.tiles) +
-				  (row_tile * p.k_tiles + k_tile) * S::TILE_BYTES,
+				  (row_tile * p.k_tiles + k_tile) * tile_bytes<S>(matrix),
 			  bytes, ring.full());
 		if (S::QUANTIZED)
 			bulk_copy(stage + S::SCALES_OFFSET + i * S::SCALE_BYTES,
@@ -65,7 +65,7 @@ DEVICE void copy_token_scales(const Ring<S> &ring, const gemm_params &p, const W
 template <typename S>
 DEVICE void prefetch_weights(const gemm_params &p, const Work &work, const device_matrix &matrix)
 {
-	const uint32_t bytes = p.k_tiles * S::TILE_BYTES;
+	const uint32_t bytes = p.k_tiles * tile_bytes<S>(matrix);
 
 	if (group_thread() < S::CONSUMERS)
 		prefetch_to_l2(table_array<uint8_t>(p.matrices, matrix.tiles) +

@@ -1,4 +1,4 @@
-/* A consumer's main loop: for floats, for codes that it decodes to BF16, and for FP8.
+/* A consumer's main loop: for floats, for codes that it decodes to BF16, for LAYOUT_GGUF and for FP8.
  *
  * A stage needs a proxy fence for two reasons. Its tokens come by cp.async, so a fence must precede the first wgmma.
  * Codes and scales are read by ordinary loads, so a fence must follow the last of those, or the bulk copy that refills
@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/cuda/descriptor.h"
+#include "kernels/cuda/gguf.cuh"
 #include "kernels/cuda/hopper_shape.cuh"
 
 template <typename S>
@@ -95,6 +96,53 @@ DEVICE void multiply_codes(Sums<S> &sums, Ring<S> &ring, const gemm_params &p, c
 	}
 }
 
+/* Multiplies group `number` of a tile by all of the tokens. */
+template <typename S, typename G>
+DEVICE void multiply_group(Sums<S> &sums, const Group<S, G> &group, uint32_t stage, uint32_t number)
+{
+	const uint32_t ones[] = { BF16_POWER<0>, BF16_POWER<0>, BF16_POWER<0>, BF16_POWER<0> };
+	Sums<S> products[G::TERMS] = {};
+
+#pragma unroll
+	for (Sums<S> &product : products)
+		wgmma_pin(product.value[0]);
+	wgmma_fence();
+#pragma unroll
+	for (uint32_t step = 0; step < G::STEPS; step++) {
+		wgmma(products[0], group.fragments[0][step], stage, number * G::STEPS + step);
+		if constexpr (G::TERMS == 2)
+			wgmma(products[1], ones, stage, number * G::STEPS + step);
+	}
+	wgmma_commit();
+	wgmma_wait<0>();
+#pragma unroll
+	for (uint32_t term = 0; term < G::TERMS; term++) {
+		wgmma_pin(products[term].value[0]);
+#pragma unroll
+		for (uint32_t j = 0; j < S::TOKENS / 8; j++)
+			add_term(sums.value[0][j], products[term].value[0][j], group.factors[0][term]);
+	}
+}
+
+template <typename G, typename S>
+DEVICE void multiply_gguf(Sums<S> &sums, Ring<S> &ring, const gemm_params &p, const gguf_format &format)
+{
+#pragma unroll 1
+	for (uint32_t k = 0; k < p.k_tiles; k++, ring.advance()) {
+		const uint32_t stage = await_stage(ring);
+
+#pragma unroll 1
+		for (uint32_t number = 0; number < G::PER_TILE; number++) {
+			const Group<S, G> group = load_group<S, G>(format, shared_memory() + ring.offset(), number);
+
+			if (number == 0 || number + 1 == G::PER_TILE)
+				fence_proxy_async();
+			multiply_group(sums, group, stage, number);
+		}
+		release(ring.empty());
+	}
+}
+
 /* The codes go to the tensor cores as they lie. Those keep only 13 bits of a sum of FP8 products, so each stage's 128
  * values of K start afresh, and are promoted to F32 with their scales. */
 template <typename S>
@@ -147,6 +195,9 @@ DEVICE void multiply(Sums<S> &sums, Ring<S> &ring, const gemm_params &p, const W
 {
 	if constexpr (S::FP8) {
 		multiply_fp8(sums, ring, p, matrix.format);
+	} else if constexpr (S::GGUF) {
+		with_group_shape(matrix.gguf,
+				 [&](auto shape) { multiply_gguf<decltype(shape)>(sums, ring, p, matrix.gguf); });
 	} else if constexpr (S::QUANTIZED) {
 		Decoder<S> decoder = decoder_for<S>(p, matrix);
 

@@ -9,50 +9,107 @@
 #define ROW_CHUNKS (PACK_TILE / CHUNK_VALUES)
 
 /* A span is a power of two, so the scale of a group such as 96 is stored several times. */
-static struct scale_format format_of(const struct quantization *q, uint32_t cols)
+static uint8_t span_shift_of(const struct quantization *q, uint32_t cols)
 {
-	if (q->coding == CODING_FLOAT)
-		return (struct scale_format){ 0 };
-	return (struct scale_format){
-		.type = q->scale_type,
-		.size = scale_size(q->scale_type),
-		.span_shift = __builtin_ctz(q->group < cols ? q->group : LAYER_MAX_WIDTH),
-		.has_zeros = q->asymmetric,
-	};
+	return __builtin_ctz(q->group < cols ? q->group : LAYER_MAX_WIDTH);
+}
+
+static bool takes_gguf_layout(const struct quantization *q)
+{
+	const bool own_coding = q->coding == CODING_UINT5 || q->coding == CODING_UINT6 || q->coding == CODING_NL4;
+
+	return q->has_offsets || q->has_multipliers ||
+	       (own_coding && q->scale_type == SCALE_F16 && (q->group == 16 || q->group == 32) &&
+		q->rounding.kind == ROUNDING_NONE);
 }
 
 enum layout layout_of(const struct quantization *q, enum dtype compute, uint32_t cols)
 {
-	static const enum layout layouts[] = {
-		[CODING_E4M3] = LAYOUT_E4M3,
-		[CODING_UINT8] = LAYOUT_UINT8,
-		[CODING_UINT4] = LAYOUT_UINT4,
-		[CODING_E2M1] = LAYOUT_E2M1,
+	static const enum layout layouts[N_CODINGS] = {
+		[CODING_E4M3] = LAYOUT_E4M3,   [CODING_E2M1] = LAYOUT_E2M1,   [CODING_UINT2] = LAYOUT_UINT4,
+		[CODING_UINT3] = LAYOUT_UINT4, [CODING_UINT4] = LAYOUT_UINT4, [CODING_UINT5] = LAYOUT_UINT8,
+		[CODING_UINT6] = LAYOUT_UINT8, [CODING_UINT8] = LAYOUT_UINT8, [CODING_NL4] = LAYOUT_UINT8,
 	};
 	const bool e4m3_input = q->rounding.kind == ROUNDING_E4M3_STATIC || q->rounding.kind == ROUNDING_E4M3_DYNAMIC;
 
-	if (q->coding == CODING_E4M3 && e4m3_input && !q->input_order &&
-	    format_of(q, cols).span_shift >= INPUT_SPAN_SHIFT)
+	if (q->coding == CODING_FLOAT)
+		return compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16;
+	if (q->coding == CODING_E4M3 && e4m3_input && !q->input_order && span_shift_of(q, cols) >= INPUT_SPAN_SHIFT)
 		return LAYOUT_FP8;
-	return q->coding != CODING_FLOAT ? layouts[q->coding] : compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16;
+	return takes_gguf_layout(q) ? LAYOUT_GGUF : layouts[q->coding];
+}
+
+static struct gguf_format gguf_format_of(const struct quantization *q)
+{
+	const uint32_t bits = MAX(coding_bits(q->coding), 4), terms = 1 + q->has_offsets;
+	const uint32_t multipliers = q->has_multipliers ? PACK_TILE / q->group * terms * PACK_TILE : 0;
+
+	return (struct gguf_format){
+		.tile_bytes = PACK_TILE_BYTES(bits) + multipliers,
+		.high_bits = bits - 4,
+		.zero = fixed_zero(q),
+		.group = q->group,
+		.terms = terms,
+		.has_multipliers = q->has_multipliers,
+		.non_linear = q->coding == CODING_NL4,
+	};
+}
+
+static struct scale_format format_of(const struct quantization *q, uint32_t cols)
+{
+	struct scale_format format = {
+		.type = q->scale_type,
+		.size = scale_size(q->scale_type) * (1 + q->has_offsets),
+		.span_shift = span_shift_of(q, cols),
+		.has_zeros = q->asymmetric,
+	};
+
+	if (takes_gguf_layout(q))
+		format.span_shift = __builtin_ctz(q->has_multipliers ? SUPERGROUP : q->group);
+	return format;
+}
+
+/* A code that takes a wider layout keeps its distance from the zero. */
+static uint8_t stored_code(const struct quantization *q, enum layout layout, uint32_t code)
+{
+	static const int8_t levels[] = { NL4_VALUES };
+
+	code %= 1U << coding_bits(q->coding);
+	if (layout != LAYOUT_UINT4 && layout != LAYOUT_UINT8)
+		return code;
+	return (q->coding == CODING_NL4 ? levels[code] : (int)code - fixed_zero(q)) + (1 << (LAYOUT_BITS(layout) - 1));
 }
 
 struct packing packing_of(const struct quantization *q, enum dtype compute, uint32_t parts, uint32_t rows,
 			  uint32_t cols)
 {
-	return (struct packing){
+	struct packing packing = {
 		.layout = layout_of(q, compute, cols),
-		.format = format_of(q, cols),
 		.cols = cols,
 		.parts = parts,
 		.row_tiles = parts * DIV_ROUND_UP(rows, PACK_TILE),
 		.k_tiles = DIV_ROUND_UP(cols, PACK_TILE),
 	};
+
+	if (q->coding == CODING_FLOAT)
+		return packing;
+	packing.format = format_of(q, cols);
+	if (packing.layout == LAYOUT_GGUF)
+		packing.gguf = gguf_format_of(q);
+	for (uint32_t code = 0; code < sizeof packing.stored; code++)
+		packing.stored[code] = stored_code(q, packing.layout, code);
+	return packing;
+}
+
+static size_t tile_bytes(const struct packing *packing)
+{
+	return packing->layout == LAYOUT_GGUF ? packing->gguf.tile_bytes
+					      : PACK_TILE_BYTES(LAYOUT_BITS(packing->layout));
 }
 
 uint64_t packing_bytes(const struct packing *packing)
 {
-	return (uint64_t)packing->row_tiles * packing->k_tiles * PACK_TILE_BYTES(LAYOUT_BITS(packing->layout));
+	return (uint64_t)packing->row_tiles * packing->k_tiles * tile_bytes(packing);
 }
 
 static size_t record_bytes(const struct packing *packing)
@@ -126,38 +183,104 @@ static size_t column_offset(uint32_t bits, uint32_t column)
 			 : pair << 5 | step << 3 | odd << 2 | far << 1;
 }
 
-bool pack_codes(const struct packing *packing, uint8_t *tiles, uint32_t packed_row, const uint8_t *codes)
+/* This says where some bits of a code lie in a tile. */
+struct field {
+	uint16_t byte;
+	uint8_t shift;
+};
+
+static struct field fragment_field(uint32_t bits, uint32_t row, uint32_t column)
 {
-	const uint32_t bits = LAYOUT_BITS(packing->layout), per_byte = bits == 4 ? 2 : 1;
-	const size_t start = row_offset(bits, packed_row % PACK_TILE), tile_bytes = PACK_TILE_BYTES(bits);
-	const uint32_t shift = start % per_byte * bits, mask = (1U << bits) - 1;
-	uint8_t *out = tiles + (size_t)(packed_row / PACK_TILE) * packing->k_tiles * tile_bytes + start / per_byte;
-	uint16_t offsets[PACK_TILE];
+	const size_t bit = (row_offset(bits, row) + column_offset(bits, column)) * bits;
+
+	return (struct field){ bit / 8, bit % 8 };
+}
+
+/* Fields of `bits` bits fill as many planes, from `first_plane` on. */
+static struct field plane_field(uint32_t first_plane, uint32_t bits, uint32_t row, uint32_t column)
+{
+	const uint32_t lane = row / FRAGMENT * WARP_LANES + row % 8 * 4 + column / 2 % 4;
+	const uint32_t along = (column / 8 * 2 + row / 8 % 2) * bits, bit = lane * 32 + column % 2 * 16 + along % 16;
+
+	return (struct field){ (first_plane + along / 16) * PACK_PLANE_BYTES + bit / 8, bit % 8 };
+}
+
+static uint8_t *first_tile_of(const struct packing *packing, uint8_t *tiles, uint32_t packed_row)
+{
+	return tiles + (size_t)(packed_row / PACK_TILE) * packing->k_tiles * tile_bytes(packing);
+}
+
+/* Stores `bits` bits of each code, from bit `first` on. */
+static void pack_bits(const struct packing *packing, uint8_t *tiles, uint32_t packed_row, const uint8_t *codes,
+		      uint32_t first, uint32_t bits)
+{
+	const size_t pitch = tile_bytes(packing), cols = packing->cols;
+	const uint32_t mask = (1U << bits) - 1, row = packed_row % PACK_TILE;
+	uint8_t *tile = first_tile_of(packing, tiles, packed_row);
+	struct field fields[PACK_TILE];
 
 	for (uint32_t i = 0; i < PACK_TILE; i++)
-		offsets[i] = column_offset(bits, i) / per_byte;
-	for (size_t col = 0; col < packing->cols; col++)
-		out[col / PACK_TILE * tile_bytes + offsets[col % PACK_TILE]] |= (codes[col] & mask) << shift;
+		fields[i] = packing->layout == LAYOUT_GGUF ? plane_field(first, bits, row, i)
+							   : fragment_field(bits, row, i);
+	for (size_t col = 0; col < cols; col += PACK_TILE, tile += pitch)
+		for (size_t i = 0; i < MIN(cols - col, PACK_TILE); i++)
+			tile[fields[i].byte] |= (packing->stored[codes[col + i]] >> first & mask) << fields[i].shift;
+}
+
+bool pack_codes(const struct packing *packing, uint8_t *tiles, uint32_t packed_row, const uint8_t *codes)
+{
+	pack_bits(packing, tiles, packed_row, codes, 0,
+		  packing->layout == LAYOUT_GGUF ? 4 : LAYOUT_BITS(packing->layout));
+	if (packing->gguf.high_bits)
+		pack_bits(packing, tiles, packed_row, codes, 4, packing->gguf.high_bits);
 	return (packing->layout != LAYOUT_E4M3 && packing->layout != LAYOUT_FP8) ||
 	       !(memchr(codes, 0x7f, packing->cols) || memchr(codes, 0xff, packing->cols));
+}
+
+/* Returns a row's place among the 64 scales, zeros, offsets or multipliers of a span. */
+static size_t scale_place(uint32_t packed_row)
+{
+	const size_t row = packed_row % PACK_TILE;
+
+	return row / FRAGMENT * FRAGMENT + row % 8 * 2 + row / 8 % 2;
 }
 
 bool pack_scales(const struct packing *packing, uint8_t *records, uint32_t packed_row, uint32_t group,
 		 const struct weight_group *groups)
 {
 	const struct scale_format *format = &packing->format;
-	const size_t row = packed_row % PACK_TILE, at = row / FRAGMENT * FRAGMENT + row % 8 * 2 + row / 8 % 2;
+	const size_t at = scale_place(packed_row), size = scale_size(format->type);
 	uint8_t *record = records + packed_row / PACK_TILE * spans_of(packing) * record_bytes(packing);
 	bool numbers = true;
 
 	for (size_t col = 0; col < packing->cols; col += (size_t)1 << format->span_shift) {
-		scales_store(record + at * format->size, format->type, &groups[col / group].scale, 1);
+		const struct weight_group *own = &groups[col / group];
+
+		scales_store(record + at * size, format->type, &own->scale, 1);
+		if (packing->gguf.terms == 2)
+			scales_store(record + (PACK_TILE + at) * size, format->type, &own->offset, 1);
 		if (format->has_zeros)
-			record[(size_t)PACK_TILE * format->size + at] = groups[col / group].zero;
-		numbers &= format->size > 1 || !isnan(groups[col / group].scale);
+			record[PACK_TILE * size + at] = own->zero;
+		numbers &= size > 1 || !isnan(own->scale);
 		record += record_bytes(packing);
 	}
 	return numbers;
+}
+
+void pack_multipliers(const struct packing *packing, uint8_t *tiles, uint32_t packed_row,
+		      const struct weight_group *groups)
+{
+	const struct gguf_format *format = &packing->gguf;
+	const size_t start = PACK_TILE_BYTES(4 + format->high_bits) + scale_place(packed_row);
+
+	for (size_t col = 0; format->has_multipliers && col < packing->cols; col += format->group, groups++) {
+		uint8_t *tile = first_tile_of(packing, tiles, packed_row) + col / PACK_TILE * format->tile_bytes;
+		int8_t *own = (int8_t *)tile + start + col % PACK_TILE / format->group * format->terms * PACK_TILE;
+
+		own[0] = groups->scale_multiplier;
+		if (format->terms == 2)
+			own[PACK_TILE] = groups->offset_multiplier;
+	}
 }
 
 bool stack_has_transforms(const struct matrices *stack, uint32_t count)
@@ -177,12 +300,21 @@ static bool arrays_match(const void *a, const void *b, size_t size)
 	return a && b ? memcmp(a, b, size) == 0 : a == b;
 }
 
+/* Both must have the same coding. */
+static bool formats_match(const struct quantization *a, const struct quantization *b, uint32_t cols)
+{
+	if (takes_gguf_layout(a) || takes_gguf_layout(b))
+		return takes_gguf_layout(a) == takes_gguf_layout(b) && a->group == b->group &&
+		       a->has_offsets == b->has_offsets && a->has_multipliers == b->has_multipliers;
+	return a->scale_type == b->scale_type && a->asymmetric == b->asymmetric &&
+	       span_shift_of(a, cols) == span_shift_of(b, cols);
+}
+
 static bool matrices_match(const struct quantization *a, const struct quantization *b, uint32_t cols)
 {
 	if (a->coding == CODING_FLOAT || a->coding != b->coding)
 		return a->coding == b->coding;
-	return a->scale_type == b->scale_type && a->asymmetric == b->asymmetric &&
-	       format_of(a, cols).span_shift == format_of(b, cols).span_shift && a->rounding.kind == b->rounding.kind &&
+	return formats_match(a, b, cols) && a->rounding.kind == b->rounding.kind &&
 	       a->rounding.group == b->rounding.group && a->rounding.scale == b->rounding.scale &&
 	       arrays_match(a->input_scale, b->input_scale, cols * sizeof *a->input_scale) &&
 	       arrays_match(a->input_order, b->input_order, cols * sizeof *a->input_order);

@@ -20,6 +20,17 @@
  *
  * Scales lie apart, as a record for each span of K in each run of 64 rows: the scales, then any zeros, both in the
  * order [band:2][quad:3][lower:1].
+ *
+ * A tile of LAYOUT_GGUF has up to three parts:
+ *
+ *	| four planes of the codes' low four bits | a plane for each further bit | multipliers |
+ *
+ * A plane has a word for each lane, in the order [band:2][quad:3][pair:2], and `odd` chooses a half of that word. A
+ * lane's fields fill its halves plane after plane, in the order [step:2][far][lower]. So a kernel can load any one
+ *step.
+ *
+ * Each group has the multipliers of its scales, and then those of any offsets. A record likewise has the scales and
+ *then any offsets, and spans a supergroup if there are multipliers. All four are in the order of the scales above.
  */
 #pragma once
 
@@ -28,12 +39,14 @@
 struct packing {
 	enum layout layout;
 	struct scale_format format;
+	struct gguf_format gguf;
+	uint8_t stored[UINT8_MAX + 1]; /* This gives the layout's code for each of the matrix's. */
 	uint32_t cols;
 	uint32_t parts; /* matrices that are interleaved: 1, or 2 for gate and up */
 	uint32_t row_tiles, k_tiles;
 };
 
-/* Floats are packed in the compute type. */
+/* Floats are packed in the compute type. Codes that no layout has take a wider one. */
 enum layout layout_of(const struct quantization *q, enum dtype compute, uint32_t cols);
 
 /* For `parts` matrices of rows x cols each. */
@@ -53,6 +66,10 @@ void pack_row(const struct packing *packing, void *tiles, uint32_t packed_row, c
 bool pack_codes(const struct packing *packing, uint8_t *tiles, uint32_t packed_row, const uint8_t *codes);
 bool pack_scales(const struct packing *packing, uint8_t *records, uint32_t packed_row, uint32_t group,
 		 const struct weight_group *groups);
+
+/* This does nothing for a matrix that has none. */
+void pack_multipliers(const struct packing *packing, uint8_t *tiles, uint32_t packed_row,
+		      const struct weight_group *groups);
 
 /* Whether any of the matrices changes its input before it multiplies. */
 bool stack_has_transforms(const struct matrices *stack, uint32_t count);

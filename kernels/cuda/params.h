@@ -13,6 +13,7 @@
 #define PACK_TILE 64
 #define PACK_ROW_BYTES 128 /* of 16-bit values */
 #define PACK_TILE_BYTES(bits) (PACK_TILE * PACK_TILE * (bits) / 8)
+#define PACK_PLANE_BYTES PACK_TILE_BYTES(1)
 #define PACK_GATE_RUN 8 /* gate and up rows alternate in runs of this many */
 
 /* The most that a tile's scales and zeros can take: an F32 and a byte for every row of every fragment. */
@@ -61,21 +62,24 @@ enum layout {
 	LAYOUT_UINT8,
 	LAYOUT_UINT4,
 	LAYOUT_E2M1,
+	LAYOUT_GGUF, /* any struct gguf_format */
 	LAYOUT_COUNT,
 };
 
-#define LAYOUT_BITS(layout) ((layout) <= LAYOUT_F16 ? 16 : (layout) <= LAYOUT_UINT8 ? 8 : 4)
+/* The tiles of LAYOUT_GGUF vary in size, and this is the room that a pipeline stage gives them. */
+#define LAYOUT_BITS(layout) ((layout) <= LAYOUT_F16 ? 16 : (layout) == LAYOUT_UINT4 || (layout) == LAYOUT_E2M1 ? 4 : 8)
 #define LAYOUT_IS_QUANTIZED(layout) ((layout) > LAYOUT_F16)
 
 /* X(name, layout, and a tile's numbers) */
-#define EACH_LAYOUT(X, FLOATS, CODES)                                                                                  \
+#define EACH_LAYOUT(X, FLOATS, CODES, GGUF)                                                                            \
 	FLOATS(X, bf16, LAYOUT_BF16)                                                                                   \
 	FLOATS(X, f16, LAYOUT_F16)                                                                                     \
 	CODES(X, e4m3, LAYOUT_E4M3)                                                                                    \
 	CODES(X, uint8, LAYOUT_UINT8)                                                                                  \
 	CODES(X, uint4, LAYOUT_UINT4)                                                                                  \
-	CODES(X, e2m1, LAYOUT_E2M1)
-#define GEMM_KERNELS(X) EACH_LAYOUT(X, FLOAT_TILES, QUANTIZED_TILES)
+	CODES(X, e2m1, LAYOUT_E2M1)                                                                                    \
+	GGUF(X, gguf, LAYOUT_GGUF)
+#define GEMM_KERNELS(X) EACH_LAYOUT(X, FLOAT_TILES, QUANTIZED_TILES, QUANTIZED_TILES)
 
 /* A pipeline stage of the GEMM holds 64 values of K: the weights' tiles, the tokens, and then the tiles' scales. */
 #define GEMM_STAGE_BYTES(layout, tokens, rows)                                                                         \
@@ -87,12 +91,14 @@ enum layout {
 #define RESULT_PITCH_OF(rows) ((rows) + 4)
 
 /* For sm_90a: X(..., tokens, consumer warpgroups), each of which takes 64 weight rows. At one token, narrow tiles and
- * two blocks on a multiprocessor reach all of them. A second set of sums leaves no registers for 192 tokens. */
-#define HOPPER_QUANTIZED_TILES(X, ...)                                                                                 \
-	X(__VA_ARGS__, 16, 1) X(__VA_ARGS__, 32, 2) X(__VA_ARGS__, 64, 2) X(__VA_ARGS__, 128, 2)
+ * two blocks on a multiprocessor reach all of them. A second set of sums leaves no registers for 192 tokens, and
+ * the third that offsets need leaves none for 128. */
+#define HOPPER_GGUF_TILES(X, ...) X(__VA_ARGS__, 16, 1) X(__VA_ARGS__, 32, 2) X(__VA_ARGS__, 64, 2)
+#define HOPPER_QUANTIZED_TILES(X, ...) HOPPER_GGUF_TILES(X, __VA_ARGS__) X(__VA_ARGS__, 128, 2)
 #define HOPPER_FLOAT_TILES(X, ...) HOPPER_QUANTIZED_TILES(X, __VA_ARGS__) X(__VA_ARGS__, 192, 2)
 #define HOPPER_KERNELS(X)                                                                                              \
-	EACH_LAYOUT(X, HOPPER_FLOAT_TILES, HOPPER_QUANTIZED_TILES) HOPPER_QUANTIZED_TILES(X, fp8, LAYOUT_FP8)
+	EACH_LAYOUT(X, HOPPER_FLOAT_TILES, HOPPER_QUANTIZED_TILES, HOPPER_GGUF_TILES)                                  \
+	HOPPER_QUANTIZED_TILES(X, fp8, LAYOUT_FP8)
 
 #define HOPPER_THREADS(consumers) (((consumers) + 1) * GEMM_THREADS)
 #define HOPPER_BLOCKS(consumers) ((consumers) == 1 ? 2 : 1) /* on a multiprocessor */
@@ -123,9 +129,20 @@ typedef uint64_t table_offset;
 /* How a quantized matrix's scales are stored. A span is the run of K that one of them covers. */
 struct scale_format {
 	uint8_t type; /* an enum scale_type */
-	uint8_t size; /* of one scale, in bytes */
+	uint8_t size; /* of one scale and any offset, in bytes */
 	uint8_t span_shift;
 	bool has_zeros;
+};
+
+/* What varies within LAYOUT_GGUF. Its scales and offsets are F16. */
+struct gguf_format {
+	uint16_t tile_bytes;
+	uint8_t high_bits; /* A code has so many above its low four. */
+	uint8_t zero;
+	uint8_t group; /* This is 16 or 32 columns. */
+	uint8_t terms; /* This is 1, or 2 if the groups have offsets. */
+	bool has_multipliers;
+	bool non_linear; /* The coding is NL4. */
 };
 
 /* One expert's packed matrix. */
@@ -135,6 +152,7 @@ struct __attribute__((aligned(16))) device_matrix {
 	float outer_scale[2]; /* of the even and the odd runs of rows */
 	struct scale_format format;
 	enum layout layout;
+	struct gguf_format gguf;
 };
 
 /* What a matrix does to its input; see struct quantization. */

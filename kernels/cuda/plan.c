@@ -76,7 +76,8 @@ struct stack_use {
 	uint32_t count; /* 0 if the layer does not have it */
 };
 
-static void note_matrix(struct shape *shape, uint32_t *layouts, const struct matrices *stack, uint32_t index)
+static int note_matrix(struct shape *shape, uint32_t *layouts, const struct matrices *stack, uint32_t index,
+		       struct error *err)
 {
 	const struct quantization *q = matrix_quantization(stack, index);
 	const enum layout layout = layout_of(q, shape->compute, stack->cols);
@@ -84,12 +85,20 @@ static void note_matrix(struct shape *shape, uint32_t *layouts, const struct mat
 		layout,	       stack->rows,	stack->cols,	 q->scale_type,	   q->group,
 		q->asymmetric, !q->input_scale, !q->input_order, q->rounding.kind, q->rounding.group
 	};
+	const uint32_t gguf_facts[] = { q->coding, q->has_offsets, q->has_multipliers };
 
+	if (layout == LAYOUT_GGUF && q->rounding.kind != ROUNDING_NONE)
+		return error_set(
+			err, -EINVAL,
+			"the CUDA back end cannot quantize the activations of weights with offsets or multipliers");
 	*layouts |= 1U << layout;
 	shape->kind = hash_add(shape->kind, facts, sizeof facts);
+	if (layout == LAYOUT_GGUF)
+		shape->kind = hash_add(shape->kind, gguf_facts, sizeof gguf_facts);
+	return 0;
 }
 
-static void note_stacks(struct shape *shape, const struct layer_desc *desc)
+static int note_stacks(struct shape *shape, const struct layer_desc *desc, struct error *err)
 {
 	static const struct experts none;
 	const struct experts *routed = layer_holds_experts(desc) ? &desc->routed : &none, *shared = &desc->shared;
@@ -109,12 +118,14 @@ static void note_stacks(struct shape *shape, const struct layer_desc *desc)
 		uint32_t *layouts = i < TARGET_SHARED_GATE ? &shape->routed_layouts : &shape->dense_layouts;
 
 		for (uint32_t index = 0; index < uses[i].count; index++)
-			note_matrix(shape, layouts, uses[i].stack, index);
+			if (note_matrix(shape, layouts, uses[i].stack, index, err) < 0)
+				return -EINVAL;
 		shape->transforms |= stack_has_transforms(uses[i].stack, uses[i].count);
 	}
 	shape->transforms |= gated && !(gate_and_up_match(routed) && gate_and_up_match(shared));
 	shape->fusable = __builtin_popcount(shape->routed_layouts) == 1 && (!gated || gate_and_up_match(routed)) &&
 			 !stack_has_transforms(&routed->down, routed->count);
+	return 0;
 }
 
 int shape_of(const struct layer_desc *desc, struct shape *ret, struct error *err)
@@ -138,7 +149,9 @@ int shape_of(const struct layer_desc *desc, struct shape *ret, struct error *err
 		.transforms = desc->weigh_inputs,
 		.kind = HASH_START,
 	};
-	note_stacks(ret, desc);
+	r = note_stacks(ret, desc, err);
+	if (r < 0)
+		return r;
 
 	const uint32_t facts[] = { desc->router.top_k, desc->router.score, desc->activation.kind,
 				   ret->norms,	       ret->transforms,	   ret->fusable };
@@ -167,6 +180,8 @@ enum gemm_tile plan_last_tile(enum tactic tactic, uint32_t layouts)
 {
 	const bool quantized = layouts >> LAYOUT_F16 > 1;
 
+	if (layouts >> LAYOUT_GGUF & 1)
+		return GEMM_TILE_64;
 	if (tactic >= TACTIC_WGMMA)
 		return quantized ? GEMM_TILE_128 : GEMM_TILE_192;
 	return quantized ? GEMM_TILE_64 : GEMM_TILE_128;
@@ -176,9 +191,9 @@ enum kernel plan_gemm_kernel(enum tactic tactic, enum layout layout, enum gemm_t
 {
 #define SMALLEST(X, name, layout) [layout] = KERNEL_##X##_##name##_16,
 	static const enum kernel mma[LAYOUT_COUNT] = { [LAYOUT_FP8] = KERNEL_GEMM_e4m3_16,
-						       EACH_LAYOUT(GEMM, SMALLEST, SMALLEST) };
+						       EACH_LAYOUT(GEMM, SMALLEST, SMALLEST, SMALLEST) };
 	static const enum kernel wgmma[LAYOUT_COUNT] = { [LAYOUT_FP8] = KERNEL_WGMMA_fp8_16,
-							 EACH_LAYOUT(WGMMA, SMALLEST, SMALLEST) };
+							 EACH_LAYOUT(WGMMA, SMALLEST, SMALLEST, SMALLEST) };
 #undef SMALLEST
 
 	return (tactic >= TACTIC_WGMMA ? wgmma : mma)[layout] + tile;

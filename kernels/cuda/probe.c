@@ -3,6 +3,7 @@
 #include "common/util.h"
 
 #define WIDTH 37
+#define GGUF_WIDTH 32
 #define GROUPS 3
 #define RANK 5
 #define SCALE_GROUP 32
@@ -17,6 +18,25 @@ static const struct quantization formats[LAYOUT_COUNT] = {
 	[LAYOUT_E2M1] = { CODING_E2M1, SCALE_E4M3, SCALE_GROUP, false, 0.025F },
 };
 
+#define GGUF(coding, group, outer_scale, offsets, multipliers)                                                         \
+	{                                                                                                              \
+		coding, SCALE_F16, group, false, outer_scale, .has_offsets = (offsets),                                \
+							      .has_multipliers = (multipliers)                         \
+	}
+
+/* Between them, the experts take every branch of the kernels for LAYOUT_GGUF. Gate and up are Q2_K to Q6_K and IQ4_XS.
+ */
+static const struct quantization gguf_formats[PROBE_EXPERTS] = {
+	GGUF(CODING_UINT2, 16, 1e-3F, true, true),  GGUF(CODING_UINT3, 16, 5e-4F, false, true),
+	GGUF(CODING_UINT4, 32, 2e-4F, true, true),  GGUF(CODING_UINT5, 32, 1e-4F, true, true),
+	GGUF(CODING_UINT6, 16, 5e-5F, false, true), GGUF(CODING_NL4, 32, 1.5e-5F, false, true),
+};
+static const struct quantization gguf_down_formats[PROBE_EXPERTS] = {
+	GGUF(CODING_UINT2, 16, 0.06F, true, false),   GGUF(CODING_UINT5, 32, 0.008F, false, false),
+	GGUF(CODING_UINT4, 32, 0.015F, true, false),  GGUF(CODING_UINT5, 32, 0.008F, true, false),
+	GGUF(CODING_UINT6, 16, 0.004F, false, false), GGUF(CODING_NL4, 32, 0.001F, false, false),
+};
+
 static uint8_t noise_byte(uint32_t seed, uint32_t index)
 {
 	uint32_t bits = (seed * 0x9e3779b9U + index) * 0x85ebca6bU;
@@ -29,12 +49,16 @@ float probe_noise(uint32_t seed, uint32_t index)
 	return (float)(noise_byte(seed, index) - 128) / 128;
 }
 
+static uint8_t code_mask(enum coding coding)
+{
+	return coding == CODING_E4M3 ? E4M3_UNDER_1 : (1 << coding_bits(coding)) - 1;
+}
+
 static int read_noise(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
 		      struct error *err)
 {
 	const uint32_t seed = (uintptr_t)stack->source, first = (index * stack->rows + first_row) * stack->cols;
 	const enum coding coding = matrix_quantization(stack, index)->coding;
-	const uint8_t mask = coding == CODING_E4M3 ? E4M3_UNDER_1 : coding == CODING_UINT8 ? 0xff : 0xf;
 	const size_t size = dtype_size(stack->dtype);
 
 	for (uint32_t i = 0; i < n_rows * stack->cols; i++) {
@@ -42,7 +66,7 @@ static int read_noise(const struct matrices *stack, uint32_t index, uint32_t fir
 			dtype_from_f32((char *)out + i * size, stack->dtype,
 				       &(float){ probe_noise(seed, first + i) / 8 }, 1);
 		else
-			((uint8_t *)out)[i] = noise_byte(seed, first + i) & mask;
+			((uint8_t *)out)[i] = noise_byte(seed, first + i) & code_mask(coding);
 	}
 	return 0;
 }
@@ -52,12 +76,18 @@ static int read_groups(const struct matrices *stack, uint32_t index, uint32_t fi
 {
 	const struct quantization *q = &stack->quantization[index];
 	const uint32_t groups = DIV_ROUND_UP(stack->cols, q->group), first = (index * stack->rows + first_row) * groups;
+	const uint32_t seed = (uintptr_t)stack->source + 1, sharing = q->has_multipliers ? SUPERGROUP / q->group : 1;
 
 	for (uint32_t i = 0; i < n_rows * groups; i++) {
-		const uint8_t bits = noise_byte((uintptr_t)stack->source + 1, first + i);
+		const uint8_t own = noise_byte(seed, first + i), bits = noise_byte(seed, first + i - i % sharing);
 
-		out[i].scale = (float)(3 + bits % 4) / 4;
-		out[i].zero = (q->coding == CODING_UINT8 ? 127 : 7) + bits / 128;
+		out[i] = (struct weight_group){
+			.scale = (float)(3 + bits % 4) / 4,
+			.offset = -(float)((3 + bits / 4 % 4) * code_mask(q->coding)) / 8,
+			.scale_multiplier = (int8_t)own,
+			.offset_multiplier = (int8_t)(own ^ own / 8),
+			.zero = (q->coding == CODING_UINT8 ? 127 : 7) + bits / 128,
+		};
 	}
 	return 0;
 }
@@ -71,14 +101,14 @@ static struct matrices noise_matrices(enum dtype dtype, const struct quantizatio
 static struct experts noise_experts(const struct probe_layer *p, enum dtype dtype, uint32_t count, uint32_t seed)
 {
 	const struct quantization *quantization = p->quantization->coding == CODING_FLOAT ? NULL : p->quantization;
+	const uint32_t hidden = p->hidden, width = p->width;
 
 	return (struct experts){
 		.count = count,
-		.width = WIDTH,
-		.gate = noise_matrices(dtype, quantization, WIDTH, PROBE_HIDDEN, seed),
-		.up = noise_matrices(dtype, quantization, WIDTH, PROBE_HIDDEN, seed + 1),
-		.down = noise_matrices(dtype, quantization ? p->down_quantization : NULL, PROBE_HIDDEN, WIDTH,
-				       seed + 2),
+		.width = width,
+		.gate = noise_matrices(dtype, quantization, width, hidden, seed),
+		.up = noise_matrices(dtype, quantization, width, hidden, seed + 1),
+		.down = noise_matrices(dtype, quantization ? p->down_quantization : NULL, hidden, width, seed + 2),
 		.gate_bias = p->noise + seed,
 		.up_bias = p->noise + seed + 1,
 		.down_bias = p->noise + seed + 2,
@@ -90,7 +120,7 @@ static struct router noise_router(const struct probe_layer *p, enum dtype dtype,
 	const bool mixes = score == ROUTER_SPARSE_MIXER;
 
 	return (struct router){
-		.weight = noise_matrices(dtype, NULL, PROBE_EXPERTS, PROBE_HIDDEN, 30),
+		.weight = noise_matrices(dtype, NULL, PROBE_EXPERTS, p->hidden, 30),
 		.logit_bias = p->noise + 30,
 		.select_bias = mixes ? NULL : p->noise + 40,
 		.score = score,
@@ -107,18 +137,22 @@ static struct router noise_router(const struct probe_layer *p, enum dtype dtype,
 void probe_describe(struct probe_layer *p, enum layout layout, enum router_score score)
 {
 	const enum dtype dtype = layout == LAYOUT_F16 ? DTYPE_F16 : DTYPE_BF16;
+	const bool gguf = layout == LAYOUT_GGUF;
 
+	p->hidden = gguf ? PROBE_MAX_HIDDEN : PROBE_HIDDEN;
+	p->width = gguf ? GGUF_WIDTH : WIDTH;
 	for (uint32_t i = 0; i < ARRAY_SIZE(p->noise); i++)
 		p->noise[i] = probe_noise(0, i) / 4;
-	for (uint32_t i = 0; i < PROBE_HIDDEN; i++)
+	for (uint32_t i = 0; i < ARRAY_SIZE(p->ones); i++)
 		p->ones[i] = 1;
 	for (uint32_t i = 0; i < PROBE_EXPERTS; i++) {
-		p->quantization[i] = formats[layout];
+		p->quantization[i] = gguf ? gguf_formats[i] : formats[layout];
 		/* Its input differs from the CPU's in the last bits, which rounding would magnify. */
-		p->down_quantization[i] = formats[layout == LAYOUT_FP8 ? LAYOUT_E4M3 : layout];
+		p->down_quantization[i] =
+			gguf ? gguf_down_formats[i] : formats[layout == LAYOUT_FP8 ? LAYOUT_E4M3 : layout];
 	}
 	p->desc = (struct layer_desc){
-		.hidden = PROBE_HIDDEN,
+		.hidden = p->hidden,
 		.activation = { .kind = ACTIVATION_SWIGLU, .alpha = 1.702F, .beta = 1, .limit = 2 },
 		.router = noise_router(p, dtype, score),
 		.routed = noise_experts(p, dtype, PROBE_EXPERTS, 10),
@@ -127,6 +161,6 @@ void probe_describe(struct probe_layer *p, enum layout layout, enum router_score
 		.weigh_inputs = !LAYOUT_IS_QUANTIZED(layout),
 	};
 	p->desc.routed.post_norm = p->ones;
-	p->adapter.routed.down = (struct update){ RANK, noise_matrices(dtype, NULL, RANK, WIDTH, 50),
-						  noise_matrices(dtype, NULL, PROBE_HIDDEN, RANK, 51), p->ones };
+	p->adapter.routed.down = (struct update){ RANK, noise_matrices(dtype, NULL, RANK, p->width, 50),
+						  noise_matrices(dtype, NULL, p->hidden, RANK, 51), p->ones };
 }

@@ -45,6 +45,7 @@ static bool pack_rows(const struct expert_source *source, uint32_t part, const s
 		const size_t first = i * DIV_ROUND_UP(stack->cols, q->group);
 		numbers &= pack_codes(piece, staged, row, values + i * stack->cols);
 		numbers &= pack_scales(piece, staged + packing_bytes(piece), row, q->group, rows->groups + first);
+		pack_multipliers(piece, staged, row, rows->groups + first);
 	}
 	return numbers;
 }
@@ -81,6 +82,7 @@ static struct device_matrix upload_matrix(struct uploader *up, const struct expe
 				 quantization_of(source, source->n_parts - 1)->outer_scale },
 		.format = whole.format,
 		.layout = whole.layout,
+		.gguf = whole.gguf,
 	};
 
 	matrix.tiles = upload_reserve(up, packing_bytes(&whole)) - source->table;

@@ -16,7 +16,7 @@
 #define ROUTER_TOLERANCE 1e-4
 
 struct tensors {
-	float x[MAX_ROWS][PROBE_HIDDEN], y[MAX_ROWS][PROBE_HIDDEN];
+	float x[MAX_ROWS][PROBE_MAX_HIDDEN], y[MAX_ROWS][PROBE_MAX_HIDDEN];
 	float weights[MAX_ROWS][PROBE_TOP_K];
 	int32_t ids[MAX_ROWS][PROBE_TOP_K];
 };
@@ -84,13 +84,13 @@ static void probe_close(struct probe *p)
 
 static struct segment segment_at(uint64_t tensors, enum op op, uint32_t rows)
 {
-	const struct view y = { DTYPE_F32, tensors + offsetof(struct tensors, y), sizeof(float[PROBE_HIDDEN]) };
+	const struct view y = { DTYPE_F32, tensors + offsetof(struct tensors, y), sizeof(float[PROBE_MAX_HIDDEN]) };
 
 	return (struct segment){
 		.op = op,
 		.rows = rows,
 		.top_k = op_table[op].routes ? PROBE_TOP_K : 1,
-		.x = { DTYPE_F32, tensors + offsetof(struct tensors, x), sizeof(float[PROBE_HIDDEN]) },
+		.x = { DTYPE_F32, tensors + offsetof(struct tensors, x), sizeof(float[PROBE_MAX_HIDDEN]) },
 		.y = op_table[op].runs_experts ? y : (struct view){ DTYPE_NONE },
 		.ids = { DTYPE_I32, tensors + offsetof(struct tensors, ids), sizeof(int32_t[PROBE_TOP_K]) },
 		.weights = { DTYPE_F32, tensors + offsetof(struct tensors, weights), sizeof(float[PROBE_TOP_K]) },
@@ -106,8 +106,8 @@ static void fill_inputs(struct probe *p, uint32_t rows, uint32_t lone_rows)
 	p->passes++;
 	memset(t, 0, sizeof *t);
 	for (uint32_t row = 0; row < rows; row++) {
-		for (uint32_t i = 0; i < PROBE_HIDDEN; i++)
-			t->x[row][i] = probe_noise(100 + p->passes, row * PROBE_HIDDEN + i);
+		for (uint32_t i = 0; i < p->made_up.hidden; i++)
+			t->x[row][i] = probe_noise(100 + p->passes, row * p->made_up.hidden + i);
 		t->ids[row][0] = (int32_t)((p->passes + MIN(row, lone_rows)) % PROBE_EXPERTS);
 		t->weights[row][0] = 2 + probe_noise(p->passes, row);
 	}
@@ -129,7 +129,7 @@ static int compare_row(const struct probe *p, uint32_t row, struct error *err)
 {
 	const struct tensors *actual = p->actual.host, *expected = &p->expected;
 	const double weights = relative_error(actual->weights[row], expected->weights[row], PROBE_TOP_K);
-	const double output = relative_error(actual->y[row], expected->y[row], PROBE_HIDDEN);
+	const double output = relative_error(actual->y[row], expected->y[row], p->made_up.hidden);
 
 	for (uint32_t k = 0; k < PROBE_TOP_K; k++)
 		if (actual->ids[row][k] != expected->ids[row][k])
@@ -177,14 +177,15 @@ static int run_pass(struct probe *p, struct probe_pass pass, struct error *err)
 }
 
 /* Nearly fills one token tile, and adds tiles of one row until the first GEMM has more steps than its ring has stages.
- * Only then is a stage released and filled again. */
+ * Only then is a stage released and filled again. In LAYOUT_GGUF each expert has its own format, so each gets a row. */
 static struct probe_pass gemm_pass(const struct probe *p, enum gemm_tile tile)
 {
 	const enum kernel kernel = plan_gemm_kernel(p->tactic, p->layout, tile);
 	const struct kernel_info *info = &kernel_table[kernel];
 	const uint32_t stages = plan_launch(kernel, 1, &p->gpu.properties.limits).stages;
-	const uint32_t tile_steps = DIV_ROUND_UP(PROBE_HIDDEN, PACK_TILE * HOPPER_K_TILES(p->layout));
-	const uint32_t lone_rows = info->resident_blocks ? stages / tile_steps : 0;
+	const uint32_t tile_steps = DIV_ROUND_UP(p->made_up.hidden, PACK_TILE * HOPPER_K_TILES(p->layout));
+	const uint32_t wrapping = info->resident_blocks ? stages / tile_steps : 0;
+	const uint32_t lone_rows = p->layout == LAYOUT_GGUF ? PROBE_EXPERTS - 1 : wrapping;
 	const uint32_t rows = MIN(info->tokens - 1 + lone_rows, MAX_ROWS);
 
 	return (struct probe_pass){ info->name, OP_EXPERTS, rows, { .routed = tile }, lone_rows };

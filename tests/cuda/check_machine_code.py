@@ -15,7 +15,7 @@ import sys
 
 EXIT_SKIPPED = 77
 
-LAYOUTS = ("bf16", "f16", "e4m3", "uint8", "uint4", "e2m1")
+LAYOUTS = ("bf16", "f16", "e4m3", "uint8", "uint4", "e2m1", "gguf")
 HOPPER = "moe_wgmma_"
 GEMM = re.compile(r"moe_(gemm|wgmma)_(\w+)_(\d+)")
 

@@ -119,13 +119,14 @@ static void use_f16(struct experts *experts)
 
 START_TEST(a_kernel_that_does_not_work_fails_the_load)
 {
+	static const struct random_format formats[] = {
+		{ CODING_E4M3 }, { CODING_UINT8 }, { CODING_UINT4 }, { CODING_E2M1 }, FORMAT_Q5_0,
+	};
 	const size_t free_bytes = free_device_bytes();
 
 	if (_i >= KERNEL_GEMM_e4m3_16) {
-		enum coding coding = CODING_E4M3 + (_i - KERNEL_GEMM_e4m3_16) / (GEMM_TILE_64 + 1);
-
-		random_quantize(random_layer_pool(desc), &desc->shared.down, 1, &(struct random_format){ coding }, 1,
-				0);
+		random_quantize(random_layer_pool(desc), &desc->shared.down, 1, formats, ARRAY_SIZE(formats),
+				(_i - KERNEL_GEMM_e4m3_16) / (GEMM_TILE_64 + 1));
 	} else if (_i >= KERNEL_GEMM_f16_16) {
 		use_f16(&desc->routed);
 		use_f16(&desc->shared);

@@ -1,6 +1,7 @@
 /* The packed layout, against its definition in terms of address bits. */
 #include <stdlib.h>
 
+#include "common/util.h"
 #include "kernels/cuda/pack.h"
 #include "tests/cuda/cuda_tests.h"
 
@@ -59,11 +60,45 @@ START_TEST(other_dtypes_are_rounded_to_nearest_even)
 }
 END_TEST
 
+/* docs/internals/cuda.md has these figures. */
+static const struct {
+	struct random_format format;
+	double bits;
+} sizes[] = {
+	{ FORMAT_Q8_0, 8.5 },
+	{ FORMAT_Q4_0, 4.5 },
+	{ FORMAT_Q4_1, 5 },
+	{ FORMAT_Q5_0, 5.5 },
+	{ FORMAT_Q5_1, 6 },
+	{ FORMAT_IQ4_NL, 4.5 },
+	{ FORMAT_Q2_K, 5.125 },
+	{ FORMAT_Q3_K, 4.5625 },
+	{ FORMAT_Q4_K, 4.625 },
+	{ FORMAT_Q5_K, 5.625 },
+	{ FORMAT_Q6_K, 6.5625 },
+	{ FORMAT_IQ4_XS, 4.3125 },
+	{ { CODING_E2M1, SCALE_E8M0, 32 }, 4.25 },
+};
+
+START_TEST(each_type_of_gguf_takes_so_many_bits_for_a_weight)
+{
+	const struct random_layer_options shape = { 2048, 768, 1, 1, .formats = &sizes[_i].format, .n_formats = 1 };
+	struct layer_desc *desc = random_layer_create(&shape);
+	const struct packing packing =
+		packing_of(desc->routed.up.quantization, DTYPE_BF16, 1, shape.width, shape.hidden);
+
+	ck_assert_double_eq((double)(packing_bytes(&packing) + packing_scale_bytes(&packing)),
+			    sizes[_i].bits / 8 * shape.width * shape.hidden);
+	random_layer_free(desc);
+}
+END_TEST
+
 TCase *pack_tests(void)
 {
 	TCase *tests = tcase_create("pack");
 
 	tcase_add_loop_test(tests, every_value_lands_in_its_place_and_the_padding_is_untouched, 1, 3);
 	tcase_add_test(tests, other_dtypes_are_rounded_to_nearest_even);
+	tcase_add_loop_test(tests, each_type_of_gguf_takes_so_many_bits_for_a_weight, 0, ARRAY_SIZE(sizes));
 	return tests;
 }

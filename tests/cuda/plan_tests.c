@@ -190,15 +190,31 @@ START_TEST(layers_that_run_other_kernels_are_of_another_kind)
 		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 64 }, 256),
 		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 128, .input_order = true }, 256),
 		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_STATIC }, 256),
+		shape_in(&(struct random_format)FORMAT_Q4_K, 256),
+		shape_in(&(struct random_format)FORMAT_Q5_K, 256),
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(shapes); i++) {
-		ck_assert_int_eq(shapes[i].fusable, i < 4);
+		ck_assert_int_eq(shapes[i].fusable, i < 4 || i > 5);
 		ck_assert_int_eq(shapes[i].routed_layouts == 1 << LAYOUT_FP8, i == 5);
 		for (size_t j = 0; j < i; j++)
 			ck_assert_uint_ne(shapes[i].kind, shapes[j].kind);
 	}
 	ck_assert_uint_eq(shape_in(NULL, 256).kind, shapes[0].kind);
+}
+END_TEST
+
+START_TEST(weights_with_offsets_cannot_have_quantized_activations)
+{
+	const struct random_format format = { CODING_UINT4, SCALE_F16, 32, .rounding = ROUNDING_E4M3_STATIC,
+					      .has_offsets = true };
+	struct layer_desc *desc =
+		random_layer_create(&(struct random_layer_options){ 64, 64, 2, 1, .formats = &format, .n_formats = 1 });
+	struct shape shape;
+
+	assert_fails(shape_of(desc, &shape, &error), -EINVAL,
+		     "cannot quantize the activations of weights with offsets");
+	random_layer_free(desc);
 }
 END_TEST
 
@@ -295,6 +311,7 @@ TCase *plan_tests(void)
 	tcase_add_test(tests, a_wave_fills_the_gpu_twice_unless_l2_is_too_small);
 	tcase_add_test(tests, the_token_pool_holds_every_slot_and_tile);
 	tcase_add_test(tests, layers_that_run_other_kernels_are_of_another_kind);
+	tcase_add_test(tests, weights_with_offsets_cannot_have_quantized_activations);
 	tcase_add_loop_test(tests, a_tile_has_one_size_in_every_layout_and_tactic, 0, LAYOUT_COUNT);
 	tcase_add_test(tests, scratch_grows_with_slots_and_passes_32_bits);
 	tcase_add_test(tests, only_a_wholly_f16_layer_computes_in_f16);

@@ -81,10 +81,9 @@ START_TEST(the_self_check_notices_a_wgmma_kernel_that_does_nothing)
 		enum layout layout;
 		const char *knob;
 	} cases[] = {
-		{ LAYOUT_BF16, "moe_wgmma_bf16_16:idle" },
-		{ LAYOUT_BF16, "moe_wgmma_bf16_192:idle" },
-		{ LAYOUT_E2M1, "moe_wgmma_e2m1_32:idle" },
-		{ LAYOUT_FP8, "moe_wgmma_fp8_128:idle" },
+		{ LAYOUT_BF16, "moe_wgmma_bf16_16:idle" }, { LAYOUT_BF16, "moe_wgmma_bf16_192:idle" },
+		{ LAYOUT_E2M1, "moe_wgmma_e2m1_32:idle" }, { LAYOUT_FP8, "moe_wgmma_fp8_128:idle" },
+		{ LAYOUT_GGUF, "moe_wgmma_gguf_64:idle" },
 	};
 	const struct shape shape = { DTYPE_BF16, .routed_layouts = 1U << cases[_i].layout };
 	struct checked checked = { 0 };
@@ -219,7 +218,7 @@ TCase *tactic_tests(void)
 	tcase_add_checked_fixture(tests, set_up, tear_down);
 	tcase_add_loop_test(tests, a_batch_uses_the_tactic_of_its_range, 0, HAVE_HOPPER ? TACTIC_COUNT : 1);
 	if (HAVE_HOPPER) {
-		tcase_add_loop_test(tests, the_self_check_notices_a_wgmma_kernel_that_does_nothing, 0, 4);
+		tcase_add_loop_test(tests, the_self_check_notices_a_wgmma_kernel_that_does_nothing, 0, 5);
 		tcase_add_test(tests, the_self_check_fuses_the_smallest_tile);
 		tcase_add_loop_test(tests, the_self_check_wraps_every_pipeline_on_a_full_size_gpu, TACTIC_WGMMA,
 				    TACTIC_COUNT);

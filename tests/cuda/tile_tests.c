@@ -21,6 +21,20 @@ static const struct random_format formats[] = {
 	{ CODING_FLOAT },
 };
 
+/* These have every shape of group, and every width of code. */
+static const struct random_format k_types[] = { FORMAT_Q4_K, FORMAT_Q6_K, FORMAT_Q2_K, FORMAT_Q5_K, FORMAT_IQ4_XS };
+
+/* The first five are no types of GGUF, and take the layouts of wider codes. */
+static const struct random_format other_codings[] = {
+	{ CODING_UINT2, SCALE_F16, 32 },
+	{ CODING_UINT3, SCALE_E4M3, 16 },
+	{ CODING_UINT5, SCALE_F32, 32 },
+	{ CODING_UINT6, SCALE_F16, 64 },
+	{ CODING_NL4, SCALE_BF16, 0 },
+	{ CODING_UINT5, SCALE_F16, 16, .has_offsets = true },
+	FORMAT_Q5_0,
+};
+
 static const struct tile_case {
 	struct random_layer_options layer;
 	uint32_t rows;
@@ -35,6 +49,10 @@ static const struct tile_case {
 	{ { 330, 70, 5, 2, .shared_width = 20, .formats = formats, .n_formats = ARRAY_SIZE(formats) }, 90 },
 	/* Scales that are folded into the weights, in a layer that can be fused. */
 	{ { 140, 70, 3, 2, .formats = &formats[3], .n_formats = 1 }, 30 },
+	{ { 256, 256, 2, 1, .formats = k_types, .n_formats = ARRAY_SIZE(k_types) }, 40 },
+	{ { 96, 32, 7, 2, .formats = other_codings, .n_formats = ARRAY_SIZE(other_codings) }, 20 },
+	/* Gate and up are interleaved and can be fused, and the last group ends within a tile. */
+	{ { 160, 96, 2, 1, .formats = &other_codings[5], .n_formats = 1 }, 90 },
 	/* A row spans two blocks of prepare and finish. */
 	{ { 1100, 8, 1, 1 }, 3 },
 };
@@ -245,6 +263,7 @@ START_TEST(large_matrices_arrive_whole)
 	static const struct tile_case large[] = {
 		{ { .hidden = 8200, .width = 136, .experts = 1, .top_k = 1, .biases = true }, 1 },
 		{ { 8200, 136, 1, 1, .formats = &formats[2], .n_formats = 1 }, 1 },
+		{ { 8448, 256, 1, 1, .activation = ACTIVATION_SILU, .formats = &k_types[3], .n_formats = 1 }, 1 },
 		{ { .hidden = 200, .width = 1, .experts = 4100, .top_k = 2, .biases = true }, 2 },
 	};
 	struct rig rig;
@@ -270,6 +289,6 @@ TCase *tile_tests(void)
 	tcase_add_test(tests, launches_are_not_chained_on_a_gpu_without_machine_code);
 #endif
 	tcase_add_loop_test(tests, newer_tactics_are_refused_on_an_older_gpu, TACTIC_MMA_PDL, TACTIC_COUNT);
-	tcase_add_loop_test(tests, large_matrices_arrive_whole, 0, 3);
+	tcase_add_loop_test(tests, large_matrices_arrive_whole, 0, 4);
 	return tests;
 }
