@@ -331,6 +331,7 @@ int cut_layer(const struct cut *cut, const struct layer_desc *whole, struct pool
 		.routed = { cut->count, cut->width },
 		.weigh_inputs = whole->weigh_inputs,
 		.allow_integer_inputs = whole->allow_integer_inputs,
+		.allow_bf16_inputs = whole->allow_bf16_inputs,
 		.slots_per_row = whole->router.top_k,
 	};
 	ret->routed.gate = cut_stack(cut, pool, &routed->gate, AXIS_ROWS);

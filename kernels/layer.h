@@ -112,6 +112,9 @@ struct layer_desc {
 	 * own to 8-bit integers, in groups of 32 or 16 of that matrix's columns, where that is faster. */
 	bool allow_integer_inputs;
 
+	/* A back end may round the input of an expert's BF16 matrix to BF16, where that is faster. */
+	bool allow_bf16_inputs;
+
 	/* A norm is [hidden], or NULL for none, and gives norm * x / sqrt(mean(x^2) + norm_epsilon). */
 	float norm_epsilon;
 

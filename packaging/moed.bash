@@ -9,7 +9,7 @@ _moed() {
 	--parallel) choices='expert tensor' ;;
 	--activations) choices='auto exact quantized' ;;
 	--log-level) choices='error warning info debug' ;;
-	--cpu-kernels) choices='avx512 avx2 neon portable' ;;
+	--cpu-kernels) choices='avx512-bf16 avx512-vnni avx512 avx-vnni avx2 neon-i8mm neon portable' ;;
 	--socket-group) choices=$(compgen -g) ;;
 	--* | =) [[ $word == -* ]] || return 0 ;&
 	*) choices=$("$1" --help | awk '/^  --/ { print $1 }') ;;

@@ -7,6 +7,7 @@ struct array_shape array_shape_of(const struct layer_desc *desc)
 	return (struct array_shape){
 		.sizes = layer_sizes(desc),
 		.latent = desc->latent,
+		.ruled_rows = desc->routed.up.quantization && !desc->latent && !desc->weigh_inputs,
 		.router_norm = desc->router.pre_norm != NULL,
 		.routed_norm = desc->routed.pre_norm != NULL,
 		.shared_norm = desc->shared.pre_norm != NULL,
@@ -41,8 +42,8 @@ static void place_workspace(struct workspace *workspace, const struct array_shap
 	workspace->normed = take_rows(arena, shape->router_norm ? block_rows : 0, sizes->hidden);
 	workspace->spare = take_rows(arena, 2, longest);
 	workspace->gates = take_rows(arena, job_rows, width);
-	workspace->gate_input = take_ruled_input(arena, job_rows, arrays_x_length(shape));
-	workspace->other_input = take_ruled_input(arena, job_rows, longest);
+	workspace->inputs[1] = take_ruled_input(arena, job_rows, arrays_x_length(shape));
+	workspace->inputs[0] = take_ruled_input(arena, job_rows, longest);
 }
 
 static void place_workspaces(struct cpu_batch *batch, const struct array_shape *shape, struct batch_counts size,
@@ -77,6 +78,7 @@ static void place_rows(struct cpu_batch *batch, const struct array_shape *shape,
 	batch->projected_latent = arena_take(arena, projected, sizeof(float *));
 	arrays->x = take_rows(arena, size.rows, arrays_x_length(shape));
 	arrays->routed_in = take_rows(arena, shape->routed_norm ? size.rows : projected, sizes->expert_hidden);
+	arrays->ruled_in = take_rows(arena, shape->ruled_rows ? size.rows : 0, sizes->hidden);
 	arrays->shared_in = take_rows(arena, shape->shared_norm ? size.rows : 0, sizes->hidden);
 	arrays->shared_out = take_rows(arena, sizes->shared_width ? size.rows : 0, sizes->hidden);
 	arrays->logits = arena_take(arena, size.logit_rows, sizes->experts * sizeof(float));
@@ -96,6 +98,7 @@ static void place_entries(struct cpu_batch *batch, const struct array_shape *sha
 	batch->ids = arena_take(arena, size.slots, sizeof *batch->ids);
 	batch->weights = arena_take(arena, size.slots, sizeof *batch->weights);
 	batch->inputs = arena_take(arena, entries, sizeof(float *));
+	batch->ruled_inputs = arena_take(arena, entries, sizeof(float *));
 	batch->middles = arena_take(arena, entries, sizeof(float *));
 	batch->outputs = arena_take(arena, entries, sizeof(float *));
 	batch->adapters = arena_take(arena, entries, sizeof(struct cpu_adapter *));

@@ -11,6 +11,7 @@ struct array_shape {
 	struct layer_sizes sizes;
 	uint32_t latent;
 	bool router_norm, routed_norm, shared_norm; /* Each says whether that part normalises its input. */
+	bool ruled_rows; /* The routed experts may share an input rule, so each row has room for its result. */
 };
 
 struct batch_counts {

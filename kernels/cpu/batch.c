@@ -39,6 +39,8 @@ static void add_row(struct cpu_batch *batch, struct segment *segment, uint32_t i
 	batch->n_slots += segment->top_k;
 	if (arrays->routed_in)
 		row->routed_in = arrays->routed_in + n * pitch(layer->routed.hidden);
+	if (layer->rules_once && row->op->runs_experts)
+		row->ruled_in = arrays->ruled_in + n * pitch(layer->routed.hidden);
 	if (!row->op->is_whole)
 		return;
 

@@ -96,6 +96,7 @@ static void enter_routed(struct cpu_batch *batch, uint32_t first_entry)
 			uint32_t n = batch->cursors[batch->ids[slot]]++;
 			float *output = slot_row(batch, slot);
 
+			batch->ruled_inputs[first_entry + n] = row->ruled_in;
 			set_entry(batch, first_entry + n, layer->weigh_inputs ? output : row->routed_in,
 				  batch->routed_middles + n * pitch(layer->routed.width), output, adapter_of(row));
 		}
@@ -131,67 +132,7 @@ void sort_entries(const struct member *member, uint32_t task)
 	batch->job_pieces = count_pieces(member, batch->n_jobs);
 }
 
-/* ---- One matrix ---- */
-
-static bool has_rule(const struct packed *weights)
-{
-	return weights->input.scale || weights->input.order || weights->input.rounding.kind || weights->input.dot_group;
-}
-
-static void apply_rule(const struct workspace *workspace, const struct packed *weights, float *out, const float *in)
-{
-	const struct family *family = workspace->batch->family;
-	const struct input_rule *rule = &weights->input;
-	const float *scale = packed_array(weights, rule->scale);
-	const uint32_t *order = packed_array(weights, rule->order);
-	const size_t n = weights->inputs;
-	float *ordered = weights->input.dot_group ? workspace->spare + pitch(n) : out,
-	      *unordered = order ? workspace->spare : ordered;
-
-	if (scale) {
-		for (size_t i = 0; i < n; i++)
-			unordered[i] = in[i] * scale[i];
-		in = unordered;
-	}
-	if (rule->rounding.kind != ROUNDING_NONE && !weights->input.dot_group) {
-		family->round(&rule->rounding, unordered, in, n);
-		in = unordered;
-	}
-	if (order) {
-		for (size_t i = 0; i < n; i++)
-			ordered[i] = in[order[i]];
-		in = ordered;
-	}
-	if (weights->input.dot_group)
-		family->round_to_bytes(weights, out, in);
-}
-
-/* Returns the rows that the weights are to meet. */
-static float *const *rule_input(const struct workspace *workspace, struct ruled_input *kept, const struct gemm *gemm)
-{
-	const struct packed *weights = gemm->weights;
-
-	if (!has_rule(weights))
-		return gemm->in;
-
-	if (kept->weights != weights || kept->source != gemm->in) {
-		kept->weights = weights;
-		kept->source = gemm->in;
-		for (uint32_t i = 0; i < gemm->rows; i++) {
-			kept->rows[i] = kept->data + i * pitch(weights->inputs);
-			apply_rule(workspace, weights, kept->rows[i], gemm->in[i]);
-		}
-	}
-	return kept->rows;
-}
-
-static void multiply(const struct workspace *workspace, struct ruled_input *kept, struct gemm gemm)
-{
-	const struct family *family = workspace->batch->family;
-
-	gemm.in = rule_input(workspace, kept, &gemm);
-	(gemm.weights->input.dot_group ? family->dot_gemm : family->gemm)(&gemm);
-}
+/* ---- Tasks ---- */
 
 /* Some of a matrix's outputs, and perhaps none. */
 struct output_range {
@@ -292,10 +233,16 @@ static void multiply_role(struct workspace *workspace, const struct job *job, en
 {
 	const struct cpu_batch *batch = workspace->batch;
 	const struct packed *weights = layer_array(batch->layer, job->experts->matrices[role]);
+	struct gemm gemm = {
+		weights + job->expert, range.first, range.end, job->count, input_of(batch, job, role), out
+	};
 
-	multiply(workspace, role == ROLE_GATE ? &workspace->gate_input : &workspace->other_input,
-		 (struct gemm){ weights + job->expert, range.first, range.end, job->count, input_of(batch, job, role),
-				out });
+	if (batch->layer->rules_once && job->experts == &batch->layer->routed && role != ROLE_DOWN) {
+		gemm.in = batch->ruled_inputs + job->first;
+		multiply_ruled(batch->family, &gemm);
+	} else {
+		multiply(workspace, gemm);
+	}
 	if (batch->has_adapters)
 		add_b(batch, job, role, range, out);
 }
@@ -363,8 +310,7 @@ static void project(const struct member *member, uint32_t task, image_offset mat
 	struct output_range range = outputs_of(workspace->batch->layer, weights->outputs, task, gemms, pieces);
 
 	if (range.first < range.end)
-		multiply(workspace, &workspace->other_input,
-			 (struct gemm){ weights, range.first, range.end, rows, in + first, out + first });
+		multiply(workspace, (struct gemm){ weights, range.first, range.end, rows, in + first, out + first });
 }
 
 static void to_latent_task(const struct member *member, uint32_t task)

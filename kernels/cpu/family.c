@@ -6,7 +6,7 @@
 #include <sys/auxv.h>
 #endif
 
-#define MAX_FAMILIES 6
+#define MAX_FAMILIES 7
 
 /* Families with one kind of vector share all kernels but those that an extension makes faster. */
 static struct family variant(const struct family *base, const char *name, gemm_fn *dot_gemm)
@@ -29,8 +29,14 @@ static size_t list_runnable(struct family families[MAX_FAMILIES])
 	const bool avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
 	const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
 	const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+	const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
 
-	if (avx512 && __builtin_cpu_supports("avx512vnni"))
+	/* The BF16 dot product has been measured only on AMD's processors. */
+	if (avx512_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
+		families[n] = variant(&family_avx512, "avx512-bf16", dot_gemm_avx512_vnni);
+		families[n++].takes_bf16 = true;
+	}
+	if (avx512_vnni)
 		families[n++] = variant(&family_avx512, "avx512-vnni", dot_gemm_avx512_vnni);
 	if (avx512)
 		families[n++] = variant(&family_avx512, "avx512", dot_gemm_avx512);

@@ -14,6 +14,7 @@ struct gemm {
 	uint32_t first, end; /* of the outputs: multiples of the family's panel_width, or the matrix's end */
 	uint32_t rows;	     /* 1 to GEMM_MAX_ROWS */
 	float *const *in, *const *out;
+	bool in_bf16; /* The rows came from round_to_bf16(). Only a matrix of BF16 with full panels takes such rows. */
 	bool accumulate; /* what `out` holds takes the place of the bias */
 };
 
@@ -24,6 +25,9 @@ struct family {
 	uint32_t lanes, panel_width;
 	gemm_fn *gemm;	   /* This takes rows of F32. */
 	gemm_fn *dot_gemm; /* This takes rows of bytes, for a matrix with a dot_group. It may be NULL. */
+	bool takes_bf16;   /* gemm() is twice as fast on rows of BF16, and gives the bits that it gives for them in F32.
+			    */
+
 	/* up = activation(gate, up). `gate` is not read if the activation has none. */
 	void (*activate)(const struct activation *activation, const float *gate, float *up, uint32_t length);
 	/* `out` may be `in`. */
@@ -31,6 +35,8 @@ struct family {
 	/* Makes a row of bytes for a matrix with a dot_group: by its NVFP4 rounding, or else the nearest of -127 to 127
 	 * times a group's largest magnitude / 127. */
 	void (*round_to_bytes)(const struct packed *weights, float *out, const float *in);
+	/* Returns whether that changed no value. */
+	bool (*round_to_bf16)(float *out, const float *in, uint32_t length);
 	/* out = weights[0] * terms[0] + weights[1] * terms[1] + ..., in order. `out` may be one of the terms. */
 	void (*combine)(float *out, const float *const *terms, const float *weights, uint32_t n_terms, uint32_t length);
 };

@@ -108,6 +108,7 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, struct pa
 		.array_shape = array_shape_of(desc),
 		.activation = desc->activation,
 		.weigh_inputs = desc->weigh_inputs,
+		.allow_bf16_inputs = desc->allow_bf16_inputs,
 		.norm_epsilon = desc->norm_epsilon,
 		.latent = desc->latent,
 	};
@@ -121,6 +122,18 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, struct pa
 		layer->base.bytes = nodes * layer->target.region_size;
 	}
 	return 0;
+}
+
+static bool has_one_input_rule(const struct cpu_layer *layer, const struct input_rule *first)
+{
+	for (enum role role = ROLE_GATE; role <= ROLE_UP; role++) {
+		const struct packed *stack = layer_array(layer, layer->routed.matrices[role]);
+
+		for (uint32_t i = 0; stack && i < layer->routed.count; i++)
+			if (!input_rules_equal(&stack[i].input, first))
+				return false;
+	}
+	return true;
 }
 
 int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct team *team, struct error *err)
@@ -137,6 +150,8 @@ int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct te
 
 	const struct packed *up = layer_array(layer, layer->routed.matrices[ROLE_UP]);
 	layer->base.integer_inputs = up && up->input.dot_group && up->input.rounding.kind == ROUNDING_NONE;
+	layer->rules_once = up && input_rule_applies(&up->input) && layer->array_shape.ruled_rows &&
+			    has_one_input_rule(layer, &up->input);
 	return pack_fill(recipes.list, recipes.n, image, team, err);
 }
 

@@ -47,6 +47,18 @@ struct input_rule {
 	uint32_t dot_group; /* Unless this is 0, the row then becomes bytes, in groups of 16 or 32. */
 };
 
+static inline bool input_rule_applies(const struct input_rule *rule)
+{
+	return rule->scale || rule->order || rule->rounding.kind || rule->dot_group;
+}
+
+static inline bool input_rules_equal(const struct input_rule *a, const struct input_rule *b)
+{
+	return a->scale == b->scale && a->order == b->order && a->dot_group == b->dot_group &&
+	       a->rounding.kind == b->rounding.kind && a->rounding.group == b->rounding.group &&
+	       a->rounding.scale == b->rounding.scale;
+}
+
 /* The offsets of a head's arrays, each of which has an element for every output. The scales come first, and the others
  * are 0 if the matrix lacks them. With multipliers there is an array of each kind of multiplier for every group, and
  * one of everything else. Without, there is one of everything for every group. */

@@ -204,6 +204,9 @@ void prepare_block(const struct member *member, uint32_t block)
 		read_floats(&row->segment->x, row, row->op->routes ? row->x : row->routed_in, row_length(layer, row));
 		if (row->op->is_whole)
 			prepare_inputs(layer, row);
+		if (row->ruled_in)
+			input_apply_rule(workspace, layer_array(layer, layer->routed.matrices[ROLE_UP]), row->ruled_in,
+					 row->routed_in);
 		if (row->op->routes)
 			unrouted[n_unrouted++] = row;
 		else

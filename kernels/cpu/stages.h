@@ -1,5 +1,6 @@
 /* What the stages of a batch share. arrays.c lays it out, and batch.c runs them; rows.c has those that work row by
- * row, and experts.c those that multiply. A stage's member->context is its thread's workspace. */
+ * row, experts.c those that multiply, and inputs.c what a row goes through before a matrix. A stage's member->context
+ * is its thread's workspace. */
 #pragma once
 
 #include <pthread.h>
@@ -19,6 +20,7 @@ struct row {
 
 	float *x;		      /* later the routed experts' sum, and then the output */
 	float *routed_in, *shared_in; /* x, or else its norm or its projection, which the latent sum replaces */
+	float *ruled_in;	      /* This is routed_in after the input rule, or NULL unless the layer rules_once. */
 	float *shared_out;
 	float shared_weight;
 };
@@ -32,7 +34,7 @@ struct job {
 
 /* The memory that each struct row points into. An array that the layer does not need is NULL. */
 struct row_memory {
-	float *x, *routed_in, *shared_in, *shared_out, *logits;
+	float *x, *routed_in, *ruled_in, *shared_in, *shared_out, *logits;
 };
 
 struct cpu_batch {
@@ -64,6 +66,7 @@ struct cpu_batch {
 
 	/* By entry, sorted by expert: the rows that go into, between and out of an expert's GEMMs. */
 	float **inputs, **middles, **outputs;
+	float **ruled_inputs;		     /* A routed entry has its row's ruled_in here. */
 	const struct cpu_adapter **adapters; /* An entry without an adapter has NULL. */
 	float *low_ranks;		     /* [entry][role][ADAPTER_MAX_RANK]: A times the input */
 	float *routed_middles, *shared_middles;
@@ -85,17 +88,18 @@ struct ruled_input {
 	const struct packed *weights;
 	float *const *source;
 	float *data, **rows;
+	bool is_usable; /* Rounding to BF16 that was not asked for is of no use if it changed a value. */
 };
 
 /* What each thread has to itself. */
 struct workspace {
 	struct cpu_batch *batch;
 	struct route_scratch route;
-	float *logits; /* [BLOCK_ROWS][experts] */
-	float *normed; /* [BLOCK_ROWS][hidden]: the router's input */
-	float *spare;  /* two rows of any size */
-	float *gates;  /* a job's rows of any width */
-	struct ruled_input gate_input, other_input;
+	float *logits;		      /* [BLOCK_ROWS][experts] */
+	float *normed;		      /* [BLOCK_ROWS][hidden]: the router's input */
+	float *spare;		      /* two rows of any size */
+	float *gates;		      /* a job's rows of any width */
+	struct ruled_input inputs[2]; /* The second is for an up matrix whose rule differs from its gate's. */
 };
 
 /* Floats from one row to the next: an odd number of cache lines, so that a tile's rows fall in different cache sets. */
@@ -121,6 +125,15 @@ static inline bool slot_is_live(const struct cpu_batch *batch, const struct row 
 	return batch->layer->routed.width && row->op->runs_experts &&
 	       (uint32_t)batch->ids[slot] < batch->layer->routed.count;
 }
+
+/* Puts one row through a matrix's input rule. */
+void input_apply_rule(const struct workspace *workspace, const struct packed *weights, float *out, const float *in);
+
+/* Runs a GEMM whose rows have been through the matrix's input rule. */
+void multiply_ruled(const struct family *family, const struct gemm *gemm);
+
+/* Runs a GEMM on rows that have not, and keeps their ruled form for the next call. */
+void multiply(struct workspace *workspace, struct gemm gemm);
 
 /* A task of these is a block of rows. */
 void prepare_block(const struct member *member, uint32_t block);

@@ -268,7 +268,7 @@ static const char *const mistakes_in_files[][2] = {
 	{ "model = \"/a\n", "the quote is not closed" },
 	{ "model = \"/a\" b\n", "text follows the closing quote" },
 	{ "no-batching = maybe\n", "expected yes or no" },
-	{ "cpu-kernels = mmx\n", ":1: cpu-kernels = mmx: expected avx512, avx2, neon or portable" },
+	{ "cpu-kernels = mmx\n", ":1: cpu-kernels = mmx: expected avx512-bf16, avx512-vnni, avx512, avx-vnni, avx2, neon-i8mm, neon or portable" },
 	{ "log-level = loud\n", "expected error, warning, info or debug" },
 	{ "[qwen]\nmodel = /a\n", ":2: 'model' is under [qwen]" },
 	{ "config = other\n", "only for the command line" },

@@ -4,6 +4,7 @@
 #define FAMILY family_avx512
 #define SUM_REGISTERS 24
 #define WIDEN_ROWS 13
+#define BF16_DOT "vdpbf16ps"
 #define STREAM_LEAD_BYTES 4096
 #define DOT_GEMM dot_gemm_avx512
 #define DOT_VECTORS 2

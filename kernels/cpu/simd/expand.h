@@ -10,6 +10,7 @@ enum form {
 	FORM_F16,
 	FORM_BF16, /* two inputs to a word */
 	FORM_I8,
+	FORM_PAIRS, /* This is BF16 for rows of BF16, which one instruction multiplies a word at a time. */
 };
 
 /* A sum is promoted at the end of every group and of every chunk. So the order of additions depends on the weights

@@ -34,9 +34,9 @@ static struct method choose_method(const struct gemm *gemm)
 {
 	const struct packed *weights = gemm->weights;
 	const bool narrow = weights->panel_width < PANEL_WIDTH;
-	struct method method = { gemm, form_of(weights) };
+	struct method method = { gemm, gemm->in_bf16 ? FORM_PAIRS : form_of(weights) };
 
-	method.widens = method.form != FORM_F32 && (narrow || gemm->rows >= WIDEN_ROWS);
+	method.widens = method.form != FORM_F32 && !gemm->in_bf16 && (narrow || gemm->rows >= WIDEN_ROWS);
 	method.tiles = narrow ? narrow_tiles : tiles_for[method.widens ? FORM_F32 : method.form];
 	method.n_tiles = DIV_ROUND_UP(gemm->rows, TILE_ROWS);
 	method.height = gemm->rows / method.n_tiles;
@@ -81,12 +81,16 @@ static void multiply_chunk(const struct method *method, struct workbench *bench,
 /* The last inputs do not fill their turn, so the chunk's are copied next to zeros. */
 static float *const *pad_rows(struct workbench *bench, const struct gemm *gemm, struct chunk *chunk)
 {
+	const size_t length = chunk->length;
+
+	chunk->length = ROUND_UP(length, TURN_INPUTS);
+	if (gemm->in_bf16) /* Such rows end in zeros already. */
+		return gemm->in;
 	for (uint32_t i = 0; i < gemm->rows; i++) {
-		bench->rows[i] = memcpy(bench->padded[i], gemm->in[i] + chunk->first, chunk->length * sizeof(float));
-		memset(bench->padded[i] + chunk->length, 0, -chunk->length % TURN_INPUTS * sizeof(float));
+		bench->rows[i] = memcpy(bench->padded[i], gemm->in[i] + chunk->first, length * sizeof(float));
+		memset(bench->padded[i] + length, 0, -length % TURN_INPUTS * sizeof(float));
 	}
 	chunk->first = 0;
-	chunk->length = ROUND_UP(chunk->length, TURN_INPUTS);
 	return bench->rows;
 }
 
@@ -125,7 +129,7 @@ static void run_gemm(const struct gemm *gemm)
 {
 	const struct packed *weights = gemm->weights;
 	const struct method method = choose_method(gemm);
-	const size_t row_bytes = (size_t)gemm->rows * weights->inputs * sizeof(float);
+	const size_t row_bytes = (size_t)gemm->rows * weights->inputs * (gemm->in_bf16 ? 2 : 4);
 	const uint32_t width = weights->panel_width, band = row_bytes > CACHED_ROW_BYTES ? BAND_PANELS : 1;
 	struct strip sums[BAND_PANELS * GEMM_MAX_ROWS];
 	struct workbench bench;

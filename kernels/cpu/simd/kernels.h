@@ -4,6 +4,7 @@
  *     FAMILY, LANES
  *     SUM_REGISTERS	how many a tile's sums may take
  *     WIDEN_ROWS	from how many rows a chunk is widened to F32 once, rather than in each tile
+ *     BF16_DOT		the name of an instruction that adds two products of BF16, if there may be one
  *     STREAM_LEAD_BYTES	see gemm.h
  */
 #pragma once
@@ -18,5 +19,6 @@ const struct family FAMILY = {
 	.activate = activate,
 	.round = round_row,
 	.round_to_bytes = round_to_bytes,
+	.round_to_bf16 = round_to_bf16,
 	.combine = combine,
 };

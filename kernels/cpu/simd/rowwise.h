@@ -184,6 +184,20 @@ static void round_to_bytes(const struct packed *weights, float *out, const float
 		round_groups_to_bytes(weights, (char *)out, in, RUN_INPUTS / 2);
 }
 
+/* The padding becomes zeros, since a tile multiplies whole turns. */
+static bool round_to_bf16(float *out, const float *in, uint32_t length)
+{
+	uint16_t *restrict halves = (uint16_t *)out;
+	uint32_t dropped = 0;
+
+	for (size_t i = 0; i < length; i++) {
+		dropped |= f32_bits(in[i]);
+		halves[i] = f32_to_bf16(in[i]);
+	}
+	memset(halves + length, 0, -length % FLOAT_STEP_INPUTS * sizeof *halves);
+	return (uint16_t)dropped == 0;
+}
+
 /* ---- Sums ---- */
 
 static void combine(float *out, const float *const *terms, const float *weights, uint32_t n_terms, uint32_t length)

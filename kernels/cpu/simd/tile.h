@@ -1,5 +1,6 @@
 /* The microkernel: a few rows times a few vectors of outputs, along one chunk. Each output is a chain of multiply-adds
- * in input order, whatever the tile's shape. */
+ * in one order, whatever the tile's shape: the second input of each pair, and then the first, which is the order of the
+ * BF16 dot product. */
 #pragma once
 
 #include "kernels/cpu/simd/expand.h"
@@ -48,6 +49,22 @@ TEMPLATE void fetch_ahead(uintptr_t *ahead, size_t stride, int count)
 		__builtin_prefetch((const void *)*ahead);
 }
 
+/* Adds the product for input `k`, which is number `input` of its turn. With pairs, the odd one adds both. */
+TEMPLATE vec accumulate(struct tile tile, vec sum, const char *lines, size_t input, int v, const float *in, size_t k)
+{
+#ifdef BF16_DOT
+	if (tile.form == FORM_PAIRS) {
+		if (input % 2)
+			__asm__ volatile(BF16_DOT " %2, %1, %0"
+					 : "+v"(sum)
+					 : "v"(load_weights(FORM_F32, tile.width, lines, input / 2, v)),
+					   "v"(vec_splat(vec_load(float, (const uint16_t *)in + k - 1))));
+		return sum;
+	}
+#endif
+	return vec_accumulate(sum, load_weights(tile.form, tile.width, lines, input, v), vec_splat(in[k]));
+}
+
 /* Whichever of the weights and the inputs are fewer stay in registers, and the others pass through one. */
 TEMPLATE void multiply_input(struct tile tile, const char *lines, size_t input, const float *const *in, size_t k,
 			     struct strip *chains)
@@ -62,9 +79,7 @@ TEMPLATE void multiply_input(struct tile tile, const char *lines, size_t input, 
 		for (int inner = 0; inner < inners; inner++) {
 			const int i = by_vector ? inner : outer, v = by_vector ? outer : inner;
 
-			chains[i].v[v] =
-				vec_accumulate(chains[i].v[v], load_weights(tile.form, tile.width, lines, input, v),
-					       vec_splat(in[i][k]));
+			chains[i].v[v] = accumulate(tile, chains[i].v[v], lines, input, v, in[i], k);
 		}
 	}
 }
@@ -73,15 +88,16 @@ TEMPLATE void multiply_input(struct tile tile, const char *lines, size_t input, 
 TEMPLATE void multiply_slice(struct tile tile, struct chunk *chunk, int first, float *const *rows, struct strip *sums)
 {
 	const size_t line_size = form_size(tile.form) * tile.width * LANES, stride = chunk->stride;
-	const char *lines =
-		chunk->lines + first * (tile.form == FORM_BF16 ? sizeof(vec) : form_size(tile.form) * LANES);
+	const char *lines = chunk->lines + first * (tile.form == FORM_BF16 || tile.form == FORM_PAIRS
+							    ? sizeof(vec)
+							    : form_size(tile.form) * LANES);
 	const vec(*scales)[PANEL_VECTORS] = chunk->scales;
 	uintptr_t ahead = chunk->ahead;
 	const float *in[TILE_ROWS];
 
 	UNROLL
 	for (int i = 0; i < tile.rows; i++)
-		in[i] = rows[i] + chunk->first;
+		in[i] = rows[i] + chunk->first / (tile.form == FORM_PAIRS ? 2 : 1);
 	for (size_t k = 0; k < chunk->length; scales++) {
 		const size_t end = MIN(k + chunk->block, chunk->length);
 		struct strip chains[TILE_ROWS];
@@ -93,7 +109,7 @@ TEMPLATE void multiply_slice(struct tile tile, struct chunk *chunk, int first, f
 			fetch_ahead(&ahead, stride, fetches_per_turn(tile));
 			UNROLL
 			for (size_t input = 0; input < TURN_INPUTS; input++)
-				multiply_input(tile, lines, input, in, k + input, chains);
+				multiply_input(tile, lines, input ^ 1, in, k + (input ^ 1), chains);
 			lines += TURN_INPUTS * line_size;
 			k += TURN_INPUTS;
 		} while (__builtin_expect_with_probability(k < end, true, 0.99));
@@ -132,5 +148,10 @@ DEFINE_TILES(f16_tiles, FORM_F16, PANEL_VECTORS)
 DEFINE_TILES(bf16_tiles, FORM_BF16, PANEL_VECTORS)
 DEFINE_TILES(i8_tiles, FORM_I8, PANEL_VECTORS)
 DEFINE_TILES(narrow_tiles, FORM_F32, 1)
+#ifdef BF16_DOT
+DEFINE_TILES(pair_tiles, FORM_PAIRS, PANEL_VECTORS)
+#else
+#define pair_tiles NULL
+#endif
 
-static tile_fn *const *const tiles_for[] = { f32_tiles, f16_tiles, bf16_tiles, i8_tiles };
+static tile_fn *const *const tiles_for[] = { f32_tiles, f16_tiles, bf16_tiles, i8_tiles, pair_tiles };
