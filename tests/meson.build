@@ -23,6 +23,7 @@ if get_option('b_sanitize') != 'thread'
 endif
 subdir('soak')
 subdir('conformance')
+subdir('gguf')
 subdir('bench')
 if get_option('torch_python') != ''
   subdir('python')
