@@ -171,6 +171,17 @@ static void exhaust_case(const char *folder)
 	exhaust(unload, "case");
 }
 
+/* The folder holds one GGUF file, so that the search for it allocates too. */
+static void exhaust_gguf(void)
+{
+	char folder[PATH_MAX], file[PATH_MAX];
+
+	snprintf(folder, sizeof folder, "%s/gguf", model_folder);
+	snprintf(file, sizeof file, "%s/gguf/model/m.gguf", model_folder);
+	synthesize(file, "deepseek_v3:256,32,8,2", "--format", "Q4_K_M", "0");
+	exhaust_case(folder);
+}
+
 START_TEST(loads)
 {
 	char pattern[PATH_MAX];
@@ -187,6 +198,7 @@ START_TEST(loads)
 	for (size_t i = 0; i < found.gl_pathc; i++)
 		exhaust_case(found.gl_pathv[i]);
 	globfree(&found);
+	exhaust_gguf();
 	exhaust_again(NULL);
 	ck_assert_uint_gt(faults->n_sites, 50);
 	assert_all_is_given_back(descriptors);

@@ -1,7 +1,7 @@
-fuzz_lib = static_library('fuzz', 'fuzz.c', dependencies: common_dep)
+fuzz_lib = static_library('fuzz', 'fuzz.c', 'layers.c', dependencies: daemon_dep)
 
 # Every build compiles the targets, so that they are linted and cannot rot.
-foreach name : ['adapter', 'config', 'request', 'safetensors']
+foreach name : ['adapter', 'config', 'gguf', 'request', 'safetensors']
   target = static_library(name, name + '_fuzz.c', name in ['adapter', 'config'] ? 'json_mutator.c' : [],
     dependencies: daemon_dep,
   )

@@ -3,6 +3,7 @@
 The corpus grows in $FUZZ_CORPUS/NAME if that is set, and is thrown away otherwise.
 """
 
+import math
 import os
 import re
 import struct
@@ -29,6 +30,50 @@ def safetensors_files() -> list[bytes]:
         % (tensor % (b"b", b"F4", 8, 0, 8), tensor % (b"a", b"I64", 1, 8, 24)),
     ]
     return [struct.pack("<Q", len(header)) + header + bytes(24) for header in headers]
+
+
+def gguf_string(text: str) -> bytes:
+    return struct.pack("<Q", len(text)) + text.encode()
+
+
+def gguf_value(value: object) -> bytes:
+    """Returns a type and a value. A list holds integers or strings."""
+    if isinstance(value, list):
+        items = [gguf_value(item) for item in value]
+        return struct.pack("<I4sQ", 9, items[0], len(items)) + b"".join(item[4:] for item in items)
+    if isinstance(value, str):
+        return struct.pack("<I", 8) + gguf_string(value)
+    return struct.pack("<If", 6, value) if isinstance(value, float) else struct.pack("<II", 4, value)
+
+
+def gguf_file(architecture: str, hidden: int, types: tuple[int, int, int], extra: dict[str, tuple[int, ...]]) -> bytes:
+    """Makes one layer of two experts, which is small, so that most mutations fall in the header. Only the down matrix
+    has short rows."""
+    own = {"block_count": 1, "embedding_length": hidden, "expert_count": 2, "expert_used_count": [1]}
+    own |= {"expert_weights_scale": 1.5, "attention.layer_norm_rms_epsilon": 1e-6}
+    keys = {"general.architecture": architecture, "general.alignment": 32, "split.count": 1, "tokenizer.tokens": ["a"]}
+    keys |= {f"{architecture}.{key}": value for key, value in own.items()}
+    tensors = {"ffn_gate_inp.weight": (types[0], (hidden, 2)), "ffn_down_exps.weight": (1, (1, hidden, 2))}
+    tensors |= {"ffn_gate_exps.weight": (types[1], (hidden, 1, 2)), "ffn_up_exps.weight": (types[2], (hidden, 1, 2))}
+    tensors |= {name: (26 if "tid2eid" in name else 0, shape) for name, shape in extra.items()}
+
+    header, size = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys)), 0
+    header += b"".join(gguf_string(key) + gguf_value(value) for key, value in keys.items())
+    for name, (kind, shape) in tensors.items():
+        header += gguf_string(f"blk.0.{name}") + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, size)
+        size += -(-math.prod(shape) * (4 if kind in (0, 26) else 2) // 32) * 32
+    return header + bytes(-len(header) % 32 + size)
+
+
+def gguf_files() -> list[bytes]:
+    shared: dict[str, tuple[int, ...]] = {f"ffn_{role}_shexp.weight": (32, 1) for role in ("gate", "up")}
+    shared["ffn_down_shexp.weight"] = (1, 32)
+    return [
+        *(gguf_file("qwen3moe", 256, types, {}) for types in [(10, 11, 12), (13, 14, 23)]),
+        gguf_file("qwen2moe", 32, (2, 3, 6), shared | {"ffn_gate_inp_shexp.weight": (32,)}),
+        gguf_file("deepseek2", 32, (7, 8, 20), shared | {"exp_probs_b.bias": (2,)}),
+        gguf_file("deepseek4", 32, (0, 39, 30), {"ffn_gate_tid2eid.weight": (1, 4)}),
+    ]
 
 
 def conversations() -> list[bytes]:
@@ -62,6 +107,7 @@ def dictionary(name: str) -> str:
 SEEDS = {
     "adapter": lambda: of_cases("*/adapter/adapter_config.json"),
     "config": lambda: of_cases("*/model/config.json"),
+    "gguf": gguf_files,
     "request": conversations,
     "safetensors": safetensors_files,
 }

@@ -13,7 +13,7 @@ def main(folder: Path) -> None:
     CASES.update({adapter.parent.name: Changes() for adapter in CASES_FOLDER.glob("*/adapter")})
     for case in CASES:
         convert(case, folder / f"{case}.gguf")
-    convert("deepseek_v3", folder / "fused.gguf", fuse_gate_up_exps=True)
+    convert("qwen3_next", folder / "fused.gguf", fuse_gate_up_exps=True)
     convert("gemma4", folder / "split.gguf", split_max_tensors=20)
 
 

@@ -68,7 +68,7 @@ def deepseek_v4_in_floats(folder, case):
 
 # Each has a case, and a function that gives its GGUF file.
 FILES = {case: (case, converted) for case in [*CASES, *ADAPTED]} | {
-    "fused": ("deepseek_v3", lambda folder, case: folder / "fused.gguf"),
+    "fused": ("qwen3_next", lambda folder, case: folder / "fused.gguf"),
     "split": ("gemma4", lambda folder, case: next(folder.glob("split-00001-of-*.gguf"))),
     # The converter leaves out two values that no published model has, and it rounds an FP8 matrix again.
     "phimoe": ("phimoe", with_keys({".router_jitter_noise": 0.2})),

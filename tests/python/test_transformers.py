@@ -163,6 +163,16 @@ def test_other_weights_of_the_same_shape_are_an_error(qwen, tmp_path):
         assert served(both, tmp_path).moed.name == "new"
 
 
+def test_a_gguf_model_is_an_error_on_either_side(qwen, tmp_path):
+    path = synth(tmp_path / "m.gguf", form="Q8_0")
+    with pytest.raises(moed.Error, match="m.gguf is a GGUF file, but moed.transformers needs"):
+        served(qwen, path)
+    with pytest.raises(moed.Error, match="holds a GGUF model, but moed.transformers needs"):
+        served(qwen, tmp_path)
+    with Daemon("--model", path) as daemon, pytest.raises(moed.WrongWeightsError, match="m comes from a GGUF file"):
+        served(daemon, folder_of("qwen3_moe_norm"))
+
+
 def test_one_other_expert_or_other_arithmetic_is_an_error(tmp_path):
     config = transformers.AutoConfig.from_pretrained(folder_of("qwen3_moe_norm"), num_experts=128, num_hidden_layers=1)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "original")

@@ -106,6 +106,16 @@ def test_conformance(device, n, mode, cases):
     )
 
 
+@pytest.mark.parametrize(("mode", "activations"), [("expert", "auto"), ("tensor", "auto"), ("tensor", "exact")])
+def test_a_gguf_is_split(socket, tmp_path, mode, activations):
+    synth(tmp_path / "gguf/m.gguf", "qwen2_moe:256,768,4,2", "--format", "Q4_K_M")
+    flags, x = ("--model", tmp_path / "gguf", "--activations", activations), X.reshape(-1, 256)[:20]
+    with serving(socket, *flags):
+        alone = layer_output(tmp_path, x)
+    with job(tmp_path, *HERE, *ranks(2, *flags, "--parallel", mode)):
+        assert relative(layer_output(tmp_path, x), alone) < 1e-5
+
+
 def test_clients_notice_nothing_and_operators_see_each_rank(socket, model, tmp_path):
     with serving(socket, "--model", model):
         want, alone = layer_output(tmp_path, X), stats()
