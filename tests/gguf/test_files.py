@@ -328,6 +328,13 @@ def test_models_are_named_after_their_files(cache, tmp_path):
         assert check_layer(daemon, 1, evaluate(MODEL, X, 1), ["--model", "repo:Q8_0"]) < 1e-4
 
 
+def test_a_file_that_only_the_client_sees_is_explained(tmp_path):
+    path = MODEL.write(tmp_path / "m.gguf")
+    with serve(None, path, "--device", "cpu") as daemon:
+        message = run(*daemon.moectl, "load", "/proc/self/cwd/m.gguf", status=1, cwd=tmp_path)
+    assert "m.gguf is missing; the daemon opens it as its own user" in message
+
+
 @pytest.mark.parametrize("by_folder", [False, True])
 def test_a_reload_notices_a_change_to_any_part(tmp_path, by_folder):
     first = MODEL.write(tmp_path / "old/m.gguf", split_max_tensors=4)
