@@ -1,5 +1,5 @@
-/* The loader: turns a Hugging Face checkpoint or a GGUF into layer descriptions, and a PEFT LoRA adapter into updates
- * to them.
+/* The loader turns a Hugging Face checkpoint or a GGUF into layer descriptions, and a PEFT LoRA adapter into updates to
+ * them.
  *
  * The headers in this folder are the library's whole interface. Those in its subfolders are private. */
 #pragma once

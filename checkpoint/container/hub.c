@@ -168,8 +168,7 @@ static int find_in_cache(const char *name, const struct hub_id *id, const char *
 	return r == 0 ? refuse_absent(name, id, cache, err) : MIN(r, 0);
 }
 
-/* llama.cpp downloads to huggingface_hub's cache, unless LLAMA_CACHE names another folder, which has the same layout.
- */
+/* llama.cpp downloads to huggingface_hub's cache, unless LLAMA_CACHE names another folder of the same layout. */
 static int find_in_caches(const char *name, const struct hub_id *id, char **ret, struct error *err)
 {
 	const char *llama_cache = getenv("LLAMA_CACHE");
