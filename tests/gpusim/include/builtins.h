@@ -29,8 +29,10 @@
 #define __shared__ static_assert(false, "only dynamic shared memory is emulated");
 #undef __grid_constant__
 #define __grid_constant__
+
+/* Forcing it would more than double the time that the kernels take to compile, and they would run no faster. */
 #undef __forceinline__
-#define __forceinline__ inline __attribute__((always_inline))
+#define __forceinline__ inline
 
 #define CALL_SITE int line = __builtin_LINE()
 
