@@ -26,11 +26,11 @@
  *	| four planes of the codes' low four bits | a plane for each further bit | multipliers |
  *
  * A plane has a word for each lane, in the order [band:2][quad:3][pair:2], and `odd` chooses a half of that word. A
- * lane's fields fill its halves plane after plane, in the order [step:2][far][lower]. So a kernel can load any one
- *step.
+ * lane's fields fill its halves plane after plane, in the order [step:2][far][lower]. So a word has a step's low
+ * bits, and a warp can load any one step without a bank conflict.
  *
  * Each group has the multipliers of its scales, and then those of any offsets. A record likewise has the scales and
- *then any offsets, and spans a supergroup if there are multipliers. All four are in the order of the scales above.
+ * then any offsets, and spans a supergroup if there are multipliers. All four are in the order of the scales above.
  */
 #pragma once
 

@@ -20,12 +20,10 @@ static const struct quantization formats[LAYOUT_COUNT] = {
 
 #define GGUF(coding, group, outer_scale, offsets, multipliers)                                                         \
 	{                                                                                                              \
-		coding, SCALE_F16, group, false, outer_scale, .has_offsets = (offsets),                                \
-							      .has_multipliers = (multipliers)                         \
+		coding, SCALE_F16, group, false, outer_scale, NULL, NULL, { 0 }, offsets, multipliers                  \
 	}
 
-/* Between them, the experts take every branch of the kernels for LAYOUT_GGUF. Gate and up are Q2_K to Q6_K and IQ4_XS.
- */
+/* Between them, the experts have every type that takes LAYOUT_GGUF. Those with multipliers are in gate and up. */
 static const struct quantization gguf_formats[PROBE_EXPERTS] = {
 	GGUF(CODING_UINT2, 16, 1e-3F, true, true),  GGUF(CODING_UINT3, 16, 5e-4F, false, true),
 	GGUF(CODING_UINT4, 32, 2e-4F, true, true),  GGUF(CODING_UINT5, 32, 1e-4F, true, true),

@@ -45,8 +45,8 @@ static int read_pool(const struct matrices *stack, uint32_t index, uint32_t firs
 		}
 		for (size_t col = 0; col < stack->cols; col++) /* low bits, and for FP8 the sign too: that is under 2 */
 			((uint8_t *)out)[i * stack->cols + col] =
-				coding == CODING_E2M1 ? values[col] & 0xf
-						      : (values[col] & 0x3f) | (values[col] >> 8 & 0x80);
+				coding == CODING_E4M3 ? (values[col] & 0x3f) | (values[col] >> 8 & 0x80)
+						      : values[col] & ((1 << coding_bits(coding)) - 1);
 	}
 	return 0;
 }
@@ -55,7 +55,7 @@ static int read_groups(const struct matrices *stack, uint32_t index, uint32_t fi
 		       struct weight_group *out, struct error *err)
 {
 	for (size_t i = 0; i < (size_t)n_rows * DIV_ROUND_UP(stack->cols, stack->quantization[index].group); i++)
-		out[i] = (struct weight_group){ 0x1p-6f, -0x1p-4f, 1, 1 };
+		out[i] = (struct weight_group){ 0x1p-6f, -0x1p-3f, 1, 1 };
 	return 0;
 }
 

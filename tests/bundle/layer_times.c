@@ -35,7 +35,7 @@ struct series {
 
 static const struct random_format block_fp8 = { CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_DYNAMIC,
 						.rounding_group = 128 };
-static const struct random_format mxfp4 = { CODING_E2M1, SCALE_E8M0, 32 };
+static const struct random_format mxfp4 = { CODING_E2M1, SCALE_E8M0, 32 }, q4_k = FORMAT_Q4_K, q6_k = FORMAT_Q6_K;
 
 #define IN(format) .formats = &(format), .n_formats = 1
 
@@ -47,11 +47,14 @@ static const struct model published_models[] = {
 	{ "Mixtral BF16", { 4096, 14336, 8, 2 }, { 259, 956, 965, 1011, 1153, 1891, 7147 } },
 	{ "Qwen3-30B FP8", { 2048, 768, 128, 8, IN(block_fp8) }, { 31, 128, 232, 243, 268, 419, 1325 } },
 	{ "gpt-oss-20b MXFP4", { 2880, 2880, 32, 4, IN(mxfp4) }, { 61, 197, 200, 222, 283, 773, 2894 } },
+	{ "Qwen3-30B Q4_K", { 2048, 768, 128, 8, IN(q4_k) } },
+	{ "Qwen3-30B Q6_K", { 2048, 768, 128, 8, IN(q6_k) } },
 };
 static const struct model tiny_models[] = {
 	{ "tiny BF16", { 96, 40, 4, 2 } },
 	{ "tiny FP8", { 128, 128, 2, 2, IN(block_fp8) } },
 	{ "tiny MXFP4", { 96, 64, 2, 2, IN(mxfp4) } },
+	{ "tiny Q4_K", { 256, 256, 1, 1, IN(q4_k) } },
 };
 static const struct series full = {
 	published_models, ARRAY_SIZE(published_models), { 1, 8, 32, 128, 512, 2048, 8192 }, 40, MAX_RUNS, 4096,
@@ -123,7 +126,7 @@ static void print_times(const struct bench *b, const struct model *model, size_t
 	const uint32_t rows = b->series->rows[index], slots = rows * shape->top_k,
 		       published = model->published_us[index];
 	const double weights_per_expert = 3.0 * shape->hidden * shape->width;
-	const double bits = !shape->n_formats ? 16 : shape->formats->coding == CODING_E4M3 ? 8 : 4;
+	const double bits = !shape->n_formats ? 16 : coding_bits(shape->formats->coding);
 	const double bytes = weights_per_expert * bits / 8 * MIN(slots, shape->experts);
 	const double operations = 2 * weights_per_expert * slots;
 	const double peak = fmax(b->ceilings.mma, b->ceilings.wgmma * (bits == 8 ? 2 : 1));

@@ -41,9 +41,9 @@ enlarge_report() {
 	step ~ /generating/ && !/^== / && !told++ { print "6 plain 1.0"; print "6 moed 2.0" }
 	/^tiny / && $2 != "BF16" { next }
 	/^tiny / {
-		for (model = 1; model <= 5; model++)
+		for (model = 1; model <= 7; model++)
 			for (tokens = 1; tokens <= 7; tokens++) {
-				$1 = "model-" model; $4 = tokens; $12 = 1000
+				$1 = "model-" model; $4 = tokens; $12 = model <= 5 ? 1000 : "-"
 				print
 			}
 		next
@@ -86,6 +86,7 @@ expect '^Ceilings: copy [0-9]'
 for tactic in $tactics; do
 	expect "^passed .* conformance, $tactic, .*: 2 passed, 0 failed"
 	expect "^tiny FP8 $tactic +[0-9.]+ +[0-9.]+$"
+	expect "^tiny Q4_K $tactic +[0-9.]+ +[0-9.]+$"
 	expect "^passed .* back end suite, $tactic: [1-9][0-9]* of "
 done
 for buffers in host cuda-ipc cuda-vmm; do
