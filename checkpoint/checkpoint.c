@@ -181,6 +181,7 @@ static int fill_layer(struct open_layer *open, const struct checkpoint *checkpoi
 	if (r == 0)
 		r = describe_layer(&open->layer.desc, block, checkpoint->config.layers.kinds[number], err);
 	open->layer.desc.allow_integer_inputs = mode == LAYER_QUANTIZED_ACTIVATIONS;
+	open->layer.desc.allow_bf16_inputs = mode == LAYER_BF16_ACTIVATIONS;
 	if (r == 0)
 		r = fingerprint(block->tensors, strlen(block->prefix.text), &open->layer.fingerprint, err);
 	if (r == 0)

@@ -53,6 +53,8 @@ enum layer_mode {
 	LAYER_EXACT,
 	/* Each matrix rounds its input as the checkpoint says, or else as layer_desc.allow_integer_inputs does. */
 	LAYER_QUANTIZED_ACTIVATIONS,
+	/* BF16 matrices may round their inputs, as layer_desc.allow_bf16_inputs says. The others are exact. */
+	LAYER_BF16_ACTIVATIONS,
 	/* Only the fingerprint's samples are read. Every vector is zero, so a back end must not load the layer. */
 	LAYER_HEADERS_ONLY,
 };

@@ -19,7 +19,7 @@ struct backend_layer {
 	uint64_t bytes; /* Size of the weights, summed over all ranks. */
 	struct layer_sizes sizes;
 	uint32_t max_rows, max_slots; /* The most rows and slots that one batch may have. */
-	bool integer_inputs;	      /* Whether the routed experts make use of allow_integer_inputs. */
+	bool rounds_inputs; /* Whether the routed experts make use of allow_integer_inputs or allow_bf16_inputs. */
 };
 
 struct backend_adapter {
@@ -107,6 +107,7 @@ struct backend_options {
 	uint32_t threads;   /* CPU: number of threads; 0 selects one for each usable core. */
 	const char *isa;    /* CPU: name of a kernel family; NULL selects the best that this machine runs. */
 	uint32_t nodes;	    /* CPU: number of NUMA nodes to spread weights over; 0 selects all usable ones. */
+	bool self_check;    /* CPU: whether to test the family first, and take the next best if it is wrong. */
 	uint32_t ordinal;   /* CUDA: the GPU's number. */
 	const char *tactic; /* CUDA: a name that tactics_named() accepts; NULL stands for mma-sync. */
 };

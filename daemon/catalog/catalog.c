@@ -70,11 +70,16 @@ void catalog_init(struct catalog *catalog, void (*on_unused)(struct catalog *cat
 
 enum layer_mode model_layer_mode(const struct model *model)
 {
-	const bool quantized = model->options.activations == ACTIVATIONS_AUTO
-				       ? model_config_is_gguf(model->config)
-				       : model->options.activations == ACTIVATIONS_QUANTIZED;
-
-	return quantized ? LAYER_QUANTIZED_ACTIVATIONS : LAYER_EXACT;
+	switch (model->options.activations) {
+	case ACTIVATIONS_AUTO:
+		return model_config_is_gguf(model->config) ? LAYER_QUANTIZED_ACTIVATIONS : LAYER_EXACT;
+	case ACTIVATIONS_QUANTIZED:
+		return LAYER_QUANTIZED_ACTIVATIONS;
+	case ACTIVATIONS_BF16:
+		return LAYER_BF16_ACTIVATIONS;
+	default:
+		return LAYER_EXACT;
+	}
 }
 
 /* The identities cover the rest of what a client was told when it opened the model. */

@@ -246,9 +246,25 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 		r = staging_reserve(device->staging, layer->weights, err);
 	if (r < 0)
 		return r;
-	layer->rounds_activations = layer->weights->integer_inputs ||
+	layer->rounds_activations = layer->weights->rounds_inputs ||
 				    matrix_quantization(&desc->routed.up, 0)->rounding.kind != ROUNDING_NONE;
 	return tuning_apply(layer, err);
+}
+
+static void warn_if_nothing_is_rounded(const struct load *load, const struct model *model)
+{
+	const struct layer *last = &model->layers[model->n_layers - 1];
+	const char *name = model->entry.source.name, *device = last->backend->device->name;
+
+	if (last->rounds_activations)
+		return;
+	if (load->options.activations == ACTIVATIONS_QUANTIZED)
+		log_warning("%s: the checkpoint describes no quantized activations for %s, so they stay exact", name,
+			    device);
+	if (load->options.activations == ACTIVATIONS_BF16)
+		log_warning("%s: --activations bf16 changes nothing on %s; it is for BF16 weights and the avx512-bf16 "
+			    "kernels",
+			    name, device);
 }
 
 static int fill_model(struct load *load, const struct opened *opened, struct error *err)
@@ -275,10 +291,7 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 			logged = now;
 		}
 	}
-	if (load->options.activations == ACTIVATIONS_QUANTIZED &&
-	    !model->layers[model->n_layers - 1].rounds_activations)
-		log_warning("%s: the checkpoint describes no quantized activations for %s, so they stay exact", name,
-			    model->layers[model->n_layers - 1].backend->device->name);
+	warn_if_nothing_is_rounded(load, model);
 	return 0;
 }
 

@@ -117,6 +117,7 @@ struct backend_options config_backend_options(const struct config *config, uint3
 		.max_rows = config->max_batch_tokens,
 		.threads = config->threads,
 		.isa = *config->cpu_kernels ? config->cpu_kernels : NULL,
+		.self_check = true,
 		.ordinal = ordinal,
 		.tactic = config->tactic,
 	};

@@ -46,7 +46,7 @@ struct rank_answer {
 	uint64_t scratch_bytes;
 	/* In an answer to RANK_FREE_MEMORY, the UUID of the rank's GPU; all zero for a CPU. */
 	uint8_t uuid[DEVICE_UUID_SIZE];
-	bool integer_inputs;
+	bool rounds_inputs;
 };
 
 /* One rank's rows of a wave. Their inputs follow in a message of their own, and an outcome and their sums come back. */

@@ -224,7 +224,7 @@ static int load_shares(struct root *root, struct sharded_layer *layer, const str
 		layer->local_ids[e] = counts[layer->owners[e]]++;
 	}
 	for (uint32_t rank = 0; rank < root->n_ranks; rank++)
-		layer->base.integer_inputs |= root->calls[rank].answer.integer_inputs;
+		layer->base.rounds_inputs |= root->calls[rank].answer.rounds_inputs;
 	layer->share_scratch = root->calls->answer.scratch_bytes;
 	layer->other_scratch = most_of_others(root).scratch;
 	return 0;

@@ -92,7 +92,7 @@ static int load(struct rank_share *share, struct share_layer *layer, const struc
 	answer->handle = layer;
 	answer->bytes = layer->weights->bytes;
 	answer->scratch_bytes = share->context->scratch_bytes + wave_bytes(share, part);
-	answer->integer_inputs = layer->weights->integer_inputs;
+	answer->rounds_inputs = layer->weights->rounds_inputs;
 	return 0;
 }
 

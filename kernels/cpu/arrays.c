@@ -7,7 +7,8 @@ struct array_shape array_shape_of(const struct layer_desc *desc)
 	return (struct array_shape){
 		.sizes = layer_sizes(desc),
 		.latent = desc->latent,
-		.ruled_rows = desc->routed.up.quantization && !desc->latent && !desc->weigh_inputs,
+		.ruled_rows = (desc->routed.up.quantization || desc->allow_bf16_inputs) && !desc->latent &&
+			      !desc->weigh_inputs,
 		.router_norm = desc->router.pre_norm != NULL,
 		.routed_norm = desc->routed.pre_norm != NULL,
 		.shared_norm = desc->shared.pre_norm != NULL,

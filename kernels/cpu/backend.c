@@ -1,4 +1,5 @@
-/* The CPU back end's entry points. */
+#include "kernels/cpu/backend.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -133,8 +134,8 @@ static int plan(const struct cpu_backend *cpu, struct cpu_layer *layer, const st
 		struct error *err)
 {
 	const struct family *family = &cpu->family;
-	const struct pack_target target = { family->lanes, family->panel_width, family->dot_gemm != NULL,
-					    .nodes = cpu->nodes };
+	const struct pack_target target = { family->lanes, family->panel_width, family->takes_bf16,
+					    family->dot_gemm != NULL, .nodes = cpu->nodes };
 	const uint64_t slots = batch_max_slots(cpu->max_rows, layer_slots_per_row(desc));
 
 	int r = layer_plan(layer, desc, target, err);
@@ -274,7 +275,8 @@ static uint32_t count_nodes(const struct team *team)
 	return team_size(team) < nodes || pages_have_policy() ? 1 : nodes;
 }
 
-int cpu_backend_open(const struct backend_options *options, struct backend **ret, struct error *err)
+int cpu_backend_open_with(const struct family *family, const struct backend_options *options, struct backend **ret,
+			  struct error *err)
 {
 	if (options->max_rows == 0)
 		return error_set(err, -EINVAL, "a batch must have room for at least one row");
@@ -282,11 +284,9 @@ int cpu_backend_open(const struct backend_options *options, struct backend **ret
 	struct cpu_backend *cpu = malloc(sizeof *cpu);
 	if (!cpu)
 		return error_no_memory(err);
-	*cpu = (struct cpu_backend){ { &cpu_ops, &cpu_device, .knee = KNEE }, .max_rows = options->max_rows };
+	*cpu = (struct cpu_backend){ { &cpu_ops, &cpu_device, .knee = KNEE }, *family, .max_rows = options->max_rows };
 
-	int r = family_select(options->isa, &cpu->family, err);
-	if (r == 0)
-		r = team_create(options->threads, &cpu->loaders, err);
+	int r = team_create(options->threads, &cpu->loaders, err);
 	if (r < 0) {
 		cpu_close(&cpu->base);
 		return r;

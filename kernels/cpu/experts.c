@@ -4,6 +4,9 @@
 /* Threads finish a stage within one task of each other, while each new task restarts a thread's prefetching. */
 #define TASKS_PER_THREAD 64
 
+/* More output than this would leave the caches before it is summed, and push weights and inputs out as it went. */
+#define CACHED_OUTPUT_BYTES (8 << 20)
+
 static uint32_t nodes_of(const struct member *member)
 {
 	return batch_of(member)->layer->target.nodes;
@@ -237,9 +240,11 @@ static void multiply_role(struct workspace *workspace, const struct job *job, en
 		weights + job->expert, range.first, range.end, job->count, input_of(batch, job, role), out
 	};
 
+	gemm.bypass_cache = role == ROLE_DOWN && !batch->has_adapters &&
+			    (size_t)batch->n_slots * job->experts->hidden * sizeof(float) > CACHED_OUTPUT_BYTES;
 	if (batch->layer->rules_once && job->experts == &batch->layer->routed && role != ROLE_DOWN) {
 		gemm.in = batch->ruled_inputs + job->first;
-		multiply_ruled(batch->family, &gemm);
+		multiply_ruled(batch->family, gemm);
 	} else {
 		multiply(workspace, gemm);
 	}

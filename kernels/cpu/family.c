@@ -6,8 +6,6 @@
 #include <sys/auxv.h>
 #endif
 
-#define MAX_FAMILIES 7
-
 /* Families with one kind of vector share all kernels but those that an extension makes faster. */
 static struct family variant(const struct family *base, const char *name, gemm_fn *dot_gemm)
 {
@@ -18,8 +16,7 @@ static struct family variant(const struct family *base, const char *name, gemm_f
 	return family;
 }
 
-/* Lists the best first. */
-static size_t list_runnable(struct family families[MAX_FAMILIES])
+size_t family_list(struct family families[MAX_FAMILIES])
 {
 	size_t n = 0;
 
@@ -54,21 +51,4 @@ static size_t list_runnable(struct family families[MAX_FAMILIES])
 #endif
 	families[n++] = variant(&family_portable, "portable", NULL);
 	return n;
-}
-
-int family_select(const char *name, struct family *ret, struct error *err)
-{
-	struct family families[MAX_FAMILIES];
-	size_t n = list_runnable(families);
-	struct name_list choices = { "" };
-
-	for (size_t i = 0; i < n; i++) {
-		if (!name || strcmp(name, families[i].name) == 0) {
-			*ret = families[i];
-			return 0;
-		}
-		name_list_add(&choices, families[i].name);
-	}
-	return error_set(err, -ENOTSUP, "no CPU kernels named '%s' run on this processor; the choices are %s", name,
-			 choices.text);
 }

@@ -15,7 +15,8 @@ struct gemm {
 	uint32_t rows;	     /* 1 to GEMM_MAX_ROWS */
 	float *const *in, *const *out;
 	bool in_bf16; /* The rows came from round_to_bf16(). Only a matrix of BF16 with full panels takes such rows. */
-	bool accumulate; /* what `out` holds takes the place of the bias */
+	bool bypass_cache; /* The output will not be read soon. */
+	bool accumulate;   /* what `out` holds takes the place of the bias */
 };
 
 typedef void gemm_fn(const struct gemm *gemm);
@@ -44,5 +45,7 @@ struct family {
 extern const struct family family_avx512, family_avx2, family_neon, family_portable;
 gemm_fn dot_gemm_avx512_vnni, dot_gemm_avx512, dot_gemm_avx_vnni, dot_gemm_avx2, dot_gemm_neon_i8mm, dot_gemm_neon;
 
-/* A NULL name selects the best family that this processor runs. */
-int family_select(const char *name, struct family *ret, struct error *err);
+#define MAX_FAMILIES 7
+
+/* Lists the families that this processor runs, and returns their number. The best is first, and `portable` last. */
+size_t family_list(struct family families[MAX_FAMILIES]);

@@ -11,6 +11,8 @@ void input_apply_rule(const struct workspace *workspace, const struct packed *we
 	float *ordered = weights->input.dot_group ? workspace->spare + pitch(n) : out,
 	      *unordered = order ? workspace->spare : ordered;
 
+	if (rule->to_bf16)
+		family->round_to_bf16(out, in, n);
 	if (scale) {
 		for (size_t i = 0; i < n; i++)
 			unordered[i] = in[i] * scale[i];
@@ -29,31 +31,28 @@ void input_apply_rule(const struct workspace *workspace, const struct packed *we
 		family->round_to_bytes(weights, out, in);
 }
 
-void multiply_ruled(const struct family *family, const struct gemm *gemm)
+void multiply_ruled(const struct family *family, struct gemm gemm)
 {
-	(gemm->weights->input.dot_group ? family->dot_gemm : family->gemm)(gemm);
+	gemm.in_bf16 |= gemm.weights->input.to_bf16;
+	(gemm.weights->input.dot_group ? family->dot_gemm : family->gemm)(&gemm);
 }
 
-static bool takes_bf16(const struct family *family, const struct packed *weights)
-{
-	return family->takes_bf16 && weights->coding == CODING_FLOAT && weights->dtype == DTYPE_BF16 &&
-	       weights->panel_width == family->panel_width;
-}
+/* ---- Rows that a thread keeps ---- */
 
-/* Rows that are BF16 already, as those of most clients are, give the same bits by the faster instruction. */
+/* A matrix with no rule keeps its rows as BF16, if that changes no value. */
 static void keep_rows(const struct workspace *workspace, struct ruled_input *kept, const struct gemm *gemm)
 {
-	const struct cpu_batch *batch = workspace->batch;
 	const struct packed *weights = gemm->weights;
+	const size_t row_pitch = pitch(packed_is_bf16(weights) ? DIV_ROUND_UP(weights->inputs, 2) : weights->inputs);
 
-	*kept = (struct ruled_input){ weights, gemm->in, kept->data, kept->rows, true };
+	*kept = (struct ruled_input){ weights, gemm->in, kept->data, kept->rows, .is_usable = true };
 	for (uint32_t i = 0; i < gemm->rows && kept->is_usable; i++) {
-		kept->rows[i] =
-			kept->data + i * pitch(gemm->in_bf16 ? DIV_ROUND_UP(weights->inputs, 2) : weights->inputs);
-		if (!gemm->in_bf16)
+		kept->rows[i] = kept->data + i * row_pitch;
+		if (input_rule_applies(&weights->input))
 			input_apply_rule(workspace, weights, kept->rows[i], gemm->in[i]);
-		else if (!batch->family->round_to_bf16(kept->rows[i], gemm->in[i], weights->inputs))
-			kept->is_usable = batch->layer->allow_bf16_inputs;
+		else
+			kept->is_usable =
+				workspace->batch->family->round_to_bf16(kept->rows[i], gemm->in[i], weights->inputs);
 	}
 }
 
@@ -62,7 +61,7 @@ static bool holds_rows_for(const struct ruled_input *kept, const struct gemm *ge
 	return kept->source == gemm->in && input_rules_equal(&kept->weights->input, &gemm->weights->input);
 }
 
-static const struct ruled_input *rule_rows(struct workspace *workspace, const struct gemm *gemm)
+static const struct ruled_input *find_rows(struct workspace *workspace, const struct gemm *gemm)
 {
 	struct ruled_input *kept = workspace->inputs;
 
@@ -73,18 +72,19 @@ static const struct ruled_input *rule_rows(struct workspace *workspace, const st
 	return kept;
 }
 
+/* Most clients send BF16, and such rows give the same bits by the faster instruction. */
 void multiply(struct workspace *workspace, struct gemm gemm)
 {
 	const struct family *family = workspace->batch->family;
+	const struct packed *weights = gemm.weights;
 
-	gemm.in_bf16 = takes_bf16(family, gemm.weights);
-	if (gemm.in_bf16 || input_rule_applies(&gemm.weights->input)) {
-		const struct ruled_input *kept = rule_rows(workspace, &gemm);
+	if (input_rule_applies(&weights->input)) {
+		gemm.in = find_rows(workspace, &gemm)->rows;
+	} else if (family->takes_bf16 && packed_is_bf16(weights) && weights->panel_width == family->panel_width) {
+		const struct ruled_input *kept = find_rows(workspace, &gemm);
 
-		if (kept->is_usable)
-			gemm.in = kept->rows;
-		else
-			gemm.in_bf16 = false;
+		gemm.in_bf16 = kept->is_usable;
+		gemm.in = kept->is_usable ? kept->rows : gemm.in;
 	}
-	multiply_ruled(family, &gemm);
+	multiply_ruled(family, gemm);
 }

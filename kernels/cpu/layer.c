@@ -108,11 +108,11 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, struct pa
 		.array_shape = array_shape_of(desc),
 		.activation = desc->activation,
 		.weigh_inputs = desc->weigh_inputs,
-		.allow_bf16_inputs = desc->allow_bf16_inputs,
 		.norm_epsilon = desc->norm_epsilon,
 		.latent = desc->latent,
 	};
 	layer->target.allow_integer_inputs = desc->allow_integer_inputs;
+	layer->target.allow_bf16_inputs = desc->allow_bf16_inputs;
 	layer->base.bytes = measure_region(layer, desc);
 	if (nodes > 1 && layer->base.bytes < MIN_REGION_SIZE) {
 		layer->target.nodes = 1;
@@ -149,7 +149,8 @@ int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct te
 		return r;
 
 	const struct packed *up = layer_array(layer, layer->routed.matrices[ROLE_UP]);
-	layer->base.integer_inputs = up && up->input.dot_group && up->input.rounding.kind == ROUNDING_NONE;
+	layer->base.rounds_inputs =
+		up && (up->input.to_bf16 || (up->input.dot_group && up->input.rounding.kind == ROUNDING_NONE));
 	layer->rules_once = up && input_rule_applies(&up->input) && layer->array_shape.ruled_rows &&
 			    has_one_input_rule(layer, &up->input);
 	return pack_fill(recipes.list, recipes.n, image, team, err);

@@ -18,7 +18,6 @@ struct cpu_layer {
 	struct array_shape array_shape;
 	struct activation activation;
 	bool weigh_inputs;
-	bool allow_bf16_inputs;
 	bool rules_once; /* One input rule serves every routed gate and up matrix, so a row goes through it only once.
 			  */
 	float norm_epsilon;

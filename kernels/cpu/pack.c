@@ -98,6 +98,8 @@ static struct packed place_matrix(const struct recipe *recipe, uint32_t index, c
 		place_quantization(&packed, q, target, arena);
 	else if (packed.outputs < target->panel_width)
 		packed.panel_width = target->lanes;
+	else
+		packed.input.to_bf16 = packed_is_bf16(&packed) && target->takes_bf16 && target->allow_bf16_inputs;
 	if (recipe->bias)
 		packed.bias =
 			image_copy(arena, recipe->bias + (size_t)index * source->rows, source->rows, sizeof(float));

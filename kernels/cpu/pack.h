@@ -17,8 +17,9 @@ struct recipe {
 
 struct pack_target {
 	uint32_t lanes, panel_width; /* These are the kernel family's. */
+	bool takes_bf16;	     /* The family has a dot product for BF16. */
 	bool takes_bytes;	     /* The family has dot products. */
-	bool allow_integer_inputs;
+	bool allow_integer_inputs, allow_bf16_inputs;
 	uint32_t nodes;
 	size_t region_size; /* that each node has; the arena is the first's */
 };

@@ -45,18 +45,19 @@ struct input_rule {
 	image_offset scale, order;
 	struct rounding rounding;
 	uint32_t dot_group; /* Unless this is 0, the row then becomes bytes, in groups of 16 or 32. */
+	bool to_bf16;	    /* The row is rounded to BF16, and goes through nothing else. */
 };
 
 static inline bool input_rule_applies(const struct input_rule *rule)
 {
-	return rule->scale || rule->order || rule->rounding.kind || rule->dot_group;
+	return rule->scale || rule->order || rule->rounding.kind || rule->dot_group || rule->to_bf16;
 }
 
 static inline bool input_rules_equal(const struct input_rule *a, const struct input_rule *b)
 {
 	return a->scale == b->scale && a->order == b->order && a->dot_group == b->dot_group &&
-	       a->rounding.kind == b->rounding.kind && a->rounding.group == b->rounding.group &&
-	       a->rounding.scale == b->rounding.scale;
+	       a->to_bf16 == b->to_bf16 && a->rounding.kind == b->rounding.kind &&
+	       a->rounding.group == b->rounding.group && a->rounding.scale == b->rounding.scale;
 }
 
 /* The offsets of a head's arrays, each of which has an element for every output. The scales come first, and the others
@@ -93,6 +94,11 @@ struct packed {
 static inline void *packed_array(const struct packed *packed, image_offset array)
 {
 	return array ? (char *)packed - packed->self + array : NULL;
+}
+
+static inline bool packed_is_bf16(const struct packed *packed)
+{
+	return packed->coding == CODING_FLOAT && packed->dtype == DTYPE_BF16;
 }
 
 /* E4M3 is shifted into F16 in 16-bit lanes, and BF16 into F32 in 32-bit ones. */

@@ -130,7 +130,7 @@ static inline bool slot_is_live(const struct cpu_batch *batch, const struct row 
 void input_apply_rule(const struct workspace *workspace, const struct packed *weights, float *out, const float *in);
 
 /* Runs a GEMM whose rows have been through the matrix's input rule. */
-void multiply_ruled(const struct family *family, const struct gemm *gemm);
+void multiply_ruled(const struct family *family, struct gemm gemm);
 
 /* Runs a GEMM on rows that have not, and keeps their ruled form for the next call. */
 void multiply(struct workspace *workspace, struct gemm gemm);

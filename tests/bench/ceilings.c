@@ -159,18 +159,16 @@ double ceilings_flop_rate(struct ceilings *ceilings)
 
 static int choose_loops(struct ceilings *ceilings, struct error *err)
 {
-	struct family best;
-	int r = family_select(NULL, &best, err);
-	if (r < 0)
-		return r;
+	struct family families[MAX_FAMILIES];
 
+	family_list(families);
 	for (size_t i = 0; i < ARRAY_SIZE(all_loops); i++) {
-		if (all_loops[i]->lanes == best.lanes) {
+		if (all_loops[i]->lanes == families->lanes) {
 			ceilings->loops = all_loops[i];
 			return 0;
 		}
 	}
-	return error_set(err, -ENOTSUP, "there are no loops to measure %s kernels against", best.name);
+	return error_set(err, -ENOTSUP, "there are no loops to measure %s kernels against", families->name);
 }
 
 int ceilings_create(struct ceilings **ret, struct error *err)

@@ -1,10 +1,13 @@
 /* What only the CPU back end promises. */
+#include <math.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
 #include "common/util.h"
+#include "kernels/cpu/select.h"
 #include "tests/kernels/cpu_exact_tests.h"
 #include "tests/kernels/fixture.h"
+#include "tests/support/suite.h"
 
 START_TEST(an_unknown_family_lists_the_choices)
 {
@@ -14,6 +17,50 @@ START_TEST(an_unknown_family_lists_the_choices)
 	ck_assert_int_eq(cpu_backend_open(&(struct backend_options){ 1, .isa = "mmx" }, &backend, &err), -ENOTSUP);
 	ck_assert_ptr_nonnull(strstr(err.message, "'mmx'"));
 	ck_assert_ptr_nonnull(strstr(err.message, "portable"));
+}
+END_TEST
+
+static struct family sound;
+
+/* Each of these spoils one output of one kernel slightly, for some batches or formats only. */
+static void gemm_wrong_for_five_rows(const struct gemm *gemm)
+{
+	sound.gemm(gemm);
+	if (gemm->rows == 5)
+		gemm->out[4][gemm->first] *= 1 + 0x1p-16f;
+}
+
+static void gemm_wrong_for_6_bits(const struct gemm *gemm)
+{
+	(gemm->weights->input.dot_group ? sound.dot_gemm : sound.gemm)(gemm);
+	for (uint32_t i = 0; gemm->weights->coding == CODING_UINT6 && i < gemm->rows; i++)
+		gemm->out[i][gemm->first] *= 1.01f;
+}
+
+static void activate_to_nan(const struct activation *activation, const float *gate, float *up, uint32_t length)
+{
+	sound.activate(activation, gate, up, length);
+	up[0] = NAN;
+}
+
+START_TEST(a_wrong_family_is_passed_over)
+{
+	struct family families[MAX_FAMILIES];
+	const size_t n = family_list(families);
+	const struct family *chosen;
+	struct error err;
+
+	for (size_t i = 0; i < n; i++) {
+		sound = families[i];
+
+		struct family list[] = { sound, sound, sound, sound, families[n - 1] };
+
+		list[0].gemm = gemm_wrong_for_five_rows;
+		*(sound.dot_gemm ? &list[1].dot_gemm : &list[1].gemm) = gemm_wrong_for_6_bits;
+		list[2].activate = activate_to_nan;
+		assert_ok(family_first_right(list, ARRAY_SIZE(list), &chosen, &err));
+		ck_assert_int_eq(chosen - list, 3);
+	}
 }
 END_TEST
 
@@ -164,6 +211,7 @@ TCase *cpu_tests(void)
 	TCase *tests = tcase_create("cpu");
 
 	tcase_add_test(tests, an_unknown_family_lists_the_choices);
+	tcase_add_test(tests, a_wrong_family_is_passed_over);
 	tcase_add_loop_test(tests, threads_and_nodes_change_nothing, 0, 2);
 	tcase_add_test(tests, tiny_batches_wake_nobody);
 	tcase_add_test(tests, loading_takes_little_more_than_the_weights);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/util.h"
+#include "kernels/cpu/family.h"
 #include "tests/kernels/fixture.h"
 #include "tests/kernels/probe.h"
 
@@ -51,7 +52,7 @@ static struct fixture open_allowing_integers(struct layer_desc *desc, uint32_t r
 
 	struct fixture fixture = fixture_open(desc, rows, 0);
 
-	ck_assert_int_eq(fixture.layer->integer_inputs,
+	ck_assert_int_eq(fixture.layer->rounds_inputs,
 			 format < N_INTEGER && !strstr(fixture.backend->description, "portable"));
 	return fixture;
 }
@@ -120,6 +121,69 @@ START_TEST(bytes_multiply_exactly)
 }
 END_TEST
 
+/* Runs the same rows on a new layer. The caller frees the result's bytes. */
+static struct outputs run_on(const char *family, const struct random_format *format)
+{
+	const struct target saved = target;
+	struct layer_desc *desc = random_layer_create(&(struct random_layer_options){
+		fit(format, 300), fit(format, 75), 3, 2, .formats = format, .n_formats = 1 });
+
+	desc->allow_integer_inputs = true;
+	target.isa = family;
+
+	struct fixture fixture = fixture_open(desc, 23, 1);
+	struct request request = request_create(&fixture, (struct request_options){ OP_LAYER, 23, .x = DTYPE_BF16 });
+
+	run_requests(&fixture, &request, 1);
+
+	struct outputs outputs = request_take_outputs(&request);
+
+	request_free(&fixture, &request);
+	fixture_close(&fixture);
+	target = saved;
+	return outputs;
+}
+
+/* Integer sums are exact, and the BF16 dot product adds in the order of the other kernels. So every family but the
+ * portable one gives the bits of the plainest, which is avx2 or neon. */
+START_TEST(families_give_the_same_bits)
+{
+	struct family families[MAX_FAMILIES];
+	const size_t n = family_list(families);
+	const char *plainest =
+		n == 1 || (target.isa && strcmp(target.isa, "portable") == 0) ? "portable" : families[n - 2].name;
+	struct outputs got = run_on(target.isa, &formats[_i]), expected = run_on(plainest, &formats[_i]);
+
+	ck_assert_mem_eq(got.bytes, expected.bytes, got.size);
+	free(got.bytes);
+	free(expected.bytes);
+}
+END_TEST
+
+/* Through identity matrices, which round twice. */
+START_TEST(inputs_go_to_bf16_only_if_allowed)
+{
+	enum {
+		SIZE = 107
+	};
+	struct layer_desc *desc = probe_layer((struct random_layer_options){ SIZE, .activation = ACTIVATION_IDENTITY });
+
+	desc->allow_bf16_inputs = _i;
+
+	struct fixture fixture = fixture_open(desc, 1, 0);
+	struct request request =
+		request_create(&fixture, (struct request_options){ OP_EXPERTS, 1, .no_weights = true });
+	const float *x = tensor_row(&request.x, 0), *y = tensor_row(&request.y, 0);
+
+	ck_assert_int_eq(fixture.layer->rounds_inputs, _i && strstr(fixture.backend->description, "-bf16"));
+	run_requests(&fixture, &request, 1);
+	for (size_t i = 0; i < SIZE; i++)
+		ck_assert_float_eq(y[i], fixture.layer->rounds_inputs ? bf16_to_f32(f32_to_bf16(x[i])) : x[i]);
+	request_free(&fixture, &request);
+	fixture_close(&fixture);
+}
+END_TEST
+
 static float largest_magnitude(const float *values, size_t n)
 {
 	float largest = 0;
@@ -151,7 +215,7 @@ START_TEST(inputs_go_to_the_nearest_step_of_their_group)
 	for (size_t i = 0; i < SIZE; i++) {
 		const size_t first = i - i % group;
 		const float step = largest_magnitude(x + first, MIN(group, SIZE - first)) / 127;
-		const float want = fixture.layer->integer_inputs && step > 0 ? rintf(x[i] / step) * step : x[i];
+		const float want = fixture.layer->rounds_inputs && step > 0 ? rintf(x[i] / step) * step : x[i];
 
 		expect(fabsf(y[i] - want) <= step / 1000, "input %zu went from %g to %g, not %g", i, x[i], y[i], want);
 	}
@@ -171,5 +235,7 @@ TCase *cpu_tile_tests(void)
 	tcase_add_loop_test(tests, every_height_gives_the_same_bits, 0, ARRAY_SIZE(formats) + N_INTEGER + 1);
 	tcase_add_loop_test(tests, bytes_multiply_exactly, 0, N_INTEGER);
 	tcase_add_loop_test(tests, inputs_go_to_the_nearest_step_of_their_group, 0, N_WITHOUT_ZEROS);
+	tcase_add_loop_test(tests, families_give_the_same_bits, 0, ARRAY_SIZE(formats));
+	tcase_add_loop_test(tests, inputs_go_to_bf16_only_if_allowed, 0, 2);
 	return tests;
 }

@@ -137,7 +137,7 @@ static const char *const mistakes[][2] = {
 	{ "--model a/m --model b/m", "two models are called 'm'" },
 	{ "--model m --adapter a=x --adapter a=y", "two adapters of one model are called 'a'" },
 	{ "--config /dev/null --adapter a=x", "the adapter a has no model" },
-	{ "--activations fast", "expected auto, exact or quantized" },
+	{ "--activations fast", "expected auto, exact, quantized or bf16" },
 	{ "--load-balance-alpha -1", "at least 0" },
 	{ "--load-balance-alpha nan", "at least 0" },
 	{ "--metrics 65536", "expected a port" },
@@ -268,7 +268,8 @@ static const char *const mistakes_in_files[][2] = {
 	{ "model = \"/a\n", "the quote is not closed" },
 	{ "model = \"/a\" b\n", "text follows the closing quote" },
 	{ "no-batching = maybe\n", "expected yes or no" },
-	{ "cpu-kernels = mmx\n", ":1: cpu-kernels = mmx: expected avx512-bf16, avx512-vnni, avx512, avx-vnni, avx2, neon-i8mm, neon or portable" },
+	{ "cpu-kernels = mmx\n", ":1: cpu-kernels = mmx: expected avx512-bf16, avx512-vnni, avx512, avx-vnni, avx2, "
+				 "neon-i8mm, neon or portable" },
 	{ "log-level = loud\n", "expected error, warning, info or debug" },
 	{ "[qwen]\nmodel = /a\n", ":2: 'model' is under [qwen]" },
 	{ "config = other\n", "only for the command line" },

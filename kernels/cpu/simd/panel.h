@@ -14,8 +14,10 @@ struct strip {
 };
 
 /* Writes each row's results for the panel whose first output is `first`. */
-static void store_panel(const struct gemm *gemm, size_t first, const struct strip *sums)
+static void store_panel(const struct gemm *given, size_t first, const struct strip *sums)
 {
+	const struct gemm copy = *given, *gemm = &copy; /* A store of a vector could otherwise change it. */
+	const float factor = gemm->weights->factor;
 	const struct packed *weights = gemm->weights;
 	const float *bias = packed_array(weights, weights->bias);
 	const size_t vectors = DIV_ROUND_UP(MIN(weights->panel_width, gemm->end - first), LANES);
@@ -25,11 +27,14 @@ static void store_panel(const struct gemm *gemm, size_t first, const struct stri
 		vec *out = (vec *)(gemm->out[i] + first);
 
 		for (size_t v = 0; v < vectors; v++) {
-			vec product = sums[i].v[v] * weights->factor;
+			vec product = sums[i].v[v] * factor;
 
 			if (base)
 				product += ((const vec *)(base + first))[v];
-			out[v] = product;
+			if (gemm->bypass_cache)
+				vec_stream(out + v, product);
+			else
+				out[v] = product;
 		}
 	}
 }

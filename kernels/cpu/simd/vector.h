@@ -71,6 +71,16 @@ static inline vec vec_accumulate(vec sum, vec a, vec b)
 #endif
 }
 
+/* Stores without first reading the cache line. The locked instruction that ends a stage makes the store visible. */
+static inline void vec_stream(vec *address, vec value)
+{
+#if defined(__AVX2__) || defined(__AVX512F__)
+	__asm__("vmovntps %1, %0" : "=m"(*address) : "v"(value));
+#else
+	*address = value;
+#endif
+}
+
 static inline vec vec_select(ivec mask, vec yes, vec no)
 {
 	return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
