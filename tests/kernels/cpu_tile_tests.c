@@ -57,15 +57,15 @@ static struct fixture open_allowing_integers(struct layer_desc *desc, uint32_t r
 	return fixture;
 }
 
-/* Some rows are long enough for the tallest GEMMs to work in bands, and no size is a multiple of a tile's. */
+/* Some rows are long enough for the tallest GEMMs to work in bands, and most sizes are no multiple of a tile's. */
 START_TEST(every_height_gives_the_same_bits)
 {
 	static const uint32_t heights[] = { 1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 25, 48, 49, 96, 97 }, rows = 396;
 	const size_t format = _i % ARRAY_SIZE(formats);
 	const bool exact = (size_t)_i == format, is_long = exact && (format < 2 || format >= N_INTEGER);
-	struct layer_desc *desc = random_layer_create(
-		&(struct random_layer_options){ fit(&formats[format], is_long ? 1403 : 200), fit(&formats[format], 75),
-						1, 1, .formats = &formats[format], .n_formats = 1 });
+	struct layer_desc *desc = random_layer_create(&(struct random_layer_options){
+		fit(&formats[format], is_long ? 1403 : 208), fit(&formats[format], is_long ? 80 : 75), 1, 1,
+		.formats = &formats[format], .n_formats = 1 });
 	struct fixture fixture = exact ? fixture_open(desc, rows, 1) : open_allowing_integers(desc, rows, format);
 	struct request request = request_create(&fixture, (struct request_options){ OP_EXPERTS, rows });
 

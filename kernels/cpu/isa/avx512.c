@@ -15,6 +15,11 @@
 #include "kernels/cpu/simd/dot.h"
 #include "kernels/cpu/simd/kernels.h"
 
+static inline vec vec_look_up(vec table, uvec indices)
+{
+	return _mm512_permutexvar_ps((__m512i)indices, table);
+}
+
 /* This works as in avx2.c. */
 TEMPLATE void dot_add(struct dot_sum *sum, bvec weights, bvec inputs, int bits, int quad, int quads)
 {

@@ -94,12 +94,14 @@ TEMPLATE vec decode_scale(enum scale_type type, const char *array, size_t v)
 }
 
 /* The functions below take the number of a vector in a head's arrays. This gives it for vector `v` of the group that
- * starts the run, or with groups of 16 for either half. */
+ * covers one half of a run. */
 TEMPLATE size_t head_index(const struct packed *weights, const struct run *run, int half, int v)
 {
-	const size_t first = !weights->head.scale_multipliers ? 0 : run->within / (weights->group == 16 ? 16 : 32);
+	const size_t group = weights->group == 16	       ? run->within / 16 + half
+			     : weights->head.scale_multipliers ? run->within / 32
+							       : 0;
 
-	return (first + half) * PANEL_VECTORS + v;
+	return group * PANEL_VECTORS + v;
 }
 
 /* The product is exact in F32. */

@@ -105,12 +105,11 @@ TEMPLATE void decode_codes(struct dot_kind kind, const struct packed *weights, c
 TEMPLATE void decode_slice(struct dot_kind kind, const struct packed *weights, const struct run *run, int first,
 			   struct slice *slice)
 {
-	/* A group of 16 or 32 inputs meets the same number of inputs in the row, but a longer one meets several. */
 	UNROLL
 	for (int g = 0; g < kind.groups; g++) {
 		UNROLL
 		for (int v = 0; v < DOT_VECTORS; v++) {
-			const size_t index = head_index(weights, run, weights->group == 16 ? g : 0, first + v);
+			const size_t index = head_index(weights, run, g, first + v);
 
 			slice->scales[g][v] = head_scale(weights, run->head, index);
 			if (kind.term == TERM_OFFSETS)
@@ -244,9 +243,9 @@ typedef void dot_panel_fn(const struct gemm *gemm, const char *panel, struct str
 #if DOT_NARROW
 #define DOT_KINDS(X)                                                                                                   \
 	DOT_KINDS_OF(X, 4, FIXED_ZERO)                                                                                 \
-	DOT_KINDS_OF(X, 4, ZEROS) DOT_KINDS_OF(X, 4, OFFSETS) DOT_KINDS_OF(X, 5, FIXED_ZERO)                           \
-		DOT_KINDS_OF(X, 5, OFFSETS) DOT_KINDS_OF(X, 6, FIXED_ZERO) DOT_KINDS_OF(X, 8, FIXED_ZERO)              \
-			DOT_KINDS_OF(X, 8, ZEROS)
+	DOT_KINDS_OF(X, 4, ZEROS)                                                                                      \
+	DOT_KINDS_OF(X, 4, OFFSETS) DOT_KINDS_OF(X, 5, FIXED_ZERO) DOT_KINDS_OF(X, 5, OFFSETS)                         \
+		DOT_KINDS_OF(X, 6, FIXED_ZERO) DOT_KINDS_OF(X, 8, FIXED_ZERO) DOT_KINDS_OF(X, 8, ZEROS)
 #else
 #define DOT_KINDS(X) DOT_KINDS_OF(X, 8, FIXED_ZERO) DOT_KINDS_OF(X, 8, ZEROS) DOT_KINDS_OF(X, 8, OFFSETS)
 #endif

@@ -156,7 +156,7 @@ static void expand_codes(struct workbench *restrict bench, const struct packed *
 	for (size_t k = 0; k < length; k += RUN_INPUTS, run_advance(weights, &run)) {
 		expand_run(weights->coding, bench->bytes + (weights->coding == CODING_E4M3 ? 2 * k : k), run.lines);
 		for (int half = 0; half < 2; half++) {
-			const size_t index = head_index(weights, &run, weights->group == 16 ? half : 0, 0);
+			const size_t index = head_index(weights, &run, half, 0);
 
 			if (weights->head.zeros || weights->head.offsets)
 				apply_group(bench, weights, run.head, index, k + 16 * half);

@@ -125,7 +125,7 @@ static void multiply_band(const struct method *method, struct workbench *bench, 
 	}
 }
 
-static void run_gemm(const struct gemm *gemm)
+static void run_tiled_gemm(const struct gemm *gemm)
 {
 	const struct packed *weights = gemm->weights;
 	const struct method method = choose_method(gemm);

@@ -11,6 +11,20 @@
 
 #include "kernels/cpu/simd/gemm.h"
 #include "kernels/cpu/simd/rowwise.h"
+#if LANES == 16
+#include "kernels/cpu/simd/direct.h"
+#endif
+
+static void run_gemm(const struct gemm *gemm)
+{
+#if LANES == 16
+	if (suits_direct_gemm(gemm)) {
+		run_direct_gemm(gemm);
+		return;
+	}
+#endif
+	run_tiled_gemm(gemm);
+}
 
 const struct family FAMILY = {
 	.lanes = LANES,

@@ -14,13 +14,12 @@ struct strip {
 };
 
 /* Writes each row's results for the panel whose first output is `first`. */
-static void store_panel(const struct gemm *given, size_t first, const struct strip *sums)
+static void store_panel(const struct gemm *gemm, size_t first, const struct strip *sums)
 {
-	const struct gemm copy = *given, *gemm = &copy; /* A store of a vector could otherwise change it. */
-	const float factor = gemm->weights->factor;
 	const struct packed *weights = gemm->weights;
-	const float *bias = packed_array(weights, weights->bias);
+	const float *bias = packed_array(weights, weights->bias), factor = weights->factor;
 	const size_t vectors = DIV_ROUND_UP(MIN(weights->panel_width, gemm->end - first), LANES);
+	const bool bypass_cache = gemm->bypass_cache;
 
 	for (uint32_t i = 0; i < gemm->rows; i++) {
 		const float *base = gemm->accumulate ? gemm->out[i] : bias;
@@ -31,7 +30,7 @@ static void store_panel(const struct gemm *given, size_t first, const struct str
 
 			if (base)
 				product += ((const vec *)(base + first))[v];
-			if (gemm->bypass_cache)
+			if (bypass_cache)
 				vec_stream(out + v, product);
 			else
 				out[v] = product;

@@ -8,7 +8,7 @@
 
 /* Specialised by constant arguments, with loops unrolled so that arrays of vectors become registers. */
 #define TEMPLATE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 
 #define VECTOR_OF(type, n) type __attribute__((vector_size((n) * sizeof(type)), may_alias))
 
