@@ -1,13 +1,13 @@
 #include "kernels/cuda/probe.h"
 
 #include "common/util.h"
+#include "kernels/noise.h"
 
 #define WIDTH 37
 #define GGUF_WIDTH 32
 #define GROUPS 3
 #define RANK 5
 #define SCALE_GROUP 32
-#define E4M3_UNDER_1 0xb7 /* a mask that leaves no NaN */
 
 /* Each outer scale gives weights like the floats', so that some gates reach the clamp. */
 static const struct quantization formats[LAYOUT_COUNT] = {
@@ -34,67 +34,6 @@ static const struct quantization gguf_down_formats[PROBE_EXPERTS] = {
 	GGUF(CODING_UINT4, 32, 0.015F, true, false),  GGUF(CODING_UINT5, 32, 0.008F, true, false),
 	GGUF(CODING_UINT6, 16, 0.004F, false, false), GGUF(CODING_NL4, 32, 0.001F, false, false),
 };
-
-static uint8_t noise_byte(uint32_t seed, uint32_t index)
-{
-	uint32_t bits = (seed * 0x9e3779b9U + index) * 0x85ebca6bU;
-
-	return (bits ^ bits >> 15) * 0xc2b2ae35U >> 24;
-}
-
-float probe_noise(uint32_t seed, uint32_t index)
-{
-	return (float)(noise_byte(seed, index) - 128) / 128;
-}
-
-static uint8_t code_mask(enum coding coding)
-{
-	return coding == CODING_E4M3 ? E4M3_UNDER_1 : (1 << coding_bits(coding)) - 1;
-}
-
-static int read_noise(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
-		      struct error *err)
-{
-	const uint32_t seed = (uintptr_t)stack->source, first = (index * stack->rows + first_row) * stack->cols;
-	const enum coding coding = matrix_quantization(stack, index)->coding;
-	const size_t size = dtype_size(stack->dtype);
-
-	for (uint32_t i = 0; i < n_rows * stack->cols; i++) {
-		if (coding == CODING_FLOAT)
-			dtype_from_f32((char *)out + i * size, stack->dtype,
-				       &(float){ probe_noise(seed, first + i) / 8 }, 1);
-		else
-			((uint8_t *)out)[i] = noise_byte(seed, first + i) & code_mask(coding);
-	}
-	return 0;
-}
-
-static int read_groups(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows,
-		       struct weight_group *out, struct error *err)
-{
-	const struct quantization *q = &stack->quantization[index];
-	const uint32_t groups = DIV_ROUND_UP(stack->cols, q->group), first = (index * stack->rows + first_row) * groups;
-	const uint32_t seed = (uintptr_t)stack->source + 1, sharing = q->has_multipliers ? SUPERGROUP / q->group : 1;
-
-	for (uint32_t i = 0; i < n_rows * groups; i++) {
-		const uint8_t own = noise_byte(seed, first + i), bits = noise_byte(seed, first + i - i % sharing);
-
-		out[i] = (struct weight_group){
-			.scale = (float)(3 + bits % 4) / 4,
-			.offset = -(float)((3 + bits / 4 % 4) * code_mask(q->coding)) / 8,
-			.scale_multiplier = (int8_t)own,
-			.offset_multiplier = (int8_t)(own ^ own / 8),
-			.zero = (q->coding == CODING_UINT8 ? 127 : 7) + bits / 128,
-		};
-	}
-	return 0;
-}
-
-static struct matrices noise_matrices(enum dtype dtype, const struct quantization *quantization, uint32_t rows,
-				      uint32_t cols, uintptr_t seed)
-{
-	return (struct matrices){ dtype, rows, cols, quantization, read_noise, read_groups, (const void *)seed };
-}
 
 static struct experts noise_experts(const struct probe_layer *p, enum dtype dtype, uint32_t count, uint32_t seed)
 {
@@ -140,7 +79,7 @@ void probe_describe(struct probe_layer *p, enum layout layout, enum router_score
 	p->hidden = gguf ? PROBE_MAX_HIDDEN : PROBE_HIDDEN;
 	p->width = gguf ? GGUF_WIDTH : WIDTH;
 	for (uint32_t i = 0; i < ARRAY_SIZE(p->noise); i++)
-		p->noise[i] = probe_noise(0, i) / 4;
+		p->noise[i] = noise_value(0, i) / 4;
 	for (uint32_t i = 0; i < ARRAY_SIZE(p->ones); i++)
 		p->ones[i] = 1;
 	for (uint32_t i = 0; i < PROBE_EXPERTS; i++) {

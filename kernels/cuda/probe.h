@@ -21,6 +21,3 @@ struct probe_layer {
 
 /* *probe starts zeroed. */
 void probe_describe(struct probe_layer *probe, enum layout layout, enum router_score score);
-
-/* From -1 to 1, in steps that BF16 and F16 both hold exactly. */
-float probe_noise(uint32_t seed, uint32_t index);

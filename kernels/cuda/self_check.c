@@ -6,6 +6,7 @@
 #include "common/util.h"
 #include "kernels/cuda/batch.h"
 #include "kernels/cuda/probe.h"
+#include "kernels/noise.h"
 
 #define MAX_ROWS 192
 #define LAYER_ROWS 3
@@ -107,9 +108,9 @@ static void fill_inputs(struct probe *p, uint32_t rows, uint32_t lone_rows)
 	memset(t, 0, sizeof *t);
 	for (uint32_t row = 0; row < rows; row++) {
 		for (uint32_t i = 0; i < p->made_up.hidden; i++)
-			t->x[row][i] = probe_noise(100 + p->passes, row * p->made_up.hidden + i);
+			t->x[row][i] = noise_value(100 + p->passes, row * p->made_up.hidden + i);
 		t->ids[row][0] = (int32_t)((p->passes + MIN(row, lone_rows)) % PROBE_EXPERTS);
-		t->weights[row][0] = 2 + probe_noise(p->passes, row);
+		t->weights[row][0] = 2 + noise_value(p->passes, row);
 	}
 	memcpy(p->actual.host, t, sizeof *t);
 }
@@ -263,10 +264,10 @@ static int check_moves(const struct gpu *gpu, struct error *err)
 	moves[1].add = true;
 	*rows = (struct rows){ .numbers = { 1, 0, 1 } };
 	for (uint32_t i = 0; i < 2 * PROBE_HIDDEN; i++)
-		rows->spread[i % 2][i / 2] = probe_noise(i % 2, i / 2);
+		rows->spread[i % 2][i / 2] = noise_value(i % 2, i / 2);
 	r = gpu_move_rows(gpu, moves, ARRAY_SIZE(moves), err);
 	for (uint32_t i = 0; r == 0 && i < 2 * PROBE_HIDDEN; i++)
-		if (rows->spread[i % 2][i / 2] != probe_noise(0, i / 2) + probe_noise(1, i / 2))
+		if (rows->spread[i % 2][i / 2] != noise_value(0, i / 2) + noise_value(1, i / 2))
 			r = error_set(err, -EIO,
 				      "%s failed the self-check of its kernels: moe_move's sums differ from the CPU's",
 				      gpu->properties.name);

@@ -8,6 +8,7 @@
 #include "kernels/cuda/batch.h"
 #include "kernels/cuda/probe.h"
 #include "kernels/cuda/self_check.h"
+#include "kernels/noise.h"
 
 /* The CPU works out this many rows, spread over the batch. */
 #define SAMPLE_ROWS 16
@@ -97,7 +98,7 @@ static int make_problem(struct bench *b, struct error *err)
 		return error_no_memory(err);
 	for (uint32_t row = 0; row < b->rows; row++) {
 		for (uint32_t i = 0; i < hidden; i++)
-			b->first[(size_t)row * hidden + i] = probe_noise(row, i);
+			b->first[(size_t)row * hidden + i] = noise_value(row, i);
 		b->token_ids[row] = row % MAX(b->desc->router.vocabulary, 1);
 	}
 	return run_on_cpu(b, err);
