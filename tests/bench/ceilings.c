@@ -130,11 +130,6 @@ static double seconds_for(struct ceilings *ceilings, void (*sample)(struct membe
 	return (double)(now_ns() - start) / NS_PER_S;
 }
 
-unsigned ceilings_threads(const struct ceilings *ceilings)
-{
-	return team_size(ceilings->team);
-}
-
 double ceilings_read_rate(struct ceilings *ceilings)
 {
 	double best = 0;

@@ -9,8 +9,6 @@ struct ceilings;
 int ceilings_create(struct ceilings **ret, struct error *err);
 void ceilings_destroy(struct ceilings *ceilings);
 
-unsigned ceilings_threads(const struct ceilings *ceilings);
-
 /* Bytes per second from memory that is not in any cache, by the fastest of several ways to read it. */
 double ceilings_read_rate(struct ceilings *ceilings);
 

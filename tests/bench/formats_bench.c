@@ -1,5 +1,6 @@
 /* What quantized weights save on the CPU, and what adapters cost, each as a share of BF16's time in the same round. See
  * docs/performance.md. */
+#include <stdbool.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -65,7 +66,8 @@ static double share_of_disk(const struct subject *subject)
 
 static int measure_format(struct subject *base, const struct format *format, struct error *err)
 {
-	const struct subject_options options = { SHAPE, format->name, MAX_TOKENS, 0, format->quantized_activations };
+	const struct subject_options options = { SHAPE, format->name, MAX_TOKENS, 0,
+						 format->quantized_activations ? "quantized" : "exact" };
 	double ratios[ARRAY_SIZE(workloads)];
 	struct subject subject;
 
@@ -74,9 +76,8 @@ static int measure_format(struct subject *base, const struct format *format, str
 		r = compare((struct side){ base }, (struct side){ &subject }, workloads[i].tokens, workloads[i].rounds,
 			    &ratios[i], err);
 	if (r == 0) {
-		printf("%-15s %-11s %13.3f %8.2f %8.2f %10.2f", format->name,
-		       format->quantized_activations ? "quantized" : "exact", share_of_disk(&subject), ratios[0],
-		       ratios[1], ratios[2]);
+		printf("%-15s %-11s %13.3f %8.2f %8.2f %10.2f", format->name, options.activations,
+		       share_of_disk(&subject), ratios[0], ratios[1], ratios[2]);
 		if (format->target)
 			printf("  target %.2f  %s", format->target, ratios[0] <= format->target ? "met" : "MISSED");
 		putchar('\n');

@@ -1,11 +1,13 @@
-# For tests/python/bench_peers.py.
-shared_library('ceilings', 'ceilings.c', c_args: ['-O2', '-ffp-contract=fast'], dependencies: cpu_backend_dep)
+# tests/python/bench_peers.py loads this.
+shared_library('in_process', 'in_process.c', dependencies: [checkpoint_dep, cpu_backend_dep])
 
-cpu_bench = executable('cpu_bench', 'ceilings.c', 'cpu_bench.c', 'subject.c',
-  c_args: ['-O2', '-ffp-contract=fast'],
-  dependencies: [checkpoint_dep, cpu_backend_dep, libmoe_dep, reference_dep, support_dep],
-)
-benchmark('cpu', cpu_bench, env: test_env, depends: [moed, moectl], timeout: 600)
+foreach name, sources : {'call': [], 'cpu': ['ceilings.c']}
+  program = executable(name + '_bench', name + '_bench.c', 'in_process.c', 'paths.c', 'subject.c', sources,
+    c_args: ['-O2', '-ffp-contract=fast'],
+    dependencies: [checkpoint_dep, cpu_backend_dep, libmoe_dep, reference_dep, support_dep],
+  )
+  benchmark(name, program, env: test_env, depends: [moed, moectl], timeout: 900)
+endforeach
 
 formats_bench = executable('formats_bench', 'formats_bench.c', 'subject.c',
   dependencies: [libmoe_dep, reference_dep, support_dep],

@@ -6,104 +6,95 @@ import re
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Case = dict[str, Any]
-Cell = Callable[[Case, str], str]  # formats a case for one of moed's formats
 
 MARKS = re.compile(r"(?<=<!-- peers -->\n).*(?=<!-- /peers -->)", re.DOTALL)
-PEERS = ("ggml", "transformers", "floor")
+PEERS = {"ik": "ik_llama.cpp", "ggml": "ggml", "transformers": "transformers"}
+PATHS = (" in process", " by socket")
 
 
-def ratio(case: Case, above: str, below: str) -> float:
-    """The median over the pairs of calls on one problem."""
-    pairs = zip(case["seconds"][above], case["seconds"][below], strict=True)
-    return float(statistics.median(a / b for a, b in pairs))
+class Series(NamedTuple):
+    shape: str
+    weights: str
+    activations: str
 
 
-def milliseconds(case: Case, engine: str) -> str:
-    value = 1e3 * statistics.median(case["seconds"][engine])
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
-
-
-def series(cases: list[Case]) -> dict[tuple[str, str], list[Case]]:
-    """By moed's format and ggml's."""
-    found: dict[tuple[str, str], list[Case]] = {}
-    for case in cases:
-        for own in case["seconds"]:
-            if own not in PEERS:
-                found.setdefault((own, case["format"]), []).append(case)
+def read_series(path: Path) -> dict[Series, list[Case]]:
+    found: dict[Series, list[Case]] = {}
+    for case in map(json.loads, path.read_text().splitlines()):
+        for engine in case["seconds"]:
+            if engine.endswith(PATHS[0]):
+                found.setdefault(Series(case["shape"], case["format"], engine.split()[0]), []).append(case)
     return found
 
 
-def against(peer: str, spec: str) -> Cell:
-    """The peer's time over moed's. The cell is empty if the peer was too slow to be timed."""
-    return lambda case, own: format(ratio(case, peer, own), spec) if peer in case["seconds"] else ""
+def speedup(case: Case, own: str, peer: str) -> float:
+    """The median over the pairs of calls on one problem. A slow peer has had only the first problems."""
+    pairs = zip(case["seconds"][peer], case["seconds"][own], strict=False)
+    return float(statistics.median(theirs / ours for theirs, ours in pairs))
+
+
+def milliseconds(case: Case, activations: str) -> str:
+    value = 1e3 * statistics.median(case["seconds"][activations + PATHS[1]])
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def against(peer: str, paths: tuple[str, ...], digits: int) -> Callable[[Case, str], str]:
+    return lambda case, activations: ", ".join(
+        f"{speedup(case, activations + path, peer):.{digits}f}" for path in paths if peer in case["seconds"]
+    )
 
 
 def batch(case: Case) -> str:
     return f"{case['tokens']} token{'s' * (case['tokens'] > 1)}{', skewed' * case['skewed']}"
 
 
-def table(title: str, shapes: dict[str, list[Case]], cell: Cell, *, bf16_only: bool = False, ggml: bool = False) -> str:
-    rows: list[list[str]] = []
-    for shape, cases in shapes.items():
-        for (own, theirs), line in series(cases).items():
-            if bf16_only and own != "bf16":
-                continue
-            labels = {"Shape": shape}
-            if not bf16_only:
-                labels |= {"Weights": own.rstrip("*"), "Activations": "quantized" if own.endswith("*") else "exact"}
-            if ggml:
-                labels["ggml's weights"] = theirs + ", repacked" * line[0]["repacked"]
-            rows = rows or [[*labels, *map(batch, line)]]
-            rows.append([*labels.values(), *(cell(case, own) for case in line)])
-    if not rows:
-        return ""
-    text = ["| " + " | ".join(row) + " |" for row in rows]
-    return "\n".join([f"### {title}\n", text[0], "|---" * len(rows[0]) + "|", *text[1:]])
+def table(title: str, series: dict[Series, list[Case]], cell: Callable[[Case, str], str]) -> str:
+    """Rows without a figure are left out, and so is a table without rows."""
+    heading = ["Shape", "Weights", "Activations", *map(batch, next(iter(series.values())))]
+    cells = {key: [cell(case, key.activations) for case in cases] for key, cases in series.items()}
+    rows = ["| " + " | ".join([*key, *row]) + " |" for key, row in cells.items() if any(row)]
+    top = [f"### {title}\n", "| " + " | ".join(heading) + " |", "|---" * len(heading) + "|"]
+    return "\n".join(top + rows) if rows else ""
 
 
-def report(shapes: dict[str, list[Case]]) -> str:
-    cases = sum(shapes.values(), [])
-    bandwidth, flops = (statistics.median(case[key] for case in cases) / 1e9 for key in ("bandwidth", "flops"))
-    rounds = sorted(case["rounds"] for case in cases)
-    parts = [
-        f"In this run, {cases[0]['threads']} threads could read {bandwidth:.1f} GB/s and compute {flops:.0f} GFLOP/s. "
-        f"Each case had {rounds[0]} to {rounds[-1]} rounds.",
-        table("moed's time, in milliseconds", shapes, milliseconds),
-        table("How many times as fast as ggml", shapes, against("ggml", ".2f"), ggml=True),
-        table(
-            "How many times as fast as transformers, in BF16", shapes, against("transformers", ".1f"), bf16_only=True
-        ),
-        table("Share of the machine's peak speed, in BF16", shapes, against("floor", ".0%"), bf16_only=True),
+def report(series: dict[Series, list[Case]]) -> str:
+    tables = [
+        table("moed's time through the socket, in milliseconds", series, milliseconds),
+        table("Speed over ik_llama.cpp's: in process, and through the socket", series, against("ik", PATHS, 2)),
+        table("Speed over ggml's, through the socket", series, against("ggml", PATHS[1:], 2)),
+        table("Speed over transformers', through the socket", series, against("transformers", PATHS[1:], 1)),
     ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return "\n\n".join(filter(None, tables)) + "\n"
 
 
-def plot(shapes: dict[str, list[Case]], path: Path) -> None:
+def plot(series: dict[Series, list[Case]], path: Path) -> None:
+    """Shows the kernels against the fastest peer that was timed."""
     from matplotlib.figure import Figure  # type: ignore[import-not-found, unused-ignore]
 
+    peer = next(name for name in PEERS if name in next(iter(series.values()))[0]["seconds"])
+    shapes = list(dict.fromkeys(key.shape for key in series))
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
     colours: dict[str, str] = {}
-    for axes, (shape, cases) in zip(panels, shapes.items(), strict=True):
-        for (own, theirs), line in series([case for case in cases if not case["skewed"]]).items():
-            tokens, rounded = [case["tokens"] for case in line], own.endswith("*")
-            axes.plot(
-                tokens,
-                [ratio(case, "ggml", own) for case in line],
-                "o--" if rounded else "o-",
-                markersize=3,
-                color=colours.setdefault(own.rstrip("*"), f"C{len(colours)}"),
-                label=f"{own.rstrip('*')}{', quantized' * rounded} / {theirs}",
-            )
+    for key, cases in series.items():
+        axes, label = panels[shapes.index(key.shape)], key.weights + ", exact" * (key.activations == "exact")
+        points = {
+            case["tokens"]: speedup(case, key.activations + PATHS[0], peer)
+            for case in cases
+            if peer in case["seconds"] and not case["skewed"]
+        }
+        colour = colours.setdefault(label, f"C{len(colours)}")
+        axes.plot(list(points), list(points.values()), "o-", markersize=3, color=colour, label=label)
+        axes.set(title=key.shape, xlabel="tokens", xscale="log")
+        axes.set_xticks(list(points), map(str, points))
+    for axes in panels:
         axes.axhline(1, color="black", linewidth=0.8)
-        axes.set(title=shape, xlabel="tokens", xscale="log")
-        axes.set_xticks(tokens, map(str, tokens))
         axes.minorticks_off()
         axes.grid(alpha=0.3)
-    panels[0].set(ylabel="speed of moed over ggml", ylim=(0, None))
+    panels[0].set(ylabel=f"speed of moed over {PEERS[peer]}", ylim=(0, None))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(path, dpi=100)
 
@@ -114,16 +105,14 @@ def main() -> None:
     parser.add_argument("--into", type=Path, help="a page with <!-- peers --> and <!-- /peers --> lines")
     options = parser.parse_args()
 
-    shapes: dict[str, list[Case]] = {}
-    for case in map(json.loads, options.times.read_text().splitlines()):
-        shapes.setdefault(case["shape"], []).append(case)
-    text = report(shapes)
+    series = read_series(options.times)
+    text = report(series)
     print(text)
     if options.into:
         page, found = MARKS.subn(lambda _: text, options.into.read_text())
         assert found == 1, f"{options.into} has no place for the tables"
         options.into.write_text(page)
-        plot(shapes, options.into.with_name("peers.png"))
+        plot(series, options.into.with_name("peers.png"))
 
 
 if __name__ == "__main__":

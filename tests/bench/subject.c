@@ -1,5 +1,6 @@
 #include "tests/bench/subject.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -15,14 +16,18 @@ static int from_libmoe(int r, const struct moe_error *cause, struct error *err)
 static int start_daemon(struct subject *subject, const struct subject_options *options, struct error *err)
 {
 	const char *arguments[7 + 2 * SUBJECT_MAX_ADAPTERS] = {
-		"--model", subject->folder, "--device",
-		"cpu",	   "--activations", options->quantized_activations ? "quantized" : "exact",
+		"--model", subject->checkpoint, "--device",
+		"cpu",	   "--activations",	options->activations ? options->activations : "exact",
 	};
-	char folders[SUBJECT_MAX_ADAPTERS][sizeof subject->folder + 16];
+	char folders[SUBJECT_MAX_ADAPTERS][sizeof subject->folder + 16], layers[16];
 	struct test_daemon daemon;
 
-	int r = test_synth((const char *[]){ "--shape", options->shape, "--format", options->format, "--layers",
-					     options->layers ? options->layers : "1", subject->folder, NULL },
+	snprintf(layers, sizeof layers, "%u", MAX(options->layers, 1));
+	snprintf(subject->checkpoint, sizeof subject->checkpoint, "%s%s", subject->folder,
+		 isupper(*options->format) ? "/model.gguf" : "");
+
+	int r = test_synth((const char *[]){ "--shape", options->shape, "--format", options->format, "--layers", layers,
+					     subject->checkpoint, NULL },
 			   err);
 	for (uint32_t i = 0; r == 0 && i < options->n_adapters; i++) {
 		snprintf(folders[i], sizeof folders[i], "%s/%u", subject->folder, i);
@@ -132,16 +137,4 @@ int subject_run(struct subject *subject, uint32_t rows, double *ret_seconds, str
 
 	*ret_seconds = (double)(now_ns() - start) / NS_PER_S;
 	return from_libmoe(r, &cause, err);
-}
-
-uint32_t subject_live_experts(const struct subject *subject, uint32_t rows)
-{
-	bool live[LAYER_MAX_EXPERTS] = { 0 };
-	uint32_t count = 0;
-
-	for (size_t slot = 0; slot < (size_t)rows * subject->layer->top_k; slot++) {
-		count += !live[subject->ids[slot]];
-		live[subject->ids[slot]] = true;
-	}
-	return count;
 }

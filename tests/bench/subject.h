@@ -2,22 +2,21 @@
 #pragma once
 
 #include <moe.h>
-#include <stdbool.h>
 
 #include "tests/support/daemon.h"
 
 #define SUBJECT_MAX_ADAPTERS 8
 
 struct subject_options {
-	const char *shape, *format; /* as `moectl synth` knows them */
+	const char *shape, *format; /* These are as `moectl synth` knows them. A format in capitals makes a GGUF. */
 	uint32_t max_rows;
-	uint32_t n_adapters; /* of rank 16, in F32 as PEFT saves them */
-	bool quantized_activations;
-	const char *layers; /* how many; NULL for 1. Only the first runs */
+	uint32_t n_adapters;	 /* of rank 16, in F32 as PEFT saves them */
+	const char *activations; /* NULL stands for "exact". */
+	uint32_t layers;	 /* 0 stands for 1. subject_run() runs the first. */
 };
 
 struct subject {
-	char folder[256]; /* of the checkpoint */
+	char folder[256], checkpoint[272];
 	struct test_daemon daemon;
 	struct moe_client *client;
 	struct moe_model *model;
@@ -41,6 +40,3 @@ void subject_draw_tokens(struct subject *subject, uint32_t rows);
 
 /* Runs the whole layer, and gives the time from submitting the request to having its reply. */
 int subject_run(struct subject *subject, uint32_t rows, double *ret_seconds, struct error *err);
-
-/* How many different experts the latest run chose. */
-uint32_t subject_live_experts(const struct subject *subject, uint32_t rows);

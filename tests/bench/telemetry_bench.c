@@ -123,7 +123,7 @@ int main(void)
 	struct subject subject;
 	struct error err;
 
-	int r = subject_open(&subject, (struct subject_options){ "small", "bf16", ROWS, .layers = "12" }, &err);
+	int r = subject_open(&subject, (struct subject_options){ "small", "bf16", ROWS, .layers = 12 }, &err);
 	if (r == 0)
 		r = measure(&subject, &err);
 	subject_close(&subject);

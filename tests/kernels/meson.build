@@ -28,7 +28,7 @@ test('memory', executable('memory_test', 'memory_test.c', dependencies: backend_
 
 # A family that this processor cannot run is reported as skipped. One with a dash in its name differs from its base only
 # in the kernels that the tile tests run.
-foreach name, flags : cpu_family_flags
+foreach name : cpu_family_flags.keys() + (host_machine.cpu_family() == 'x86_64' ? ['avx512-bf16'] : [])
   test('backend ' + name, backend_suite, args: name, env: name.contains('-') ? {'CK_RUN_CASE': 'tiles'} : {},
     suite: name == 'portable' ? ['cpu', 'slowest'] : 'cpu', timeout: 600)
 endforeach

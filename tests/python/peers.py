@@ -1,56 +1,118 @@
-"""The engines that bench_peers.py times. Each runs the routed experts of one layer on given routing."""
+"""The engines that bench_peers.py times. Each runs the routed experts of one GGUF file on given routing."""
 
 from __future__ import annotations
 
 import ctypes
-import json
+import mmap
+import os
 from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import gguf
 import torch
-from safetensors import safe_open
-from transformers import AutoConfig
+from transformers import GptOssConfig, Qwen3MoeConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
-from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-# Takes x, the ids and the weights, and gives what is to be timed, which gives y.
-Engine = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Callable[[], torch.Tensor]]
-
-GGML_TYPES = {"F32": 0, "Q4_0": 2, "Q8_0": 8, "I32": 26, "BF16": 30, "MXFP4": 39}
+F32, I32 = int(gguf.GGMLQuantizationType.F32), int(gguf.GGMLQuantizationType.I32)
+ROLES = ("gate", "up", "down")
 
 
-def load_experts(folder: Path) -> Any:
-    """transformers' module for the one layer of a BF16 checkpoint from `moectl synth`."""
-    settings = json.loads((folder / "config.json").read_text())
-    config = AutoConfig.for_model(**settings)
-    module, prefix, names = {
-        "qwen3_moe": (Qwen3MoeExperts, "mlp", ("gate_proj", "up_proj", "down_proj")),
-        "mixtral": (MixtralExperts, "block_sparse_moe", ("w1", "w3", "w2")),
-        "gpt_oss": (GptOssExperts, "mlp", ()),
-    }[config.model_type]
+class Problem(NamedTuple):
+    layer: int
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+
+
+# An engine prepares a problem, and returns what is to be timed, which gives y.
+Engine = Callable[[Problem], Callable[[], torch.Tensor]]
+
+
+class Stacks(NamedTuple):
+    """A layer's tensors in the order of ROLES. Only gpt-oss has biases."""
+
+    matrices: list[Any]
+    biases: list[Any]
+
+
+def read_layers(path: Path, count: int) -> list[Stacks]:
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+
+    def find(layer: int, part: str) -> list[Any]:
+        return [tensors[name] for role in ROLES if (name := f"blk.{layer}.ffn_{role}_exps.{part}") in tensors]
+
+    return [Stacks(find(layer, "weight"), find(layer, "bias")) for layer in range(count)]
+
+
+# ---- moed's back end ----
+
+
+class InProcess:
+    """Calls tests/bench/in_process.c."""
+
+    def __init__(self, path: Path, activations: str, max_rows: int) -> None:
+        self.library = ctypes.CDLL(str(Path(os.environ["MOED_BUILD"], "tests/bench/libin_process.so")))
+        self.handle, self.error = c_void_p(), ctypes.create_string_buffer(4096)
+        arguments = bytes(path), activations.encode(), max_rows, ctypes.byref(self.handle), self.error
+        assert self.library.in_process_open(*arguments) == 0
+
+    def __call__(self, problem: Problem) -> Callable[[], torch.Tensor]:
+        y = torch.zeros_like(problem.x)
+        arrays = (c_void_p(array.data_ptr()) for array in (problem.x, problem.ids, problem.weights, y))
+        arguments = self.handle, problem.layer, *problem.ids.shape, *arrays, self.error
+
+        def run() -> torch.Tensor:
+            assert self.library.in_process_run(*arguments) == 0
+            return y
+
+        return run
+
+    def close(self) -> None:
+        self.library.in_process_close(self.handle)
+
+
+# ---- transformers ----
+
+
+def transformers_module(stacks: Stacks) -> Any:
+    gate, up, down = (torch.tensor(tensor.data).view(torch.bfloat16) for tensor in stacks.matrices)
+    count, width, hidden = gate.shape
+    experts: Any
     with torch.device("meta"):
-        experts: Any = module(config)
-    experts = experts.bfloat16().to_empty(device="cpu").requires_grad_(False)
-    with safe_open(folder / "model.safetensors", "pt") as file:
-        stem = f"model.layers.0.{prefix}.experts"
-        for name, parameter in experts.named_parameters() if not names else ():
-            parameter.copy_(file.get_tensor(f"{stem}.{name}"))
-        for e in range(len(experts.down_proj) if names else 0):
-            gate, up, down = (file.get_tensor(f"{stem}.{e}.{name}.weight") for name in names)
-            experts.gate_up_proj[e], experts.down_proj[e] = torch.cat([gate, up]), down
+        if stacks.biases:
+            experts = GptOssExperts(GptOssConfig(hidden_size=hidden, intermediate_size=width, num_local_experts=count))
+        else:
+            experts = Qwen3MoeExperts(Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=width, num_experts=count))
+    if stacks.biases:
+        gate_bias, up_bias, down_bias = (torch.tensor(tensor.data).bfloat16() for tensor in stacks.biases)
+        state = {
+            "gate_up_proj": torch.stack([gate.mT, up.mT], dim=3).flatten(2),
+            "gate_up_proj_bias": torch.stack([gate_bias, up_bias], dim=2).flatten(1),
+            "down_proj": down.mT.contiguous(),
+            "down_proj_bias": down_bias,
+        }
+    else:
+        state = {"gate_up_proj": torch.cat([gate, up], dim=1), "down_proj": down}
+    experts.load_state_dict(state, assign=True)
+    experts.config._experts_implementation = "grouped_mm"
     return experts
 
 
-def transformers_engine(experts: Any, implementation: str) -> Engine:
-    def prepare(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Callable[[], torch.Tensor]:
-        experts.config._experts_implementation = implementation
-        arguments = x.bfloat16(), ids.long(), weights.bfloat16()
-        return lambda: experts(*arguments)
+def transformers_engine(layers: list[Stacks]) -> Engine:
+    """The layers must be in BF16."""
+    modules = [transformers_module(stacks) for stacks in layers]
+
+    def prepare(problem: Problem) -> Callable[[], torch.Tensor]:
+        arguments = problem.x.bfloat16(), problem.ids.long(), problem.weights.bfloat16()
+        return lambda: modules[problem.layer](*arguments)
 
     return prepare
+
+
+# ---- ggml, and ik_llama.cpp's fork of it ----
 
 
 class ContextOptions(ctypes.Structure):
@@ -60,8 +122,8 @@ class ContextOptions(ctypes.Structure):
 class GgmlLibrary:
     """Calls ggml_NAME as NAME. Arguments are pointers, sizes or floats, and results pointers, unless `returns`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.library = ctypes.CDLL(str(folder / "libggml-cpu.so"))
+    def __init__(self, path: Path) -> None:
+        self.library = ctypes.CDLL(str(path))
 
     def __getattr__(self, name: str) -> Any:
         def call(*arguments: Any, returns: Any = c_void_p) -> Any:
@@ -77,87 +139,91 @@ class GgmlLibrary:
         return int(self.init(ContextOptions(1 << 20, None, True)))
 
 
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """moed's weights are in huge pages, so its peers get them too."""
+    skipped = -address % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(c_void_p(address + skipped), c_size_t(max(size - skipped, 0)), mmap.MADV_HUGEPAGE)
+
+
 class Ggml:
     """The graph that llama.cpp builds for the experts, with the weights repacked wherever it would repack them."""
 
-    def __init__(self, library: GgmlLibrary, experts: Any, form: str, threads: int) -> None:
-        self.g = g = library
+    LIBRARY = "libggml-cpu.so"
+
+    def __init__(self, folder: Path, layers: list[Stacks], threads: int) -> None:
+        self.g = g = GgmlLibrary(folder / self.LIBRARY)
+        self.context = g.context()
         self.backend = g.backend_cpu_init()
         g.backend_cpu_set_n_threads(self.backend, threads)
         self.plain = g.backend_cpu_buffer_type()
         self.allocator = g.gallocr_new(self.plain)
         self.buffers: list[int] = []
-        self.context = self.repacked = 0
-        self.biases = None
-        if isinstance(experts, GptOssExperts):
-            both, bias = experts.gate_up_proj.mT, experts.gate_up_proj_bias
-            stacks = both[:, ::2], both[:, 1::2], experts.down_proj.mT
-            self.biases = [self._place(b[None], "F32") for b in (bias[:, ::2], bias[:, 1::2], experts.down_proj_bias)]
-        else:
-            stacks = *experts.gate_up_proj.chunk(2, dim=1), experts.down_proj
-        self.matrices = [self._place(stack, form) for stack in stacks]
+        self.layers = [
+            Stacks([self.place_matrix(m) for m in layer.matrices], [self.place(b, self.plain) for b in layer.biases])
+            for layer in layers
+        ]
 
-    def _special_buffer_types(self) -> list[int]:
+    def allocate(self, source: Any, buffer_type: int) -> int:
+        g, context = self.g, self.g.context()
+        tensor = g.new_tensor_3d(context, int(source.tensor_type), *[*map(int, source.shape), 1][:3])
+        self.buffers.append(g.backend_alloc_ctx_tensors_from_buft(context, buffer_type))
+        return int(tensor)
+
+    def place(self, source: Any, buffer_type: int) -> int:
+        tensor, size = self.allocate(source, buffer_type), int(source.n_bytes)
+        ask_for_huge_pages(self.g.get_data(tensor), size)
+        self.g.backend_tensor_set(tensor, source.data.ctypes.data, 0, size)
+        return tensor
+
+    def takes(self, buffer_type: int, source: Any) -> bool:
+        g, context = self.g, self.context
+        x, ids = g.new_tensor_3d(context, F32, int(source.shape[0]), 1, 1), g.new_tensor_2d(context, I32, 1, 1)
+        product = g.mul_mat_id(context, self.allocate(source, buffer_type), x, ids)
+        return bool(g.backend_supports_op(self.backend, product, returns=c_bool))
+
+    def place_matrix(self, source: Any) -> int:
         g = self.g
         address = g.backend_reg_get_proc_address(g.backend_cpu_reg(), c_char_p(b"ggml_backend_dev_get_extra_bufts"))
         listed = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(g.backend_get_device(self.backend))
-        return list(iter(iter(listed).__next__, None))
+        repacking = (kind for kind in iter(iter(listed).__next__, None) if self.takes(kind, source))
+        return self.place(source, next(repacking, self.plain))
 
-    def _place(self, stack: torch.Tensor, form: str) -> int:
-        g, (count, rows, columns) = self.g, stack.shape
-        for kind in [*self._special_buffer_types(), self.plain] if form != "F32" else [self.plain]:
-            context = g.context()
-            tensor = g.new_tensor_3d(context, GGML_TYPES[form], columns, rows, count)
-            buffer = g.backend_alloc_ctx_tensors_from_buft(context, kind)
-            if kind == self.plain:
-                break
-            x, ids = g.new_tensor_3d(context, 0, columns, 1, 1), g.new_tensor_2d(context, GGML_TYPES["I32"], 1, 1)
-            if g.backend_supports_op(self.backend, g.mul_mat_id(context, tensor, x, ids), returns=c_bool):
-                self.repacked = True
-                break
-            g.backend_buffer_free(buffer)
-        self.buffers.append(buffer)
-        data = torch.empty(count, g.nbytes(tensor, returns=c_size_t) // count, dtype=torch.uint8)
-        for matrix, out in zip(stack, data, strict=True):
-            wide = matrix.float().contiguous()
-            g.quantize_chunk(GGML_TYPES[form], wide.data_ptr(), out.data_ptr(), 0, rows, columns, None)
-        g.backend_tensor_set(tensor, data.data_ptr(), 0, data.nbytes)
-        return int(tensor)
+    def project(self, layer: Stacks, role: int, x: int, ids: int) -> int:
+        product = self.g.mul_mat_id(self.context, layer.matrices[role], x, ids)
+        return int(self.g.add_id(self.context, product, layer.biases[role], ids) if layer.biases else product)
 
-    def _build(self, x: int, ids: int, weights: int, hidden: int, top_k: int, rows: int) -> int:
-        g, context = self.g, self.context
+    def middle(self, layer: Stacks, x: int, ids: int) -> int:
+        g, both = self.g, (self.context, self.project(layer, 0, x, ids), self.project(layer, 1, x, ids))
+        return int(g.swiglu_oai(*both, 1.702, 7.0) if layer.biases else g.swiglu_split(*both))
 
-        def project(role: int, source: int) -> int:
-            product = g.mul_mat_id(context, self.matrices[role], source, ids)
-            return int(g.add_id(context, product, self.biases[role], ids) if self.biases else product)
-
-        gate, up = project(0, x), project(1, x)
-        middle = g.swiglu_oai(context, gate, up, 1.702, 7.0) if self.biases else g.swiglu_split(context, gate, up)
-        slots = g.mul(context, project(2, middle), weights)
+    def weighted_sum(self, slots: int, weights: int, problem: Problem) -> int:
+        g, (rows, hidden), top_k = self.g, problem.x.shape, problem.ids.shape[1]
+        weighted = g.mul(self.context, slots, weights)
         total, *rest = (
-            g.view_2d(context, slots, hidden, rows, 4 * hidden * top_k, 4 * hidden * k) for k in range(top_k)
+            g.view_2d(self.context, weighted, hidden, rows, 4 * hidden * top_k, 4 * hidden * k) for k in range(top_k)
         )
         for view in rest:
-            total = g.add(context, total, view)
+            total = g.add(self.context, total, view)
         return int(total)
 
-    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def __call__(self, problem: Problem) -> Callable[[], torch.Tensor]:
         """Building the graph and copying its inputs are not timed."""
-        g, (rows, hidden), top_k = self.g, x.shape, ids.shape[1]
+        g, (rows, hidden), top_k = self.g, problem.x.shape, problem.ids.shape[1]
         g.free(self.context)
         self.context = context = g.context()
-        inputs = (
-            g.new_tensor_3d(context, 0, hidden, 1, rows),
-            g.new_tensor_2d(context, GGML_TYPES["I32"], top_k, rows),
-            g.new_tensor_3d(context, 0, 1, top_k, rows),
+        x, ids, weights = inputs = (
+            g.new_tensor_3d(context, F32, hidden, 1, rows),
+            g.new_tensor_2d(context, I32, top_k, rows),
+            g.new_tensor_3d(context, F32, 1, top_k, rows),
         )
         for tensor in inputs:
             g.set_input(tensor)
-        output, graph, y = self._build(*inputs, hidden, top_k, rows), g.new_graph(context), torch.zeros_like(x)
+        layer, graph, y = self.layers[problem.layer], g.new_graph(context), torch.zeros_like(problem.x)
+        output = self.weighted_sum(self.project(layer, 2, self.middle(layer, x, ids), ids), weights, problem)
         g.set_output(output)
         g.build_forward_expand(graph, output)
         assert g.gallocr_alloc_graph(self.allocator, graph, returns=c_bool)
-        for tensor, values in zip(inputs, (x, ids, weights), strict=True):
+        for tensor, values in zip(inputs, (problem.x, problem.ids, problem.weights), strict=True):
             g.backend_tensor_set(tensor, values.data_ptr(), 0, values.nbytes)
 
         def run() -> torch.Tensor:
@@ -172,3 +238,24 @@ class Ggml:
             self.g.backend_buffer_free(buffer)
         self.g.gallocr_free(self.allocator)
         self.g.backend_free(self.backend)
+
+
+class Ik(Ggml):
+    """ik_llama.cpp with --run-time-repack, and its default fusions of gate with up and of the weights with the sum."""
+
+    LIBRARY = "libggml.so"
+    SILU, SWIGLU_OAI = 10, 14  # of its enum ggml_unary_op
+
+    def place_matrix(self, source: Any) -> int:
+        tensor = self.place(source, self.plain)
+        self.g.library.iqk_repack_tensor(c_void_p(tensor))
+        return tensor
+
+    def middle(self, layer: Stacks, x: int, ids: int) -> int:
+        operands = self.context, layer.matrices[1], layer.matrices[0], x, ids
+        if layer.biases:
+            return int(self.g.moe_up_gate_ext(*operands, layer.biases[1], layer.biases[0], self.SWIGLU_OAI))
+        return int(self.g.moe_up_gate(*operands, self.SILU))
+
+    def weighted_sum(self, slots: int, weights: int, problem: Problem) -> int:
+        return int(self.g.mul_multi_add(self.context, slots, weights))

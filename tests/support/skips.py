@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 SKIP_LINE = re.compile(r"^SKIPPED \[(\d+)\] (.*)$", re.MULTILINE)
 
 # No setting of the machine makes up for an instruction set that its processor lacks.
-NEEDS_A_PROCESSOR = re.compile(r"\bbackend (avx512|avx2|neon)$")
+NEEDS_A_PROCESSOR = re.compile(r"\bbackend (avx|neon)[-\w]*$")
 
 
 class Skip(NamedTuple):
