@@ -164,11 +164,11 @@ static void put_ranks(struct page *page, const struct backend *backend)
 		  offsetof(struct rank_stats, weight_bytes), 1 },
 		{ "counter", "rank_tokens_total", "Tokens that went to a rank, counted at each layer.",
 		  offsetof(struct rank_stats, rows), 1 },
-		{ "counter", "rank_slots_total", "Their visits to its experts.", offsetof(struct rank_stats, slots),
-		  1 },
-		{ "counter", "rank_busy_seconds_total", "Time that it spent on those.",
+		{ "counter", "rank_slots_total", "Visits of tokens to a rank's experts.",
+		  offsetof(struct rank_stats, slots), 1 },
+		{ "counter", "rank_busy_seconds_total", "Time that a rank spent on its experts.",
 		  offsetof(struct rank_stats, busy_ns), NS_PER_S },
-		{ "counter", "rank_transferred_bytes_total", "To it and back.",
+		{ "counter", "rank_transferred_bytes_total", "Bytes sent to a rank and back.",
 		  offsetof(struct rank_stats, transferred_bytes), 1 },
 	};
 

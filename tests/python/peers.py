@@ -85,7 +85,9 @@ def transformers_module(stacks: Stacks) -> Any:
         if stacks.biases:
             experts = GptOssExperts(GptOssConfig(hidden_size=hidden, intermediate_size=width, num_local_experts=count))
         else:
-            experts = Qwen3MoeExperts(Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=width, num_experts=count))
+            experts = Qwen3MoeExperts(
+                Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=width, num_experts=count)
+            )
     if stacks.biases:
         gate_bias, up_bias, down_bias = (torch.tensor(tensor.data).bfloat16() for tensor in stacks.biases)
         state = {

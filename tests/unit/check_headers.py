@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 FOLDERS = ("checkpoint", "client", "common", "daemon", "kernels", "proto")
-TEMPLATES = ("kernels/cpu/simd/",)  # each family of kernels includes these as text, after its own definitions
+# Each family of kernels includes these as text, after its own definitions.
+TEMPLATES = ("kernels/cpu/isa/", "kernels/cpu/simd/")
 NEED_CUDA = ("kernels/cuda/", "common/cuda_driver.h")
 
 
