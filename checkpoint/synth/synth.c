@@ -183,7 +183,7 @@ static int clear_gguf(const char *path, struct error *err)
 	char folder[PATH_MAX];
 	struct stat status;
 
-	snprintf(folder, sizeof folder, "%.*s", slash ? (int)(slash - path) : 0, path);
+	snprintf(folder, sizeof folder, "%.*s", slash ? (int)(slash - path) : 0, slash ? path : "");
 	if (lstat(path, &status) < 0)
 		return make_folder(folder, err);
 
