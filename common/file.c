@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #define LFS_SIGNATURE "version https://git-lfs"
@@ -104,6 +105,11 @@ int file_read_runs(const struct file *file, uint64_t offset, size_t size, uint64
 			return r;
 	}
 	return check_unchanged(file, err);
+}
+
+bool file_has_cached(const struct file *file, uint64_t offset)
+{
+	return preadv2(file->fd, &(struct iovec){ &(char){ 0 }, 1 }, 1, (off_t)offset, RWF_NOWAIT) == 1;
 }
 
 void file_will_read(const struct file *file, uint64_t offset, uint64_t size)

@@ -30,6 +30,9 @@ static inline int file_read(const struct file *file, uint64_t offset, size_t siz
 	return file_read_runs(file, offset, size, 0, 1, out, err);
 }
 
+/* Returns whether a byte is in the page cache, or false if the file system cannot tell. */
+bool file_has_cached(const struct file *file, uint64_t offset);
+
 /* Asks the kernel to start reading these bytes into the page cache. */
 void file_will_read(const struct file *file, uint64_t offset, uint64_t size);
 
