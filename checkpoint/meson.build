@@ -27,6 +27,7 @@ checkpoint_sources = files(
   'lora/adapter_config.c',
   'lora/updates.c',
   'quant/bind.c',
+  'quant/columns.c',
   'quant/format.c',
   'quant/gguf_rows.c',
   'quant/matrix.c',

@@ -244,6 +244,16 @@ static int read_groups(const struct matrices *stack, uint32_t index, uint32_t fi
 	return read_rows(stack, index, first_row, n_rows, &rows, err);
 }
 
+static int read_columns(const struct matrices *stack, uint32_t index, struct submatrix wanted, struct buffers *buffers,
+			struct columns *ret, struct error *err)
+{
+	const struct part *part = stack->source;
+
+	wanted.first_row += part->axis == AXIS_ROWS ? part->cut->first : 0;
+	wanted.first_col += part->axis == AXIS_COLUMNS ? part->cut->first : 0;
+	return part->whole->read_columns(part->whole, part->cut->experts[index], wanted, buffers, ret, err);
+}
+
 static void will_read(const struct matrices *stack, uint32_t index)
 {
 	const struct part *part = stack->source;
@@ -301,6 +311,10 @@ static struct matrices cut_stack(const struct cut *cut, struct pool *pool, const
 		if (part->axis == AXIS_COLUMNS && q[i].coding != CODING_FLOAT)
 			cut_inputs(cut, pool, &q[i], i);
 	}
+
+	const bool scattered = part->axis == AXIS_NEURON_COLUMNS || (part->axis == AXIS_ROWS && cut->neurons);
+	const bool by_columns = whole->read_columns && !scattered;
+
 	return (struct matrices){
 		.dtype = whole->dtype,
 		.rows = axis == AXIS_ROWS ? cut->width : whole->rows,
@@ -310,6 +324,8 @@ static struct matrices cut_stack(const struct cut *cut, struct pool *pool, const
 		.read_groups = read_groups,
 		.source = part,
 		.will_read = will_read,
+		.read_columns = by_columns ? read_columns : NULL,
+		.transposed = by_columns && whole->transposed && !cut->neurons,
 	};
 }
 

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "common/buffers.h"
 #include "common/dtype.h"
 #include "common/error.h"
 
@@ -32,6 +33,12 @@ static inline uint32_t coding_bits(enum coding coding)
 	static const uint8_t bits[N_CODINGS] = { 0, 8, 8, 4, 4, 2, 3, 5, 6, 4 };
 
 	return bits[coding];
+}
+
+/* A code whose bits do not divide a byte is stored in two parts. This returns the size of the lower. */
+static inline uint32_t coding_low_bits(enum coding coding)
+{
+	return 1U << (31 - __builtin_clz(coding_bits(coding)));
 }
 
 static inline bool coding_is_uint(enum coding coding)
@@ -136,9 +143,55 @@ static inline uint64_t quantized_row_bytes(const struct quantization *q, uint64_
 	       (scales * scale_size(q->scale_type) + groups * q->has_multipliers) * (1 + q->has_offsets);
 }
 
+/* Some rows and columns of a matrix. Neither count is 0. */
+struct submatrix {
+	uint32_t first_row, n_rows, first_col, n_cols;
+};
+
+/* Returns the same rows, with the groups of `group` columns that the part touches in place of its columns. */
+static inline struct submatrix submatrix_in_groups(struct submatrix part, uint32_t group)
+{
+	const uint32_t first = part.first_col / group, last = (part.first_col + part.n_cols - 1) / group;
+
+	return (struct submatrix){ part.first_row, part.n_rows, first, last - first + 1 };
+}
+
+/* Arrays that each have an element for every row of a submatrix. */
+struct lines {
+	uint8_t *data;
+	size_t pitch; /* the bytes from one line to the next */
+};
+
+static inline uint8_t *line_at(struct lines lines, size_t index)
+{
+	return lines.data + index * lines.pitch;
+}
+
+/* The result's data is NULL if memory runs out. */
+static inline struct lines lines_take(struct buffers *buffers, size_t count, size_t size)
+{
+	return (struct lines){ (uint8_t *)buffers_take(buffers, count * size), size };
+}
+
+/* A submatrix, transposed but otherwise as it is stored. Its codes are still packed in bytes, in any order, and its
+ * scales have their own type. What the matrix does not have is undefined. */
+struct columns {
+	/* Floats have a line for each column. Codes have a line for each byte of a stored row. */
+	struct lines values;
+
+	/* These say for each column where its code's coding_low_bits() start, and where the rest does. Position p is
+	 * bit p % 8 of the bytes in line p / 8. */
+	uint32_t *low_bits, *high_bits;
+	uint8_t flip; /* This is XORed with the low bits. */
+
+	/* These have a line for each group that the submatrix touches. With multipliers, the scales and the offsets
+	 * have one for each supergroup instead. */
+	struct lines scales, offsets, zeros, scale_multipliers, offset_multipliers;
+};
+
 /* A stack of matrices of one shape, each [rows = outputs][cols = inputs]. They are pulled in pieces, so that a back end
- * can pack them, or take a shard of them, without a second whole copy in memory. Both functions may be called from
- * several threads at once. Ask for megabytes at a time: the source may be transposed. */
+ * can pack them, or take a shard of them, without a second whole copy in memory. The functions may be called from
+ * several threads at once. Ask for rows by the megabyte: the source may be transposed. */
 struct matrices {
 	enum dtype dtype; /* BF16, F16 or F32: of the matrices that are not quantized */
 	uint32_t rows, cols;
@@ -153,7 +206,18 @@ struct matrices {
 	const void *source;
 	/* Or NULL. Lets the source start on a matrix that will soon be read. */
 	void (*will_read)(const struct matrices *stack, uint32_t index);
+
+	/* Or NULL. This is a faster way to the same weights, for matrices_read_columns(). *ret starts zeroed. */
+	int (*read_columns)(const struct matrices *stack, uint32_t index, struct submatrix part,
+			    struct buffers *buffers, struct columns *ret, struct error *err);
+	/* The source stores column after column, so read_columns() is at its fastest on a few columns of many rows. No
+	 * such matrix has multipliers. */
+	bool transposed;
 };
+
+/* Reads part of a quantized matrix, or of any matrix in a transposed stack. The result lies in the buffers. */
+int matrices_read_columns(const struct matrices *stack, uint32_t index, struct submatrix part, struct buffers *buffers,
+			  struct columns *ret, struct error *err);
 
 /* Call it on starting to read each of `count` matrices, so that a disk works while they are packed. */
 static inline void matrices_read_ahead(const struct matrices *stack, uint32_t index, uint32_t count)

@@ -3,176 +3,99 @@
 #include <strings.h>
 
 #include "common/util.h"
+#include "common/vectorised.h"
 
 #define MIN_GROUP 16
 
-/* ---- Codes ---- */
+/* ---- Fields ---- */
 
 /* Each of n bytes holds several fields, which belong to columns that are n apart, the lowest field first. Both helpers
- * are inlined, so that the vectoriser sees constant bounds. */
-static inline __attribute__((always_inline)) void take_fields(uint8_t *restrict codes, const uint8_t *restrict bytes,
-							      size_t n, unsigned bits)
+ * are inlined, so that the vectoriser sees constant shifts. */
+TEMPLATE void take_fields(uint8_t *restrict codes, const uint8_t *restrict bytes, size_t n, unsigned bits)
 {
+	const unsigned n_fields = 8 / bits;
+
 #pragma GCC unroll 8
-	for (unsigned field = 0; field < 8 / bits; field++)
+	for (unsigned field = 0; field < n_fields; field++)
 		for (size_t i = 0; i < n; i++)
 			codes[field * n + i] = bytes[i] >> field * bits & ((1 << bits) - 1);
 }
 
 /* Puts such fields above the `low_bits` that the codes have already. */
-static inline __attribute__((always_inline)) void add_fields(uint8_t *restrict codes, const uint8_t *restrict bytes,
-							     size_t n, unsigned bits, unsigned low_bits)
+TEMPLATE void add_fields(uint8_t *restrict codes, const uint8_t *restrict bytes, size_t n, unsigned bits,
+			 unsigned low_bits)
 {
+	const unsigned n_fields = 8 / bits;
+
 #pragma GCC unroll 8
-	for (unsigned field = 0; field < 8 / bits; field++)
+	for (unsigned field = 0; field < n_fields; field++)
 		for (size_t i = 0; i < n; i++)
 			codes[field * n + i] |= (bytes[i] >> field * bits & ((1 << bits) - 1)) << low_bits;
 }
 
-/* Four bytes hold the fifth bits of 32 consecutive codes, and the low four bits follow them. */
-static void take_five_bits(uint8_t *restrict codes, const uint8_t *restrict bytes)
+void gguf_locate_fields(const struct gguf_type *type, struct gguf_plane plane, uint32_t bits, uint32_t *positions)
 {
-	static const uint8_t masks[16] = { 1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128 };
-	uint8_t spread[32];
+	const uint32_t stretch = plane.stretch, end = plane.at + type->block_weights * bits / 8;
 
-	take_fields(codes, bytes + 4, 16, 4);
-	for (size_t i = 0; i < 4; i++)
-		memset(spread + 8 * i, bytes[i], 8);
-	for (size_t half = 0; half < 32; half += 16)
-		for (size_t i = 0; i < 16; i++)
-			codes[half + i] |= spread[half + i] & masks[i] ? 16 : 0;
-}
-
-/* Each comment lists the parts of a block, with their sizes in bytes. */
-
-/* The parts are the scale (1) and the codes (16). */
-static void mxfp4_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	take_fields(codes, block + 1, 16, 4);
-}
-
-/* The parts are the scale (2) and the codes (16). IQ4_NL has the same. */
-static void q4_0_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	take_fields(codes, block + 2, 16, 4);
-}
-
-/* The parts are the scale (2), the offset (2) and the codes (16). */
-static void q4_1_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	take_fields(codes, block + 4, 16, 4);
-}
-
-/* The parts are the scale (2) and the codes (20). */
-static void q5_0_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	take_five_bits(codes, block + 2);
-}
-
-/* The parts are the scale (2), the offset (2) and the codes (20). */
-static void q5_1_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	take_five_bits(codes, block + 4);
-}
-
-/* The parts are the scale (2) and the codes (32), which are in two's complement. */
-static void q8_0_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	for (size_t i = 0; i < 32; i++)
-		codes[i] = block[2 + i] ^ 0x80;
-}
-
-/* The parts are the multipliers (16), the codes (64), the scale (2) and the negated offset (2). */
-static void q2_k_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	for (size_t i = 0; i < 2; i++)
-		take_fields(codes + 128 * i, block + 16 + 32 * i, 32, 2);
-}
-
-/* The parts are the high bits (32), the low bits (64), the multipliers (12) and the scale (2). */
-static void q3_k_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	for (size_t i = 0; i < 2; i++)
-		take_fields(codes + 128 * i, block + 32 + 32 * i, 32, 2);
-	add_fields(codes, block, 32, 1, 2);
-}
-
-/* The parts are the scale (2), the negated offset (2), the multipliers (12) and the codes (128). */
-static void q4_k_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	for (size_t i = 0; i < 4; i++)
-		take_fields(codes + 64 * i, block + 16 + 32 * i, 32, 4);
-}
-
-/* The parts are those of Q4_K, with the high bits (32) before the low ones. */
-static void q5_k_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	q4_k_codes(codes, block + 32);
-	add_fields(codes, block + 16, 32, 1, 4);
-}
-
-/* The parts are the low bits (128), the high bits (64), the multipliers (16) and the scale (2). */
-static void q6_k_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	for (size_t i = 0; i < 2; i++) {
-		take_fields(codes + 128 * i, block + 64 * i, 64, 4);
-		add_fields(codes + 128 * i, block + 128 + 32 * i, 32, 2, 4);
-	}
-}
-
-/* The parts are the scale (2), the multipliers' high bits (2) and low bits (4), and the codes (128). */
-static void iq4_xs_codes(uint8_t *restrict codes, const uint8_t *restrict block)
-{
-	for (size_t i = 0; i < 8; i++)
-		take_fields(codes + 32 * i, block + 8 + 16 * i, 16, 4);
+	for (uint32_t start = plane.at; start < end; start += stretch)
+		for (uint32_t shift = 0; shift < 8; shift += bits)
+			for (uint32_t i = 0; i < stretch; i++)
+				*positions++ = 8 * (start + i) + shift;
 }
 
 /* ---- Multipliers ---- */
 
-static void q2_k_multipliers(struct weight_group *restrict groups, const uint8_t *restrict block)
+VECTORISED static void q2_k_multipliers(uint8_t *restrict scales, uint8_t *restrict offsets,
+					const uint8_t *restrict blocks, size_t n)
 {
-	for (size_t i = 0; i < 16; i++) {
-		groups[i].scale_multiplier = (int8_t)(block[i] & 15);
-		groups[i].offset_multiplier = (int8_t)(block[i] >> 4);
+	for (size_t i = 0; i < 16 * n; i++) {
+		scales[i] = blocks[i] & 15;
+		offsets[i] = blocks[i] >> 4;
 	}
 }
 
-static void q3_k_multipliers(struct weight_group *restrict groups, const uint8_t *restrict block)
+static void remove_bias(uint8_t *multipliers, size_t n)
 {
-	uint8_t biased[16];
+	for (size_t i = 0; i < n; i++)
+		multipliers[i] -= 32;
+}
 
-	take_fields(biased, block + 96, 8, 4);
-	add_fields(biased, block + 104, 4, 2, 4);
-	for (size_t i = 0; i < 16; i++)
-		groups[i].scale_multiplier = (int8_t)(biased[i] - 32);
+VECTORISED static void q3_k_multipliers(uint8_t *restrict scales, uint8_t *restrict offsets,
+					const uint8_t *restrict blocks, size_t n)
+{
+	take_fields(scales, blocks + 96 * n, 8 * n, 4);
+	add_fields(scales, blocks + 104 * n, 4 * n, 2, 4);
+	remove_bias(scales, 16 * n);
 }
 
 /* Each has six bits. Those of the last four groups keep their top two in the bytes of the first four. */
-static void q4_k_multipliers(struct weight_group *restrict groups, const uint8_t *restrict block)
+static void q4_k_multipliers(uint8_t *restrict scales, uint8_t *restrict offsets, const uint8_t *restrict blocks,
+			     size_t n)
 {
-	const uint8_t *scales = block + 4, *offsets = block + 8, *rest = block + 12;
+	const uint8_t *first_scales = blocks + 4 * n, *first_offsets = blocks + 8 * n, *rest = blocks + 12 * n;
 
-	for (size_t i = 0; i < 4; i++) {
-		groups[i].scale_multiplier = (int8_t)(scales[i] & 63);
-		groups[i].offset_multiplier = (int8_t)(offsets[i] & 63);
-		groups[4 + i].scale_multiplier = (int8_t)(scales[i] >> 6 << 4 | (rest[i] & 15));
-		groups[4 + i].offset_multiplier = (int8_t)(offsets[i] >> 6 << 4 | rest[i] >> 4);
+	for (size_t i = 0; i < 4 * n; i++) {
+		scales[i] = first_scales[i] & 63;
+		offsets[i] = first_offsets[i] & 63;
+		scales[4 * n + i] = first_scales[i] >> 6 << 4 | (rest[i] & 15);
+		offsets[4 * n + i] = first_offsets[i] >> 6 << 4 | rest[i] >> 4;
 	}
 }
 
-static void q6_k_multipliers(struct weight_group *restrict groups, const uint8_t *restrict block)
+static void q6_k_multipliers(uint8_t *restrict scales, uint8_t *restrict offsets, const uint8_t *restrict blocks,
+			     size_t n)
 {
-	for (size_t i = 0; i < 16; i++)
-		groups[i].scale_multiplier = (int8_t)block[192 + i];
+	memcpy(scales, blocks + 192 * n, 16 * n);
 }
 
-static void iq4_xs_multipliers(struct weight_group *restrict groups, const uint8_t *restrict block)
+static void iq4_xs_multipliers(uint8_t *restrict scales, uint8_t *restrict offsets, const uint8_t *restrict blocks,
+			       size_t n)
 {
-	for (size_t i = 0; i < 8; i++) {
-		const int high = block[2 + i / 4] >> i % 4 * 2 & 3, low = block[4 + i / 2] >> i % 2 * 4 & 15;
-
-		groups[i].scale_multiplier = (int8_t)((high << 4 | low) - 32);
-	}
+	for (size_t i = 0; i < 4; i++)
+		take_fields(scales + 2 * i * n, blocks + (4 + i) * n, n, 4);
+	for (size_t i = 0; i < 2; i++)
+		add_fields(scales + 4 * i * n, blocks + (2 + i) * n, n, 2, 4);
+	remove_bias(scales, 8 * n);
 }
 
 /* ---- The types ---- */
@@ -181,30 +104,70 @@ static void iq4_xs_multipliers(struct weight_group *restrict groups, const uint8
 #define OFFSETS .has_offsets = true
 #define MULTIPLIERS .has_multipliers = true
 
-/* The index is the number that files use. A type that is not served is listed for its name and its size. */
+/* The index is the number that files use. A type that is not served is listed for its name and its size. After the
+ * coding come the places of a block's scale, of its codes' low bits, and of their high bits. */
 static const struct gguf_type types[] = {
 	[0] = { "F32", 1, 4, DTYPE_F32 },
 	[1] = { "F16", 1, 2, DTYPE_F16 },
-	[2] = { "Q4_0", 32, 18, CODED(CODING_UINT4, 32), 0, q4_0_codes },
-	[3] = { "Q4_1", 32, 20, CODED(CODING_UINT4, 32, OFFSETS), 0, q4_1_codes },
-	[6] = { "Q5_0", 32, 22, CODED(CODING_UINT5, 32), 0, q5_0_codes },
-	[7] = { "Q5_1", 32, 24, CODED(CODING_UINT5, 32, OFFSETS), 0, q5_1_codes },
-	[8] = { "Q8_0", 32, 34, CODED(CODING_UINT8, 32), 0, q8_0_codes },
+	[2] = { "Q4_0", 32, 18, CODED(CODING_UINT4, 32), 0, { 2, 16 } },
+	[3] = { "Q4_1", 32, 20, CODED(CODING_UINT4, 32, OFFSETS), 0, { 4, 16 } },
+	[6] = { "Q5_0", 32, 22, CODED(CODING_UINT5, 32), 0, { 6, 16 }, { 2, 1 } },
+	[7] = { "Q5_1", 32, 24, CODED(CODING_UINT5, 32, OFFSETS), 0, { 8, 16 }, { 4, 1 } },
+	[8] = { "Q8_0", 32, 34, CODED(CODING_UINT8, 32), 0, { 2, 32 }, .flip = 0x80 },
 	[9] = { "Q8_1", 32, 36 },
-	[10] = { "Q2_K", 256, 84, CODED(CODING_UINT2, 16, OFFSETS, MULTIPLIERS), 80, q2_k_codes, q2_k_multipliers },
-	[11] = { "Q3_K", 256, 110, CODED(CODING_UINT3, 16, MULTIPLIERS), 108, q3_k_codes, q3_k_multipliers },
-	[12] = { "Q4_K", 256, 144, CODED(CODING_UINT4, 32, OFFSETS, MULTIPLIERS), 0, q4_k_codes, q4_k_multipliers },
-	[13] = { "Q5_K", 256, 176, CODED(CODING_UINT5, 32, OFFSETS, MULTIPLIERS), 0, q5_k_codes, q4_k_multipliers },
-	[14] = { "Q6_K", 256, 210, CODED(CODING_UINT6, 16, MULTIPLIERS), 208, q6_k_codes, q6_k_multipliers },
+	[10] = { "Q2_K",
+		 256,
+		 84,
+		 CODED(CODING_UINT2, 16, OFFSETS, MULTIPLIERS),
+		 80,
+		 { 16, 32 },
+		 .unpack_multipliers = q2_k_multipliers },
+	[11] = { "Q3_K",
+		 256,
+		 110,
+		 CODED(CODING_UINT3, 16, MULTIPLIERS),
+		 108,
+		 { 32, 32 },
+		 { 0, 32 },
+		 .unpack_multipliers = q3_k_multipliers },
+	[12] = { "Q4_K",
+		 256,
+		 144,
+		 CODED(CODING_UINT4, 32, OFFSETS, MULTIPLIERS),
+		 0,
+		 { 16, 32 },
+		 .unpack_multipliers = q4_k_multipliers },
+	[13] = { "Q5_K",
+		 256,
+		 176,
+		 CODED(CODING_UINT5, 32, OFFSETS, MULTIPLIERS),
+		 0,
+		 { 48, 32 },
+		 { 16, 32 },
+		 .unpack_multipliers = q4_k_multipliers },
+	[14] = { "Q6_K",
+		 256,
+		 210,
+		 CODED(CODING_UINT6, 16, MULTIPLIERS),
+		 208,
+		 { 0, 64 },
+		 { 128, 32 },
+		 .unpack_multipliers = q6_k_multipliers },
 	[15] = { "Q8_K", 256, 292 },
 	[16] = { "IQ2_XXS", 256, 66 },
 	[17] = { "IQ2_XS", 256, 74 },
 	[18] = { "IQ3_XXS", 256, 98 },
 	[19] = { "IQ1_S", 256, 50 },
-	[20] = { "IQ4_NL", 32, 18, CODED(CODING_NL4, 32), 0, q4_0_codes },
+	[20] = { "IQ4_NL", 32, 18, CODED(CODING_NL4, 32), 0, { 2, 16 } },
 	[21] = { "IQ3_S", 256, 110 },
 	[22] = { "IQ2_S", 256, 82 },
-	[23] = { "IQ4_XS", 256, 136, CODED(CODING_NL4, 32, MULTIPLIERS), 0, iq4_xs_codes, iq4_xs_multipliers },
+	[23] = { "IQ4_XS",
+		 256,
+		 136,
+		 CODED(CODING_NL4, 32, MULTIPLIERS),
+		 0,
+		 { 8, 16 },
+		 .unpack_multipliers = iq4_xs_multipliers },
 	[24] = { "I8", 1, 1 },
 	[25] = { "I16", 1, 2 },
 	[26] = { "I32", 1, 4, DTYPE_I32 },
@@ -214,7 +177,7 @@ static const struct gguf_type types[] = {
 	[30] = { "BF16", 1, 2, DTYPE_BF16 },
 	[34] = { "TQ1_0", 256, 54 },
 	[35] = { "TQ2_0", 256, 66 },
-	[39] = { "MXFP4", 32, 17, .quantization = { CODING_E2M1, SCALE_E8M0, 32, .outer_scale = 1 }, 0, mxfp4_codes },
+	[39] = { "MXFP4", 32, 17, .quantization = { CODING_E2M1, SCALE_E8M0, 32, .outer_scale = 1 }, 0, { 1, 16 } },
 	[40] = { "NVFP4", 64, 36 },
 	[41] = { "Q1_0", 128, 18 },
 	[42] = { "Q2_0", 64, 18 },
@@ -251,10 +214,62 @@ struct name_list gguf_served_types(void)
 
 /* ---- Runs of blocks ---- */
 
+/* Sixteen consecutive codes. The lanes are wider than a byte, since not every processor can shift single bytes. */
+typedef uint64_t code_vector __attribute__((vector_size(16)));
+#define EACH_BYTE UINT64_C(0x0101010101010101)
+
+/* Returns a byte for each bit. */
+static uint64_t spread_bits(uint8_t bits)
+{
+	const uint64_t kept = bits * EACH_BYTE & UINT64_C(0x8040201008040201);
+
+	return (kept + 0x7f * EACH_BYTE) >> 7 & EACH_BYTE;
+}
+
+/* Returns the fields of the columns from that at `position` on. A stretch is whole vectors, or one byte of eight bits.
+ */
+static inline code_vector load_fields(const uint8_t *block, struct gguf_plane plane, uint32_t position, uint32_t bits)
+{
+	const uint8_t *bytes = block + position / 8;
+	code_vector stored;
+
+	if (plane.stretch == 1)
+		return (code_vector){ spread_bits(bytes[0]), spread_bits(bytes[1]) };
+	memcpy(&stored, bytes, sizeof stored);
+	return stored >> position % 8 & ((1U << bits) - 1) * EACH_BYTE;
+}
+
 void gguf_unpack_codes(const struct gguf_type *type, uint8_t *codes, const uint8_t *blocks, size_t count)
 {
-	for (size_t i = 0; i < count; i++)
-		type->unpack_codes(codes + i * type->block_weights, blocks + i * type->block_bytes);
+	const struct gguf_type copy =
+		*type; /* The stores below could change the original, for all the compiler knows. */
+	const uint32_t low = coding_low_bits(copy.quantization.coding),
+		       high = coding_bits(copy.quantization.coding) - low;
+	uint32_t low_at[GGUF_MAX_BLOCK_WEIGHTS] = { 0 }, high_at[GGUF_MAX_BLOCK_WEIGHTS] = { 0 };
+
+	gguf_locate_fields(type, copy.low, low, low_at);
+	if (high)
+		gguf_locate_fields(type, copy.high, high, high_at);
+	for (; count > 0; count--, blocks += copy.block_bytes)
+		for (size_t i = 0; i < copy.block_weights; i += sizeof(code_vector), codes += sizeof(code_vector)) {
+			code_vector joined = load_fields(blocks, copy.low, low_at[i], low) ^ copy.flip * EACH_BYTE;
+
+			if (high)
+				joined |= load_fields(blocks, copy.high, high_at[i], high) << low;
+			memcpy(codes, &joined, sizeof joined);
+		}
+}
+
+static void set_multipliers(const struct gguf_type *type, struct weight_group *groups, size_t n, const uint8_t *block)
+{
+	uint8_t scales[SUPERGROUP / MIN_GROUP], offsets[SUPERGROUP / MIN_GROUP];
+
+	type->unpack_multipliers(scales, offsets, block, 1);
+	for (size_t i = 0; i < n; i++) {
+		groups[i].scale_multiplier = (int8_t)scales[i];
+		if (type->quantization.has_offsets)
+			groups[i].offset_multiplier = (int8_t)offsets[i];
+	}
 }
 
 static float f16_at(const uint8_t *bytes)
@@ -277,7 +292,7 @@ void gguf_unpack_groups(const struct gguf_type *type, struct weight_group *group
 		for (size_t i = 0; i < per_block; i++)
 			groups[i] = common;
 		if (q->has_multipliers)
-			type->unpack_multipliers(groups, blocks);
+			set_multipliers(type, groups, per_block, blocks);
 	}
 }
 
@@ -293,10 +308,10 @@ static float level_of(enum coding coding, uint8_t code, uint8_t zero)
 void gguf_dequantize(const struct gguf_type *type, float *weights, const uint8_t *blocks, size_t count)
 {
 	struct weight_group groups[GGUF_MAX_BLOCK_WEIGHTS / MIN_GROUP] = { 0 };
-	uint8_t codes[GGUF_MAX_BLOCK_WEIGHTS];
+	uint8_t codes[GGUF_MAX_BLOCK_WEIGHTS] = { 0 };
 
 	for (; count > 0; count--, blocks += type->block_bytes) {
-		type->unpack_codes(codes, blocks);
+		gguf_unpack_codes(type, codes, blocks, 1);
 		gguf_unpack_groups(type, groups, blocks, 1);
 		for (size_t i = 0; i < type->block_weights; i++) {
 			const struct weight_group *group = &groups[i / type->quantization.group];

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "checkpoint/quant/columns.h"
 #include "checkpoint/quant/gguf_rows.h"
 #include "common/util.h"
 
@@ -274,17 +275,18 @@ static int read_input_order(struct layer_block *block, const struct match *match
 /* Symmetric GPTQ and AWQ store their zeros all the same. A back end is smaller and faster without them. */
 static int drop_idle_zeros(const struct match *match, struct matrix *matrix, struct error *err)
 {
-	uint32_t groups = weight_zeros(match->weight, match->scheme).cols;
-	size_t n = (size_t)match->weight->rows * groups, idle = 0;
-	uint8_t *zeros = malloc(n), middle = 1 << (coding_bits(match->scheme->format->coding) - 1);
+	const struct submatrix all = { 0, match->weight->rows, 0, weight_zeros(match->weight, match->scheme).cols };
+	const uint8_t middle = 1 << (coding_bits(match->scheme->format->coding) - 1);
+	struct buffers buffers = { 0 };
+	struct lines zeros;
+	uint8_t differences = 0;
 
-	if (!zeros)
-		return error_no_memory(err);
-	int r = matrix_read_zeros(matrix, 0, match->weight->rows, groups, zeros, err);
-	while (r == 0 && idle < n && zeros[idle] == middle)
-		idle++;
-	matrix->quantization.asymmetric = idle < n;
-	free(zeros);
+	int r = matrix_read_zeros(matrix, all, &buffers, &zeros, err);
+	for (size_t group = 0; r == 0 && group < all.n_cols; group++)
+		for (size_t row = 0; row < all.n_rows; row++)
+			differences |= line_at(zeros, group)[row] ^ middle;
+	matrix->quantization.asymmetric = differences != 0;
+	buffers_free(&buffers);
 	return r;
 }
 

@@ -10,7 +10,7 @@ struct format {
 	enum coding coding;
 	const char *codes, *code_type;
 	bool across_rows;	    /* an element holds codes of consecutive rows; otherwise of consecutive columns */
-	const uint8_t *field_order; /* across rows: which field holds each row of an element; NULL for ascending */
+	const uint8_t *field_order; /* across rows: the field of each row in AWQ's order, or NULL for ascending */
 	uint8_t flip;		    /* XORed with a code, which turns two's complement into offset binary */
 	bool transposed;	    /* codes, scales and zeros are stored as [inputs][outputs] */
 	bool stacks;		    /* one tensor may hold every expert */

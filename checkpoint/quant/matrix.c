@@ -2,20 +2,20 @@
 
 #include <stdlib.h>
 
+#include "checkpoint/quant/columns.h"
 #include "checkpoint/quant/gguf_rows.h"
 #include "common/util.h"
+#include "common/vectorised.h"
 
 /* ---- Floats ---- */
 
 static int read_floats(const struct matrices *stack, const struct matrix *matrix, uint32_t first_row, uint32_t n_rows,
 		       void *out, struct error *err)
 {
-	struct grid grid = matrix->values;
+	const struct grid grid = matrix_own_rows(matrix, matrix->values);
 	enum dtype dtype = grid.tensor->dtype;
 	size_t n = (size_t)n_rows * stack->cols;
 
-	grid.first += matrix->first_row * grid.row_step;
-	grid.row_step *= matrix->row_step;
 	if (dtype == stack->dtype)
 		return grid_read(&grid, first_row, n_rows, stack->cols, out, err);
 
@@ -55,11 +55,6 @@ struct band {
 	uint32_t first, height;
 };
 
-static uint32_t stored_row(const struct matrix *matrix, uint32_t row)
-{
-	return matrix->first_row + row * matrix->row_step;
-}
-
 static const uint8_t *band_row(const struct band *band, uint32_t stored)
 {
 	return band->data + (stored / band->height - band->first) * band->pitch;
@@ -69,16 +64,15 @@ static const uint8_t *band_row(const struct band *band, uint32_t stored)
 static int band_read(struct band *band, const struct grid *grid, uint32_t height, uint32_t cols,
 		     const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, struct error *err)
 {
-	uint32_t first = stored_row(matrix, first_row) / height;
-	uint32_t rows = stored_row(matrix, first_row + n_rows - 1) / height - first + 1;
+	uint32_t first = matrix_stored_row(matrix, first_row) / height;
+	uint32_t rows = matrix_stored_row(matrix, first_row + n_rows - 1) / height - first + 1;
 	size_t pitch = cols * tensor_type_size(grid->tensor->type);
 
 	*band = (struct band){ malloc(rows * pitch), pitch, first, height };
 	return band->data ? grid_read(grid, first, rows, cols, band->data, err) : error_no_memory(err);
 }
 
-/* These three are left to the vectoriser. */
-static void unpack_nibbles(uint8_t *restrict out, const uint8_t *in, size_t n)
+VECTORISED void unpack_nibbles(uint8_t *restrict out, const uint8_t *in, size_t n)
 {
 	for (size_t i = 0; i < n / 2; i++) {
 		out[2 * i] = in[i] & 15;
@@ -109,22 +103,24 @@ static void unpack_across(uint8_t *restrict out, const uint8_t *in, size_t n, si
 		out[i] = in[i * element_size + bit / 8] >> bit % 8 & mask;
 }
 
-/* Gives each of the [n_rows][cols] packed fields of a grid a byte. */
-static int read_fields(const struct matrix *matrix, const struct grid *grid, bool across_rows, uint32_t first_row,
-		       uint32_t n_rows, uint32_t cols, uint8_t *out, struct error *err)
+/* Gives each of the [n_rows][cols] codes a byte. */
+static int read_codes(const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, uint32_t cols, uint8_t *out,
+		      struct error *err)
 {
 	const struct format *format = matrix->scheme->format;
+	const struct grid *grid = &matrix->values;
 	uint32_t bits = coding_bits(format->coding), size = tensor_type_size(grid->tensor->type);
 	uint32_t fields = size * 8 / bits;
 	struct band band;
 
-	int r = across_rows ? band_read(&band, grid, fields, cols, matrix, first_row, n_rows, err)
-			    : band_read(&band, grid, 1, DIV_ROUND_UP(cols, fields), matrix, first_row, n_rows, err);
+	int r = format->across_rows
+			? band_read(&band, grid, fields, cols, matrix, first_row, n_rows, err)
+			: band_read(&band, grid, 1, DIV_ROUND_UP(cols, fields), matrix, first_row, n_rows, err);
 	for (uint32_t i = 0; r == 0 && i < n_rows; i++, out += cols) {
-		uint32_t row = stored_row(matrix, first_row + i);
+		uint32_t row = matrix_stored_row(matrix, first_row + i);
 		uint32_t field = format->field_order ? format->field_order[row % fields] : row % fields;
 
-		if (across_rows)
+		if (format->across_rows)
 			unpack_across(out, band_row(&band, row), cols, size, field * bits, bits);
 		else if (bits == 4)
 			unpack_nibbles(out, band_row(&band, row), cols);
@@ -150,17 +146,28 @@ static int reorder_columns(uint8_t *codes, uint32_t rows, uint32_t cols, const u
 	return 0;
 }
 
-/* A matrix of floats has only the first of the tensors, and a symmetric one may lack the last. */
+static uint64_t share_of(const struct matrix *matrix, const struct tensor *tensor)
+{
+	return tensor->size / matrix->per_tensor;
+}
+
+static uint64_t start_of(const struct matrix *matrix, const struct tensor *tensor, uint32_t index)
+{
+	return tensor->offset + index % matrix->per_tensor * share_of(matrix, tensor);
+}
+
+/* A matrix of floats has only the first of the tensors, and a symmetric one may lack the last. Announcing what is in
+ * the page cache already costs a tenth as much as reading it, so one byte is tried first. */
 static void will_read(const struct matrices *stack, uint32_t index)
 {
 	const struct matrix *matrix = (const struct matrix *)stack->source + index;
-	const struct tensor *tensors[] = { matrix->values.tensor, matrix->scales.tensor, matrix->zeros.tensor };
+	const struct tensor *values = matrix->values.tensor;
+	const struct tensor *tensors[] = { values, matrix->scales.tensor, matrix->zeros.tensor };
 
-	for (size_t i = 0; i < ARRAY_SIZE(tensors) && tensors[i]; i++) {
-		const uint64_t size = tensors[i]->size / matrix->per_tensor;
-
-		file_will_read(tensors[i]->file, tensors[i]->offset + index % matrix->per_tensor * size, size);
-	}
+	if (file_has_cached(values->file, start_of(matrix, values, index) + share_of(matrix, values) / 3 * 2))
+		return;
+	for (size_t i = 0; i < ARRAY_SIZE(tensors) && tensors[i]; i++)
+		file_will_read(tensors[i]->file, start_of(matrix, tensors[i], index), share_of(matrix, tensors[i]));
 }
 
 static int read_rows(const struct matrices *stack, uint32_t index, uint32_t first_row, uint32_t n_rows, void *out,
@@ -178,7 +185,7 @@ static int read_rows(const struct matrices *stack, uint32_t index, uint32_t firs
 		return read_floats(stack, matrix, first_row, n_rows, out, err);
 
 	const struct format *format = matrix->scheme->format;
-	int r = read_fields(matrix, &matrix->values, format->across_rows, first_row, n_rows, stack->cols, out, err);
+	int r = read_codes(matrix, first_row, n_rows, stack->cols, out, err);
 	if (r == 0 && format->flip)
 		flip_codes(out, n, format->flip);
 	if (r == 0 && matrix->quantization.input_order)
@@ -186,33 +193,17 @@ static int read_rows(const struct matrices *stack, uint32_t index, uint32_t firs
 	return r;
 }
 
-int matrix_read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, uint32_t groups, uint8_t *out,
-		      struct error *err)
-{
-	const struct tensor *tensor = matrix->zeros.tensor;
-	uint8_t offset = matrix->scheme->zero_offset;
-	int r = read_fields(matrix, &matrix->zeros, true, first_row, n_rows, groups, out, err);
-
-	for (size_t i = 0; r == 0 && offset && i < (size_t)n_rows * groups; i++)
-		if (__builtin_add_overflow(out[i], offset, &out[i]))
-			r = error_set(err, -ENOTSUP,
-				      "%s: tensor %s has a zero point of 256, on which decoders disagree",
-				      tensor->file->path, tensor->name);
-	return r;
-}
-
 static int read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, uint32_t groups,
 		      struct weight_group *out, struct error *err)
 {
-	const size_t n = (size_t)n_rows * groups;
-	uint8_t *zeros = malloc(n);
+	struct buffers buffers = { 0 };
+	struct lines zeros;
 
-	if (!zeros)
-		return error_no_memory(err);
-	int r = matrix_read_zeros(matrix, first_row, n_rows, groups, zeros, err);
-	for (size_t i = 0; r == 0 && i < n; i++)
-		out[i].zero = zeros[i];
-	free(zeros);
+	int r = matrix_read_zeros(matrix, (struct submatrix){ first_row, n_rows, 0, groups }, &buffers, &zeros, err);
+	for (size_t row = 0; r == 0 && row < n_rows; row++)
+		for (size_t group = 0; group < groups; group++)
+			out[row * groups + group].zero = line_at(zeros, group)[row];
+	buffers_free(&buffers);
 	return r;
 }
 
@@ -242,8 +233,8 @@ static int read_scales_and_zeros(const struct matrix *matrix, uint32_t first_row
 
 	int r = band_read(&band, &matrix->scales, height, groups, matrix, first_row, n_rows, err);
 	for (uint32_t i = 0; r == 0 && i < n_rows; i++)
-		unpack_scales(matrix, band_row(&band, stored_row(matrix, first_row + i)), out + (size_t)i * groups,
-			      groups);
+		unpack_scales(matrix, band_row(&band, matrix_stored_row(matrix, first_row + i)),
+			      out + (size_t)i * groups, groups);
 	free(band.data);
 	if (r == 0 && matrix->quantization.asymmetric)
 		r = read_zeros(matrix, first_row, n_rows, groups, out, err);
@@ -288,8 +279,11 @@ int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype
 	bool quantized = false;
 
 	*ret = (struct matrices){ dtype, rows, cols, .read = read_rows, .source = matrices, .will_read = will_read };
-	for (uint32_t i = 0; i < count; i++)
+	ret->read_columns = matrix_read_columns;
+	for (uint32_t i = 0; i < count; i++) {
 		quantized |= is_quantized(&matrices[i]);
+		ret->transposed |= matrices[i].values.col_step != 1;
+	}
 	if (!quantized)
 		return 0;
 

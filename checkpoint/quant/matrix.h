@@ -24,9 +24,21 @@ enum dtype matrix_common_dtype(const struct matrix *matrices, size_t count);
 int matrix_stack(const struct matrix *matrices, uint32_t count, enum dtype dtype, uint32_t rows, uint32_t cols,
 		 struct pool *pool, struct matrices *ret, struct error *err);
 
-/* Unpacks the zero points of some rows, and stores them as [n_rows][groups]. */
-int matrix_read_zeros(const struct matrix *matrix, uint32_t first_row, uint32_t n_rows, uint32_t groups, uint8_t *out,
-		      struct error *err);
+static inline uint32_t matrix_stored_row(const struct matrix *matrix, uint32_t row)
+{
+	return matrix->first_row + row * matrix->row_step;
+}
+
+/* Narrows a grid that has a row for each stored row to the rows of this matrix. */
+static inline struct grid matrix_own_rows(const struct matrix *matrix, struct grid grid)
+{
+	grid.first += matrix->first_row * grid.row_step;
+	grid.row_step *= matrix->row_step;
+	return grid;
+}
+
+/* Gives each of n nibbles a byte. */
+void unpack_nibbles(uint8_t *restrict out, const uint8_t *in, size_t n);
 
 /* Returns the tensor that holds the values of a matrix, in a stack that matrix_stack() made. */
 static inline const struct tensor *matrix_tensor(const struct matrices *stack, uint32_t index)

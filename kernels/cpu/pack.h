@@ -15,6 +15,11 @@ struct recipe {
 	bool unscaled;	     /* `factor` says only that */
 };
 
+static inline bool recipe_leaves_out(const struct recipe *recipe, uint32_t index)
+{
+	return recipe->factor && recipe->factor[index] == 0;
+}
+
 struct pack_target {
 	uint32_t lanes, panel_width; /* These are the kernel family's. */
 	bool takes_bf16;	     /* The family has a dot product for BF16. */
@@ -50,5 +55,5 @@ static inline image_offset image_copy(struct arena *arena, const void *items, ui
 /* Lays the stacks out in the arena, with all but their weights and scales. */
 void pack_place(const struct recipe *recipes, size_t n, const struct pack_target *target, struct arena *arena);
 
-/* Reads and packs the weights of placed stacks. */
+/* Reads and packs the weights of placed stacks, in an image that started as zeros. */
 int pack_fill(const struct recipe *recipes, size_t n, const struct memory *image, struct team *team, struct error *err);

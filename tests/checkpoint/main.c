@@ -8,8 +8,8 @@
 int main(void)
 {
 	TCase *cases[] = {
-		safetensors_tests(), weights_tests(),  config_tests(), damage_tests(),
-		fingerprint_tests(), identity_tests(), synth_tests(),
+		safetensors_tests(), weights_tests(),	  columns_tests(),  config_tests(),
+		damage_tests(),	     fingerprint_tests(), identity_tests(), synth_tests(),
 	};
 	Suite *suite = suite_create("checkpoint");
 

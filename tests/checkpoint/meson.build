@@ -7,6 +7,7 @@ scratch_dep = declare_dependency(
 test_checkpoint = executable('test_checkpoint',
   'fixture.c',
   'main.c',
+  'test_columns.c',
   'test_config.c',
   'test_damage.c',
   'test_fingerprint.c',
@@ -15,7 +16,7 @@ test_checkpoint = executable('test_checkpoint',
   'test_synth.c',
   'test_weights.c',
   c_args: conformance_dir_arg,
-  dependencies: [check_dep, checkpoint_dep, reference_dep, scratch_dep],
+  dependencies: [check_dep, checkpoint_dep, cpu_backend_dep, reference_dep, scratch_dep],
 )
 
 test('checkpoint', test_checkpoint, env: test_env, depends: moectl, suite: 'cpu', timeout: 600)

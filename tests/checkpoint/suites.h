@@ -4,6 +4,7 @@
 
 TCase *safetensors_tests(void);
 TCase *weights_tests(void);
+TCase *columns_tests(void);
 TCase *config_tests(void);
 TCase *damage_tests(void);
 TCase *fingerprint_tests(void);
