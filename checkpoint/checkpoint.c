@@ -224,3 +224,8 @@ int checkpoint_layer_identity(const struct checkpoint_layer *layer, uint64_t *re
 {
 	return layer_identity(&container_of(layer, struct open_layer, layer)->block, &layer->desc, ret, err);
 }
+
+int checkpoint_layer_experts_digest(const struct checkpoint_layer *layer, uint64_t *ret, struct error *err)
+{
+	return layer_experts_digest(&container_of(layer, struct open_layer, layer)->block, ret, err);
+}

@@ -47,6 +47,9 @@ bool model_config_is_gguf(const struct model_config *config);
 /* Returns the model's own numbers for its MoE layers, in ascending order. There is at least one. */
 const uint32_t *model_config_layers(const struct model_config *config, size_t *ret_count);
 
+/* Counts dense layers too, but not those for multi-token prediction, which are numbered from this count up. */
+uint32_t model_config_layer_count(const struct model_config *config);
+
 /* ---- Layers ---- */
 
 enum layer_mode {
@@ -80,6 +83,9 @@ void checkpoint_layer_close(struct checkpoint_layer *layer);
 /* Reads samples of every tensor of every expert, and hashes them with the rules of the layer's arithmetic. The result
  * is never 0, and is the same in every mode. */
 int checkpoint_layer_identity(const struct checkpoint_layer *layer, uint64_t *ret, struct error *err);
+
+/* Gives the digest of common/experts_digest.h for a layer of a GGUF, and 0 for any other layer. */
+int checkpoint_layer_experts_digest(const struct checkpoint_layer *layer, uint64_t *ret, struct error *err);
 
 struct footprint {
 	uint64_t weights, bytes;

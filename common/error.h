@@ -32,6 +32,9 @@ struct __attribute__((may_alias)) error {
 	uint8_t reason;	   /* An enum reason. */
 };
 
+/* Lets moed's own clients give such a struct to libmoe. */
+#define MOE_ERROR(err) ((struct moe_error *)(err))
+
 /* Sets the code and the message, and resets the reason to REASON_NONE. `err` may be NULL. */
 void error_format(struct error *err, int code, const char *format, ...) __attribute__((format(printf, 3, 4)));
 

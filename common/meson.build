@@ -2,8 +2,8 @@ numa_dep = dependency('numa')
 
 common_dep = declare_dependency(
   link_with: static_library('common',
-    'buffers.c', 'dtype.c', 'error.c', 'file.c', 'hash.c', 'log.c', 'machine.c', 'nvidia.c', 'pool.c', 'source.c',
-    'text.c', 'thread.c', 'transpose.c',
+    'buffers.c', 'dtype.c', 'error.c', 'experts_digest.c', 'file.c', 'hash.c', 'log.c', 'machine.c', 'nvidia.c',
+    'pool.c', 'source.c', 'text.c', 'thread.c', 'transpose.c',
     # These let the loops of dtype.c inline their conversions, and become vector code.
     c_args: ['-ftree-vectorize', '-fno-semantic-interposition', '-fno-trapping-math'],
     include_directories: root_inc,

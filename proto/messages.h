@@ -16,6 +16,19 @@
 	SAME_AS_WIRE(dtype, MOE__DTYPE__DTYPE_, I64);                                                                  \
 	SAME_AS_WIRE(dtype, MOE__DTYPE__DTYPE_, F8_E4M3)
 
+/* Calls a macro with the name of each activation. */
+#define EACH_ACTIVATION(call)                                                                                          \
+	call(SWIGLU);                                                                                                  \
+	call(SWIGLU_STEP);                                                                                             \
+	call(GEGLU);                                                                                                   \
+	call(GEGLU_TANH);                                                                                              \
+	call(GELU);                                                                                                    \
+	call(GELU_TANH);                                                                                               \
+	call(SILU);                                                                                                    \
+	call(RELU);                                                                                                    \
+	call(RELU_SQUARED);                                                                                            \
+	call(IDENTITY)
+
 /* COMMAND(QUERY, query, &query) */
 #define COMMAND(CASE, member, value)                                                                                   \
 	(&(Moe__Command){ PROTOBUF_C_MESSAGE_INIT(&moe__command__descriptor), .body_case = MOE__COMMAND__BODY_##CASE,  \

@@ -336,3 +336,8 @@ const uint32_t *model_config_layers(const struct model_config *config, size_t *r
 	*ret_count = config->layers.n_moe;
 	return config->layers.moe;
 }
+
+uint32_t model_config_layer_count(const struct model_config *config)
+{
+	return config->layers.count;
+}

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "checkpoint/container/gguf_types.h"
+#include "common/experts_digest.h"
 #include "common/hash.h"
 #include "common/util.h"
 
@@ -205,6 +207,49 @@ int adapter_identity_add(uint64_t *identity, const struct layer_block *block, co
 
 	hash = hash_factors(hash, &desc->routed, block->config->layer.routed.count);
 	return finish(hash_factors(hash, &desc->shared, 1), block, identity, err);
+}
+
+/* ---- Digests of a GGUF's experts ---- */
+
+static int prefetch_range(const void *source, uint64_t offset, size_t size, void *out, struct error *err)
+{
+	memset(out, 0, size);
+	return prefetch_sample(NULL, source, offset, size, err);
+}
+
+static int read_range(const void *source, uint64_t offset, size_t size, void *out, struct error *err)
+{
+	const struct tensor *tensor = source;
+
+	return file_read(tensor->file, tensor->offset + offset, size, out, err);
+}
+
+static int digest_experts(const struct layer_block *block, experts_reader *read, uint64_t *ret, struct error *err)
+{
+	int r = 0;
+
+	*ret = 0;
+	for (size_t i = 0; r == 0 && i < block->tensors.count; i++) {
+		const struct tensor *tensor = block->tensors.items[i];
+		const struct tensor_shape *shape = &tensor->shape;
+		struct experts_tensor described = { .size = tensor->size, .read = read, .source = tensor };
+
+		if (!tensor->gguf_type || !experts_name_parse(tensor->name, &described.name))
+			continue;
+		described.type = gguf_type_number(tensor->gguf_type);
+		for (uint32_t axis = 0; axis < ARRAY_SIZE(described.dims); axis++)
+			described.dims[axis] = axis < shape->rank ? shape->dims[shape->rank - 1 - axis] : 1;
+		r = experts_digest_add(ret, &described, err);
+	}
+	return r;
+}
+
+/* The first pass only asks for the samples, so that the disk can fetch them all at once. */
+int layer_experts_digest(const struct layer_block *block, uint64_t *ret, struct error *err)
+{
+	int r = digest_experts(block, prefetch_range, ret, err);
+
+	return r < 0 ? r : digest_experts(block, read_range, ret, err);
 }
 
 /* ---- Fingerprints ---- */

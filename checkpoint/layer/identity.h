@@ -16,6 +16,8 @@ int fingerprint(struct tensor_list tensors, size_t prefix_length, uint64_t *ret,
 /* `desc` is what describe_layer() made of the block, in any mode. */
 int layer_identity(const struct layer_block *block, const struct layer_desc *desc, uint64_t *ret, struct error *err);
 
+int layer_experts_digest(const struct layer_block *block, uint64_t *ret, struct error *err);
+
 /* Adds layer `number` to an adapter's identity, which starts at 0. `desc` is what describe_updates() made of the block.
  */
 int adapter_identity_add(uint64_t *identity, const struct layer_block *block, const struct adapter_desc *desc,

@@ -102,6 +102,8 @@ enum moe_feature {
 	MOE_FEATURE_CUDA_VMM = 1 << 1, /* MOE_BUFFER_CUDA_VMM */
 	MOE_FEATURE_REASONS = 1 << 2,  /* its errors have a reason */
 	MOE_FEATURE_IDENTITY = 1 << 3, /* it gives identities, and handles outlive a load of the same weights */
+
+	MOE_FEATURE_EXPERTS_INFO = 1 << 4, /* moe_model_layer_experts() */
 };
 
 /* These give the daemon's version, valid until the client is freed, and the mask of the features that both it and this
@@ -187,6 +189,35 @@ const struct moe_layer_info *moe_model_layer(const struct moe_model *model, uint
  * docs/models.md. Compare it with what `moectl inspect` gives for your checkpoint, and again after reconnecting.
  * Returns 0 for a number that is not a served layer, or if the daemon lacks MOE_FEATURE_IDENTITY. Since 0.2. */
 uint64_t moe_model_layer_identity(const struct moe_model *model, uint32_t number);
+
+/* In these formulas, g is the output of an expert's gate matrix and u that of its up matrix. Later releases may add
+ * more. */
+enum moe_activation {
+	MOE_ACTIVATION_SWIGLU = 1,	/* g * sigmoid(alpha * g) * (u + beta), after g = min(g, limit), |u| <= limit */
+	MOE_ACTIVATION_SWIGLU_STEP = 2, /* min(silu(g), limit) * u, after |u| <= limit */
+	MOE_ACTIVATION_GEGLU = 3,	/* gelu(g) * u */
+	MOE_ACTIVATION_GEGLU_TANH = 4,	/* the same, with the approximation by tanh */
+
+	/* These have no gate, and are functions of u. */
+	MOE_ACTIVATION_GELU = 5,
+	MOE_ACTIVATION_GELU_TANH = 6,
+	MOE_ACTIVATION_SILU = 7,
+	MOE_ACTIVATION_RELU = 8,
+	MOE_ACTIVATION_RELU_SQUARED = 9,
+	MOE_ACTIVATION_IDENTITY = 10,
+};
+
+/* What MOE_OP_EXPERTS computes in a layer, for a client that must check it against its own idea of the model. */
+struct moe_experts_info {
+	uint64_t digest;	  /* of the experts' tensors in a GGUF file, or else 0; see docs/llama-cpp.md */
+	uint32_t activation;	  /* enum moe_activation */
+	float alpha, beta, limit; /* 1, 0 and infinity where the activation does not use them */
+	uint32_t weighs_inputs;	  /* 1 if a slot's weight multiplies its expert's input; 0 if its output */
+};
+
+/* Valid until the model is closed. Returns NULL for a number that is not a served layer, or if the daemon lacks
+ * MOE_FEATURE_EXPERTS_INFO. Since 0.2. */
+const struct moe_experts_info *moe_model_layer_experts(const struct moe_model *model, uint32_t number);
 
 /* ---- Adapters ---- */
 

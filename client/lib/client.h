@@ -66,6 +66,7 @@ struct moe_model {
 	uint64_t id;
 	Moe__Reply *reply; /* owns the strings */
 	struct moe_model_info info;
+	struct moe_experts_info *experts; /* one for each layer */
 	struct moe_layer_info layers[];
 };
 

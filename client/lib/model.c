@@ -30,21 +30,39 @@ static struct moe_layer_info layer_info(const Moe__Layer *layer)
 	};
 }
 
+#define SAME_ACTIVATION(name) SAME_AS_WIRE(MOE_ACTIVATION_, MOE__ACTIVATION__ACTIVATION_, name)
+EACH_ACTIVATION(SAME_ACTIVATION);
+
+static struct moe_experts_info experts_info(const Moe__Layer *layer)
+{
+	return (struct moe_experts_info){
+		.digest = layer->experts_digest,
+		.activation = layer->activation,
+		.alpha = layer->activation_alpha,
+		.beta = layer->activation_beta,
+		.limit = layer->activation_limit,
+		.weighs_inputs = layer->weighs_inputs,
+	};
+}
+
 static struct moe_model *model_from_reply(Moe__Reply *reply)
 {
 	const Moe__Model *source = reply->model;
 	size_t n = source->n_layers;
 
-	struct moe_model *model = malloc(sizeof *model + n * (sizeof model->layers[0] + sizeof(uint32_t)));
+	size_t per_layer = sizeof(struct moe_layer_info) + sizeof(struct moe_experts_info) + sizeof(uint32_t);
+	struct moe_model *model = malloc(sizeof *model + n * per_layer);
 	if (!model)
 		return NULL;
 
-	uint32_t *numbers = (uint32_t *)&model->layers[n];
+	model->experts = (struct moe_experts_info *)&model->layers[n];
+	uint32_t *numbers = (uint32_t *)&model->experts[n];
 	model->id = source->handle;
 	model->reply = reply;
 	model->info = (struct moe_model_info){ source->name, source->family, (uint32_t)n, numbers };
 	for (size_t i = 0; i < n; i++) {
 		model->layers[i] = layer_info(source->layers[i]);
+		model->experts[i] = experts_info(source->layers[i]);
 		numbers[i] = source->layers[i]->number;
 	}
 	return model;
@@ -100,6 +118,14 @@ uint64_t moe_model_layer_identity(const struct moe_model *model, uint32_t number
 	const struct moe_layer_info *layer = moe_model_layer(model, number);
 
 	return layer ? model->reply->model->layers[layer - model->layers]->identity : 0;
+}
+
+const struct moe_experts_info *moe_model_layer_experts(const struct moe_model *model, uint32_t number)
+{
+	const struct moe_layer_info *layer = moe_model_layer(model, number);
+	const struct moe_experts_info *experts = layer ? &model->experts[layer - model->layers] : NULL;
+
+	return experts && experts->activation != MOE__ACTIVATION__ACTIVATION_UNKNOWN ? experts : NULL;
 }
 
 static void destroy_adapter(struct client_handle *handle)

@@ -12,13 +12,14 @@ static const struct {
 	{ MOE_FEATURE_CUDA_VMM, "cuda_vmm", "makes GPU buffers for clients" },
 	{ MOE_FEATURE_REASONS, "reasons", "gives a reason beside an errno" },
 	{ MOE_FEATURE_IDENTITY, "identity", "gives each layer and adapter an identity" },
+	{ MOE_FEATURE_EXPERTS_INFO, "experts_info", "says what each layer's experts compute" },
 };
 
 static void print_table(const char *version, uint64_t offered)
 {
 	printf("moed %s\n", version);
 	for (size_t i = 0; i < ARRAY_SIZE(features); i++)
-		printf("%-9s %-4s %s\n", features[i].key, offered & features[i].bit ? "yes" : "no",
+		printf("%-13s %-4s %s\n", features[i].key, offered & features[i].bit ? "yes" : "no",
 		       features[i].meaning);
 }
 

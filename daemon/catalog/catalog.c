@@ -91,7 +91,7 @@ static bool serves_the_same(const struct model *a, const struct model *b)
 		const struct layer *x = &a->layers[i], *y = &b->layers[i];
 
 		if (x->number != y->number || x->device != y->device || x->identity != y->identity ||
-		    x->fingerprint != y->fingerprint)
+		    x->fingerprint != y->fingerprint || x->experts_digest != y->experts_digest)
 			return false;
 	}
 	return true;

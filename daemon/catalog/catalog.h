@@ -17,7 +17,9 @@ struct layer {
 	uint32_t number;
 	char format[32];
 	bool rounds_activations;
-	uint64_t fingerprint, identity;
+	uint64_t fingerprint, identity, experts_digest;
+	struct activation activation;
+	bool weighs_inputs;
 
 	size_t device; /* an index into struct devices */
 	bool may_move; /* a load may move it from the first device to the CPU if it does not fit */

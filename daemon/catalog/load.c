@@ -236,12 +236,16 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 
 	snprintf(layer->format, sizeof layer->format, "%s", source->format);
 	layer->fingerprint = source->fingerprint;
+	layer->activation = desc->activation;
+	layer->weighs_inputs = desc->weigh_inputs;
 
 	if (!layer_meter_init(&layer->meter, layer_footprint(desc), desc->routed.count,
 			      load->config->recent_ms * NS_PER_MS))
 		return error_no_memory(err);
 
-	int r = backend_load(device->backend, device->context, desc, &layer->weights, err);
+	int r = checkpoint_layer_experts_digest(source, &layer->experts_digest, err);
+	if (r == 0)
+		r = backend_load(device->backend, device->context, desc, &layer->weights, err);
 	if (r == 0 && device->staging)
 		r = staging_reserve(device->staging, layer->weights, err);
 	if (r < 0)

@@ -83,7 +83,8 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 				 "the client speaks protocol versions %u to %u, and moed " MOED_VERSION " speaks %d",
 				 hello->min_version, hello->max_version, PROTOCOL_VERSION);
 
-	welcome.features = MOE__FEATURE__FEATURE_REASONS | MOE__FEATURE__FEATURE_IDENTITY;
+	welcome.features =
+		MOE__FEATURE__FEATURE_REASONS | MOE__FEATURE__FEATURE_IDENTITY | MOE__FEATURE__FEATURE_EXPERTS_INFO;
 	if (*net->stats->gpu_uuid) {
 		welcome.features |= MOE__FEATURE__FEATURE_CUDA_VMM;
 		if (!net->config->no_cuda_ipc)
@@ -100,6 +101,18 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 		  (unsigned)connection->uid);
 	connection_reply(connection, REPLY(id, WELCOME, welcome, &welcome));
 	return 0;
+}
+
+#define WIRE_ACTIVATION(name)                                                                                          \
+	case ACTIVATION_##name:                                                                                        \
+		return MOE__ACTIVATION__ACTIVATION_##name
+
+static Moe__Activation wire_activation(enum activation_kind kind)
+{
+	switch (kind) {
+		EACH_ACTIVATION(WIRE_ACTIVATION);
+	}
+	return MOE__ACTIVATION__ACTIVATION_UNKNOWN;
 }
 
 static void describe_layer(Moe__Layer *out, struct layer *layer, const struct net *net)
@@ -121,6 +134,12 @@ static void describe_layer(Moe__Layer *out, struct layer *layer, const struct ne
 	out->expert_hidden = layer->weights->sizes.expert_hidden;
 	out->vocabulary = layer->weights->sizes.vocabulary;
 	out->gpu_uuid = (char *)net->stats->gpu_uuid;
+	out->experts_digest = layer->experts_digest;
+	out->activation = wire_activation(layer->activation.kind);
+	out->activation_alpha = layer->activation.alpha;
+	out->activation_beta = layer->activation.beta;
+	out->activation_limit = layer->activation.limit;
+	out->weighs_inputs = layer->weighs_inputs;
 }
 
 static int open_model(struct connection *connection, uint64_t id, const char *name, struct error *err)

@@ -132,6 +132,7 @@ static void add_models(json_object *root, const struct stats *stats, uint64_t no
 
 		json_add_text(entry, "name", model->entry.source.name);
 		json_add_text(entry, "family", model_config_family(model->config));
+		json_add_count(entry, "layer_count", model_config_layer_count(model->config));
 		add_adapters(entry, model);
 
 		json_object *layers = json_add(entry, "layers", json_object_new_array());

@@ -90,5 +90,8 @@ def test_the_version_is_the_same_everywhere():
 
     with BUILD.serving() as path:
         moectl = BUILD.moectl, "--socket", path, "features"
-        assert json.loads(run(*moectl, "--json")) == {"version": version, "features": ["reasons", "identity"]}
+        assert json.loads(run(*moectl, "--json")) == {
+            "version": version,
+            "features": ["reasons", "identity", "experts_info"],
+        }
         assert re.search(r"^cuda_ipc +no .*^identity +yes ", run(*moectl), re.MULTILINE | re.DOTALL)

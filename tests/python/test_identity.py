@@ -176,7 +176,7 @@ def test_threads_carry_on_through_reloads(folders, tmp_path):
 
 
 def test_the_daemon_says_what_it_supports(daemon, model):
-    want = moed.DaemonInfo(moed.__version__, moed.Feature.REASONS | moed.Feature.IDENTITY)
+    want = moed.DaemonInfo(moed.__version__, moed.Feature.REASONS | moed.Feature.IDENTITY | moed.Feature.EXPERTS_INFO)
     assert model.client.daemon() == want
     daemon.stop()
     daemon.start()

@@ -1,6 +1,6 @@
 foreach name : [
-  'budget', 'channel', 'config', 'dtype', 'libmoe', 'machine', 'meter', 'nvidia', 'routing', 'sched', 'spin',
-  'tactic', 'transpose',
+  'budget', 'channel', 'config', 'dtype', 'experts_digest', 'libmoe', 'machine', 'meter', 'nvidia', 'routing',
+  'sched', 'spin', 'tactic', 'transpose',
 ]
   program = executable(name + '_test', name + '_test.c',
     dependencies: [check_dep, daemon_core_dep, kernels_dep, proto_dep, support_dep],

@@ -29,6 +29,7 @@ class Feature(enum.IntFlag):
     CUDA_VMM = 2
     REASONS = 4
     IDENTITY = 8
+    EXPERTS_INFO = 16
 
 
 @dataclasses.dataclass(frozen=True)
