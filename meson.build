@@ -51,4 +51,5 @@ if check_dep.found() or get_option('fuzz')
 endif
 
 summary('Back ends', have_cuda ? 'CPU and CUDA' : 'CPU only')
+summary('Back end for llama.cpp', get_option('llama_cpp') != '')
 summary('MPI', mpi_dep.found())

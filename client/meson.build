@@ -32,6 +32,18 @@ import('pkgconfig').generate(
   libraries: ['-L${libdir}', '-lmoe'],
 )
 
+if get_option('llama_cpp') != ''
+  subdir('ggml')
+  # moectl exec looks for it beside libmoe, in a build folder too.
+  ggml_moed = shared_library('ggml-moed', ggml_moed_entry,
+    dependencies: ggml_moed_dep,
+    link_args: '-Wl,--exclude-libs,ALL',
+    gnu_symbol_visibility: 'hidden',
+    install: true,
+    install_rpath: '$ORIGIN',
+  )
+endif
+
 moectl_sources = files(
   'moectl/bench.c',
   'moectl/change.c',
@@ -41,6 +53,7 @@ moectl_sources = files(
   'moectl/doctor_gpu.c',
   'moectl/doctor_socket.c',
   'moectl/document.c',
+  'moectl/exec.c',
   'moectl/features.c',
   'moectl/heat_map.c',
   'moectl/inspect.c',

@@ -21,7 +21,11 @@ _moectl() {
 		[[ $earlier != --adapter ]] || kind=adapter
 	done
 
-	if [[ $word == -* ]]; then
+	if [[ $command == exec && $previous == -- ]]; then
+		choices=$(compgen -c -- "$word")
+	elif [[ $command == exec && " ${COMP_WORDS[*]:1:COMP_CWORD-1} " == *' -- '* ]]; then
+		return 0
+	elif [[ $word == -* ]]; then
 		choices=$("$1" ${command:+"$command"} --help | awk '/^  --/ { print $1 }')
 	elif [[ $previous == --*socket ]]; then
 		return 0

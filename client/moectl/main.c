@@ -13,9 +13,9 @@
 #define FIRST_FLAG_VALUE 256 /* what getopt returns for the first flag: above every character */
 
 static const struct command *const commands[] = {
-	&wait_command,	   &doctor_command, &stats_command,  &top_command,    &models_command, &clients_command,
-	&features_command, &load_command,   &unload_command, &reload_command, &tune_command,   &placement_command,
-	&inspect_command,  &run_command,    &bench_command,  &synth_command,
+	&exec_command,	    &wait_command,     &doctor_command, &stats_command,	 &top_command,	  &models_command,
+	&clients_command,   &features_command, &load_command,	&unload_command, &reload_command, &tune_command,
+	&placement_command, &inspect_command,  &run_command,	&bench_command,	 &synth_command,
 };
 
 static struct globals globals;
@@ -117,7 +117,7 @@ static int set_flag(const struct flag *flag, const char *text, struct error *err
 	return 0;
 }
 
-/* Before the command's name, parsing stops at the first operand; after it, flags and operands may mix. */
+/* Parsing stops at the name of a command or of a program. Other operands may mix with flags. */
 static int parse_flags(const struct command *command, int argc, char **argv, struct error *err)
 {
 	const struct flag *lists[] = { global_flags, command ? command->flags : NULL }, *flags[MAX_FLAGS];
@@ -132,8 +132,9 @@ static int parse_flags(const struct command *command, int argc, char **argv, str
 		}
 	}
 
+	const char *letters = command && !command->takes_program ? ":h" : "+:h";
 	optind = 0;
-	while (r == 0 && (found = getopt_long(argc, argv, command ? ":h" : "+:h", options, NULL)) != -1) {
+	while (r == 0 && (found = getopt_long(argc, argv, letters, options, NULL)) != -1) {
 		if (found == 'h')
 			help = true;
 		else if (found == ':')
@@ -158,7 +159,7 @@ static int check_operands(const struct command *command, int given, struct error
 
 	for (const char *c = words; *c; c++)
 		wanted += *c == ' ';
-	if (given != wanted)
+	if (command->takes_program ? given == 0 : given != wanted)
 		return error_set(err, -EINVAL, "%s takes %s", command->name, wanted ? words : "no operands");
 	return 0;
 }

@@ -33,8 +33,9 @@ struct command {
 	const char *summary;
 	const struct flag *flags;
 	int (*run)(const struct globals *globals, char **operands, struct error *err);
+	bool takes_program; /* its operands are a whole command line */
 };
 
-extern const struct command bench_command, clients_command, doctor_command, features_command, inspect_command,
-	load_command, models_command, placement_command, reload_command, run_command, stats_command, synth_command,
-	top_command, tune_command, unload_command, wait_command;
+extern const struct command bench_command, clients_command, doctor_command, exec_command, features_command,
+	inspect_command, load_command, models_command, placement_command, reload_command, run_command, stats_command,
+	synth_command, top_command, tune_command, unload_command, wait_command;

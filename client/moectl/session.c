@@ -4,6 +4,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/util.h"
+
+#define RETRY_US 10000
+
 const char *const buffer_kinds[] = { "host", "cuda-ipc", "cuda-vmm", NULL };
 
 int session_open(struct session *session, const struct globals *globals, struct error *err)
@@ -15,6 +19,26 @@ int session_open(struct session *session, const struct globals *globals, struct 
 	if (r < 0)
 		moe_disconnect(session->client);
 	return r;
+}
+
+bool is_not_ready(int r)
+{
+	return r == -ENOENT || r == -ECONNREFUSED || r == -ECONNRESET || r == -ETIMEDOUT;
+}
+
+int connect_within(const struct globals *globals, double seconds, struct moe_client **ret, struct error *err)
+{
+	const uint64_t deadline = now_ns() + (uint64_t)(seconds * NS_PER_S);
+
+	for (;; usleep(RETRY_US)) {
+		/* Even 0 seconds leave a ready daemon the time to answer. */
+		uint64_t left_ms = MAX((deadline - MIN(now_ns(), deadline)) / NS_PER_MS, 250);
+		struct moe_connect_options options = { sizeof options, (int32_t)left_ms };
+
+		int r = moe_connect(globals->socket, &options, ret, MOE_ERROR(err));
+		if (!is_not_ready(r) || now_ns() >= deadline)
+			return r;
+	}
 }
 
 int check_model(const struct globals *globals, struct moe_client *client, struct error *err)

@@ -6,9 +6,6 @@
 #include "client/moectl/document.h"
 #include "proto/paths.h"
 
-/* The two structs have one layout. */
-#define MOE_ERROR(err) ((struct moe_error *)(err))
-
 /* The variable gets an enum moe_buffer_kind, less MOE_BUFFER_HOST. */
 #define BUFFERS_FLAG(variable)                                                                                         \
 	{                                                                                                              \
@@ -25,6 +22,12 @@ struct session {
 
 /* Connects and opens the model. Release it with moe_disconnect(session->client). */
 int session_open(struct session *session, const struct globals *globals, struct error *err);
+
+/* Says whether connecting failed because the daemon is absent, stopping or still loading. */
+bool is_not_ready(int r);
+
+/* Tries to connect for as long as the daemon is not ready, up to a time. */
+int connect_within(const struct globals *globals, double seconds, struct moe_client **ret, struct error *err);
 
 /* With --model, a daemon that lacks that model is an error, and the client is then disconnected. */
 int check_model(const struct globals *globals, struct moe_client *client, struct error *err);

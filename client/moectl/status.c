@@ -1,43 +1,27 @@
 /* wait, stats, models and clients: the commands that only ask. */
 #include <inttypes.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "client/moectl/session.h"
 #include "client/moectl/tables.h"
 #include "common/log.h"
 #include "common/util.h"
 
-#define RETRY_US 10000
-
 static double timeout_seconds = 60;
 static bool recent;
 
 static int wait_run(const struct globals *globals, char **operands, struct error *err)
 {
-	uint64_t deadline = now_ns() + (uint64_t)(timeout_seconds * NS_PER_S);
+	struct moe_client *client;
 
-	for (;;) {
-		/* Even --timeout 0 leaves a ready daemon the time to answer. */
-		uint64_t left_ms = MAX((deadline - MIN(now_ns(), deadline)) / NS_PER_MS, 250);
-		struct moe_connect_options options = { sizeof options, (int32_t)left_ms };
-		struct moe_client *client;
-
-		int r = moe_connect(globals->socket, &options, &client, MOE_ERROR(err));
-		if (r == 0) {
-			r = check_model(globals, client, err);
-			if (r == 0)
-				moe_disconnect(client);
-			return r;
-		}
-		if (r != -ENOENT && r != -ECONNREFUSED && r != -ECONNRESET && r != -ETIMEDOUT)
-			return r;
-		if (now_ns() >= deadline) {
-			error_prefix(err, "not ready after %g s", timeout_seconds);
-			return r;
-		}
-		usleep(RETRY_US);
-	}
+	int r = connect_within(globals, timeout_seconds, &client, err);
+	if (is_not_ready(r))
+		error_prefix(err, "not ready after %g s", timeout_seconds);
+	if (r == 0)
+		r = check_model(globals, client, err);
+	if (r == 0)
+		moe_disconnect(client);
+	return r;
 }
 
 /* A NULL layer stands for the headings. */

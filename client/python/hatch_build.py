@@ -18,6 +18,7 @@ IN_SDIST = HERE / "native"
 SOURCE = IN_SDIST if IN_SDIST.exists() else HERE.parents[1]
 NOT_BUILT = {"docs", "python", "scripts", "tests"}
 PROGRAMS = ("bin/moed", "bin/moectl", "lib/libmoe.so.0")
+OPTIONAL = ("lib/libggml-moed.so",)  # -Dllama_cpp builds it
 ADVICE = "moed's C parts did not build. README.md lists the system packages that they need"
 
 
@@ -39,7 +40,8 @@ class Native(BuildHookInterface):  # type: ignore[type-arg]
             except subprocess.CalledProcessError:
                 shutil.rmtree(self.scratch)
                 raise SystemExit(ADVICE) from None
-            build_data["force_include"] |= {str(prefix / file): f"moed/native/{file}" for file in PROGRAMS}
+            files = [*PROGRAMS, *(file for file in OPTIONAL if (prefix / file).exists())]
+            build_data["force_include"] |= {str(prefix / file): f"moed/native/{file}" for file in files}
             build_data["pure_python"] = False
             build_data["tag"] = "py3-none-" + re.sub(r"\W", "_", sysconfig.get_platform())  # ctypes needs no ABI
 

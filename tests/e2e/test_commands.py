@@ -12,7 +12,7 @@ import pytest
 
 from programs import BUILD, MOECTL, MOED, ROOT, load, run, save, serving
 
-COMMANDS = "wait run bench synth stats top models clients inspect load unload reload doctor".split()
+COMMANDS = "wait run bench synth stats top models clients inspect load unload reload doctor exec".split()
 X = np.random.default_rng(0).standard_normal((6, 64)).astype("float32")
 
 

@@ -11,6 +11,7 @@ FOLDERS = ("checkpoint", "client", "common", "daemon", "kernels", "proto")
 # Each family of kernels includes these as text, after its own definitions.
 TEMPLATES = ("kernels/cpu/isa/", "kernels/cpu/simd/")
 NEED_CUDA = ("kernels/cuda/", "common/cuda_driver.h")
+NEED_GGML = ("client/ggml/",)
 
 
 def compiles(compiler: list[str], headers: list[str]) -> bool:
@@ -19,7 +20,7 @@ def compiles(compiler: list[str], headers: list[str]) -> bool:
 
 
 def main(root: Path, compiler: list[str]) -> int:
-    left_out = TEMPLATES if "-DHAVE_CUDA=1" in compiler else TEMPLATES + NEED_CUDA
+    left_out = TEMPLATES + NEED_GGML + (() if "-DHAVE_CUDA=1" in compiler else NEED_CUDA)
     found = sorted(str(path.relative_to(root)) for folder in FOLDERS for path in (root / folder).rglob("*.h"))
     headers = [header for header in found if not header.startswith(left_out)]
     assert "client/include/moe.h" in headers, f"{root} is not the source folder"
