@@ -75,6 +75,23 @@ need_torch() {
 	cp "$requirements" "$stamp"
 }
 
+# Sets LLAMA_OPTIONS to the Meson options that test conda-forge's llama.cpp, which it installs into .cache/. That package
+# lacks ggml's private headers, so they come from the nearest release whose source is on PyPI.
+need_llama_cpp() {
+	local release=9222 prefix source
+
+	prefix=$PWD/.cache/llama.cpp/conda-$release
+	if [[ ! -x $prefix/bin/llama-server ]]; then
+		command -v micromamba >/dev/null || return 0
+		say "Installing llama.cpp into .cache"
+		python3 tests/llama/source.py --api 2 >/dev/null & # The call below waits for this one.
+		micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "llama.cpp=$release=cpu*"
+	fi
+	source=$(python3 tests/llama/source.py --api 2)
+	# shellcheck disable=SC2034
+	LLAMA_OPTIONS=("-Dllama_cpp=$source" "-Dllama_bin=$prefix/bin")
+}
+
 download_promtool() {
 	apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus 2>/dev/null
 }

@@ -30,6 +30,11 @@ if get_option('torch_python') != ''
 else
   test('python', skip, args: '-Dtorch_python names no Python', suite: 'python')
 endif
+if get_option('llama_cpp') != '' and get_option('llama_bin') != ''
+  subdir('llama')
+else
+  test('llama', skip, args: '-Dllama_cpp and -Dllama_bin name no llama.cpp', suite: ['llama', 'slow'])
+endif
 subdir('docs')
 if have_cuda
   subdir('bundle')

@@ -95,3 +95,7 @@ CASES = {
     "qwen3_next": Changes({"full_attention_interval": 2}),
     "qwen3_vl_moe": Changes({"rope_scaling": ROPE}),
 }
+
+# The converter refuses dense layers in this architecture. The file that it makes without them lacks those layers' MLPs.
+DENSE_MLPS = [f"model.layers.{n}.mlp.{name}_proj.weight" for n in (0, 2, 3, 4) for name in ("gate", "up", "down")]
+PARTIAL_CASES = {"qwen2_moe": Changes(dropped=DENSE_MLPS)}

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Converts conformance cases to GGUF with llama.cpp's own converter. It needs a Python with torch and transformers.
 
-Each case becomes FOLDER/CASE.gguf. The files have no tokenizer, so llama.cpp takes only token ids for them."""
+Each case becomes FOLDER/CASE.gguf. The cases have no tokenizer, so give llama.cpp token ids, not text."""
 
 import argparse
 import importlib
@@ -12,13 +12,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from cases import CASES, Changes
+from cases import CASES, PARTIAL_CASES, Changes
 from source import source
 
 CASES_FOLDER = Path(__file__).resolve().parents[1] / "conformance/cases"
 
 
-def link_checkpoint(case: str, folder: Path) -> dict[str, Any]:
+def import_converter(module: str) -> Any:
+    if str(source()) not in sys.path:
+        sys.path[:0] = [str(source()), str(source() / "gguf-py")]
+    return importlib.import_module(module)
+
+
+def link_checkpoint(case: str, changes: Changes, folder: Path) -> dict[str, Any]:
     """Makes a checkpoint in `folder` that shares the case's tensors, and returns its config."""
     original = CASES_FOLDER / case / "model"
     for path in original.glob("*.safetensors*"):
@@ -26,7 +32,7 @@ def link_checkpoint(case: str, folder: Path) -> dict[str, Any]:
 
     config: dict[str, Any] = json.loads((original / "config.json").read_text())
     text = config.get("text_config", config)
-    text.update(CASES[case].config)
+    text.update(changes.config)
     (folder / "config.json").write_text(json.dumps(config))
 
     # Gemma's converter takes the size of the vocabulary from this file.
@@ -48,27 +54,31 @@ def change_tensors(tensors: dict[str, Any], changes: Changes) -> None:
         tensors[name] = (0.1 * torch.randn(shape, generator=generator)).clone
 
 
-def write_no_tokenizer(model: Any) -> None:
-    model.gguf_writer.add_tokenizer_model("none")
-    model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
+def write_tokenizer(model: Any) -> None:
+    """This is the simplest kind that takes any text: words that it does not know become token 0."""
+    size = model.hparams["vocab_size"]
+    model.gguf_writer.add_tokenizer_model("bert")
+    model.gguf_writer.add_token_list([f"<{number}>" for number in range(size)])
+    model.gguf_writer.add_vocab_size(size)
+    for special in ("unk", "bos", "eos", "sep", "pad", "mask"):
+        getattr(model.gguf_writer, f"add_{special}_token_id")(0)
 
 
 def convert(case: str, output: Path, outtype: str = "f32", **options: object) -> Path:
     """`options` are those of the converter's model classes, such as fuse_gate_up_exps and split_max_tensors."""
-    if str(source()) not in sys.path:
-        sys.path[:0] = [str(source()), str(source() / "gguf-py")]
-    gguf, conversion = importlib.import_module("gguf"), importlib.import_module("conversion")
+    gguf, conversion = import_converter("gguf"), import_converter("conversion")
     file_type = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
+    changes = (CASES | PARTIAL_CASES).get(case, Changes())
 
     with tempfile.TemporaryDirectory() as folder:
-        config = link_checkpoint(case, Path(folder))
+        config = link_checkpoint(case, changes, Path(folder))
         base = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
-        members = {"model_arch": base.model_arch, "set_vocab": write_no_tokenizer, "no_mtp": base.supports_mtp_export}
+        members = {"model_arch": base.model_arch, "set_vocab": write_tokenizer, "no_mtp": base.supports_mtp_export}
         converter = type(base.__name__, (base,), members)
 
         model = converter(Path(folder), file_type, output, hparams=config, model_name=case, eager=True, **options)
-        change_tensors(model.model_tensors, CASES[case])
-        for key, value in CASES[case].floats.items():
+        change_tensors(model.model_tensors, changes)
+        for key, value in changes.floats.items():
             model.gguf_writer.add_float32(key, value)
         model.write()
     return output

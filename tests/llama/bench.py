@@ -1,0 +1,110 @@
+"""Times llama-bench with and without moed, in alternating rounds, and prints the median tokens per second.
+
+Processes that run at once get an equal share of the cores, and only the time in which all of them run is counted."""
+
+import argparse
+import json
+import os
+import re
+import signal
+import statistics
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from threading import Barrier, BrokenBarrierError
+from typing import NamedTuple
+
+from hosting import EXEC, LLAMA_BIN
+from programs import serving
+
+REPETITIONS = 3
+RUN_STARTS = re.compile(r": (prompt|generation) run \d+/\d+$")
+
+
+class Run(NamedTuple):
+    start: float
+    end: float
+
+
+def hold(process: subprocess.Popen[str], barrier: Barrier) -> None:
+    process.send_signal(signal.SIGSTOP)
+    with suppress(BrokenBarrierError):  # Another process has failed, and reports it.
+        barrier.wait()
+    process.send_signal(signal.SIGCONT)
+
+
+def timed_runs(command: list[object], loaded: Barrier) -> list[Run]:
+    """llama-bench says when each run starts, and at the end how long each took.
+
+    Its first run is not counted. That one waits until every process has loaded the model, and then warms up."""
+    words = [*map(str, command), "--no-warmup", "--repetitions", str(1 + REPETITIONS), "--progress", "--output", "json"]
+    log, starts = "", []
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stdout and process.stderr
+        for line in process.stderr:
+            log += line
+            if RUN_STARTS.search(line):
+                starts.append(time.monotonic())
+                if len(starts) == 1:
+                    hold(process, loaded)
+        output = process.stdout.read()
+    loaded.abort()
+    assert process.returncode == 0, log
+
+    (result,) = json.loads(output)
+    return [Run(start, start + ns / 1e9) for start, ns in zip(starts, result["samples_ns"], strict=True)][1:]
+
+
+def runs_per_second(processes: list[list[Run]]) -> float:
+    start, end = max(runs[0].start for runs in processes), min(runs[-1].end for runs in processes)
+    assert start < end, "the processes never ran all at once; ask for more tokens"
+
+    def share_counted(run: Run) -> float:
+        return max(min(run.end, end) - max(run.start, start), 0) / (run.end - run.start)
+
+    return sum(share_counted(run) for runs in processes for run in runs) / (end - start)
+
+
+def tokens_per_second(prefix: list[str], model: Path, processes: int, prompt: int, generated: int) -> float:
+    threads = max(len(os.sched_getaffinity(0)) // processes, 1)
+    command = [*prefix, LLAMA_BIN / "llama-bench", "-m", model, "-t", threads, "-p", prompt, "-n", generated]
+    with ThreadPoolExecutor(processes) as pool:
+        runs = list(pool.map(timed_runs, [command] * processes, [Barrier(processes)] * processes))
+    return (prompt + generated) * runs_per_second(runs)
+
+
+def compare(rounds: int, model: Path, processes: int, prompt: int, generated: int) -> str:
+    pairs = [
+        [tokens_per_second(prefix, model, processes, prompt, generated) for prefix in ([], EXEC)] for _ in range(rounds)
+    ]
+    plain, served = (statistics.median(rates) for rates in zip(*pairs, strict=True))
+    ratios = [with_moed / without for without, with_moed in pairs]
+    work = f"A prompt of {prompt}" if prompt else f"Generating {generated}"
+    ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"| {model.stem} | {work} | {processes} | {plain:.1f} | {served:.1f} | {ratio} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, nargs="+", metavar="FILE.gguf")
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--prompt", type=int, default=256, help="tokens; 0 leaves this test out")
+    parser.add_argument("--generate", type=int, default=32, help="tokens; 0 leaves this test out")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+
+    print("| Model | Work | Processes | llama.cpp alone | With moed | Ratio |\n|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MOED_SOCKET"] = f"{folder}/sock"
+        for model in options.models:
+            with serving(Path(folder, "sock"), "--model", model, "--log-level", "warning"):
+                for work in filter(any, [(options.prompt, 0), (0, options.generate)]):
+                    for processes in options.processes:
+                        print(compare(options.rounds, model, processes, *work), flush=True)
+
+
+if __name__ == "__main__":
+    main()
