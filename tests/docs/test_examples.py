@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pages import LOAD_THE_MODEL, START_THE_DAEMON, block, blocks, paste
+from pages import LOAD_THE_MODEL, RUN_LLAMA_CPP, START_THE_DAEMON, block, blocks, paste
 from programs import BUILD, ROOT, run, serving, synth
 
 # These start the README's other blocks. The tests below check what they can of them.
@@ -16,7 +16,7 @@ SCRIPTS = "scripts/demo"  # These would build moed and run this very test. CI ru
 
 
 def test_every_block_of_the_readme_is_run_or_has_a_reason_not_to_be():
-    known = (START_THE_DAEMON, LOAD_THE_MODEL, INSTALL, SCRIPTS)
+    known = (RUN_LLAMA_CPP, START_THE_DAEMON, LOAD_THE_MODEL, INSTALL, SCRIPTS)
     assert [each.text for each in blocks("README.md") if not each.text.startswith(known)] == []
     assert len(blocks("README.md")) == len(known)
 
