@@ -20,10 +20,10 @@ struct buffers {
 /* Returns the next buffer, which starts on a cache line and has undefined contents, or NULL if memory runs out. */
 void *buffers_take(struct buffers *buffers, size_t size);
 
-/* Gives back every buffer that was taken, and keeps the memory. */
-static inline void buffers_rewind(struct buffers *buffers)
+/* Gives back all but the first `kept` of the buffers that were taken, and keeps the memory. */
+static inline void buffers_rewind(struct buffers *buffers, size_t kept)
 {
-	buffers->taken = 0;
+	buffers->taken = kept;
 }
 
 void buffers_free(struct buffers *buffers);

@@ -13,6 +13,8 @@
 /* Copying a gap of up to this many bytes costs less than the system call that would skip it. */
 #define MAX_GAP_BYTES 2048
 
+#define SPLIT_BAND_BYTES (128 << 10)
+
 /* ---- By rows ---- */
 
 static int read_plain(const struct grid *grid, uint64_t start, uint32_t rows, uint32_t cols, void *out,
@@ -126,22 +128,37 @@ int grid_read_columns(const struct grid *grid, struct submatrix part, struct buf
 	return 0;
 }
 
+/* The words go through one small buffer, which stays in the cache however large the part is. */
+static int split_columns(const struct grid *grid, struct submatrix part, struct buffers *buffers, struct lines *ret,
+			 struct error *err)
+{
+	const uint32_t band_cols = MAX(SPLIT_BAND_BYTES / sizeof(uint32_t) / part.n_rows, 1);
+
+	*ret = lines_take(buffers, sizeof(uint32_t) * part.n_cols, part.n_rows);
+	if (!ret->data)
+		return error_no_memory(err);
+
+	const size_t taken = buffers->taken;
+	int r = 0;
+
+	for (uint32_t col = 0; r == 0 && col < part.n_cols; col += band_cols) {
+		const struct submatrix band = { part.first_row, part.n_rows, part.first_col + col,
+						MIN(band_cols, part.n_cols - col) };
+		struct lines words;
+
+		buffers_rewind(buffers, taken);
+		r = grid_read_columns(grid, band, buffers, &words, err);
+		for (size_t i = 0; r == 0 && i < band.n_cols; i++)
+			split_words(line_at(*ret, sizeof(uint32_t) * (col + i)), ret->pitch, line_at(words, i),
+				    part.n_rows);
+	}
+	return r;
+}
+
 int grid_read_bytes(const struct grid *grid, struct submatrix part, struct buffers *buffers, struct lines *ret,
 		    struct error *err)
 {
 	if (grid->col_step == 1)
 		return transpose_rows(grid, part, 1, buffers, ret, err);
-
-	int r = grid_read_columns(grid, part, buffers, ret, err);
-	if (r < 0 || bytes_of(grid->tensor, 1) == 1)
-		return r;
-
-	const struct lines words = *ret;
-
-	*ret = lines_take(buffers, sizeof(uint32_t) * part.n_cols, part.n_rows);
-	if (!ret->data)
-		return error_no_memory(err);
-	for (size_t col = 0; col < part.n_cols; col++)
-		split_words(line_at(*ret, sizeof(uint32_t) * col), ret->pitch, line_at(words, col), part.n_rows);
-	return 0;
+	return (bytes_of(grid->tensor, 1) == 1 ? grid_read_columns : split_columns)(grid, part, buffers, ret, err);
 }

@@ -84,9 +84,28 @@ static struct tensor_list block_under(const struct layer_block *block, const cha
 	return tensors_under(block->tensors, tensor_name("%s%s", block->prefix.text, start).text);
 }
 
+/* The names of a block's tensors all start with its prefix, so a search compares only the rest. */
+struct name_key {
+	const char *name;
+	size_t prefix_length;
+};
+
+static int by_rest_of_name(const void *left, const void *right)
+{
+	const struct name_key *key = left;
+	const struct tensor *const *tensor = right;
+
+	return strcmp(key->name, (*tensor)->name + key->prefix_length);
+}
+
 const struct tensor *block_find(const struct layer_block *block, const char *name)
 {
-	return name ? tensors_find(block->tensors, tensor_name("%s%s", block->prefix.text, name).text) : NULL;
+	const struct name_key key = { name, strlen(block->prefix.text) };
+	const struct tensor *const *found = name ? bsearch(&key, block->tensors.items, block->tensors.count,
+							   sizeof(struct tensor *), by_rest_of_name)
+						 : NULL;
+
+	return found ? *found : NULL;
 }
 
 const struct tensor *block_find_part(const struct layer_block *block, const char *weight)

@@ -246,20 +246,26 @@ static bool sort_by_group(const int32_t *groups, uint32_t cols, uint32_t group, 
 	return true;
 }
 
+static bool groups_are_in_order(const int32_t *groups, uint32_t cols, uint32_t group)
+{
+	uint32_t differences = 0;
+
+	for (uint32_t index = 0, start = 0; start < cols; index++, start += group)
+		for (uint32_t col = start; col < MIN(start + group, cols); col++)
+			differences |= (uint32_t)groups[col] ^ index;
+	return differences == 0;
+}
+
 static int read_input_order(struct layer_block *block, const struct match *match, struct quantization *q,
 			    struct error *err)
 {
 	struct tensor_name name = weight_part(match->weight->name.text, match->scheme->format->group_index);
-	uint32_t cols = match->weight->cols, in_place = 0;
+	uint32_t cols = match->weight->cols;
 	int32_t *groups;
 
 	int r = block_read_integers(block, name.text, SHAPE(cols), &groups, err);
-	if (r < 0 || block->mode == LAYER_HEADERS_ONLY)
+	if (r < 0 || block->mode == LAYER_HEADERS_ONLY || groups_are_in_order(groups, cols, q->group))
 		return r;
-	while (in_place < cols && (uint32_t)groups[in_place] == in_place / q->group)
-		in_place++;
-	if (in_place == cols)
-		return 0;
 
 	uint32_t *order = pool_alloc(&block->pool, cols, sizeof *order);
 	uint32_t *filled = pool_alloc(&block->pool, DIV_ROUND_UP(cols, q->group), sizeof *filled);

@@ -107,7 +107,7 @@ static int fill_piece(const struct packed *packed, const struct matrices *source
 	struct columns columns;
 	int r;
 
-	buffers_rewind(buffers);
+	buffers_rewind(buffers, 0);
 	if (packed->coding != CODING_FLOAT || source->transposed) {
 		r = matrices_read_columns(source, index, piece, buffers, &columns, err);
 		if (r == 0)
