@@ -31,6 +31,7 @@ struct backend {
 	const struct backend_ops *ops;
 	struct device *device;
 	char description[128]; /* Names of the processor and the kernels, for people to read. */
+	const char *kernels;   /* Name of the CPU's kernel family, by which another process can run its images. */
 	/* Number of rows at which an expert takes about as long to compute as to read its weights. */
 	uint32_t knee;
 	bool time_sliced; /* Clients most likely use the device too, and it runs one process at a time. */
@@ -47,6 +48,7 @@ struct backend {
 struct context {
 	const struct context_ops *ops;
 	uint64_t scratch_bytes; /* Device memory that the context holds; reserve() changes it. */
+	uint32_t threads;	/* Number of the CPU threads that run its batches; 0 on a GPU. */
 };
 
 /* The memory that a layer would take if it were loaded, in bytes. */
@@ -108,6 +110,7 @@ struct backend_options {
 	const char *isa;    /* CPU: name of a kernel family; NULL selects the best that this machine runs. */
 	uint32_t nodes;	    /* CPU: number of NUMA nodes to spread weights over; 0 selects all usable ones. */
 	bool self_check;    /* CPU: whether to test the family first, and take the next best if it is wrong. */
+	bool share_weights; /* CPU: whether to put images in sealed memory that other processes can map. */
 	uint32_t ordinal;   /* CUDA: the GPU's number. */
 	const char *tactic; /* CUDA: a name that tactics_named() accepts; NULL stands for mma-sync. */
 };

@@ -20,8 +20,10 @@ struct memory {
 		MEMORY_HOST, /* Host memory that was given to share_host(). */
 		MEMORY_CUDA_IPC,
 		MEMORY_CUDA_VMM,
-		MEMORY_OWN,	 /* Memory from allocate(). */
-		MEMORY_OWN_HOST, /* Memory from allocate_host(). */
+		MEMORY_OWN,	   /* Memory from allocate(). */
+		MEMORY_OWN_HOST,   /* Memory from allocate_host(). */
+		MEMORY_OWN_SHARED, /* Memory from allocate() that other processes can map; `origin` is its descriptor.
+				    */
 	} kind;
 	void *host;	 /* Address of the memory, as the CPU sees it; NULL for memory on a GPU. */
 	uint64_t origin; /* Private value that the device needs in release(). */
@@ -80,5 +82,6 @@ struct device_ops {
 	void (*event_close)(struct device *device, struct device_event *event);
 };
 
-/* The CPU needs no opening. A GPU is opened and closed with its back end. */
-extern struct device cpu_device;
+/* The CPU needs no opening. A GPU is opened and closed with its back end. The second differs only in that its
+ * allocate() gives MEMORY_OWN_SHARED. */
+extern struct device cpu_device, cpu_sharing_device;

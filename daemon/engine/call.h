@@ -3,17 +3,9 @@
 #pragma once
 
 #include "daemon/telemetry/routing.h"
+#include "kernels/segment.h"
 
 #define CALL_MAX_ADAPTER_RANGES 512
-
-struct call_tensor {
-	bool given;
-	enum dtype dtype;
-	uint64_t buffer;     /* the id of one of the client's buffers */
-	uint64_t offset;     /* Start of the first row in the buffer, in bytes. */
-	uint64_t row_stride; /* Elements from one row to the next; 0 means that the rows are dense. */
-	float scale;	     /* Factor of an F8_E4M3 tensor's values; 0 for any other dtype. */
-};
 
 struct call_adapter {
 	uint64_t handle, first_row, rows;

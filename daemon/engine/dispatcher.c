@@ -5,17 +5,6 @@
 #include "common/util.h"
 #include "daemon/engine/request_metrics.h"
 
-static struct segment slice(struct segment segment, uint32_t first_row, uint32_t rows)
-{
-	for (int tensor = 0; tensor < N_TENSORS; tensor++) {
-		struct view *view = segment_view(&segment, tensor);
-
-		view->address += first_row * view->stride;
-	}
-	segment.rows = rows;
-	return segment;
-}
-
 static void list_adapters(const struct backend_adapter **out, const struct request *request,
 			  const struct sched_part *part)
 {
@@ -41,7 +30,7 @@ static void fill_batch(struct dispatcher *dispatcher)
 		struct request *request = request_of(part);
 
 		request->state = REQUEST_RUNNING;
-		batch->segments[i] = slice(request->whole, part->first_row, part->rows);
+		batch->segments[i] = segment_slice(request->whole, part->first_row, part->rows);
 		for (int tensor = 0; tensor < N_TENSORS; tensor++)
 			batch->buffers[i][tensor] = request->buffers[tensor] ? &request->buffers[tensor]->memory : NULL;
 		batch->reports[i] = request->result.routing;

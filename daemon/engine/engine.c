@@ -3,16 +3,7 @@
 #include "common/spin.h"
 #include "common/thread.h"
 #include "common/util.h"
-
-static const int32_t *find_bad_id(const struct segment *segment, uint32_t n_experts)
-{
-	const int32_t *end = segment->used_ids + (size_t)segment->rows * segment->top_k;
-
-	for (const int32_t *id = segment->used_ids; id < end; id++)
-		if (*id != EXPERT_NONE && (uint32_t)*id >= n_experts)
-			return id;
-	return NULL;
-}
+#include "kernels/segment.h"
 
 static int run_segments(struct engine_batch *batch, struct error *err)
 {
@@ -36,7 +27,7 @@ static void run_batch(struct engine_batch *batch)
 	for (size_t i = 0; i < batch->n_segments; i++) {
 		const struct segment *segment = &batch->segments[i];
 
-		batch->bad_ids[i] = find_bad_id(segment, batch->weights->sizes.experts);
+		batch->bad_ids[i] = segment_find_bad_id(segment, batch->weights->sizes.experts);
 		if (batch->bad_ids[i] || !batch->reports[i])
 			continue;
 		routing_tally_load(batch->reports[i], segment);

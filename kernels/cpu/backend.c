@@ -6,11 +6,8 @@
 #include "common/log.h"
 #include "common/machine.h"
 #include "kernels/cpu/batch.h"
-#include "kernels/scratch.h"
-
-/* This is the multiply-adds that a processor does in the time that it reads one 16-bit weight. The machines in
- * docs/performance.md give 8 and 11. */
-#define KNEE 8
+#include "kernels/cpu/context.h"
+#include "kernels/cpu/pages.h"
 
 struct cpu_backend {
 	struct backend base;
@@ -20,106 +17,14 @@ struct cpu_backend {
 	bool warned_of_placement;
 };
 
-/* The CPU has no queue of its own, so the stages run in the thread that waits for them, with the team's help. */
-struct cpu_context {
-	struct context base;
-	const struct family *family;
-	struct team *team;
-	struct scratch scratch;
-	struct cpu_batch batch;
-};
-
 static struct cpu_backend *cpu_of(struct backend *backend)
 {
 	return container_of(backend, struct cpu_backend, base);
 }
 
-static struct cpu_context *context_of(struct context *context)
-{
-	return container_of(context, struct cpu_context, base);
-}
-
 static const struct cpu_layer *layer_of(const struct backend_layer *layer)
 {
 	return container_of(layer, struct cpu_layer, base);
-}
-
-static uint64_t largest_scratch(const struct cpu_layer *layer, const struct team *team)
-{
-	const uint32_t rows = layer->base.max_rows;
-	const struct batch_counts most = { MIN(rows, BATCH_MAX_SEGMENTS), rows, layer->base.max_slots, rows };
-
-	return arrays_size(&layer->array_shape, most, team_size(team));
-}
-
-/* ---- Contexts ---- */
-
-static void cpu_close_context(struct context *base)
-{
-	struct cpu_context *context = context_of(base);
-
-	team_destroy(context->team);
-	scratch_free(&context->scratch);
-	free(context);
-}
-
-static int cpu_reserve(struct context *base, const struct backend_layer *layer, struct error *err)
-{
-	struct cpu_context *context = context_of(base);
-
-	int r = scratch_reserve(&context->scratch, largest_scratch(layer_of(layer), context->team), err);
-	base->scratch_bytes = context->scratch.size;
-	return r;
-}
-
-static int cpu_enqueue(struct context *base, struct batch *batch, unsigned stages, struct error *err)
-{
-	struct cpu_context *context = context_of(base);
-
-	if (stages & STAGE_ROUTE) {
-		const struct memory *scratch = scratch_take(&context->scratch);
-
-		int r = cpu_batch_begin(&context->batch, batch, context->family, team_size(context->team),
-					(struct arena){ scratch->host, scratch->size }, err);
-		if (r < 0)
-			return r;
-	}
-	context->batch.stages |= stages;
-	return 0;
-}
-
-static int cpu_wait(struct context *base, struct error *err)
-{
-	struct cpu_context *context = context_of(base);
-
-	if (context->batch.stages)
-		cpu_batch_run(&context->batch, context->team);
-	return 0;
-}
-
-static int cpu_move_rows(struct context *context, const struct row_move *moves, size_t n, struct error *err)
-{
-	for (size_t i = 0; i < n; i++)
-		move_run(&moves[i], context_of(context)->team);
-	return 0;
-}
-
-static int cpu_open_context(struct backend *backend, struct context **ret, struct error *err)
-{
-	static const struct context_ops ops = { cpu_close_context, cpu_reserve, cpu_enqueue, cpu_wait, cpu_move_rows };
-	struct cpu_context *context = malloc(sizeof *context);
-
-	if (!context)
-		return error_no_memory(err);
-	*context =
-		(struct cpu_context){ { &ops }, &cpu_of(backend)->family, .scratch = scratch_new(&cpu_device, false) };
-
-	int r = team_create(team_size(cpu_of(backend)->loaders), &context->team, err);
-	if (r < 0)
-		free(context);
-	else
-		*ret = &context->base;
-	return r;
 }
 
 /* ---- Weights ---- */
@@ -156,7 +61,7 @@ static int cpu_measure(struct backend *backend, const struct layer_desc *desc, s
 	int r = plan(cpu_of(backend), &layer, desc, err);
 	if (r == 0)
 		*ret = (struct backend_need){ layer.base.bytes, layer.base.bytes,
-					      largest_scratch(&layer, cpu_of(backend)->loaders) };
+					      cpu_context_scratch(&layer, team_size(cpu_of(backend)->loaders)) };
 	return r;
 }
 
@@ -175,6 +80,11 @@ static void spread_over_nodes(struct cpu_backend *cpu, const struct cpu_layer *l
 	cpu->warned_of_placement = true;
 }
 
+static int seal_if_shared(const struct memory *image, struct error *err)
+{
+	return image->kind == MEMORY_OWN_SHARED ? pages_seal(image, err) : 0;
+}
+
 static int cpu_load(struct backend *backend, const struct layer_desc *desc, const struct memory *image,
 		    struct backend_layer **ret, struct error *err)
 {
@@ -185,8 +95,12 @@ static int cpu_load(struct backend *backend, const struct layer_desc *desc, cons
 	if (r == 0) {
 		layer->base.image = *image;
 		spread_over_nodes(cpu, layer);
+		if (image->kind == MEMORY_OWN_SHARED)
+			pages_gather(image);
 		r = layer_pack(layer, desc, cpu->loaders, err);
 	}
+	if (r == 0)
+		r = seal_if_shared(image, err);
 	if (r == 0)
 		*ret = &layer->base;
 	else
@@ -215,6 +129,8 @@ static int cpu_load_adapter(struct backend *backend, const struct backend_layer 
 
 	int r = adapter_pack(adapter, layer_of(layer), desc, cpu_of(backend)->loaders, err);
 	if (r == 0)
+		r = seal_if_shared(image, err);
+	if (r == 0)
 		*ret = &adapter->base;
 	else
 		free(adapter);
@@ -232,6 +148,11 @@ static void cpu_close(struct backend *backend)
 {
 	team_destroy(cpu_of(backend)->loaders);
 	free(cpu_of(backend));
+}
+
+static int cpu_open_context(struct backend *backend, struct context **ret, struct error *err)
+{
+	return cpu_context_open(&cpu_of(backend)->family, team_size(cpu_of(backend)->loaders), NULL, ret, err);
 }
 
 static const struct backend_ops cpu_ops = {
@@ -284,7 +205,10 @@ int cpu_backend_open_with(const struct family *family, const struct backend_opti
 	struct cpu_backend *cpu = malloc(sizeof *cpu);
 	if (!cpu)
 		return error_no_memory(err);
-	*cpu = (struct cpu_backend){ { &cpu_ops, &cpu_device, .knee = KNEE }, *family, .max_rows = options->max_rows };
+	*cpu = (struct cpu_backend){ { &cpu_ops, options->share_weights ? &cpu_sharing_device : &cpu_device,
+				       .knee = KNEE },
+				     *family,
+				     .max_rows = options->max_rows };
 
 	int r = team_create(options->threads, &cpu->loaders, err);
 	if (r < 0) {
@@ -292,6 +216,7 @@ int cpu_backend_open_with(const struct family *family, const struct backend_opti
 		return r;
 	}
 	cpu->nodes = options->nodes ? MIN(options->nodes, MACHINE_MAX_NODES) : count_nodes(cpu->loaders);
+	cpu->base.kernels = cpu->family.name;
 	describe(cpu);
 	*ret = &cpu->base;
 	return 0;

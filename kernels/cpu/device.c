@@ -8,6 +8,11 @@ static int allocate(struct device *device, uint64_t size, struct memory *ret, st
 	return pages_map(size, ret, err);
 }
 
+static int allocate_shared(struct device *device, uint64_t size, struct memory *ret, struct error *err)
+{
+	return pages_map_shared(size, ret, err);
+}
+
 static int share_host(struct device *device, void *data, uint64_t size, struct memory *ret, struct error *err)
 {
 	*ret = (struct memory){ (uintptr_t)data, size, MEMORY_HOST, data };
@@ -67,9 +72,12 @@ static void event_close(struct device *device, struct device_event *event)
 {
 }
 
-static const struct device_ops cpu_device_ops = {
-	allocate, allocate,  share_host, import_ipc,  create_vmm,
-	release,  copy_rows, event_open, event_ready, event_close,
-};
+#define CPU_DEVICE_OPS(own)                                                                                            \
+	{                                                                                                              \
+		own, allocate, share_host, import_ipc, create_vmm, release, copy_rows, event_open, event_ready,        \
+			event_close                                                                                    \
+	}
 
-struct device cpu_device = { &cpu_device_ops, "cpu" };
+static const struct device_ops private_ops = CPU_DEVICE_OPS(allocate), sharing_ops = CPU_DEVICE_OPS(allocate_shared);
+
+struct device cpu_device = { &private_ops, "cpu" }, cpu_sharing_device = { &sharing_ops, "cpu" };

@@ -1,7 +1,7 @@
 /* The stages that sort a batch's entries by expert and multiply them. */
 #include "kernels/cpu/stages.h"
 
-/* Threads finish a stage within one task of each other, while each new task restarts a thread's prefetching. */
+/* Threads finish a stage within one task of each other. */
 #define TASKS_PER_THREAD 64
 
 /* More output than this would leave the caches before it is summed, and push weights and inputs out as it went. */
@@ -122,6 +122,19 @@ static void put_tall_jobs_first(struct job *jobs, uint32_t n)
 	}
 }
 
+static uint32_t find_longest_run(const struct member *member, const struct cpu_batch *batch)
+{
+	uint64_t total = 0, most = 1;
+
+	for (const struct job *job = batch->jobs; job < batch->jobs + batch->n_jobs; job++) {
+		const uint64_t cost = (uint64_t)MAX(job->count, KNEE) * job->experts->width * job->experts->hidden;
+
+		total += cost;
+		most = MAX(most, cost);
+	}
+	return (uint32_t)MAX(total * batch->job_pieces / most / 2 / member->count, 1);
+}
+
 /* A stage ends most evenly on small tasks. So the shared expert, which is often the widest, goes first, and then the
  * experts that skewed routing favours. */
 void sort_entries(const struct member *member, uint32_t task)
@@ -133,6 +146,7 @@ void sort_entries(const struct member *member, uint32_t task)
 	enter_routed(batch, entries);
 	put_tall_jobs_first(batch->jobs + shared_jobs, batch->n_jobs - shared_jobs);
 	batch->job_pieces = count_pieces(member, batch->n_jobs);
+	batch->longest_run = find_longest_run(member, batch);
 }
 
 /* ---- Tasks ---- */
@@ -289,12 +303,13 @@ static void down_task(const struct member *member, uint32_t task)
 void run_experts(struct member *member)
 {
 	const struct cpu_batch *batch = batch_of(member);
+	const struct task_list tasks = { nodes_of(member), batch->n_jobs * batch->job_pieces, batch->longest_run };
 	uint32_t adapted_jobs = batch->has_adapters ? batch->n_jobs : 0;
 
 	team_stage(member, 2 * adapted_jobs, gate_up_a_task);
-	team_stage_by_node(member, nodes_of(member), batch->n_jobs * batch->job_pieces, gate_up_task);
+	team_stage_by_node(member, tasks, gate_up_task);
 	team_stage(member, adapted_jobs, down_a_task);
-	team_stage_by_node(member, nodes_of(member), batch->n_jobs * batch->job_pieces, down_task);
+	team_stage_by_node(member, tasks, down_task);
 }
 
 /* ---- Latent projections ---- */
@@ -334,8 +349,8 @@ static void from_latent_task(const struct member *member, uint32_t task)
 
 void project_latent(struct member *member, bool back)
 {
-	uint32_t gemms = count_projections(member);
+	const uint32_t gemms = count_projections(member);
+	const struct task_list tasks = { nodes_of(member), gemms * count_pieces(member, gemms), UINT32_MAX };
 
-	team_stage_by_node(member, nodes_of(member), gemms * count_pieces(member, gemms),
-			   back ? from_latent_task : to_latent_task);
+	team_stage_by_node(member, tasks, back ? from_latent_task : to_latent_task);
 }

@@ -1,5 +1,7 @@
 #include "kernels/cpu/layer.h"
 
+#include <stdlib.h>
+
 /* A region is whole huge pages, which a smaller one would waste. */
 #define MIN_REGION_SIZE (8 * HUGE_PAGE_SIZE)
 
@@ -13,6 +15,38 @@ static void add(struct recipes *recipes, struct recipe recipe)
 {
 	if (recipe.count)
 		recipes->list[recipes->n++] = recipe;
+}
+
+/* ---- Headers ---- */
+
+_Static_assert(offsetof(struct cpu_layer, base.image) == 0 && offsetof(struct cpu_adapter, base.image) == 0,
+	       "a header is its struct, less the image at its start");
+
+static void place_header(struct arena *arena, size_t size)
+{
+	arena_reserve(arena, 1, size, 1);
+}
+
+static void write_header(const struct memory *image, const void *described, size_t size)
+{
+	memcpy((char *)image->host + sizeof *image, (const char *)described + sizeof *image, size - sizeof *image);
+}
+
+static void *read_header(const struct memory *image, size_t size)
+{
+	void *described = malloc(size);
+
+	return described ? memcpy(memcpy(described, image->host, size), image, sizeof *image) : NULL;
+}
+
+struct backend_layer *layer_attach(const struct memory *image)
+{
+	return read_header(image, sizeof(struct cpu_layer));
+}
+
+struct backend_adapter *adapter_attach(const struct memory *image)
+{
+	return read_header(image, sizeof(struct cpu_adapter));
 }
 
 /* ---- Layers ---- */
@@ -79,6 +113,7 @@ static void place_layer(struct cpu_layer *layer, const struct layer_desc *desc, 
 {
 	struct recipes recipes = layer_recipes(layer, desc);
 
+	place_header(arena, sizeof *layer);
 	place_rule(layer, desc, arena);
 	place_experts(&layer->routed, &desc->routed, layer->base.sizes.expert_hidden, arena);
 	place_experts(&layer->shared, &desc->shared, desc->hidden, arena);
@@ -153,6 +188,7 @@ int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct te
 		up && (up->input.to_bf16 || (up->input.dot_group && up->input.rounding.kind == ROUNDING_NONE));
 	layer->rules_once = up && input_rule_applies(&up->input) && layer->array_shape.ruled_rows &&
 			    has_one_input_rule(layer, &up->input);
+	write_header(image, layer, sizeof *layer);
 	return pack_fill(recipes.list, recipes.n, image, team, err);
 }
 
@@ -180,6 +216,7 @@ static struct recipes place_adapter(struct cpu_adapter *adapter, const struct cp
 	const struct pack_target target = { layer->target.lanes, layer->target.panel_width, .nodes = 1 };
 	struct recipes recipes = { 0 };
 
+	place_header(arena, sizeof *adapter);
 	add_updates(&recipes, &adapter->routed, &desc->routed, layer->routed.count);
 	add_updates(&recipes, &adapter->shared, &desc->shared, layer->shared.count);
 	pack_place(recipes.list, recipes.n, &target, arena);
@@ -204,5 +241,8 @@ int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, con
 	adapter->base.bytes = arena.used;
 
 	int r = arena_check(&arena, "the adapter's weights", err);
-	return r < 0 ? r : pack_fill(recipes.list, recipes.n, image, team, err);
+	if (r < 0)
+		return r;
+	write_header(image, adapter, sizeof *adapter);
+	return pack_fill(recipes.list, recipes.n, image, team, err);
 }

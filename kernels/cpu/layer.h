@@ -1,4 +1,5 @@
-/* Layers and adapters as the CPU back end keeps them: packed for one kernel family, each in one image. */
+/* Layers and adapters as the CPU back end keeps them: packed for one kernel family, each in one image. An image
+ * starts with a copy of the struct that describes it, for other processes. */
 #pragma once
 
 #include "kernels/backend.h"
@@ -54,3 +55,7 @@ int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct te
 uint64_t adapter_measure(const struct cpu_layer *layer, const struct adapter_desc *desc);
 int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, const struct adapter_desc *desc,
 		 struct team *team, struct error *err);
+
+/* These describe an image that another process has packed, or return NULL if memory is short. Use free() on both. */
+struct backend_layer *layer_attach(const struct memory *image);
+struct backend_adapter *adapter_attach(const struct memory *image);

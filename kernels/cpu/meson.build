@@ -35,8 +35,8 @@ endforeach
 
 cpu_backend_dep = declare_dependency(
   link_with: static_library('cpu_backend',
-    'arrays.c', 'backend.c', 'batch.c', 'device.c', 'experts.c', 'family.c', 'fill.c', 'inputs.c', 'layer.c', 'moves.c',
-    'pack.c', 'pages.c', 'panels.c', 'route.c', 'rows.c', 'select.c', 'team.c',
+    'arrays.c', 'backend.c', 'batch.c', 'context.c', 'device.c', 'experts.c', 'family.c', 'fill.c', 'inputs.c',
+    'layer.c', 'moves.c', 'pack.c', 'pages.c', 'panels.c', 'route.c', 'rows.c', 'select.c', 'team.c',
     c_args: cpu_flags,
     link_with: cpu_families,
     dependencies: [kernels_dep, pthreadpool_dep],

@@ -13,7 +13,19 @@
 /* Refuses more than the machine's memory, whatever the kernel would promise. */
 int pages_map(uint64_t size, struct memory *ret, struct error *err);
 
-/* Leaves memory of any other kind alone, and a zeroed struct too. */
+/* Makes a memfd, and maps it. */
+int pages_map_shared(uint64_t size, struct memory *ret, struct error *err);
+
+/* Asks for huge pages under shared memory that is still untouched. Few systems give them to a memfd by themselves. */
+void pages_gather(const struct memory *shared);
+
+/* Makes shared memory read-only for good, in every process. */
+int pages_seal(const struct memory *shared, struct error *err);
+
+/* Maps another process's sealed memory, and leaves the descriptor to the caller. */
+int pages_map_sealed(int fd, struct memory *ret, struct error *err);
+
+/* Frees memory from the functions above. It leaves other memory alone, and a zeroed struct too. */
 void pages_unmap(const struct memory *memory);
 
 /* Asks for untouched memory to be placed on a NUMA node. Returns a negative errno if the system refuses. */

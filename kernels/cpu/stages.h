@@ -8,6 +8,10 @@
 #include "kernels/cpu/layer.h"
 #include "kernels/cpu/route.h"
 
+/* This is the multiply-adds that a processor does in the time that it reads one 16-bit weight. The machines in
+ * docs/performance.md give 8 and 11. */
+#define KNEE 8
+
 /* Rows in one task of rows.c: two tiles of the router's GEMM. */
 #define BLOCK_ROWS 12
 
@@ -44,7 +48,8 @@ struct cpu_batch {
 	const struct segment *segments;
 	uint32_t n_rows, n_slots, n_jobs;
 	uint32_t block_rows;
-	uint32_t job_pieces; /* tasks per job, each a run of panels */
+	uint32_t job_pieces;  /* tasks per job, each a run of panels */
+	uint32_t longest_run; /* So many of those tasks are at most half of one thread's share of the work. */
 	bool has_adapters;
 	bool alone;	 /* The batch is too small for the team to help. */
 	unsigned stages; /* These are queued. */

@@ -17,7 +17,7 @@
 /* About what it costs to sleep and be woken. Clients share the cores, so a longer wait gives the core up. */
 #define SPIN_NS (50 * NS_PER_US)
 
-/* ThreadSanitizer cannot see how pthreadpool orders its threads. */
+/* ThreadSanitizer cannot see how pthreadpool or a lender orders its threads. */
 #ifdef __SANITIZE_THREAD__
 #include <sanitizer/tsan_interface.h>
 #define happens_before __tsan_release
@@ -41,7 +41,8 @@ struct stage {
 };
 
 struct team {
-	pthreadpool_t pool;
+	pthreadpool_t pool; /* This is NULL if there is a lender. */
+	team_lender *lender;
 	uint32_t size;
 	struct numa_nodes nodes;
 
@@ -51,6 +52,7 @@ struct team {
 	uint32_t n_members;
 	struct stage stages[TEAM_MAX_STAGES];
 	struct latch arrived;
+	atomic_uint n_borrowed;
 };
 
 static void relax(void)
@@ -61,6 +63,21 @@ static void relax(void)
 	__asm__ volatile("yield");
 #endif
 }
+
+/* Every thread rounds to nearest and takes subnormals as zero, whatever its owner has chosen. */
+#if defined(__x86_64__)
+#define FLOAT_MODE 0x9fc0
+#define get_float_mode __builtin_ia32_stmxcsr
+#define set_float_mode __builtin_ia32_ldmxcsr
+#elif defined(__aarch64__)
+#define FLOAT_MODE 0x1080000
+#define get_float_mode __builtin_aarch64_get_fpcr
+#define set_float_mode __builtin_aarch64_set_fpcr
+#else
+#define FLOAT_MODE 0
+#define get_float_mode() 0
+#define set_float_mode(mode) (void)(mode)
+#endif
 
 static void latch_add(struct latch *latch, uint32_t amount, uint32_t goal)
 {
@@ -83,9 +100,25 @@ static void latch_wait(struct latch *latch, uint32_t goal)
 	}
 }
 
-void team_stage_by_node(struct member *member, uint32_t nodes, uint32_t n_each, team_task *task)
+/* Runs one node's tasks until none is left, and returns how many that were. */
+static uint32_t take_tasks(const struct member *member, atomic_uint *next, uint32_t node, struct task_list tasks,
+			   team_task *task)
 {
-	const uint32_t n_tasks = nodes * n_each;
+	uint32_t ended = 0;
+
+	for (uint32_t seen; (seen = *next) < tasks.n_each;) {
+		const uint32_t run = MIN(DIV_ROUND_UP(tasks.n_each - seen, 2 * member->count), tasks.longest_run);
+		const uint32_t first = atomic_fetch_add(next, run);
+
+		for (uint32_t i = first; i < MIN(first + run, tasks.n_each); i++, ended++)
+			task(member, node * tasks.n_each + i);
+	}
+	return ended;
+}
+
+void team_stage_by_node(struct member *member, struct task_list tasks, team_task *task)
+{
+	const uint32_t nodes = tasks.nodes, n_tasks = nodes * tasks.n_each;
 
 	if (member->count == 1 || n_tasks == 0) {
 		for (uint32_t i = 0; i < n_tasks; i++)
@@ -100,8 +133,7 @@ void team_stage_by_node(struct member *member, uint32_t nodes, uint32_t n_each, 
 	for (uint32_t visit = 0; visit < nodes; visit++) {
 		const uint32_t node = (own + visit) % nodes;
 
-		for (uint32_t i; (i = atomic_fetch_add(&stage->tasks[node].next, 1)) < n_each; ended++)
-			task(member, node * n_each + i);
+		ended += take_tasks(member, &stage->tasks[node].next, node, tasks, task);
 	}
 	latch_add(&stage->ended, ended, n_tasks);
 	latch_wait(&stage->ended, n_tasks);
@@ -109,24 +141,42 @@ void team_stage_by_node(struct member *member, uint32_t nodes, uint32_t n_each, 
 
 void team_stage(struct member *member, uint32_t n_tasks, team_task *task)
 {
-	team_stage_by_node(member, 1, n_tasks, task);
+	team_stage_by_node(member, (struct task_list){ 1, n_tasks, 1 }, task);
 }
 
-static void run_member(void *opaque, size_t index)
+static void run_member(struct team *team, uint32_t index)
+{
+	happens_after(&team->body);
+	struct member member = { .team = team, .context = team->context, .index = index, .count = team->n_members };
+	const unsigned owners_mode = get_float_mode();
+
+	set_float_mode(FLOAT_MODE);
+	team->body(&member);
+	set_float_mode(owners_mode);
+}
+
+static void run_own(void *opaque, size_t index)
+{
+	struct team *team = opaque;
+
+	run_member(team, index);
+
+	/* pthreadpool waits for a late thread by spinning for milliseconds, perhaps on the very core that it needs. */
+	latch_add(&team->arrived, 1, team->size);
+	if (index == 0)
+		latch_wait(&team->arrived, team->size);
+	happens_before(&team->pool);
+}
+
+/* A lender may give fewer threads than it was asked for. Those that come then do all of the tasks. */
+static void run_borrowed(void *opaque)
 {
 	struct team *team = opaque;
 
 	happens_after(&team->body);
-	struct member member = { .team = team, .context = team->context, .index = index, .count = team->n_members };
-
-	team->body(&member);
-
-	/* pthreadpool waits for a late thread by spinning for milliseconds, perhaps on the very core that it needs. */
-	if (member.count > 1) {
-		latch_add(&team->arrived, 1, member.count);
-		if (index == 0)
-			latch_wait(&team->arrived, member.count);
-	}
+	const uint32_t index = atomic_fetch_add(&team->n_borrowed, 1);
+	if (index < team->size)
+		run_member(team, index);
 	happens_before(&team->pool);
 }
 
@@ -135,15 +185,35 @@ void team_run(struct team *team, bool alone, void (*body)(struct member *member)
 	team->body = body;
 	team->context = context;
 	team->n_members = alone ? 1 : team->size;
-	memset(team->stages, 0, alone ? 0 : sizeof team->stages);
+	if (team->n_members == 1) {
+		run_member(team, 0);
+		return;
+	}
+	memset(team->stages, 0, sizeof team->stages);
 	memset(&team->arrived, 0, sizeof team->arrived);
+	team->n_borrowed = 0;
 	happens_before(&team->body);
-	pthreadpool_parallelize_1d(alone ? NULL : team->pool, run_member, team, team->n_members,
-				   PTHREADPOOL_FLAG_DISABLE_DENORMALS | PTHREADPOOL_FLAG_YIELD_WORKERS);
+	if (team->lender)
+		team->lender(run_borrowed, team, team->size, 0);
+	else
+		pthreadpool_parallelize_1d(team->pool, run_own, team, team->size, PTHREADPOOL_FLAG_YIELD_WORKERS);
 	happens_after(&team->pool);
 }
 
+static int start_threads(struct team *team, struct error *err)
+{
+	int r = threads_check_room(team->size - 1, "the CPU back end", err);
+	if (r == 0 && !(team->pool = pthreadpool_create(team->size)))
+		r = error_no_memory(err);
+	return r;
+}
+
 int team_create(uint32_t threads, struct team **ret, struct error *err)
+{
+	return team_create_borrowing(threads, NULL, ret, err);
+}
+
+int team_create_borrowing(uint32_t threads, team_lender *lender, struct team **ret, struct error *err)
 {
 	if (threads > TEAM_MAX_THREADS)
 		return error_set(err, -EINVAL, "%u threads are too many: the limit is %d", threads, TEAM_MAX_THREADS);
@@ -156,12 +226,10 @@ int team_create(uint32_t threads, struct team **ret, struct error *err)
 
 	if (sched_getaffinity(0, sizeof allowed, &allowed) < 0) /* there are more cores than a set can hold */
 		memset(&allowed, 0xff, sizeof allowed);
-	*team = (struct team){ .size = threads ? threads : machine_usable_cores("", &allowed) };
+	*team = (struct team){ .lender = lender, .size = threads ? threads : machine_usable_cores("", &allowed) };
 	machine_nodes(&allowed, &team->nodes);
 
-	int r = threads_check_room(team->size - 1, "the CPU back end", err);
-	if (r == 0 && !(team->pool = pthreadpool_create(team->size)))
-		r = error_no_memory(err);
+	int r = lender ? 0 : start_threads(team, err);
 	if (r < 0) {
 		free(team);
 		return r;

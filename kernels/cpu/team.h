@@ -22,8 +22,13 @@ struct member {
 
 typedef void team_task(const struct member *member, uint32_t index);
 
+/* Runs `body` on up to that many threads, and returns when it has ended on all. OpenMP's GOMP_parallel() is one. */
+typedef void team_lender(void (*body)(void *argument), void *argument, unsigned threads, unsigned flags);
+
 /* The calling thread counts as one of the threads. 0 selects one per core that this process may use. */
 int team_create(uint32_t threads, struct team **ret, struct error *err);
+/* Unless `lender` is NULL, this team starts no thread, and borrows them for each run. */
+int team_create_borrowing(uint32_t threads, team_lender *lender, struct team **ret, struct error *err);
 void team_destroy(struct team *team);
 uint32_t team_size(const struct team *team);
 const struct numa_nodes *team_nodes(const struct team *team);
@@ -36,7 +41,12 @@ void team_run(struct team *team, bool alone, void (*body)(struct member *member)
  * It waits for tasks, not for threads, so a thread that has not got a core yet holds nobody up. */
 void team_stage(struct member *member, uint32_t n_tasks, team_task *task);
 
-/* The same for so many tasks on each of several NUMA nodes, numbered node by node. A thread starts with those of the
- * node that it finds itself on, and then helps the others. So no thread need be tied to a core, which a client may
- * want. */
-void team_stage_by_node(struct member *member, uint32_t nodes, uint32_t n_each, team_task *task);
+struct task_list {
+	uint32_t nodes, n_each; /* So many NUMA nodes have so many tasks each, which are numbered node by node. */
+	uint32_t longest_run;	/* A thread may take up to so many consecutive tasks at once. */
+};
+
+/* The same for tasks that stream memory. A thread starts with those of the node that it finds itself on, and then helps
+ * the others. So no thread need be tied to a core, which a client may want. It takes long runs at first, since one task
+ * prefetches for the next, and single tasks at the end, so that the threads finish together. */
+void team_stage_by_node(struct member *member, struct task_list tasks, team_task *task);

@@ -206,6 +206,7 @@ static void release(struct device *device, const struct memory *memory)
 		break;
 	case MEMORY_OWN:
 	case MEMORY_OWN_HOST:
+	case MEMORY_OWN_SHARED:
 		gpu_free(memory);
 		break;
 	}

@@ -143,7 +143,7 @@ void *__wrap_mmap64(void *address, size_t size, int protection, int flags, int f
 {
 	void *mapping = NO_MEMORY() ? MAP_FAILED : __real_mmap64(address, size, protection, flags, fd, offset);
 
-	faults->mapped_bytes += mapping == MAP_FAILED ? 0 : (long)size;
+	faults->mapped_bytes += mapping == MAP_FAILED || (flags & MAP_FIXED) ? 0 : (long)size;
 	return mapping;
 }
 
