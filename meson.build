@@ -35,8 +35,8 @@ if have_cuda
 endif
 
 subdir('common')
-subdir('proto')
 subdir('kernels')
+subdir('proto')
 subdir('checkpoint')
 subdir('daemon')
 subdir('client')

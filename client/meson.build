@@ -7,7 +7,10 @@ libmoe = shared_library('moe',
   'lib/call.c',
   'lib/client.c',
   'lib/connect.c',
+  'lib/direct.c',
+  'lib/direct_setup.c',
   'lib/event.c',
+  'lib/lease.c',
   'lib/model.c',
   'lib/pump.c',
   'lib/reply.c',
@@ -16,7 +19,7 @@ libmoe = shared_library('moe',
   'lib/rpc.c',
   'lib/topic.c',
   have_cuda ? 'lib/gpu.c' : 'lib/no_gpu.c',
-  dependencies: [proto_dep, have_cuda ? cuda_driver_dep : []],
+  dependencies: [direct_dep, dl_dep, proto_dep, have_cuda ? cuda_driver_dep : []],
   include_directories: libmoe_inc,
   link_args: '-Wl,--version-script=' + libmoe_symbols,
   link_depends: libmoe_symbols,
@@ -24,6 +27,15 @@ libmoe = shared_library('moe',
   install: true,
 )
 libmoe_dep = declare_dependency(link_with: libmoe, include_directories: libmoe_inc)
+
+# libmoe loads this from its own folder.
+libmoe_cpu = shared_module('moe-cpu', 'direct/kernels.c', build_id,
+  dependencies: cpu_backend_dep,
+  link_args: '-Wl,--exclude-libs,ALL',
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_tag: 'runtime',
+)
 
 install_headers('include/moe.h')
 import('pkgconfig').generate(

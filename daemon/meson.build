@@ -9,6 +9,7 @@ daemon_core_dep = declare_dependency(
     'config/source_list.c',
     'sched/convoy.c',
     'sched/cost.c',
+    'sched/path_choice.c',
     'sched/sched.c',
     'telemetry/histogram.c',
     'telemetry/layer_meter.c',
@@ -45,8 +46,8 @@ sharded_dep = declare_dependency(
 )
 
 daemon_needs = [
-  checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, dl_dep, json_dep, proto_dep, sharded_dep,
-  dependency('libmicrohttpd'), dependency('libsystemd'), dependency('libuv'),
+  checkpoint_dep, cpu_backend_dep, cuda_backend_dep, daemon_core_dep, direct_dep, dl_dep, json_dep, proto_dep,
+  sharded_dep, dependency('libmicrohttpd'), dependency('libsystemd'), dependency('libuv'),
 ]
 daemon_dep = declare_dependency(
   link_with: static_library('daemon',
@@ -61,6 +62,9 @@ daemon_dep = declare_dependency(
     'catalog/load.c',
     'catalog/load_progress.c',
     'catalog/tuning.c',
+    'direct/borrower.c',
+    'direct/lender.c',
+    'direct/loans.c',
     'engine/dispatcher.c',
     'engine/engine.c',
     'engine/executor.c',
@@ -78,6 +82,7 @@ daemon_dep = declare_dependency(
     'net/command.c',
     'net/connection.c',
     'net/exporter.c',
+    'net/lend.c',
     'net/listener.c',
     'net/net.c',
     'net/opening.c',

@@ -110,6 +110,11 @@ static void update_quotas(struct admin_queue *queue)
 	quota_limits_follow_weights(server->net.quotas, queue->config, queue->devices);
 }
 
+static void revoke_weights(struct catalog *catalog, const struct catalog_entry *entry)
+{
+	lender_revoke(&container_of(catalog, struct server, admin_queue.catalog)->lender, entry);
+}
+
 static void announce(const struct server *server, const struct error *reload_failure)
 {
 	struct name_list names = { "" };
@@ -207,12 +212,15 @@ static int open_parts(struct server *server, struct error *err)
 	const struct listeners *listeners = server->listeners;
 
 	admin_queue_init(&server->admin_queue, &server->loop);
+	server->admin_queue.catalog.on_removed = revoke_weights;
+	lender_init(&server->lender, &server->stats, &server->net.timeouts);
 	resource_pool_init(&server->resources, &server->loop, devices_home(server->devices), &server->stats,
 			   &server->watchdog);
 
 	int r = net_open(&server->net, &server->loop, listeners, err);
 	if (r == 0 && listeners->metrics >= 0)
-		r = exporter_start(&server->exporter, &server->loop, listeners->metrics, &server->stats, err);
+		r = exporter_start(&server->exporter, &server->loop, listeners->metrics, &server->stats,
+				   &server->lender, err);
 	return r < 0 ? r : executor_open(&server->executor, &server->loop, server->devices, err);
 }
 
@@ -248,7 +256,7 @@ int server_open(struct server *server, struct config *config, struct devices *de
 		.admin_queue = { config, devices, &server->executor, update_quotas, on_job_ended },
 		.executor = { config, catalog, &server->stats, &server->watchdog },
 		.net = { config, &server->stats, &server->executor, &server->resources, &server->admin_queue,
-			 &server->watchdog },
+			 &server->watchdog, &server->lender },
 	};
 
 	int r = uv_loop_init(&server->loop);

@@ -25,6 +25,7 @@ struct server {
 	struct admin_queue admin_queue;
 	struct resource_pool resources;
 	struct executor executor;
+	struct lender lender;
 	struct net net;
 	struct exporter exporter;
 

@@ -13,3 +13,19 @@ proto_dep = declare_dependency(
   sources: messages[1],
   dependencies: [common_dep, protobuf_dep],
 )
+
+build_id = custom_target('build_id',
+  output: 'build_id.h',
+  depfile: 'build_id.d',
+  command: [
+    find_program('python3'), '-B', files('build_id.py'), meson.project_source_root(), host_machine.cpu(),
+    '@OUTPUT@', '@DEPFILE@',
+  ],
+)
+
+# This is what both sides of direct mode need.
+direct_dep = declare_dependency(
+  link_with: static_library('call_log', 'call_log.c', dependencies: kernels_dep),
+  sources: build_id,
+  dependencies: kernels_dep,
+)

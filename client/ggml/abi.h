@@ -13,6 +13,7 @@
 	call(ggml_backend_buft_get_device);                                                                            \
 	call(ggml_backend_buft_is_host);                                                                               \
 	call(ggml_backend_dev_backend_reg);                                                                            \
+	call(ggml_backend_dev_by_type);                                                                                \
 	call(ggml_backend_get_device);                                                                                 \
 	call(ggml_backend_reg_count);                                                                                  \
 	call(ggml_backend_reg_get);                                                                                    \

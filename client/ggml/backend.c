@@ -8,6 +8,7 @@
 #include "client/ggml/names.h"
 #include "client/ggml/report.h"
 #include "client/ggml/session.h"
+#include "client/ggml/threads.h"
 
 #define DESCRIPTION "the experts in the moed daemon"
 
@@ -54,6 +55,9 @@ static enum ggml_status graph_compute(ggml_backend_t handle, struct ggml_cgraph 
  * this is where the back end learns that a model is about to run without it. */
 static void set_n_threads(ggml_backend_t handle, int n_threads)
 {
+	struct backend *backend = handle->context;
+
+	backend->session.threads = threads_lend(n_threads);
 	if (!buffer_holds_any_model())
 		report_and_exit(
 			"llama.cpp has given moed no experts. Either the model has none, or llama.cpp needs -ot '%s'",

@@ -16,10 +16,11 @@ ggml_moed_needs = [
     '-isystem', ggml_source / 'include', '-isystem', ggml_source / 'src',
     '-DBUILT_FOR_GGML="@0@"'.format('.'.join(ggml_version)),
   ]),
-  common_dep, json_dep, libmoe_dep,
+  common_dep, dl_dep, json_dep, libmoe_dep,
 ]
 ggml_moed_dep = declare_dependency(
-  link_with: static_library('ggml_moed', 'abi.c', 'block.c', 'buffer.c', 'call.c', 'held.c', 'report.c', 'session.c',
+  link_with: static_library('ggml_moed',
+    'abi.c', 'block.c', 'buffer.c', 'call.c', 'held.c', 'report.c', 'session.c', 'threads.c',
     dependencies: ggml_moed_needs,
   ),
   dependencies: ggml_moed_needs,

@@ -68,7 +68,7 @@ static int find_model(struct session *session, struct error *err)
 void session_detach(struct session *session)
 {
 	moe_disconnect(session->client);
-	*session = (struct session){ 0 };
+	*session = (struct session){ session->threads };
 }
 
 static int attach_once(struct session *session, const struct held_experts *experts, struct error *err)
@@ -109,6 +109,8 @@ static int run_with_retries(struct session *session, const struct held_experts *
 {
 	for (uint64_t deadline = NEVER;; usleep(RETRY_US)) {
 		int r = attach_once(session, experts, err);
+		if (r == 0 && block && session->threads.size)
+			r = moe_direct_configure(session->client, &session->threads, MOE_ERROR(err));
 		if (r == 0 && block)
 			r = call_experts(session, block, err);
 		if (r == 0)

@@ -5,6 +5,7 @@
 
 /* A session starts zeroed, and belongs to one thread at a time. */
 struct session {
+	struct moe_direct_options threads;  /* The owner sets this, and a session keeps it when it is detached. */
 	const struct held_experts *experts; /* what `model` has been found to equal */
 	struct moe_client *client;
 	struct moe_model *model;

@@ -7,7 +7,8 @@
  *           and leaves *ret alone. moe_error_reason() tells apart the uses of one errno. Once the daemon is gone,
  *           every call fails with -ECONNRESET.
  * Threads.  Several threads may use one client at once. Each request is used by one thread at a time, and nothing is in
- *           use while it is being released. The library starts no thread, raises no signal and prints nothing.
+ *           use while it is being released. The library raises no signal and prints nothing. It starts threads
+ *           only for direct calls, which the daemon's operator has to allow.
  * Fork.     A client does not survive fork(): in the child, calls fail with -ECHILD and releases only free.
  * Growth.   A struct that you fill in starts with its size; zero the rest. A field that this library is too old to know
  *           is refused with -ENOTSUP unless it is zero. Structs that the library hands out may grow at the end.
@@ -104,6 +105,7 @@ enum moe_feature {
 	MOE_FEATURE_IDENTITY = 1 << 3, /* it gives identities, and handles outlive a load of the same weights */
 
 	MOE_FEATURE_EXPERTS_INFO = 1 << 4, /* moe_model_layer_experts() */
+	MOE_FEATURE_DIRECT_CPU = 1 << 5,   /* it lets clients run its layers on the CPU themselves */
 };
 
 /* These give the daemon's version, valid until the client is freed, and the mask of the features that both it and this
@@ -338,6 +340,10 @@ struct moe_tensor {
 enum moe_call_flags {
 	MOE_CALL_REPORT = 1 << 0, /* put a routing report in the result */
 	MOE_CALL_ALPHA = 1 << 1,  /* use the call's load_balance_alpha in it, not the daemon's */
+
+	/* Since 0.2. moe_submit() may run the call directly, and then returns when it is done. The call's model
+	 * must outlive its use. moe_run() always allows this. */
+	MOE_CALL_BLOCKING = 1 << 2,
 };
 
 /* When clients contend, a higher priority gets more of the device's time. A lower one still gets some, unless
@@ -436,6 +442,36 @@ const struct moe_result *moe_request_result(struct moe_request *request);
 
 /* Submits a call and waits for it, through any signal. */
 int moe_run(struct moe_client *client, const struct moe_call *call, struct moe_error *err);
+
+/* ---- Direct calls ----
+ * A daemon with --direct lends its weights, read-only. moe_run() then runs the daemon's kernels in this process
+ * whenever that is faster, with the same results and errors. A call goes through the daemon if it has a priority, a
+ * deadline, an event, a report or a CUDA buffer. Nothing here is needed for any of that. Since 0.2. */
+
+enum moe_direct_policy {
+	MOE_DIRECT_DEFAULT = 0, /* what $MOED_DIRECT says: auto, which is the default, always or never */
+	MOE_DIRECT_AUTO = 1,
+	MOE_DIRECT_ALWAYS = 2, /* whenever the call can, even if the daemon would be faster */
+	MOE_DIRECT_NEVER = 3,
+};
+
+struct moe_direct_options {
+	uint32_t size;
+	uint32_t policy;  /* enum moe_direct_policy */
+	uint32_t threads; /* that run a call, with the caller's own; 0 selects one for each usable core */
+
+	/* Lends your own threads, so that they and the library's do not compete for the cores. It must run `body` at
+	 * once on the calling thread and on up to threads - 1 others, with 512 KiB of stack each, and return when all
+	 * are done. `flags` is 0. GOMP_parallel(), which every OpenMP runtime has, is such a function. With NULL the
+	 * library starts threads of its own, which sleep between calls. */
+	void (*parallel)(void (*body)(void *argument), void *argument, unsigned threads, unsigned flags);
+};
+
+/* Is cheap if nothing changes, and succeeds whether or not the daemon allows direct calls. */
+int moe_direct_configure(struct moe_client *client, const struct moe_direct_options *options, struct moe_error *err);
+
+/* Returns 0 if this connection can make direct calls, and otherwise says why not. */
+int moe_direct_check(struct moe_client *client, struct moe_error *err);
 
 #ifdef __cplusplus
 }

@@ -4,7 +4,7 @@
 
 #include "common/util.h"
 
-#define KNOWN_FLAGS (MOE_CALL_REPORT | MOE_CALL_ALPHA)
+#define KNOWN_FLAGS (MOE_CALL_REPORT | MOE_CALL_ALPHA | MOE_CALL_BLOCKING)
 
 ASSERT_WIRE_ENUMS(MOE_OP_, MOE_);
 
@@ -25,16 +25,18 @@ static int add_tensors(struct prepared_call *call, const struct moe_client *clie
 		const struct moe_tensor *given;
 		Moe__Tensor **field;
 	} tensors[ARRAY_SIZE(call->tensors)] = {
-		{ "x", &from->x, &submit->x },
-		{ "y", &from->y, &submit->y },
-		{ "ids", &from->ids, &submit->ids },
-		{ "weights", &from->weights, &submit->weights },
-		{ "token_ids", &from->token_ids, &submit->token_ids },
-		{ "logits", &from->logits, &submit->logits },
+		[TENSOR_X] = { "x", &from->x, &submit->x },
+		[TENSOR_Y] = { "y", &from->y, &submit->y },
+		[TENSOR_IDS] = { "ids", &from->ids, &submit->ids },
+		[TENSOR_WEIGHTS] = { "weights", &from->weights, &submit->weights },
+		[TENSOR_TOKEN_IDS] = { "token_ids", &from->token_ids, &submit->token_ids },
+		[TENSOR_LOGITS] = { "logits", &from->logits, &submit->logits },
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(tensors); i++) {
 		const struct moe_tensor *given = tensors[i].given;
+
+		call->buffers[i] = given->buffer;
 		if (!given->buffer)
 			continue;
 
@@ -126,6 +128,8 @@ int prepared_call_init(struct prepared_call *call, const struct moe_client *clie
 	if (!from.model)
 		return error_set(err, -EINVAL, "the call names no model");
 
+	call->is_blocking = from.flags & MOE_CALL_BLOCKING;
+	call->model = from.model;
 	moe__submit__init(&call->submit);
 	add_scalars(&call->submit, &from);
 	r = check_owner(client, &from.model->handle, "model", err);

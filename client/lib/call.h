@@ -2,11 +2,17 @@
 #pragma once
 
 #include "client/lib/client.h"
+#include "kernels/op.h"
 
 /* It points into itself, so it cannot move. */
 struct prepared_call {
 	Moe__Submit submit;
-	Moe__Tensor tensors[6];
+	Moe__Tensor tensors[N_TENSORS];
+
+	/* Only a direct call follows these pointers, since the handles of any other may be gone. */
+	bool is_blocking;
+	const struct moe_model *model;
+	const struct moe_buffer *buffers[N_TENSORS];
 };
 
 /* Shapes and bounds are left to the daemon, which has to check them anyway. Destroy the call after a success. */

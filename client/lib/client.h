@@ -38,6 +38,15 @@ struct moe_client {
 	bool daemon_has_gpu;
 	uint8_t gpu_uuid[GPU_UUID_SIZE];
 
+	struct sockaddr_un address;
+
+	/* This lock is held throughout a direct call, and is taken before `lock`. */
+	pthread_mutex_t direct_lock;
+	struct moe_direct_options direct_options;
+	uint32_t default_policy;
+	struct direct *direct;	     /* opened on first use */
+	struct error direct_failure; /* why that has failed; its code is 0 otherwise */
+
 	pthread_mutex_t gpu_lock;
 	struct client_gpu *gpu; /* opened on first use */
 
@@ -122,6 +131,11 @@ void client_handle_add(struct client_handle *handle, struct moe_client *client,
 		       void (*destroy)(struct client_handle *handle));
 void client_handle_remove(struct client_handle *handle);
 
+/* ---- connect.c ---- */
+
+/* Returns whether any daemon listens where this client once connected. It does not block. */
+bool client_finds_daemon(const struct moe_client *client);
+
 /* ---- reply.c ---- */
 
 /* Hands a frame to the RPC that it answers. The caller holds the lock, and ends the connection after an error. */
@@ -176,6 +190,11 @@ void rpc_clear(struct moe_client *client, struct rpc *rpc);
 /* Starts an RPC and finishes it. Clear it after a success. */
 int rpc_call(struct moe_client *client, Moe__Command *command, int fd, Moe__Reply__BodyCase expected, struct rpc *ret,
 	     struct error *err);
+
+/* As rpc_call(), for a reply with a descriptor that the daemon will not hold back for later. It sends none while
+ * earlier replies are unread, and so gives -EAGAIN if this connection is busy. */
+int rpc_call_for_fd(struct moe_client *client, Moe__Command *command, Moe__Reply__BodyCase expected, struct rpc *ret,
+		    struct error *err);
 
 /* ---- topic.c ---- */
 

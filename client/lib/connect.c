@@ -5,13 +5,13 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-#include "client/lib/client.h"
+#include "client/lib/direct.h"
 #include "proto/paths.h"
 
 #define DEFAULT_TIMEOUT_MS 30000
 #define KNOWN_FEATURES                                                                                                 \
 	(MOE_FEATURE_CUDA_IPC | MOE_FEATURE_CUDA_VMM | MOE_FEATURE_REASONS | MOE_FEATURE_IDENTITY |                    \
-	 MOE_FEATURE_EXPERTS_INFO)
+	 MOE_FEATURE_EXPERTS_INFO | MOE_FEATURE_DIRECT_CPU)
 
 static int connect_socket(const char *path, int32_t timeout_ms, struct error *err)
 {
@@ -40,6 +40,17 @@ static int connect_socket(const char *path, int32_t timeout_ms, struct error *er
 				     strerror(-r));
 	return error_set(err, r, "cannot connect to %s: %s%s", path, strerror(-r),
 			 r == -EACCES ? " (`moectl doctor` says who may)" : "");
+}
+
+bool client_finds_daemon(const struct moe_client *client)
+{
+	const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+	if (fd < 0)
+		return false;
+
+	const bool found = connect(fd, (const struct sockaddr *)&client->address, sizeof client->address) == 0;
+	close(fd);
+	return found;
 }
 
 static int greet(struct moe_client *client, const char *name, struct error *err)
@@ -105,6 +116,7 @@ int moe_connect(const char *path, const struct moe_connect_options *options, str
 	*client = (struct moe_client){
 		.owner = getpid(),
 		.timeout_ms = settings.timeout_ms,
+		.direct_lock = PTHREAD_MUTEX_INITIALIZER,
 		.gpu_lock = PTHREAD_MUTEX_INITIALIZER,
 		.lock = PTHREAD_MUTEX_INITIALIZER,
 		.epoll_fd = -1,
@@ -112,8 +124,11 @@ int moe_connect(const char *path, const struct moe_connect_options *options, str
 	};
 	channel_init(&client->channel, fd, REPLY_MAX_SIZE);
 	TAILQ_INIT(&client->rpcs);
+	socket_address(path, &client->address, NULL);
 
-	r = greet(client, settings.name, as_error(err));
+	r = direct_read_environment(client, as_error(err));
+	if (r == 0)
+		r = greet(client, settings.name, as_error(err));
 	if (r < 0) {
 		error_prefix(as_error(err), "cannot connect to %s", path);
 		moe_disconnect(client);
@@ -131,6 +146,7 @@ void moe_disconnect(struct moe_client *client)
 		next = LIST_NEXT(handle, link);
 		handle->destroy(handle);
 	}
+	direct_close(client);
 	if (client->gpu)
 		client_gpu_close(client->gpu);
 	pump_close(client);

@@ -1,7 +1,7 @@
 /* Models and their adapters. */
 #include <stdlib.h>
 
-#include "client/lib/client.h"
+#include "client/lib/direct.h"
 #include "common/util.h"
 
 static void destroy_model(struct client_handle *handle)
@@ -95,6 +95,7 @@ void moe_model_close(struct moe_model *model)
 {
 	if (!model)
 		return;
+	direct_forget(model->handle.client, model->id);
 	client_handle_remove(&model->handle);
 	moe__reply__free_unpacked(model->reply, NULL);
 	free(model);
@@ -164,6 +165,7 @@ void moe_adapter_close(struct moe_adapter *adapter)
 {
 	if (!adapter)
 		return;
+	direct_forget(adapter->handle.client, adapter->id);
 	rpc_clear(adapter->handle.client, &adapter->opening);
 	client_handle_remove(&adapter->handle);
 	free(adapter);

@@ -1,12 +1,13 @@
 #include <stdlib.h>
 
-#include "client/lib/call.h"
+#include "client/lib/direct.h"
 #include "common/util.h"
 
 struct moe_request {
 	struct client_handle handle;
 	struct prepared_call call;
 	struct rpc rpc;
+	bool ran_directly; /* The last submission has succeeded in this process, and `result` describes it. */
 	struct moe_result result;
 	struct moe_routing_report report;
 };
@@ -28,6 +29,7 @@ int moe_request_create(struct moe_client *client, const struct moe_call *call, s
 		return error_no_memory(as_error(err));
 
 	request->rpc = RPC_INIT;
+	request->ran_directly = false;
 	r = prepared_call_init(&request->call, client, call, as_error(err));
 	if (r < 0) {
 		free(request);
@@ -50,8 +52,13 @@ void moe_request_free(struct moe_request *request)
 
 int moe_submit(struct moe_request *request, struct moe_error *err)
 {
-	return rpc_start(request->handle.client, &request->rpc, COMMAND(SUBMIT, submit, &request->call.submit), -1,
-			 as_error(err));
+	struct moe_client *client = request->handle.client;
+
+	request->ran_directly = request->call.is_blocking && (!request->rpc.id || moe_request_done(request)) &&
+				direct_run(client, &request->call, &request->result);
+	if (request->ran_directly)
+		return 0;
+	return rpc_start(client, &request->rpc, COMMAND(SUBMIT, submit, &request->call.submit), -1, as_error(err));
 }
 
 int moe_cancel(struct moe_request *request, struct moe_error *err)
@@ -59,10 +66,16 @@ int moe_cancel(struct moe_request *request, struct moe_error *err)
 	return rpc_cancel(request->handle.client, &request->rpc, as_error(err));
 }
 
+static int wait_for(struct moe_request *request, uint64_t rows, int32_t timeout_ms, struct error *err)
+{
+	if (request->ran_directly)
+		return 0;
+	return rpc_wait(request->handle.client, &request->rpc, MOE__REPLY__BODY_RESULT, rows, timeout_ms, err);
+}
+
 int moe_wait(struct moe_request *request, int32_t timeout_ms, struct moe_error *err)
 {
-	return rpc_wait(request->handle.client, &request->rpc, MOE__REPLY__BODY_RESULT, UNTIL_FINAL_REPLY, timeout_ms,
-			as_error(err));
+	return wait_for(request, UNTIL_FINAL_REPLY, timeout_ms, as_error(err));
 }
 
 int moe_wait_rows(struct moe_request *request, uint32_t rows, int32_t timeout_ms, struct moe_error *err)
@@ -70,8 +83,7 @@ int moe_wait_rows(struct moe_request *request, uint32_t rows, int32_t timeout_ms
 	if (rows > request->call.submit.rows)
 		return error_set(as_error(err), -EINVAL, "cannot wait for %u rows of a request that has %u", rows,
 				 (uint32_t)request->call.submit.rows);
-	return rpc_wait(request->handle.client, &request->rpc, MOE__REPLY__BODY_RESULT, rows, timeout_ms,
-			as_error(err));
+	return wait_for(request, rows, timeout_ms, as_error(err));
 }
 
 /* Another thread may be taking in this request's replies. */
@@ -104,12 +116,17 @@ uint32_t moe_request_rows_done(const struct moe_request *request)
 {
 	uint32_t rows_done;
 
+	if (request->ran_directly)
+		return (uint32_t)request->call.submit.rows;
 	outcome(request, &rows_done);
 	return rows_done;
 }
 
 const struct moe_result *moe_request_result(struct moe_request *request)
 {
+	if (request->ran_directly)
+		return &request->result;
+
 	const Moe__Result *result = outcome(request, &(uint32_t){ 0 });
 	if (!result)
 		return NULL;
@@ -145,11 +162,13 @@ int moe_run(struct moe_client *client, const struct moe_call *call, struct moe_e
 	int r = prepared_call_init(&request.call, client, call, as_error(err));
 	if (r < 0)
 		return r;
+	request.call.is_blocking = true;
 	r = moe_submit(&request, err);
 	if (r == 0)
 		while ((r = moe_wait(&request, MOE_FOREVER, err)) == -EINTR)
 			continue;
-	rpc_clear(client, &request.rpc);
+	if (!request.ran_directly)
+		rpc_clear(client, &request.rpc);
 	prepared_call_destroy(&request.call);
 	return r;
 }

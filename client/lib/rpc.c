@@ -111,3 +111,15 @@ int rpc_call(struct moe_client *client, Moe__Command *command, int fd, Moe__Repl
 		rpc_clear(client, ret);
 	return r;
 }
+
+/* The first refusal has come after all earlier replies, so those have been read by the second try. */
+int rpc_call_for_fd(struct moe_client *client, Moe__Command *command, Moe__Reply__BodyCase expected, struct rpc *ret,
+		    struct error *err)
+{
+	struct error first;
+
+	int r = rpc_call(client, command, -1, expected, ret, &first);
+	if (r == -EAGAIN)
+		return rpc_call(client, command, -1, expected, ret, err);
+	return r < 0 ? error_because(err, r, first.reason, "%s", first.message) : 0;
+}

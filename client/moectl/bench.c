@@ -97,6 +97,7 @@ static int step(struct walker *walker, uint32_t layer, struct score *score, stru
 		.model = walker->session.model,
 		.layer = layer,
 		.rows = (uint32_t)n_tokens,
+		.flags = MOE_CALL_BLOCKING,
 		.x = { .buffer = walker->x, .offset = window * WINDOW_STEP * sizeof(uint16_t), .dtype = MOE_BF16 },
 		.y = { .buffer = walker->y, .dtype = MOE_BF16 },
 		.token_ids = { .buffer = walker->token_ids, .offset = window * sizeof(int32_t), .dtype = MOE_I32 },

@@ -64,6 +64,21 @@ static void examine_model(struct examination *examination, struct moe_client *cl
 			add_ok(examination, way->check, "a token ran through %s", info->name);
 }
 
+static void examine_direct_calls(struct examination *examination, struct moe_client *client)
+{
+	struct error err;
+
+	if (!(moe_daemon_features(client) & MOE_FEATURE_DIRECT_CPU))
+		return;
+	if (moe_direct_check(client, MOE_ERROR(&err)) < 0)
+		add_finding(examination, "direct calls", SEVERITY_WARNING,
+			    "calls go through the daemon; install one build of moed and its clients, and restart the "
+			    "daemon",
+			    "%s", err.message);
+	else
+		add_ok(examination, "direct calls", "this client can run the daemon's kernels");
+}
+
 static const char *remedy_for(int code)
 {
 	switch (code) {
@@ -105,6 +120,7 @@ void examine_daemon(struct examination *examination)
 			    text(stats, "device"), length(stats, "models"), count(stats, "clients"));
 		examine_model(examination, client,
 			      globals->model ? globals->model : text(item(stats, "models", 0), "name"));
+		examine_direct_calls(examination, client);
 	}
 	json_object_put(stats);
 	moe_disconnect(client);

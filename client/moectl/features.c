@@ -13,6 +13,7 @@ static const struct {
 	{ MOE_FEATURE_REASONS, "reasons", "gives a reason beside an errno" },
 	{ MOE_FEATURE_IDENTITY, "identity", "gives each layer and adapter an identity" },
 	{ MOE_FEATURE_EXPERTS_INFO, "experts_info", "says what each layer's experts compute" },
+	{ MOE_FEATURE_DIRECT_CPU, "direct_cpu", "lets clients run its layers on the CPU themselves" },
 };
 
 static void print_table(const char *version, uint64_t offered)

@@ -4,7 +4,7 @@
 
 #define CELL_SIZE 48
 #define NAME_WIDTH 16
-#define CLIENT_USAGE_COLUMNS 5 /* the rest say little of one client */
+#define CLIENT_USAGE_COLUMNS 6 /* the rest say little of one client */
 
 struct column {
 	const char *heading;
@@ -55,6 +55,12 @@ static void as_percent(char *cell, const json_object *object, const struct colum
 	snprintf(cell, CELL_SIZE, "%.0f%%", 100 * real(object, column->key));
 }
 
+static void as_share_of_requests(char *cell, const json_object *object, const struct column *column)
+{
+	snprintf(cell, CELL_SIZE, "%.0f%%",
+		 100 * (double)count(object, column->key) / (double)MAX(count(object, "requests_completed"), 1));
+}
+
 static void as_expert(char *cell, const json_object *object, const struct column *column)
 {
 	uint64_t expert = count(object, column->key);
@@ -72,6 +78,7 @@ static const struct column usage_columns[] = {
 	{ "p50", 7, as_duration, "request_duration_seconds", .quantile = "p50" },
 	{ "p99", 7, as_duration, "request_duration_seconds", .quantile = "p99" },
 	{ "clients/batch", 13, as_number, "clients_per_batch" },
+	{ "direct", 6, as_share_of_requests, "requests_direct" },
 	{ "GB/s", 5, as_number, "read_bytes_per_busy_second", .unit = 1e9 },
 	{ "GFLOP/s", 7, as_number, "flop_per_busy_second", .unit = 1e9 },
 	{ "tokens/batch", 12, as_number, "tokens_per_batch" },

@@ -168,16 +168,24 @@ void catalog_add(struct catalog *catalog, struct weight_set *set)
 	}
 }
 
+static void announce_removal(struct catalog *catalog, const struct catalog_entry *entry)
+{
+	if (catalog->on_removed)
+		catalog->on_removed(catalog, entry);
+}
+
 void catalog_remove_model(struct catalog *catalog, struct model *model)
 {
 	while (!TAILQ_EMPTY(&model->adapters))
 		catalog_remove_adapter(catalog, TAILQ_FIRST(&model->adapters));
+	announce_removal(catalog, &model->entry);
 	TAILQ_REMOVE(&catalog->models, model, link);
 	catalog_put_model(catalog, model);
 }
 
 void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter)
 {
+	announce_removal(catalog, &adapter->entry);
 	TAILQ_REMOVE(&adapter->model->adapters, adapter, link);
 	LIST_REMOVE(adapter, bucket_link);
 	catalog_put_adapter(catalog, adapter);

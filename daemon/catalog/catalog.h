@@ -101,6 +101,9 @@ struct catalog {
 	/* Whatever loses its last reference moves here, and on_unused() is called. */
 	struct weight_set unused;
 	void (*on_unused)(struct catalog *catalog);
+
+	/* Unless it is NULL, this is called for each model and adapter as it stops being served. */
+	void (*on_removed)(struct catalog *catalog, const struct catalog_entry *entry);
 };
 
 void catalog_init(struct catalog *catalog, void (*on_unused)(struct catalog *catalog));

@@ -54,9 +54,10 @@ static int add_backend(struct devices *devices, struct backend *backend, struct 
 static int add_device(struct devices *devices, const struct config *config, struct device_choice name,
 		      struct error *err)
 {
-	const struct backend_options options = config_backend_options(config, name.ordinal);
+	struct backend_options options = config_backend_options(config, name.ordinal);
 	struct backend *backend;
 
+	options.share_weights = config->direct != DIRECT_NONE;
 	if (devices_find(devices, name) < devices->count)
 		return 0;
 	if (devices->count == MAX_DEVICES)
@@ -113,6 +114,8 @@ static int open_sharded(struct devices *devices, const struct config *config, co
 	if (r < 0)
 		return r;
 	log_info("using %s", backend->description);
+	if (config->direct != DIRECT_NONE)
+		log_warning("--direct has no effect with --parallel, since no process has the whole of a layer");
 	devices->link = ranks->link;
 	return add_backend(devices, backend, config->device, err);
 }

@@ -34,6 +34,11 @@ enum {
 };
 
 enum {
+	DIRECT_NONE,
+	DIRECT_CPU
+};
+
+enum {
 	PARALLEL_NONE,
 	PARALLEL_EXPERT,
 	PARALLEL_TENSOR
@@ -79,7 +84,7 @@ struct config {
 	struct memory_share gpu_memory;
 	uint32_t parallel, tensor_ranks, rank_timeout_ms;
 	char placement[PATH_MAX];
-	uint32_t threads;
+	uint32_t threads, direct;
 	char cpu_kernels[32], tactic[32];
 	char cache_dir[PATH_MAX];
 	uint32_t max_batch_tokens;

@@ -316,6 +316,8 @@ const struct setting settings[] = {
 	  FIELD(placement) },
 	{ "rank-timeout-ms", "N", "10000", "how long a rank may be silent before the job ends", SETTING_FIXED,
 	  parse_number, FIELD(rank_timeout_ms), 500, UINT32_MAX },
+	{ "direct", "MODE", "none", "cpu lets clients map the CPU's weights, and run those layers themselves",
+	  SETTING_FIXED, parse_word, FIELD(direct), WORDS("none", "cpu") },
 	{ "threads", "N", "0", "CPU threads; 0 is one per usable core", SETTING_FIXED, parse_number, FIELD(threads), 0,
 	  1024 },
 	{ "cpu-kernels", "NAME", NULL, "CPU kernels, such as avx2, in place of the best that run here", SETTING_FIXED,

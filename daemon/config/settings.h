@@ -3,7 +3,7 @@
 
 #include "daemon/config/config.h"
 
-#define N_SETTINGS 34
+#define N_SETTINGS 35
 
 struct assignment;
 

@@ -5,6 +5,7 @@
 #include "daemon/buffers/resource.h"
 #include "daemon/engine/call.h"
 #include "daemon/loop/timeout.h"
+#include "daemon/sched/path_choice.h"
 
 /* A requester is one client, as the engines know it. It must last until the last of its requests has finished. */
 struct requester {
@@ -16,6 +17,7 @@ struct requester {
 	struct meter meter;
 	struct sched_client sched[MAX_DEVICES]; /* The client's state in each device's scheduler. */
 	struct sched_pauses pauses;
+	struct path_client path;
 };
 
 struct adapter_range {

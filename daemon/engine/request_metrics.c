@@ -11,17 +11,27 @@ void count_request_start(const struct request *request)
 	request->requester->executor->stats->meter.in_flight++;
 }
 
+/* The model is looked up by name, since a reload may have replaced the one that a request ran on. */
+static uint64_t *outcomes_of(struct stats *stats, const struct model *own)
+{
+	struct model *model = own ? models_find(&stats->catalog->models, own->entry.source.name) : NULL;
+
+	return model ? model->outcomes : stats->outcomes_without_model;
+}
+
+static void count_for_path(struct requester *requester, const struct model *model, const struct layer *layer,
+			   const struct segment *segment)
+{
+	path_client_add_call(&requester->path, &layer->queue.shape, (double)segment->rows * segment->top_k,
+			     (double)model->n_layers);
+}
+
 void count_request_outcome(const struct request *request, int code, uint64_t now)
 {
 	struct stats *stats = request->requester->executor->stats;
 	struct meter *meters[] = { own_meter(request), &stats->meter };
 
-	/* The model is looked up by name, since a reload may have replaced the request's own. */
-	struct model *model =
-		request->model ? models_find(&stats->catalog->models, request->model->entry.source.name) : NULL;
-	uint64_t *outcomes = model ? model->outcomes : stats->outcomes_without_model;
-
-	outcomes[outcome_of(code)]++;
+	outcomes_of(stats, request->model)[outcome_of(code)]++;
 	for (size_t i = 0; i < ARRAY_SIZE(meters); i++)
 		if (code == 0)
 			meter_add_success(meters[i], request->result.queue_ns, request->result.compute_ns, now);
@@ -34,6 +44,8 @@ void count_request_end(const struct request *request, int code, uint64_t now)
 	own_meter(request)->in_flight--;
 	request->requester->executor->stats->meter.in_flight--;
 	count_request_outcome(request, code, now);
+	if (code == 0)
+		count_for_path(request->requester, request->model, request->layer, &request->whole);
 }
 
 /* Advances the share clock to the present, and returns its reading. */
@@ -89,4 +101,28 @@ void count_batch_routing(const struct dispatcher *dispatcher, uint64_t now)
 	for (size_t i = 0; i < batch->n_segments && batch->error.code == 0; i++)
 		if (!batch->bad_ids[i])
 			layer_meter_add(&layer_of(&dispatcher->plan)->meter, &batch->segments[i], now);
+}
+
+void count_direct_batch(struct requester *requester, const struct model *model, struct layer *layer,
+			const struct segment *segment, uint64_t compute_ns, uint64_t now)
+{
+	struct stats *stats = requester->executor->stats;
+	const struct batch_outline outline = { ++stats->last_batch, segment->rows, 1 };
+	struct work work;
+
+	layer_meter_divide(&layer->meter, segment, 1, compute_ns, &work);
+	work.wall_ns = work.busy_ns;
+	meter_add_work(&requester->meter, &outline, &work, now);
+	meter_add_work(&stats->meter, &outline, &work, now);
+	layer_meter_add(&layer->meter, segment, now);
+	count_for_path(requester, model, layer, segment);
+}
+
+void count_direct_call(struct requester *requester, const struct model *model, uint64_t compute_ns, uint64_t now)
+{
+	struct stats *stats = requester->executor->stats;
+
+	outcomes_of(stats, model)[outcome_of(0)]++;
+	meter_add_direct(&requester->meter, compute_ns, now);
+	meter_add_direct(&stats->meter, compute_ns, now);
 }

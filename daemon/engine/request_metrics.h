@@ -14,3 +14,8 @@ void count_request_end(const struct request *request, int code, uint64_t now);
 void count_batch_start(struct dispatcher *dispatcher, uint64_t now);
 void count_batch_end(const struct dispatcher *dispatcher, uint64_t now);
 void count_batch_routing(const struct dispatcher *dispatcher, uint64_t now);
+
+/* These count what a client says that it has run itself. A call is one batch or more. */
+void count_direct_batch(struct requester *requester, const struct model *model, struct layer *layer,
+			const struct segment *segment, uint64_t compute_ns, uint64_t now);
+void count_direct_call(struct requester *requester, const struct model *model, uint64_t compute_ns, uint64_t now);

@@ -15,7 +15,7 @@ struct command_arena {
 	alignas(max_align_t) uint8_t bytes[ARENA_SIZE];
 };
 
-static void *arena_take(void *context, size_t size)
+static void *command_arena_take(void *context, size_t size)
 {
 	struct command_arena *arena = context;
 
@@ -26,7 +26,7 @@ static void *arena_take(void *context, size_t size)
 	return block;
 }
 
-static void arena_keep(void *context, void *block)
+static void command_arena_keep(void *context, void *block)
 {
 }
 
@@ -85,6 +85,8 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 
 	welcome.features =
 		MOE__FEATURE__FEATURE_REASONS | MOE__FEATURE__FEATURE_IDENTITY | MOE__FEATURE__FEATURE_EXPERTS_INFO;
+	if (net->lender->device)
+		welcome.features |= MOE__FEATURE__FEATURE_DIRECT_CPU;
 	if (*net->stats->gpu_uuid) {
 		welcome.features |= MOE__FEATURE__FEATURE_CUDA_VMM;
 		if (!net->config->no_cuda_ipc)
@@ -243,6 +245,11 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 	case MOE__COMMAND__BODY_RELOAD:
 	case MOE__COMMAND__BODY_TUNE:
 		return admin_command(connection, command, err);
+	case MOE__COMMAND__BODY_OPEN_LOG:
+	case MOE__COMMAND__BODY_BORROW:
+	case MOE__COMMAND__BODY_GIVE_BACK:
+	case MOE__COMMAND__BODY_READ_LOG:
+		return lend_command(connection, command, err);
 	default:
 		return error_set(err, -EINVAL, "the command is empty");
 	}
@@ -251,7 +258,7 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 int command_handle(struct connection *connection, const struct frame *frame, struct error *err)
 {
 	struct command_arena arena;
-	ProtobufCAllocator allocator = { arena_take, arena_keep, &arena };
+	ProtobufCAllocator allocator = { command_arena_take, command_arena_keep, &arena };
 	int fd = frame->fd, r = 0;
 
 	arena.used = 0;

@@ -10,3 +10,7 @@ int command_handle(struct connection *connection, const struct frame *frame, str
 /* These handle Submit, and an operator's Load, Unload, Reload and Tune. */
 int submit_command(struct connection *connection, uint64_t id, const Moe__Submit *submit, struct error *err);
 int admin_command(struct connection *connection, const Moe__Command *command, struct error *err);
+
+/* Handles the commands of direct mode. lend_close() ends all that they have begun. */
+int lend_command(struct connection *connection, const Moe__Command *command, struct error *err);
+void lend_close(struct connection *connection);

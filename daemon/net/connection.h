@@ -40,6 +40,7 @@ struct connection {
 	unsigned queued;     /* how many of those are queries or openings */
 	struct quota_usage quota;
 	struct requester requester;
+	struct borrower *borrower; /* This is NULL unless the client has opened a call log. */
 	struct resource_table resources;
 	TAILQ_HEAD(openings, opening) openings; /* Buffers and events to be opened; only the first is under way. */
 	TAILQ_HEAD(, recipient) recipients;

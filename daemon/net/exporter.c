@@ -33,8 +33,10 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 	if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0)
 		return respond(connection, MHD_HTTP_METHOD_NOT_ALLOWED, "use GET\n");
 
-	if (!exporter->text)
+	if (!exporter->text) {
+		lender_read_logs(exporter->lender);
 		exporter->text = metrics_text(exporter->stats, now_ns());
+	}
 	return exporter->text ? respond(connection, MHD_HTTP_OK, exporter->text) : MHD_NO;
 }
 
@@ -117,7 +119,8 @@ static void on_readable(uv_poll_t *poll, int status, int events)
 	run(container_of(poll, struct exporter, poll));
 }
 
-int exporter_start(struct exporter *exporter, uv_loop_t *loop, int fd, const struct stats *stats, struct error *err)
+int exporter_start(struct exporter *exporter, uv_loop_t *loop, int fd, const struct stats *stats, struct lender *lender,
+		   struct error *err)
 {
 	int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
 	if (copy < 0)
@@ -137,6 +140,7 @@ int exporter_start(struct exporter *exporter, uv_loop_t *loop, int fd, const str
 	}
 	exporter->http = http;
 	exporter->stats = stats;
+	exporter->lender = lender;
 	exporter->budget = (struct budget){ DOCUMENT_SHARE, DOCUMENT_BURST_NS };
 	uv_timer_init(loop, &exporter->timer);
 	uv_unref((uv_handle_t *)&exporter->poll);

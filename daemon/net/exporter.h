@@ -5,8 +5,8 @@
 #include <uv.h>
 
 #include "common/budget.h"
+#include "daemon/direct/lender.h"
 #include "daemon/net/limits.h"
-#include "daemon/telemetry/stats.h"
 
 struct exporter {
 	struct MHD_Daemon *http; /* The HTTP server; NULL unless the exporter has started. */
@@ -14,6 +14,7 @@ struct exporter {
 	uv_timer_t timer;
 	struct budget budget;
 	const struct stats *stats;
+	struct lender *lender;
 	char *text; /* the page that all scrapers get during one MHD_run(); NULL outside that */
 
 	/* These are the open connections, with the oldest first. */
@@ -25,7 +26,8 @@ struct exporter {
 };
 
 /* Listens on a copy of the descriptor. */
-int exporter_start(struct exporter *exporter, uv_loop_t *loop, int fd, const struct stats *stats, struct error *err);
+int exporter_start(struct exporter *exporter, uv_loop_t *loop, int fd, const struct stats *stats, struct lender *lender,
+		   struct error *err);
 
 /* A zeroed exporter may be stopped too. */
 void exporter_stop(struct exporter *exporter);

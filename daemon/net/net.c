@@ -25,6 +25,7 @@ static void on_close(struct connection *connection)
 	openings_abort(connection, &gone);
 	requests_cancel(&connection->requester, 0, &gone);
 	resource_table_clear(&connection->resources);
+	lend_close(connection);
 }
 
 int net_open(struct net *net, uv_loop_t *loop, const struct listeners *listeners, struct error *err)

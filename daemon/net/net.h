@@ -1,8 +1,10 @@
 /* The daemon's side of the protocol. It accepts connections, and turns their commands into calls on the executor, the
- * resource pool and the admin queue. No other part of the daemon sees a client's socket or a protobuf message. */
+ * resource pool, the admin queue and the lender. No other part of the daemon sees a client's socket or a protobuf
+ * message. */
 #pragma once
 
 #include "daemon/catalog/admin_queue.h"
+#include "daemon/direct/lender.h"
 #include "daemon/net/acceptor.h"
 #include "daemon/net/opening.h"
 #include "daemon/net/topic.h"
@@ -14,6 +16,7 @@ struct net {
 	struct resource_pool *resources;
 	struct admin_queue *admin_queue;
 	struct watchdog *watchdog;
+	struct lender *lender;
 
 	struct acceptor acceptor;
 	struct connection_set connections;
@@ -23,7 +26,7 @@ struct net {
 	struct document_queue client_documents, operator_documents;
 };
 
-/* Set the first six fields, and zero the rest, before this call. Call net_close() whatever the result. Clients wait
+/* Set the first seven fields, and zero the rest, before this call. Call net_close() whatever the result. Clients wait
  * until the acceptor is started. */
 int net_open(struct net *net, uv_loop_t *loop, const struct listeners *listeners, struct error *err);
 void net_close(struct net *net);

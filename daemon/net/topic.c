@@ -128,6 +128,9 @@ static void answer_first(struct document_queue *queue, struct recipient *first)
 	const struct connection *asker = first->connection;
 	const Moe__Topic topic = first->topic;
 	const bool is_private = topic == MOE__TOPIC__TOPIC_CLIENTS && !asker->admin;
+
+	lender_read_logs(net_of(asker)->lender);
+
 	const uint64_t start = thread_ns();
 	char *json = make_document(queue->stats, topic, asker);
 	const uint64_t cost_ns = thread_ns() - start, until = now_ns() + cost_ns + NS_PER_MS;

@@ -41,6 +41,7 @@ static void add_usage(json_object *out, struct usage usage)
 	json_add_real(out, "busy_share", fmin(ratio(usage.work.wall_ns / NS_PER_S, seconds), 1));
 	json_add_count(out, "requests_completed", usage.histograms[MEASURE_REQUEST].count);
 	json_add_count(out, "requests_failed", usage.requests_failed);
+	json_add_count(out, "requests_direct", usage.requests_direct);
 	json_add_count(out, "tokens", usage.work.tokens);
 	json_add_real(out, "tokens_per_second", ratio((double)usage.work.tokens, seconds));
 	json_add_count(out, "batches", tokens->count);

@@ -26,6 +26,7 @@ static void add_work(struct work *sum, const struct work *part)
 static void add_usage(struct usage *sum, const struct usage *part)
 {
 	sum->requests_failed += part->requests_failed;
+	sum->requests_direct += part->requests_direct;
 	add_work(&sum->work, &part->work);
 	for (size_t i = 0; i < N_MEASURES; i++)
 		histogram_add(&sum->histograms[i], &part->histograms[i]);
@@ -67,6 +68,12 @@ void meter_add_success(struct meter *meter, uint64_t queue_ns, uint64_t compute_
 	observe(usage, MEASURE_REQUEST, queue_ns + compute_ns);
 	observe(usage, MEASURE_QUEUE, queue_ns);
 	observe(usage, MEASURE_COMPUTE, compute_ns);
+}
+
+void meter_add_direct(struct meter *meter, uint64_t compute_ns, uint64_t now)
+{
+	meter_add_success(meter, 0, compute_ns, now);
+	present(meter, now)->requests_direct++;
 }
 
 void meter_add_failure(struct meter *meter, uint64_t now)

@@ -28,6 +28,7 @@ struct work {
 struct usage {
 	uint64_t elapsed_ns; /* Length of the period; only meter_read() sets it. */
 	uint64_t requests_failed;
+	uint64_t requests_direct; /* So many of the completed requests ran in their client. */
 	struct work work;
 	struct histogram histograms[N_MEASURES]; /* the histograms of durations count only completed requests */
 };
@@ -51,6 +52,7 @@ struct batch_outline {
 /* A batch is counted once, however many shares of it are added. */
 void meter_add_work(struct meter *meter, const struct batch_outline *batch, const struct work *share, uint64_t now);
 void meter_add_success(struct meter *meter, uint64_t queue_ns, uint64_t compute_ns, uint64_t now);
+void meter_add_direct(struct meter *meter, uint64_t compute_ns, uint64_t now);
 void meter_add_failure(struct meter *meter, uint64_t now);
 
 struct usage meter_read(const struct meter *meter, enum period period, uint64_t now);

@@ -69,6 +69,8 @@ static void put_usage(struct page *page, const struct meter *meter, uint64_t now
 	single(page, "gauge", "requests_waiting", "Requests in flight outside the running batches.",
 	       (double)(meter->in_flight - meter->running));
 	single(page, "gauge", "requests_running", "Requests in the running batches.", (double)meter->running);
+	single(page, "counter", "direct_requests_total", "Requests that clients have run themselves.",
+	       (double)usage.requests_direct);
 	single(page, "counter", "tokens_total", "Tokens run, counted at each layer.", (double)usage.work.tokens);
 	single(page, "counter", "busy_seconds_total", "Time spent running batches, summed over the devices.",
 	       usage.work.busy_ns / NS_PER_S);

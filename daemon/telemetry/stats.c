@@ -15,5 +15,7 @@ struct memory_uses stats_memory(const struct stats *stats)
 	uses.items[uses.count++] = (struct memory_use){ "cpu", "buffers", stats->host_buffer_bytes };
 	if (*stats->gpu_uuid)
 		uses.items[uses.count++] = (struct memory_use){ stats_home(stats), "buffers", stats->gpu_buffer_bytes };
+	if (stats->config->direct != DIRECT_NONE)
+		uses.items[uses.count++] = (struct memory_use){ "cpu", "lent", stats->lent_bytes };
 	return uses;
 }

@@ -1,5 +1,4 @@
 /* Loads and unloads under clients that are at work. */
-#include <json-c/json.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -18,21 +17,6 @@ static const char *synthesize_beside(const char *name, const char *shape, const 
 	snprintf(folder, PATH_MAX, "%s/%s", model_folder, name);
 	synthesize(folder, shape, flag, value, "99");
 	return folder;
-}
-
-static uint64_t memory_for(struct peer *peer, const char *kind)
-{
-	json_object *root = query(peer->client, MOE_TOPIC_STATS), *uses = json_object_object_get(root, "memory");
-	uint64_t bytes = 0;
-
-	for (size_t i = 0; i < json_object_array_length(uses); i++) {
-		json_object *use = json_object_array_get_idx(uses, i);
-
-		if (strcmp(json_object_get_string(json_object_object_get(use, "kind")), kind) == 0)
-			bytes += json_object_get_uint64(json_object_object_get(use, "bytes"));
-	}
-	json_object_put(root);
-	return bytes;
 }
 
 static void fill_row(void *row)

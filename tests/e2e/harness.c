@@ -181,3 +181,18 @@ void await_statistic(const char *key, double value)
 	while (statistic(key) != value) /* bounded by the test's timeout */
 		usleep(2000);
 }
+
+uint64_t memory_for(struct peer *peer, const char *kind)
+{
+	json_object *root = query(peer->client, MOE_TOPIC_STATS), *uses = json_object_object_get(root, "memory");
+	uint64_t bytes = 0;
+
+	for (size_t i = 0; i < json_object_array_length(uses); i++) {
+		json_object *use = json_object_array_get_idx(uses, i);
+
+		if (strcmp(json_object_get_string(json_object_object_get(use, "kind")), kind) == 0)
+			bytes += json_object_get_uint64(json_object_object_get(use, "bytes"));
+	}
+	json_object_put(root);
+	return bytes;
+}

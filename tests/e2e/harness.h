@@ -69,6 +69,9 @@ struct json_object *query(struct moe_client *client, enum moe_topic topic);
 double statistic(const char *key);
 void await_statistic(const char *key, double value);
 
+/* The bytes of one kind of memory in the statistics, over all devices. */
+uint64_t memory_for(struct peer *peer, const char *kind);
+
 void add_operation_tests(Suite *suite);
 void add_library_tests(Suite *suite);
 void add_protocol_tests(Suite *suite);
@@ -76,4 +79,6 @@ void add_isolation_tests(Suite *suite);
 void add_ending_tests(Suite *suite);
 void add_telemetry_tests(Suite *suite);
 void add_change_tests(Suite *suite);
+void add_direct_tests(Suite *suite);
+void add_lending_tests(Suite *suite);
 void add_cuda_tests(Suite *suite);

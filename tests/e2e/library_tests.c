@@ -68,7 +68,7 @@ START_TEST(a_bad_call_is_refused_by_name)
 
 	REFUSED(call.size = 0, -EINVAL, "size field of struct moe_call");
 	REFUSED(call.op = 9, -ENOTSUP, "unknown operation 9");
-	REFUSED(call.flags = 4, -ENOTSUP, "flags 0x4");
+	REFUSED(call.flags = 8, -ENOTSUP, "flags 0x8");
 	REFUSED(call.x.scale = 1, -EINVAL, "x: only F8_E4M3 takes a scale");
 	REFUSED(call.x.dtype = MOE_F8_E4M3, -EINVAL, "x: F8_E4M3 needs a positive, finite scale");
 	REFUSED(call.priority = 2, -ENOTSUP, "unknown priority 2");

@@ -20,9 +20,11 @@ int main(int argc, char **argv)
 	add_ending_tests(suite);
 	add_telemetry_tests(suite);
 	add_change_tests(suite);
-	if (strcmp(device, "cpu") == 0) { /* these never reach a device */
+	if (strcmp(device, "cpu") == 0) { /* these never reach a GPU */
 		add_library_tests(suite);
 		add_protocol_tests(suite);
+		add_direct_tests(suite);
+		add_lending_tests(suite);
 	}
 #if HAVE_CUDA
 	if (strcmp(device, "cuda") == 0)

@@ -5,12 +5,12 @@ harness_dep = declare_dependency(
 )
 
 e2e = executable('e2e',
-  'change_tests.c', 'ending_tests.c', 'isolation_tests.c', 'library_tests.c', 'main.c', 'operation_tests.c',
-  'protocol_tests.c', 'telemetry_tests.c', have_cuda ? 'cuda_tests.c' : [],
-  dependencies: [harness_dep, have_cuda ? cuda_driver_dep : []],
+  'change_tests.c', 'direct_tests.c', 'ending_tests.c', 'isolation_tests.c', 'lending_tests.c', 'library_tests.c',
+  'main.c', 'operation_tests.c', 'protocol_tests.c', 'telemetry_tests.c', have_cuda ? 'cuda_tests.c' : [],
+  dependencies: [direct_dep, harness_dep, have_cuda ? cuda_driver_dep : []],
 )
 
-test('e2e', e2e, args: 'cpu', env: test_env, depends: [moed, moectl], suite: 'cpu', timeout: 600)
+test('e2e', e2e, args: 'cpu', env: test_env, depends: [libmoe_cpu, moed, moectl], suite: 'cpu', timeout: 600)
 if have_cuda
   test('e2e', e2e, args: 'cuda', env: test_env + gpusim_env, depends: [moed, moectl, gpusim_libs], suite: 'cuda',
        timeout: 900)
@@ -23,7 +23,7 @@ endif
 test('commands', find_program('python3'),
   args: ['-B', '-m', 'pytest', '-q', '-p', 'no:cacheprovider', meson.current_source_dir()],
   env: test_env + {'BUILD': meson.project_build_root(), 'SANITIZE': get_option('b_sanitize')},
-  depends: [moed, moectl, man_pages, mpi_module, have_cuda ? gpusim_libs : []],
+  depends: [libmoe_cpu, moed, moectl, man_pages, mpi_module, have_cuda ? gpusim_libs : []],
   suite: 'cpu',
   timeout: 900,
 )

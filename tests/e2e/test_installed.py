@@ -49,11 +49,11 @@ def test_systemd_accepts_the_units_and_rates_them_well(units, instance):
 def test_the_example_config_has_every_option_with_a_valid_value(stage, model, tmp_path):
     example = installed(stage, "share/moed/moed.conf")
     assert "no model" in run(MOED, "--check-config", "--config", example)
-    lines = dict(re.findall(r"^#([a-z-]+) = (.*)", example.read_text(), re.MULTILINE))
+    lines = dict(re.findall(r"^#?([a-z-]+) = (.*)", example.read_text(), re.MULTILINE))
     for_files = run(MOED, "--help").split("Only on the command line")[0]
     assert {f"--{key}" for key in lines} == options_in(for_files)
     for key, default in re.findall(r"--([a-z-]+) .*\(default ([\w.]+)\)", for_files):
-        assert lines[key] == default
+        assert lines[key] == ("cpu" if key == "direct" else default)
 
     del lines["adapter"], lines["socket-group"]
     (tmp_path / "placement").write_text('{"version": 1, "groups": 1, "layers": []}')

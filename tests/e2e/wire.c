@@ -8,6 +8,7 @@
 #define MAX_FDS 100
 
 struct channel wire = { .socket = -1 };
+int wire_fd = -1;
 
 static Moe__Reply *reply;
 static uint64_t last_id;
@@ -84,8 +85,9 @@ const Moe__Reply *wire_reply(void)
 		if (channel_receive(&wire, NULL) < 0)
 			return NULL;
 	}
-	if (frame.fd >= 0)
-		close(frame.fd);
+	if (wire_fd >= 0)
+		close(wire_fd);
+	wire_fd = frame.fd;
 	return reply = moe__reply__unpack(NULL, frame.size, frame.data);
 }
 

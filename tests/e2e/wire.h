@@ -6,6 +6,7 @@
 #include "tests/e2e/harness.h"
 
 extern struct channel wire;
+extern int wire_fd; /* This came with the latest reply, and is open until the next. It is -1 if none came. */
 
 void wire_connect(void);
 

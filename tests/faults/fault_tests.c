@@ -18,6 +18,7 @@
 #define BYTES (ROWS * HIDDEN * sizeof(float))
 
 static const char *cases;
+static uint32_t call_flags = MOE_CALL_REPORT;
 static struct faults *faults;
 static enum fault kind;
 
@@ -209,8 +210,7 @@ END_TEST
 
 static int run_request(struct moe_client *client, enum moe_buffer_kind buffers, float *values)
 {
-	struct moe_call call = { sizeof call, MOE_OP_LAYER, .rows = ROWS, .flags = MOE_CALL_REPORT,
-				 .x.dtype = MOE_F32 };
+	struct moe_call call = { sizeof call, MOE_OP_LAYER, .rows = ROWS, .flags = call_flags, .x.dtype = MOE_F32 };
 
 	for (size_t i = 0; i < BYTES / sizeof *values; i++)
 		values[i] = (float)(i % 7) - 3;
@@ -264,6 +264,27 @@ START_TEST(requests)
 	for (int i = 0; i < 3; i++)
 		sites += exhaust(visit, &(enum moe_buffer_kind){ buffer_kind(i) });
 	ck_assert_uint_gt(sites, 10);
+	assert_all_is_given_back(descriptors);
+}
+END_TEST
+
+/* A call that cannot run directly goes through the daemon, so nearly all of these succeed. */
+START_TEST(direct_calls)
+{
+	const enum moe_buffer_kind host = MOE_BUFFER_HOST;
+	struct moe_client *client;
+
+	kind = FAULT_MEMORY;
+	call_flags = 0;
+	serve_with(SHAPE_OF_MOST, "bf16", 1, (const char *[]){ "--direct", "cpu", NULL });
+	assert_ok(connect_to(daemon_under_test.socket, &client));
+	assert_ok(run_request(client, host, expected_values));
+	moe_disconnect(client);
+	ck_assert_double_eq(statistic("requests_direct"), 1);
+
+	int descriptors = baseline();
+	ck_assert_uint_gt(exhaust(visit, &host), 10);
+	exhaust_again(SOURCE(basename(model_folder), NULL, model_folder));
 	assert_all_is_given_back(descriptors);
 }
 END_TEST
@@ -422,9 +443,11 @@ int main(int argc, char **argv)
 	tcase_add_loop_test(tests, starts, FAULT_MEMORY, end);
 	tcase_add_loop_test(tests, loads, FAULT_MEMORY, end);
 	tcase_add_loop_test(tests, requests, FAULT_MEMORY, end);
-	if (on_cpu)
+	if (on_cpu) {
+		tcase_add_test(tests, direct_calls);
 		tcase_add_test(tests, telemetry);
-	else
+	} else {
 		tcase_add_loop_test(tests, staged_rows, FAULT_MEMORY, end);
+	}
 	return run_suite(suite);
 }

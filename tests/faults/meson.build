@@ -13,8 +13,8 @@ fault_tests = executable('fault_tests', 'fault_tests.c', dependencies: harness_d
 
 faults_env = test_env + {'MOED': moed_faulty.full_path()}
 cases = meson.project_source_root() / 'tests/conformance/cases'
-test('faults', fault_tests, args: ['cpu', cases], env: faults_env, depends: [moed_faulty, moectl], suite: 'cpu',
-     timeout: 900)
+test('faults', fault_tests, args: ['cpu', cases], env: faults_env, depends: [libmoe_cpu, moed_faulty, moectl],
+     suite: 'cpu', timeout: 900)
 if have_cuda
   test('faults', fault_tests, args: ['cuda', cases], env: faults_env + gpusim_env,
        depends: [moed_faulty, moectl, gpusim_libs], suite: ['cuda', 'slow'], timeout: 900)

@@ -38,6 +38,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 	static char *words[] = { "moed",
 				 "--device=cpu",
 				 "--threads=1",
+				 "--direct=cpu",
 				 "--max-batch-tokens=8",
 				 "--max-host-buffer-mib=1",
 				 "--model=lora_per_expert/model",

@@ -17,7 +17,7 @@ llama_env = test_env + {
   'STAND_IN_GPU': stand_in_gpu.full_path(),
   'PYTHONPATH': '@0@/tests/docs:@0@/tests/e2e'.format(meson.project_source_root()),
 }
-llama_needs = [ggml_moed, moectl, moed]
+llama_needs = [ggml_moed, libmoe_cpu, moectl, moed]
 
 benchmark('llama', find_program('python3'), args: ['-B', files('bench.py')],
   env: llama_env, depends: llama_needs, timeout: 0,

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hosting import completion, logits, server_command
+from hosting import completion, logits, server_command, stats
 from llama_server import ready
 from programs import MOECTL, eventually, run, serving
 
@@ -69,3 +69,17 @@ def test_a_reload_that_ends_the_handle(model, socket, tmp_path):
         run(MOECTL, "reload")
         assert (logits(server) == expected).all()
         assert "trying again" in server.log()
+
+
+def test_direct_calls_give_the_same_logits_and_follow_a_restart(model, socket, monkeypatch):
+    monkeypatch.setenv("MOED_DIRECT", "always")
+    with serving(socket, "--model", model) as daemon, ready(server_command(model, "-t", 2)) as server:
+        expected = logits(server)
+        daemon.terminate()
+        daemon.wait()
+        with serving(socket, "--model", model, "--direct", "cpu") as daemon:
+            assert (logits(server) == expected).all()
+            assert stats()["requests_direct"] == stats()["requests_completed"] > 0
+            daemon.kill()
+            daemon.wait()
+            assert (logits(server) == expected).all()

@@ -1,6 +1,6 @@
 foreach name : [
-  'budget', 'channel', 'config', 'dtype', 'experts_digest', 'libmoe', 'machine', 'meter', 'nvidia', 'routing',
-  'sched', 'spin', 'tactic', 'transpose',
+  'budget', 'channel', 'config', 'dtype', 'experts_digest', 'libmoe', 'machine', 'meter', 'nvidia', 'path_choice',
+  'routing', 'sched', 'spin', 'tactic', 'transpose',
 ]
   program = executable(name + '_test', name + '_test.c',
     dependencies: [check_dep, daemon_core_dep, kernels_dep, proto_dep, support_dep],
@@ -17,5 +17,5 @@ if have_cuda and cuda_root != '/usr'
 endif
 test('headers', find_program('python3'),
   args: ['-B', files('check_headers.py'), meson.project_source_root(), cc.cmd_array(), header_flags],
-  depends: messages, suite: 'cpu', timeout: 120,
+  depends: [build_id, messages], suite: 'cpu', timeout: 120,
 )

@@ -36,6 +36,7 @@ class Connection:
             raise absent from None
         self.lost_at: float | None = None
         self._pid = os.getpid()
+        self._threads: tuple[int, int | None] | None = None
         self.handles: weakref.WeakKeyDictionary[Any, _lib.Handle] = weakref.WeakKeyDictionary()  # of models, adapters
         self._idle: dict[Place, list[Slot]] = collections.defaultdict(list)
         self._leased: dict[Lease, tuple[Place, Slot]] = {}
@@ -47,6 +48,14 @@ class Connection:
         """Returns when the loss was first noticed."""
         self.lost_at = self.lost_at or time.monotonic()
         return self.lost_at
+
+    def lend_threads(self, place: Place) -> None:
+        """Has direct calls run on the threads of the arrays' library, which spin while they wait for its next work."""
+        threads = place.threads()
+        if threads and threads != self._threads:
+            options = _lib.DirectOptions(ctypes.sizeof(_lib.DirectOptions), 0, *threads)
+            _lib.check(_lib.direct_configure, self.client, ctypes.byref(options))
+            self._threads = threads
 
     def take(self, place: Place, size: int, lease: Lease) -> Slot:
         """Lends a slot until give_back(), or until the lease's owner is garbage and its request has ended."""

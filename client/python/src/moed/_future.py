@@ -79,6 +79,8 @@ class Request:
         slot = connection.take(self.place, self.layout.size, self.lease)
         binding = slot.bindings.get(self.layout) or slot.bind(self.layout)
         binding.call.layer = self.layer
+        binding.call.flags = _lib.CALL_BLOCKING if self.blocking else 0
+        connection.lend_threads(self.place)
         binding.call.ready = slot.write(binding.inputs, arrays or self.arrays, self.blocking or self.resent)
         self._submit(connection, slot, binding.call, model)
         self.connection, self.slot, self.binding = connection, slot, binding

@@ -18,7 +18,7 @@ TOPIC_STATS, TOPIC_MODELS, TOPIC_CLIENTS = 1, 2, 3
 F32, BF16, F16, I32, I64, F8_E4M3 = 1, 2, 3, 4, 5, 6
 BUFFER_HOST, BUFFER_CUDA_IPC, BUFFER_CUDA_VMM = 1, 2, 3
 OP_EXPERTS, OP_LAYER, OP_ROUTE = 1, 2, 3
-CALL_REPORT, CALL_ALPHA = 1, 2
+CALL_REPORT, CALL_ALPHA, CALL_BLOCKING = 1, 2, 4
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -35,6 +35,10 @@ class Error(ctypes.Structure):
 
 class ConnectOptions(ctypes.Structure):
     _fields_ = [("size", c_uint32), ("timeout_ms", c_int32), ("name", c_char_p)]
+
+
+class DirectOptions(ctypes.Structure):
+    _fields_ = [*_fields(c_uint32, "size policy threads"), ("parallel", c_void_p)]
 
 
 class LayerInfo(ctypes.Structure):
@@ -116,6 +120,7 @@ connect = _function("connect", c_int, c_char_p, _p, _p, _p)
 disconnect = _function("disconnect", None, _p)
 daemon_version = _function("daemon_version", c_char_p, _p, quick=True)
 daemon_features = _function("daemon_features", c_uint64, _p, quick=True)
+direct_configure = _function("direct_configure", c_int, _p, _p, _p)
 dispatch = _function("dispatch", c_int, _p, _p, quick=True)
 query = _function("query", c_int, _p, c_int, _p, _p)
 subscribe = _function("subscribe", c_int, _p, c_int, c_uint32, _p, _p)

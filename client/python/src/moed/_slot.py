@@ -92,6 +92,10 @@ class Place(abc.ABC):
     @abc.abstractmethod
     def new_slot(self, client: _lib.Handle, size: int) -> Slot: ...
 
+    def threads(self) -> tuple[int, int | None] | None:
+        """How many threads the arrays' library computes on, and the address of a function that lends them."""
+        return None
+
     def check_derivatives(self, inputs: Sequence[Any]) -> bool:
         """Raises if a derivative is being carried forward. Returns whether a backward pass may ask for one later."""
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,15 @@ from . import _cuda, _derivatives, _lib
 from ._errors import unsupported
 from ._layout import Region
 from ._slot import Place, Slot
+
+
+def _find_openmp() -> int | None:
+    """A process may have several runtimes. Torch's is among the dependencies of its own library."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(parallel, ctypes.c_void_p).value if parallel else None
+
+
+_OPENMP = _find_openmp()
 
 
 def _typed_view(memory: torch.Tensor, region: Region) -> torch.Tensor:
@@ -101,6 +111,9 @@ class _CpuPlace(Place):
 
     def new_slot(self, client: _lib.Handle, size: int) -> Slot:
         return _CpuSlot(client, _lib.BUFFER_HOST, size)
+
+    def threads(self) -> tuple[int, int | None]:
+        return torch.get_num_threads(), _OPENMP
 
     def check_derivatives(self, inputs: Sequence[Any]) -> bool:
         _derivatives.refuse_tangents(inputs)

@@ -30,6 +30,7 @@ class Feature(enum.IntFlag):
     REASONS = 4
     IDENTITY = 8
     EXPERTS_INFO = 16
+    DIRECT_CPU = 32
 
 
 @dataclasses.dataclass(frozen=True)

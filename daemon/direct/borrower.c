@@ -1,0 +1,68 @@
+#include "daemon/direct/borrower.h"
+
+#include "common/log.h"
+#include "daemon/engine/request_metrics.h"
+
+/* No processor runs a row, or a slot's arithmetic, faster than this. So a client cannot add much more to the daemon's
+ * totals by lying than it could by making real calls. */
+#define MIN_NS_PER_ROW 10
+#define MAX_FLOP_PER_NS 1e5
+
+static bool is_possible(const struct borrower *borrower, const struct call_record *record, const struct layer *layer,
+			uint64_t now)
+{
+	const double slots = op_table[record->op].runs_experts ? (double)record->rows * record->top_k : 0;
+
+	return record->experts == layer->weights->sizes.experts && record->compute_ns <= now - borrower->claimed_ns &&
+	       record->compute_ns >= (uint64_t)record->rows * MIN_NS_PER_ROW &&
+	       (double)record->compute_ns * MAX_FLOP_PER_NS >= slots * layer->queue.shape.slot_flop;
+}
+
+static int count_entry(struct borrower *borrower, const struct call_entry *entry, uint64_t now, struct error *err)
+{
+	const struct call_record *record = &entry->record;
+	const struct loan *loan = record->lease < MAX_LEASES ? borrower->leases[record->lease] : NULL;
+
+	if (loan && !loan->model) /* The call was running while its weights were revoked. */
+		return 0;
+	if (!loan || record->layer >= loan->model->n_layers)
+		return error_set(err, -EBADMSG, "a record names no layer that the client has borrowed");
+
+	struct layer *layer = &loan->model->layers[record->layer];
+	if (!is_possible(borrower, record, layer, now))
+		return error_set(err, -EBADMSG, "a record does not fit its layer, or the time that has passed");
+
+	borrower->claimed_ns += record->compute_ns;
+	borrower->call_ns += record->compute_ns;
+	count_direct_batch(borrower->requester, loan->model, layer, &entry->segment, record->compute_ns, now);
+	if (record->ends_call) {
+		count_direct_call(borrower->requester, loan->model, borrower->call_ns, now);
+		borrower->call_ns = 0;
+	}
+	return 0;
+}
+
+void borrower_read_log(struct borrower *borrower, struct call_entry *entry, uint64_t now)
+{
+	static struct log_limit limit;
+	const uint64_t end = borrower->log->appended;
+	struct error err;
+	int r = 0;
+
+	if (borrower->is_ignored || end == borrower->position || budget_ready_ns(&borrower->budget) > now)
+		return;
+
+	const uint64_t start = thread_ns();
+	now = now_ns(); /* Every record before `end` is older than this. */
+	while (r == 0 && borrower->position != end) {
+		r = call_log_take(borrower->log, &borrower->position, end, entry, &err);
+		if (r == 0)
+			r = count_entry(borrower, entry, now, &err);
+	}
+	borrower->log->taken = borrower->position;
+	budget_spend(&borrower->budget, thread_ns() - start, now);
+	if (r < 0) {
+		borrower->is_ignored = true;
+		log_limited(&limit, "a client's direct calls are no longer counted: %s", err.message);
+	}
+}
