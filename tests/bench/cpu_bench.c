@@ -46,19 +46,19 @@ static double floor_seconds(const struct paths *paths, const struct workload *wo
 
 	if (workload->is_arithmetic)
 		return 2 * 3.0 * layer->hidden * layer->width * layer->top_k * workload->tokens / rates.flop;
-	return (double)in_process_expert_bytes(paths->local) * paths->live_experts / rates.bytes;
+	return (double)layer->weight_bytes / layer->experts * paths->live_experts / rates.bytes;
 }
 
 static int sample(struct paths *paths, enum path path, const struct workload *workload, struct rates rates,
 		  struct shares *shares, struct error *err)
 {
-	double seconds;
+	struct call_time time;
 	int r = 0;
 
 	for (uint32_t i = 0; r == 0 && i < workload->repeats; i++) {
 		paths_draw(paths, workload->tokens);
-		r = paths_run(paths, path, CLIENT_PAUSE_US, &seconds, err);
-		shares->values[shares->count++] = floor_seconds(paths, workload, rates) / seconds;
+		r = paths_run(paths, path, CLIENT_PAUSE_US, &time, err);
+		shares->values[shares->count++] = floor_seconds(paths, workload, rates) / time.seconds;
 	}
 	return r;
 }
@@ -84,7 +84,7 @@ static int measure(struct paths *paths, struct ceilings *ceilings, const char *s
 
 	printf("| %s | %s | %.0f |", shape, format, median(bandwidths, ROUNDS) / 1e9);
 	for (size_t i = 0; i < n_workloads; i++)
-		printf(" %.0f%%, %.0f%% |", 100 * median(shares[i][PATH_IN_PROCESS].values, shares[i]->count),
+		printf(" %.0f%%, %.0f%% |", 100 * median(shares[i][PATH_DIRECT].values, shares[i]->count),
 		       100 * median(shares[i][PATH_SOCKET].values, shares[i]->count));
 	puts(n_workloads < ARRAY_SIZE(workloads) ? " |" : "");
 	fflush(stdout);
@@ -99,7 +99,7 @@ static int run_case(struct ceilings *ceilings, const struct shape *shape, const 
 	int r = paths_open(&paths, options, err);
 	if (r == 0)
 		r = measure(&paths, ceilings, shape->name, err);
-	paths_close(&paths);
+	subject_close(&paths.subject);
 	return r;
 }
 

@@ -1,12 +1,9 @@
-# tests/python/bench_peers.py loads this.
-shared_library('in_process', 'in_process.c', dependencies: [checkpoint_dep, cpu_backend_dep])
-
 foreach name, sources : {'call': [], 'cpu': ['ceilings.c']}
-  program = executable(name + '_bench', name + '_bench.c', 'in_process.c', 'paths.c', 'subject.c', sources,
+  program = executable(name + '_bench', name + '_bench.c', 'paths.c', 'subject.c', sources,
     c_args: ['-O2', '-ffp-contract=fast'],
-    dependencies: [checkpoint_dep, cpu_backend_dep, libmoe_dep, reference_dep, support_dep],
+    dependencies: [cpu_backend_dep, libmoe_dep, reference_dep, support_dep],
   )
-  benchmark(name, program, env: test_env, depends: [moed, moectl], timeout: 900)
+  benchmark(name, program, env: test_env, depends: [libmoe_cpu, moed, moectl], timeout: 900)
 endforeach
 
 formats_bench = executable('formats_bench', 'formats_bench.c', 'subject.c',
@@ -19,8 +16,8 @@ telemetry_bench = executable('telemetry_bench', 'subject.c', 'telemetry_bench.c'
 )
 benchmark('telemetry', telemetry_bench, env: test_env, depends: [moed, moectl], timeout: 600)
 
-foreach name : ['fairness', 'ranks', 'scale', 'sched', 'service']
+foreach name : ['direct', 'fairness', 'ranks', 'scale', 'sched', 'service']
   benchmark(name, find_program('python3'), args: ['-B', files(name + '_bench.py')], 
             env: test_env + {'PYTHONPATH': meson.project_source_root() / 'tests/e2e'},
-            depends: [moed, moectl, mpi_module], timeout: 1200)
+            depends: [libmoe_cpu, moed, moectl, mpi_module], timeout: 1200)
 endforeach

@@ -11,6 +11,7 @@ int paths_open(struct paths *paths, struct subject_options options, struct error
 	struct subject *subject = &paths->subject;
 
 	*paths = (struct paths){ 0 };
+	options.direct = true;
 
 	int r = subject_open(subject, options, err);
 	if (r < 0)
@@ -20,7 +21,7 @@ int paths_open(struct paths *paths, struct subject_options options, struct error
 	const size_t slots = (size_t)options.max_rows * subject->layer->top_k;
 
 	r = moe_buffer_create(subject->client, MOE_BUFFER_HOST, 2 * (values + slots) * sizeof(float), &paths->buffer,
-			      (struct moe_error *)err);
+			      MOE_ERROR(err));
 	if (r < 0)
 		return r;
 	paths->x = moe_buffer_data(paths->buffer);
@@ -29,13 +30,7 @@ int paths_open(struct paths *paths, struct subject_options options, struct error
 	paths->ids = (int32_t *)(paths->weights + slots);
 	random_fill(paths->x, values, 1, &subject->random);
 	random_fill(paths->weights, slots, 1, &subject->random);
-	return in_process_open(subject->checkpoint, options.activations, options.max_rows, &paths->local, err);
-}
-
-void paths_close(struct paths *paths)
-{
-	in_process_close(paths->local);
-	subject_close(&paths->subject);
+	return moe_direct_check(subject->client, MOE_ERROR(err));
 }
 
 void paths_draw(struct paths *paths, uint32_t rows)
@@ -66,7 +61,7 @@ static struct moe_tensor tensor_at(const struct paths *paths, const void *data, 
 	return (struct moe_tensor){ paths->buffer, (const char *)data - (const char *)paths->x, .dtype = dtype };
 }
 
-int paths_run(struct paths *paths, enum path path, unsigned pause_us, double *ret_seconds, struct error *err)
+int paths_run(struct paths *paths, enum path path, unsigned pause_us, struct call_time *ret, struct error *err)
 {
 	const struct moe_call call = {
 		.size = sizeof call,
@@ -75,19 +70,31 @@ int paths_run(struct paths *paths, enum path path, unsigned pause_us, double *re
 		.layer = paths->layer,
 		.rows = paths->rows,
 		.top_k = paths->subject.layer->top_k,
+		.flags = MOE_CALL_BLOCKING,
 		.x = tensor_at(paths, paths->x, MOE_F32),
 		.y = tensor_at(paths, paths->y, MOE_F32),
 		.ids = tensor_at(paths, paths->ids, MOE_I32),
 		.weights = tensor_at(paths, paths->weights, MOE_F32),
 	};
+	const struct moe_direct_options options = { sizeof options,
+						    path == PATH_DIRECT ? MOE_DIRECT_ALWAYS : MOE_DIRECT_NEVER };
+	struct moe_client *client = paths->subject.client;
+	struct moe_request *request = NULL;
 
+	int r = moe_direct_configure(client, &options, MOE_ERROR(err));
 	if (pause_us)
 		usleep(pause_us);
 
 	const uint64_t start = now_ns();
-	int r = path == PATH_SOCKET ? moe_run(paths->subject.client, &call, (struct moe_error *)err)
-				    : in_process_run(paths->local, call.layer, call.rows, call.top_k, paths->x,
-						     paths->ids, paths->weights, paths->y, err);
-	*ret_seconds = (double)(now_ns() - start) / NS_PER_S;
+	if (r == 0)
+		r = moe_request_create(client, &call, &request, MOE_ERROR(err));
+	if (r == 0)
+		r = moe_submit(request, MOE_ERROR(err));
+	if (r == 0)
+		r = moe_wait(request, MOE_FOREVER, MOE_ERROR(err));
+	ret->seconds = (double)(now_ns() - start) / NS_PER_S;
+	if (r == 0)
+		ret->added_seconds = ret->seconds - (double)moe_request_result(request)->compute_ns / NS_PER_S;
+	moe_request_free(request);
 	return r;
 }

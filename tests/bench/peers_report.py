@@ -12,7 +12,7 @@ Case = dict[str, Any]
 
 MARKS = re.compile(r"(?<=<!-- peers -->\n).*(?=<!-- /peers -->)", re.DOTALL)
 PEERS = {"ik": "ik_llama.cpp", "ggml": "ggml", "transformers": "transformers"}
-PATHS = (" in process", " by socket")
+PATHS = (" direct", " socket")
 
 
 class Series(NamedTuple):
@@ -37,7 +37,7 @@ def speedup(case: Case, own: str, peer: str) -> float:
 
 
 def milliseconds(case: Case, activations: str) -> str:
-    value = 1e3 * statistics.median(case["seconds"][activations + PATHS[1]])
+    value = 1e3 * statistics.median(case["seconds"][activations + PATHS[0]])
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
@@ -62,10 +62,10 @@ def table(title: str, series: dict[Series, list[Case]], cell: Callable[[Case, st
 
 def report(series: dict[Series, list[Case]]) -> str:
     tables = [
-        table("moed's time through the socket, in milliseconds", series, milliseconds),
-        table("Speed over ik_llama.cpp's: in process, and through the socket", series, against("ik", PATHS, 2)),
-        table("Speed over ggml's, through the socket", series, against("ggml", PATHS[1:], 2)),
-        table("Speed over transformers', through the socket", series, against("transformers", PATHS[1:], 1)),
+        table("moed's time for a direct call, in milliseconds", series, milliseconds),
+        table("Speed over ik_llama.cpp's: direct, and through the socket", series, against("ik", PATHS, 2)),
+        table("Speed over ggml's: direct, and through the socket", series, against("ggml", PATHS, 2)),
+        table("Speed over transformers', direct", series, against("transformers", PATHS[:1], 1)),
     ]
     return "\n\n".join(filter(None, tables)) + "\n"
 

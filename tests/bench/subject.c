@@ -15,9 +15,11 @@ static int from_libmoe(int r, const struct moe_error *cause, struct error *err)
 
 static int start_daemon(struct subject *subject, const struct subject_options *options, struct error *err)
 {
-	const char *arguments[7 + 2 * SUBJECT_MAX_ADAPTERS] = {
-		"--model", subject->checkpoint, "--device",
-		"cpu",	   "--activations",	options->activations ? options->activations : "exact",
+	const char *arguments[9 + 2 * SUBJECT_MAX_ADAPTERS] = {
+		"--model",	 subject->checkpoint,
+		"--device",	 "cpu",
+		"--activations", options->activations ? options->activations : "exact",
+		"--direct",	 options->direct ? "cpu" : "none",
 	};
 	char folders[SUBJECT_MAX_ADAPTERS][sizeof subject->folder + 16], layers[16];
 	struct test_daemon daemon;
@@ -31,8 +33,8 @@ static int start_daemon(struct subject *subject, const struct subject_options *o
 			   err);
 	for (uint32_t i = 0; r == 0 && i < options->n_adapters; i++) {
 		snprintf(folders[i], sizeof folders[i], "%s/%u", subject->folder, i);
-		arguments[6 + 2 * i] = "--adapter";
-		arguments[7 + 2 * i] = folders[i];
+		arguments[8 + 2 * i] = "--adapter";
+		arguments[9 + 2 * i] = folders[i];
 		r = test_synth((const char *[]){ "--shape", options->shape, "--format", "f32", "--lora", "16", "--seed",
 						 basename(folders[i]), folders[i], NULL },
 			       err);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <moe.h>
+#include <stdbool.h>
 
 #include "tests/support/daemon.h"
 
@@ -13,6 +14,7 @@ struct subject_options {
 	uint32_t n_adapters;	 /* of rank 16, in F32 as PEFT saves them */
 	const char *activations; /* NULL stands for "exact". */
 	uint32_t layers;	 /* 0 stands for 1. subject_run() runs the first. */
+	bool direct;		 /* The daemon lends its weights. */
 };
 
 struct subject {

@@ -12,13 +12,13 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from threading import Barrier, BrokenBarrierError
 from typing import NamedTuple
 
-from hosting import EXEC, LLAMA_BIN
-from programs import serving
+from hosting import LLAMA_BIN
+from programs import MOECTL, serving
 
 REPETITIONS = 3
 RUN_STARTS = re.compile(r": (prompt|generation) run \d+/\d+$")
@@ -76,15 +76,21 @@ def tokens_per_second(prefix: list[str], model: Path, processes: int, prompt: in
     return (prompt + generated) * runs_per_second(runs)
 
 
-def compare(rounds: int, model: Path, processes: int, prompt: int, generated: int) -> str:
-    pairs = [
-        [tokens_per_second(prefix, model, processes, prompt, generated) for prefix in ([], EXEC)] for _ in range(rounds)
-    ]
-    plain, served = (statistics.median(rates) for rates in zip(*pairs, strict=True))
-    ratios = [with_moed / without for without, with_moed in pairs]
-    work = f"A prompt of {prompt}" if prompt else f"Generating {generated}"
-    ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    return f"| {model.stem} | {work} | {processes} | {plain:.1f} | {served:.1f} | {ratio} |"
+def compare(rounds: int, sockets: list[Path], model: Path, processes: int, prompt: int, generated: int) -> str:
+    prefixes = [[], *([MOECTL, "--socket", str(socket), "exec", "--"] for socket in sockets)]
+    plain, *served = zip(
+        *(
+            [tokens_per_second(prefix, model, processes, prompt, generated) for prefix in prefixes]
+            for _ in range(rounds)
+        ),
+        strict=True,
+    )
+    cells = [model.stem, f"A prompt of {prompt}" if prompt else f"Generating {generated}", str(processes)]
+    cells.append(f"{statistics.median(plain):.1f}")
+    for rates in served:
+        ratios = [with_moed / without for with_moed, without in zip(rates, plain, strict=True)]
+        cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    return "| " + " | ".join(cells) + " |"
 
 
 def main() -> None:
@@ -94,16 +100,21 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=256, help="tokens; 0 leaves this test out")
     parser.add_argument("--generate", type=int, default=32, help="tokens; 0 leaves this test out")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--direct", nargs="+", default=["none", "cpu"], help="a daemon runs with each")
+    parser.add_argument("--activations", default="auto", help="of the daemons")
     options = parser.parse_args()
 
-    print("| Model | Work | Processes | llama.cpp alone | With moed | Ratio |\n|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["MOED_SOCKET"] = f"{folder}/sock"
-        for model in options.models:
-            with serving(Path(folder, "sock"), "--model", model, "--log-level", "warning"):
-                for work in filter(any, [(options.prompt, 0), (0, options.generate)]):
-                    for processes in options.processes:
-                        print(compare(options.rounds, model, processes, *work), flush=True)
+    print("| Model | Work | Processes | Tokens/s alone |", *(f"With `--direct {mode}` |" for mode in options.direct))
+    print("|---" * (4 + len(options.direct)) + "|")
+    for model in options.models:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            sockets = [Path(folder, mode) for mode in options.direct]
+            for socket in sockets:
+                flags = "--model", model, "--direct", socket.name, "--activations", options.activations
+                stack.enter_context(serving(socket, *flags, "--log-level", "warning"))
+            for work in filter(any, [(options.prompt, 0), (0, options.generate)]):
+                for processes in options.processes:
+                    print(compare(options.rounds, sockets, model, processes, *work), flush=True)
 
 
 if __name__ == "__main__":

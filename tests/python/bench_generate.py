@@ -137,7 +137,8 @@ def save_random_model(folder: str) -> str:
 
 def compare(options: argparse.Namespace) -> None:
     scores: dict[tuple[int, str], list[Score]] = {}
-    with Daemon("--model", options.model, "--device", options.device, "--tactic", options.tactic) as daemon:
+    flags = "--model", options.model, "--device", options.device, "--tactic", options.tactic, "--direct", options.direct
+    with Daemon(*flags) as daemon:
         for _ in range(options.rounds):
             for count in options.processes:
                 scores.setdefault((count, "plain"), []).append(measure(options, count, None))
@@ -154,6 +155,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", help="a folder or a cached hub id; by default a small random model")
     parser.add_argument("--device", default="cpu", help="of the daemon and the processes")
     parser.add_argument("--tactic", default="auto", help="of a daemon on a GPU")
+    parser.add_argument("--direct", default="cpu", help="of the daemon")
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--threads", type=int, help="of each process; by default its share of the cores")
     parser.add_argument("--tokens", type=int, default=64)

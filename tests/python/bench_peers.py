@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 import moed
-from peers import Engine, Ggml, Ik, InProcess, Problem, read_layers, transformers_engine
+from peers import Engine, Ggml, Ik, Moed, Problem, read_layers, transformers_engine
 from support import Daemon, synth
 
 FORMATS = ["BF16", "Q8_0", "Q6_K", "Q4_K", "Q4_0", "MXFP4"]
@@ -89,21 +89,17 @@ def require_agreement(engines: dict[str, Engine], problem: Problem) -> None:
         assert error < TOLERANCE, f"{name} is off by {error:.2g}, so it does not compute the same layer"
 
 
-def through_socket(model: moed.Model, problem: Problem) -> Callable[[], torch.Tensor]:
-    return partial(model.experts, *problem)
-
-
 def open_engines(
     stack: ExitStack, path: Path, form: str, options: argparse.Namespace
 ) -> tuple[moed.Model, dict[str, Engine]]:
     """moed's engines are named for their --activations."""
     engines: dict[str, Engine] = {}
     for activations in ("exact", "bf16") if form == "BF16" else ("quantized",):
-        daemon = stack.enter_context(Daemon("--model", path, "--activations", activations, "--log-level", "warning"))
-        model = stack.enter_context(moed.connect(daemon.socket)).model()
-        local = InProcess(path, activations, max(64, *options.tokens, *options.skewed))
-        engines[f"{activations} in process"] = stack.enter_context(closing(local))
-        engines[f"{activations} by socket"] = partial(through_socket, model)
+        flags = "--model", path, "--activations", activations, "--direct", "cpu", "--log-level", "warning"
+        daemon = stack.enter_context(Daemon(*flags))
+        for name, direct in ("direct", True), ("socket", False):
+            engines[f"{activations} {name}"] = own = stack.enter_context(closing(Moed(daemon.socket, direct)))
+    model = own.model
 
     layers = read_layers(path, len(model.layers))
     for name, kind, folder in ("ik", Ik, options.ik), ("ggml", Ggml, options.ggml):

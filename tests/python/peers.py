@@ -9,12 +9,17 @@ from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import gguf
 import torch
 from transformers import GptOssConfig, Qwen3MoeConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+import moed
+from moed import _lib
+from moed._future import Request
 
 F32, I32 = int(gguf.GGMLQuantizationType.F32), int(gguf.GGMLQuantizationType.I32)
 ROLES = ("gate", "up", "down")
@@ -47,31 +52,43 @@ def read_layers(path: Path, count: int) -> list[Stacks]:
     return [Stacks(find(layer, "weight"), find(layer, "bias")) for layer in range(count)]
 
 
-# ---- moed's back end ----
+# ---- moed ----
 
 
-class InProcess:
-    """Calls tests/bench/in_process.c."""
+class Moed:
+    """Times libmoe as ggml is timed, so without the Python package's copies. Direct calls run on torch's threads."""
 
-    def __init__(self, path: Path, activations: str, max_rows: int) -> None:
-        self.library = ctypes.CDLL(str(Path(os.environ["MOED_BUILD"], "tests/bench/libin_process.so")))
-        self.handle, self.error = c_void_p(), ctypes.create_string_buffer(4096)
-        arguments = bytes(path), activations.encode(), max_rows, ctypes.byref(self.handle), self.error
-        assert self.library.in_process_open(*arguments) == 0
+    def __init__(self, socket: str, direct: bool) -> None:
+        policy = "always" if direct else "never"
+        with mock.patch.dict(os.environ, MOED_DIRECT=policy):
+            self.client = moed.connect(socket)
+        self.model = self.client.model()
 
     def __call__(self, problem: Problem) -> Callable[[], torch.Tensor]:
+        inputs = {"x": problem.x, "ids": problem.ids, "weights": problem.weights}
+        request = PreparedRequest(self.model, _lib.OP_EXPERTS, problem.layer, inputs, {}, blocking=True)
+        arguments = request.connection.client, ctypes.byref(request.binding.call), None
         y = torch.zeros_like(problem.x)
-        arrays = (c_void_p(array.data_ptr()) for array in (problem.x, problem.ids, problem.weights, y))
-        arguments = self.handle, problem.layer, *problem.ids.shape, *arrays, self.error
 
         def run() -> torch.Tensor:
-            assert self.library.in_process_run(*arguments) == 0
+            assert moe_run(*arguments) == 0
+            ctypes.memmove(y.data_ptr(), request.binding.outputs[0].data_ptr(), y.nbytes)
             return y
 
         return run
 
     def close(self) -> None:
-        self.library.in_process_close(self.handle)
+        self.client.close()
+
+
+class PreparedRequest(Request):
+    """Has its inputs in shared memory, and is not submitted."""
+
+    def _submit(self, connection: Any, slot: Any, call: _lib.Call, model: _lib.Handle) -> None:
+        call.model = model.pointer
+
+
+moe_run = _lib._library.moe_run
 
 
 # ---- transformers ----
