@@ -35,11 +35,6 @@
 /* E4M3 decodes to its value divided by this, which is the ratio between the exponent biases of E4M3 and F16. */
 #define E4M3_FACTOR 0x1p8f
 
-static inline uint32_t low_plane_bits(uint32_t bits)
-{
-	return bits == 8 ? 8 : bits >= 4 ? 4 : 2;
-}
-
 /* What a row goes through before it meets a matrix; see struct quantization. */
 struct input_rule {
 	image_offset scale, order;

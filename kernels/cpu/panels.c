@@ -216,7 +216,7 @@ TEMPLATE void put_run(const struct panel *panel, uint8_t *lines, uint32_t col, c
 	const struct packed *packed = panel->packed;
 	const struct columns *columns = panel->columns;
 	const size_t word_size = packed_word_size(packed);
-	const size_t bits = coding_bits(packed->coding), low = low_plane_bits(bits), size = 4 * bits * width;
+	const size_t bits = coding_bits(packed->coding), low = coding_low_bits(packed->coding), size = 4 * bits * width;
 	const size_t n_inputs = MIN(panel->n_inputs - col, RUN_INPUTS);
 	_Alignas(CACHE_LINE) uint8_t byte_lines[RUN_INPUTS * MAX_PANEL_WIDTH];
 	uint8_t *bytes = word_size == 1 ? lines : byte_lines;

@@ -50,7 +50,7 @@ TEMPLATE uvec plane_field(const char *plane, int bits, int quad, int to)
  * first. The bytes are the weights themselves if `is_signed`, and otherwise exceed them by half of their range. */
 TEMPLATE bvec decode_quad(enum coding coding, bool is_signed, const char *lines, int quad)
 {
-	const int bits = (int)coding_bits(coding), low = (int)low_plane_bits(bits);
+	const int bits = (int)coding_bits(coding), low = (int)coding_low_bits(coding);
 	const uint8_t middle = 1 << (decoded_bits(coding) - 1);
 	uvec codes = plane_field(lines, low, quad, 0);
 
