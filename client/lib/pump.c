@@ -106,7 +106,7 @@ static int poll_unlocked(struct moe_client *client, short events, struct spin *s
 	struct pollfd socket = { client->channel.socket, events };
 
 	client_unlock(client);
-	bool ready = spin && now_ns() + SPIN_LIMIT_NS < deadline && spin_until(spin, is_ready, &socket);
+	bool ready = spin && now_ns() + SPIN_LONGEST_NS < deadline && spin_until(spin, is_ready, &socket);
 	int r = ready ? 0 : sleep_on(&socket, deadline);
 	pthread_mutex_lock(&client->lock);
 	return r;
