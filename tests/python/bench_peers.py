@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 import moed
-from peers import Engine, Ggml, Ik, Moed, Problem, read_layers, transformers_engine
+from peers import Engine, Ggml, Ik, Moed, Problem, make_codes_symmetric, read_layers, transformers_engine
 from support import Daemon, synth
 
 FORMATS = ["BF16", "Q8_0", "Q6_K", "Q4_K", "Q4_0", "MXFP4"]
@@ -145,6 +145,7 @@ def main() -> None:
                 continue
             with tempfile.TemporaryDirectory(prefix="moed-") as scratch:
                 path = synth(Path(scratch, "model.gguf"), shape, LAYERS.get(shape, 1), form=form)
+                make_codes_symmetric(path)
                 measure_file(path, shape, form, options)
 
 

@@ -43,6 +43,14 @@ class Stacks(NamedTuple):
     biases: list[Any]
 
 
+def make_codes_symmetric(path: Path) -> None:
+    """Random Q8_0 has the code -128, which no quantizer writes and ik_llama.cpp misreads."""
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        if tensor.tensor_type == gguf.GGMLQuantizationType.Q8_0:
+            codes = tensor.data.view("int8").reshape(-1, 34)[:, 2:]
+            codes.clip(-127, None, out=codes)
+
+
 def read_layers(path: Path, count: int) -> list[Stacks]:
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
@@ -88,7 +96,7 @@ class PreparedRequest(Request):
         call.model = model.pointer
 
 
-moe_run = _lib._library.moe_run
+moe_run = _lib._function("run", c_int, c_void_p, c_void_p, c_void_p)
 
 
 # ---- transformers ----
@@ -171,7 +179,7 @@ class Ggml:
 
     def __init__(self, folder: Path, layers: list[Stacks], threads: int) -> None:
         self.g = g = GgmlLibrary(folder / self.LIBRARY)
-        self.context = g.context()
+        self.context, self.weights = g.context(), g.context()
         self.backend = g.backend_cpu_init()
         g.backend_cpu_set_n_threads(self.backend, threads)
         self.plain = g.backend_cpu_buffer_type()
@@ -183,7 +191,7 @@ class Ggml:
         ]
 
     def allocate(self, source: Any, buffer_type: int) -> int:
-        g, context = self.g, self.g.context()
+        g, context = self.g, self.weights
         tensor = g.new_tensor_3d(context, int(source.tensor_type), *[*map(int, source.shape), 1][:3])
         self.buffers.append(g.backend_alloc_ctx_tensors_from_buft(context, buffer_type))
         return int(tensor)
@@ -255,6 +263,8 @@ class Ggml:
     def close(self) -> None:
         for buffer in self.buffers:
             self.g.backend_buffer_free(buffer)
+        self.g.free(self.context)
+        self.g.free(self.weights)
         self.g.gallocr_free(self.allocator)
         self.g.backend_free(self.backend)
 
