@@ -11,7 +11,7 @@
 #define BUFFER_SIZE ((size_t)2 << 30)
 #define SAMPLE_SIZE ((size_t)512 << 20)
 #define READ_TASK_SIZE ((size_t)1 << 20)
-#define PREFETCH_BYTES 2048
+#define MAX_LEAD_BYTES 8192
 
 /* Independent chains: as many as the units times their latency, which is at most 2 * 5 on x86 and 4 * 4 on Arm. */
 #if defined(__aarch64__)
@@ -26,10 +26,10 @@
 
 struct reading {
 	size_t streams; /* how many places a thread reads from in turn */
-	bool prefetch;
+	size_t lead;	/* how many bytes ahead it prefetches, or 0 */
 };
 
-static const struct reading readings[] = { { 1, false }, { 1, true }, { 4, false }, { 4, true } };
+static const struct reading readings[] = { { 1, 0 }, { 1, 4096 }, { 1, MAX_LEAD_BYTES }, { 2, 4096 }, { 4, 2048 } };
 
 struct loops {
 	uint32_t lanes;
@@ -55,8 +55,8 @@ struct ceilings {
                                                                                                                        \
 		for (size_t at = 0; at < length; at += CACHE_LINE) {                                                   \
 			for (const char *line = data + at; line < data + READ_TASK_SIZE; line += length) {             \
-				if (reading.prefetch)                                                                  \
-					__builtin_prefetch(line + PREFETCH_BYTES);                                     \
+				if (reading.lead)                                                                      \
+					__builtin_prefetch(line + reading.lead);                                       \
 				UNROLL                                                                                 \
 				for (size_t i = 0; i < CACHE_LINE / sizeof(name##_vec); i++)                           \
 					(void)((const volatile name##_vec *)line)[i];                                  \
@@ -176,7 +176,7 @@ int ceilings_create(struct ceilings **ret, struct error *err)
 	if (r == 0)
 		r = team_create(0, &ceilings->team, err);
 	if (r == 0)
-		r = pages_map(BUFFER_SIZE + PREFETCH_BYTES, &ceilings->buffer, err);
+		r = pages_map(BUFFER_SIZE + MAX_LEAD_BYTES, &ceilings->buffer, err);
 	if (r < 0) {
 		ceilings_destroy(ceilings);
 		return r;

@@ -45,6 +45,10 @@ static struct method choose_method(const struct gemm *gemm)
 	/* For a row or two of floats the hardware prefetchers nearly keep up, and a long lead gets in their way. */
 	method.lead = weights->coding == CODING_FLOAT && gemm->rows <= 2 && !narrow ? STREAM_LEAD_BYTES : LEAD_BYTES;
 
+	/* The first tile reads all of a chunk, so the tiles together must have fetched all of the next. */
+	if (method.n_tiles > 1)
+		method.lead = MAX(method.lead, packed_lines_size(weights, CHUNK_INPUTS));
+
 	const size_t fetches = (method.n_tiles - method.n_taller) * count_fetches(&method, (int)method.height) +
 			       method.n_taller * count_fetches(&method, (int)method.height + 1);
 	method.stride = MIN(DIV_ROUND_UP(weights->block_size * 16, fetches * weights->block), CACHE_LINE);
