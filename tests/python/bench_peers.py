@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=FORMATS, help="GGUF's types")
     parser.add_argument("--tokens", nargs="*", type=int, default=[1, 8, 64, 512, 2048])
     parser.add_argument("--skewed", nargs="*", type=int, default=[64], help="token counts with skewed routing")
-    parser.add_argument("--seconds", type=float, default=2, help="after which a case starts no further round")
+    parser.add_argument("--seconds", type=float, default=1, help="after which a case starts no further round")
     options = parser.parse_args()
 
     torch.set_num_threads(THREADS)
