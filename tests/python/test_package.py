@@ -10,10 +10,11 @@ USE = """
 import numpy, moed, subprocess, sys
 assert moed.__file__.startswith(sys.prefix)
 subprocess.run(["moectl", "synth", "--shape", "tiny", "tiny"], check=True)
-with subprocess.Popen(["moed", "--model", "tiny", "--device", "cpu"]) as daemon:
+with subprocess.Popen(["moed", "--model", "tiny", "--device", "cpu", "--direct", "cpu"]) as daemon:
     try:
         subprocess.run(["moectl", "wait"], check=True)
         assert moed.connect().model().layer(0, numpy.ones((2, 64), "float32")).std() > 0
+        assert moed.connect().stats()["requests_direct"] == 1
     finally:
         daemon.terminate()
 """
