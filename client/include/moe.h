@@ -5,7 +5,7 @@
  *
  * Errors.   A function that can fail returns 0 or a negative errno. It then explains itself in *err, which may be NULL,
  *           and leaves *ret alone. moe_error_reason() tells apart the uses of one errno. Once the daemon is gone,
- *           every call fails with -ECONNRESET.
+ *           every call fails with -ECONNRESET, except that direct calls outlive a daemon that was killed.
  * Threads.  Several threads may use one client at once. Each request is used by one thread at a time, and nothing is in
  *           use while it is being released. The library raises no signal and prints nothing. It starts threads
  *           only for direct calls, which the daemon's operator has to allow.
@@ -261,7 +261,8 @@ struct moe_source {
  * Returns -ENOMEM, with the sizes, if it will not fit beside what is loaded. */
 int moe_load(struct moe_client *client, const struct moe_source *source, char **ret, struct moe_error *err);
 
-/* Returns once the memory is free. A model takes its adapters with it. */
+/* Returns once the memory is free, but for what clients have mapped for direct calls. A model takes its adapters with
+ * it. */
 int moe_unload(struct moe_client *client, const struct moe_source *source, char **ret, struct moe_error *err);
 
 /* Has the daemon read its options again, as SIGHUP does. */
@@ -462,8 +463,8 @@ struct moe_direct_options {
 
 	/* Lends your own threads, so that they and the library's do not compete for the cores. It must run `body` at
 	 * once on the calling thread and on up to threads - 1 others, with 512 KiB of stack each, and return when all
-	 * are done. `flags` is 0. GOMP_parallel(), which every OpenMP runtime has, is such a function. With NULL the
-	 * library starts threads of its own, which sleep between calls. */
+	 * are done. `flags` is 0. GOMP_parallel(), which every OpenMP runtime has, is such a function, but not in a
+	 * forked child. With NULL the library starts threads of its own, which sleep between calls. */
 	void (*parallel)(void (*body)(void *argument), void *argument, unsigned threads, unsigned flags);
 };
 

@@ -43,13 +43,16 @@ static bool has_room_on_stack(void)
  * of this client. So then the weights are let go, and calls fail until the caller reconnects. */
 static void check_daemon(struct direct *direct, uint64_t now)
 {
-	if (now - direct->checked_ns < CHECK_INTERVAL_NS)
-		return;
-	direct->checked_ns = now;
+	const bool is_due = now - direct->checked_ns >= CHECK_INTERVAL_NS;
+
 	pthread_mutex_lock(&direct->client->lock);
-	pump_catch_up(direct->client);
+	if (is_due)
+		pump_catch_up(direct->client);
 	direct->is_orphan = direct->client->failure.code != 0;
 	client_unlock(direct->client);
+	if (!is_due)
+		return;
+	direct->checked_ns = now;
 
 	const bool is_replaced = direct->is_orphan && client_finds_daemon(direct->client);
 	for (struct lease *lease = direct->leases; lease < direct->leases + direct->n_leases; lease++)
@@ -61,8 +64,6 @@ static bool is_faster_here(struct moe_client *client)
 {
 	const uint32_t policy = client->direct_options.policy;
 
-	if (client->direct)
-		check_daemon(client->direct, now_ns());
 	if (policy == MOE_DIRECT_NEVER || direct_prepare(client, NULL) < 0)
 		return false;
 	return policy == MOE_DIRECT_ALWAYS || !client->direct->log->merge || client->direct->is_orphan;
@@ -212,11 +213,14 @@ static bool run(struct direct *direct, const struct prepared_call *given, struct
 /* While one thread of a client runs a call, the calls of its other threads go through the daemon. */
 bool direct_run(struct moe_client *client, const struct prepared_call *call, struct moe_result *ret)
 {
-	if (!(client->features & MOE_FEATURE_DIRECT_CPU) || needs_daemon(&call->submit) || !has_room_on_stack() ||
-	    client_check_process(client, NULL) < 0 || pthread_mutex_trylock(&client->direct_lock) != 0)
+	if (!(client->features & MOE_FEATURE_DIRECT_CPU) || client_check_process(client, NULL) < 0 ||
+	    pthread_mutex_trylock(&client->direct_lock) != 0)
 		return false;
+	if (client->direct)
+		check_daemon(client->direct, now_ns());
 
-	const bool has_run = is_faster_here(client) && run(client->direct, call, ret);
+	const bool has_run = call->is_blocking && !needs_daemon(&call->submit) && has_room_on_stack() &&
+			     is_faster_here(client) && run(client->direct, call, ret);
 	pthread_mutex_unlock(&client->direct_lock);
 	return has_run;
 }

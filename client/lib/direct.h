@@ -42,7 +42,8 @@ struct direct {
 
 /* ---- direct.c ---- */
 
-/* Returns whether it has run the call. If not, the inputs are as they were, or else the daemon will refuse them too. */
+/* Every call comes here first, which is also when revoked weights are let go. Returns whether it has run the call. If
+ * not, the inputs are as they were, or else the daemon will refuse them too. */
 bool direct_run(struct moe_client *client, const struct prepared_call *call, struct moe_result *ret);
 
 /* ---- direct_setup.c ---- */

@@ -106,7 +106,7 @@ int direct_prepare(struct moe_client *client, struct error *err)
 {
 	struct error *failure = &client->direct_failure;
 
-	if (failure->code == -EAGAIN && !client->direct) /* Another thread had replies to read. */
+	if (!client->direct && (failure->code == -EAGAIN || failure->code == -ETIMEDOUT)) /* These may pass. */
 		failure->code = 0;
 	if (!failure->code && !client->direct)
 		open_direct(client, failure);

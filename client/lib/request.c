@@ -54,8 +54,8 @@ int moe_submit(struct moe_request *request, struct moe_error *err)
 {
 	struct moe_client *client = request->handle.client;
 
-	request->ran_directly = request->call.is_blocking && (!request->rpc.id || moe_request_done(request)) &&
-				direct_run(client, &request->call, &request->result);
+	request->ran_directly =
+		(!request->rpc.id || moe_request_done(request)) && direct_run(client, &request->call, &request->result);
 	if (request->ran_directly)
 		return 0;
 	return rpc_start(client, &request->rpc, COMMAND(SUBMIT, submit, &request->call.submit), -1, as_error(err));

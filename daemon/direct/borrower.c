@@ -1,17 +1,27 @@
 #include "daemon/direct/borrower.h"
 
 #include "common/log.h"
-#include "daemon/engine/request_metrics.h"
 
 /* No processor runs a row, or a slot's arithmetic, faster than this. So a client cannot add much more to the daemon's
  * totals by lying than it could by making real calls. */
 #define MIN_NS_PER_ROW 10
 #define MAX_FLOP_PER_NS 1e5
 
-static bool is_possible(const struct borrower *borrower, const struct call_record *record, const struct layer *layer,
+static double count_live_slots(const struct segment *segment)
+{
+	const size_t slots = op_table[segment->op].runs_experts ? (size_t)segment->rows * segment->top_k : 0;
+	size_t live = 0;
+
+	for (size_t i = 0; i < slots; i++)
+		live += segment->used_ids[i] != EXPERT_NONE;
+	return (double)live;
+}
+
+static bool is_possible(const struct borrower *borrower, const struct call_entry *entry, const struct layer *layer,
 			uint64_t now)
 {
-	const double slots = op_table[record->op].runs_experts ? (double)record->rows * record->top_k : 0;
+	const struct call_record *record = &entry->record;
+	const double slots = count_live_slots(&entry->segment);
 
 	return record->experts == layer->weights->sizes.experts && record->compute_ns <= now - borrower->claimed_ns &&
 	       record->compute_ns >= (uint64_t)record->rows * MIN_NS_PER_ROW &&
@@ -29,15 +39,16 @@ static int count_entry(struct borrower *borrower, const struct call_entry *entry
 		return error_set(err, -EBADMSG, "a record names no layer that the client has borrowed");
 
 	struct layer *layer = &loan->model->layers[record->layer];
-	if (!is_possible(borrower, record, layer, now))
+	if (!is_possible(borrower, entry, layer, now))
 		return error_set(err, -EBADMSG, "a record does not fit its layer, or the time that has passed");
 
 	borrower->claimed_ns += record->compute_ns;
-	borrower->call_ns += record->compute_ns;
-	count_direct_batch(borrower->requester, loan->model, layer, &entry->segment, record->compute_ns, now);
+	borrower->call.compute_ns += record->compute_ns;
+	borrower->call.slots += (uint64_t)record->rows * record->top_k;
+	count_direct_batch(borrower->requester, layer, &entry->segment, record->compute_ns, now);
 	if (record->ends_call) {
-		count_direct_call(borrower->requester, loan->model, borrower->call_ns, now);
-		borrower->call_ns = 0;
+		count_direct_call(borrower->requester, loan->model, layer, borrower->call, now);
+		borrower->call = (struct direct_call){ 0 };
 	}
 	return 0;
 }
@@ -65,4 +76,13 @@ void borrower_read_log(struct borrower *borrower, struct call_entry *entry, uint
 		borrower->is_ignored = true;
 		log_limited(&limit, "a client's direct calls are no longer counted: %s", err.message);
 	}
+}
+
+void borrower_empty_log(struct borrower *borrower, struct call_entry *entry)
+{
+	const uint64_t end = borrower->log->appended, before = borrower->position;
+
+	borrower_read_log(borrower, entry, now_ns());
+	if (borrower->position == before)
+		borrower->log->taken = borrower->position = end;
 }

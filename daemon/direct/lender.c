@@ -131,12 +131,12 @@ int borrower_borrow(struct borrower *borrower, struct borrowing wanted, struct l
 	return 0;
 }
 
-/* The log is read first, since its records name the lease. */
+/* The log is emptied first, since its records name the lease. */
 void borrower_give_back(struct borrower *borrower, uint32_t lease)
 {
 	if (lease >= MAX_LEASES || !borrower->leases[lease])
 		return;
-	borrower_read_log(borrower, &borrower->lender->entry, now_ns());
+	borrower_empty_log(borrower, &borrower->lender->entry);
 	loans_put(&borrower->lender->loans, borrower->leases[lease]);
 	borrower->leases[lease] = NULL;
 	borrower->log->revoked[lease] = false;

@@ -19,13 +19,6 @@ static uint64_t *outcomes_of(struct stats *stats, const struct model *own)
 	return model ? model->outcomes : stats->outcomes_without_model;
 }
 
-static void count_for_path(struct requester *requester, const struct model *model, const struct layer *layer,
-			   const struct segment *segment)
-{
-	path_client_add_call(&requester->path, &layer->queue.shape, (double)segment->rows * segment->top_k,
-			     (double)model->n_layers);
-}
-
 void count_request_outcome(const struct request *request, int code, uint64_t now)
 {
 	struct stats *stats = request->requester->executor->stats;
@@ -45,7 +38,9 @@ void count_request_end(const struct request *request, int code, uint64_t now)
 	request->requester->executor->stats->meter.in_flight--;
 	count_request_outcome(request, code, now);
 	if (code == 0)
-		count_for_path(request->requester, request->model, request->layer, &request->whole);
+		path_client_add_call(&request->requester->path, &request->layer->queue.shape,
+				     (double)request->whole.rows * request->whole.top_k,
+				     (double)request->model->n_layers);
 }
 
 /* Advances the share clock to the present, and returns its reading. */
@@ -103,8 +98,8 @@ void count_batch_routing(const struct dispatcher *dispatcher, uint64_t now)
 			layer_meter_add(&layer_of(&dispatcher->plan)->meter, &batch->segments[i], now);
 }
 
-void count_direct_batch(struct requester *requester, const struct model *model, struct layer *layer,
-			const struct segment *segment, uint64_t compute_ns, uint64_t now)
+void count_direct_batch(struct requester *requester, struct layer *layer, const struct segment *segment,
+			uint64_t compute_ns, uint64_t now)
 {
 	struct stats *stats = requester->executor->stats;
 	const struct batch_outline outline = { ++stats->last_batch, segment->rows, 1 };
@@ -115,14 +110,15 @@ void count_direct_batch(struct requester *requester, const struct model *model, 
 	meter_add_work(&requester->meter, &outline, &work, now);
 	meter_add_work(&stats->meter, &outline, &work, now);
 	layer_meter_add(&layer->meter, segment, now);
-	count_for_path(requester, model, layer, segment);
 }
 
-void count_direct_call(struct requester *requester, const struct model *model, uint64_t compute_ns, uint64_t now)
+void count_direct_call(struct requester *requester, const struct model *model, const struct layer *layer,
+		       struct direct_call call, uint64_t now)
 {
 	struct stats *stats = requester->executor->stats;
 
 	outcomes_of(stats, model)[outcome_of(0)]++;
-	meter_add_direct(&requester->meter, compute_ns, now);
-	meter_add_direct(&stats->meter, compute_ns, now);
+	meter_add_direct(&requester->meter, call.compute_ns, now);
+	meter_add_direct(&stats->meter, call.compute_ns, now);
+	path_client_add_call(&requester->path, &layer->queue.shape, (double)call.slots, (double)model->n_layers);
 }

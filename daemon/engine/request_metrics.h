@@ -15,7 +15,12 @@ void count_batch_start(struct dispatcher *dispatcher, uint64_t now);
 void count_batch_end(const struct dispatcher *dispatcher, uint64_t now);
 void count_batch_routing(const struct dispatcher *dispatcher, uint64_t now);
 
+struct direct_call {
+	uint64_t slots, compute_ns;
+};
+
 /* These count what a client says that it has run itself. A call is one batch or more. */
-void count_direct_batch(struct requester *requester, const struct model *model, struct layer *layer,
-			const struct segment *segment, uint64_t compute_ns, uint64_t now);
-void count_direct_call(struct requester *requester, const struct model *model, uint64_t compute_ns, uint64_t now);
+void count_direct_batch(struct requester *requester, struct layer *layer, const struct segment *segment,
+			uint64_t compute_ns, uint64_t now);
+void count_direct_call(struct requester *requester, const struct model *model, const struct layer *layer,
+		       struct direct_call call, uint64_t now);

@@ -1,6 +1,7 @@
 #include "daemon/sched/path_choice.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "common/util.h"
 
@@ -9,14 +10,15 @@
 #define MAX_WINDOW_NS (2 * NS_PER_S)
 #define WINDOW_PASSES 2
 
-/* A client's gain is the relative change in its rate. The cap keeps one client from deciding for all. */
+/* A client's gain is the relative change in its rate. The cap bounds the wait for the next trial. */
 #define MAX_GAIN 0.5
 #define GAIN_TO_CHANGE 0.03
+#define MAX_VOTERS 1024
 
 /* Trials of the slower path are spaced so that they cost this share of the throughput. */
 #define TRIAL_COST 0.02
 #define WINDOWS_PER_TRIAL 2.5
-#define MIN_WINDOWS_BETWEEN 8u
+#define MIN_WINDOWS_BETWEEN 8
 
 void path_choice_init(struct path_choice *choice)
 {
@@ -51,21 +53,27 @@ static struct window sum_window(const struct path_choice *choice, uint64_t now)
 	return window;
 }
 
-/* Returns the mean gain of the clients that were active both before the trial and in it. */
+static int compare_gains(const void *a, const void *b)
+{
+	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Returns the median gain of the clients that were active both before the trial and in it. Unlike a mean, that cannot
+ * be set by one client of three. */
 static double trial_gain(const struct path_choice *choice, const struct window *window)
 {
 	const struct path_client *client;
-	double sum = 0, n = 0;
+	double gains[MAX_VOTERS];
+	size_t n = 0;
 
 	TAILQ_FOREACH (client, &choice->clients, link) {
 		const double rate = client->work / window->seconds, usual = client->usual_rate;
 
-		if (rate > 0 && usual > 0) {
-			sum += fmax(-MAX_GAIN, fmin(2 * (rate - usual) / (rate + usual), MAX_GAIN));
-			n++;
-		}
+		if (rate > 0 && usual > 0 && n < MAX_VOTERS)
+			gains[n++] = fmax(-MAX_GAIN, fmin(2 * (rate - usual) / (rate + usual), MAX_GAIN));
 	}
-	return n > 0 ? sum / n : 0;
+	qsort(gains, n, sizeof *gains, compare_gains);
+	return n ? (gains[(n - 1) / 2] + gains[n / 2]) / 2 : 0;
 }
 
 /* `memory` is the weight of the earlier windows. */
@@ -95,7 +103,7 @@ static void end_trial(struct path_choice *choice, const struct window *window)
 	if (gain > GAIN_TO_CHANGE) {
 		learn_rates(choice, window, 0);
 	} else {
-		choice->windows_left += (unsigned)(fmax(-gain, 0) * WINDOWS_PER_TRIAL / TRIAL_COST);
+		choice->windows_left += (int)(fmax(-gain, 0) * WINDOWS_PER_TRIAL / TRIAL_COST);
 		change_path(choice);
 	}
 }
@@ -105,9 +113,12 @@ static void end_usual_window(struct path_choice *choice, const struct window *wi
 	const bool same_clients = window->n_active == choice->n_active;
 
 	learn_rates(choice, window, same_clients ? 0.5 : 0);
-	if (!same_clients) { /* Some were there for only a part of this window, so it takes another. */
+	if (!same_clients)
 		choice->windows_left = MIN(choice->windows_left, MIN_WINDOWS_BETWEEN);
-	} else if (--choice->windows_left == 0) {
+
+	/* If clients have come or gone, some were there for only a part of this window, so the trial waits for a while.
+	 */
+	if (--choice->windows_left <= (same_clients ? 0 : -MIN_WINDOWS_BETWEEN)) {
 		choice->on_trial = true;
 		change_path(choice);
 	}

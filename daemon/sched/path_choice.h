@@ -22,9 +22,9 @@ struct path_choice {
 
 	uint64_t window_start_ns;
 	bool on_trial;
-	bool settling;	       /* The path has just changed, so this window does not count. */
-	unsigned windows_left; /* The next trial comes after so many. */
-	unsigned n_active;     /* So many clients made calls in the last window. */
+	bool settling;	   /* The path has just changed, so this window does not count. */
+	int windows_left;  /* The next trial comes after so many. This is negative while it is overdue. */
+	unsigned n_active; /* So many clients made calls in the last window. */
 };
 
 void path_choice_init(struct path_choice *choice);

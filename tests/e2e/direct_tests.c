@@ -356,6 +356,19 @@ START_TEST(the_statistics_are_those_of_calls_through_the_daemon)
 }
 END_TEST
 
+START_TEST(rows_of_padding_are_counted)
+{
+	serve_shape("mixtral:256,4096,8,2", "int4", DIRECT);
+	struct problem *problem = new_problem(direct_peer(), MOE_OP_EXPERTS, .rows = 256, .top_k = 32);
+
+	for (size_t slot = 0; slot < (size_t)256 * 32; slot++)
+		problem->ids[slot] = MOE_EXPERT_NONE;
+	for (int i = 0; i < 5; i++)
+		assert_ok(run(problem));
+	ck_assert_double_eq(statistic("requests_direct"), 5);
+}
+END_TEST
+
 START_TEST(a_stopped_daemon_holds_no_call_up)
 {
 	serve(DIRECT);
@@ -417,6 +430,12 @@ START_TEST(a_client_follows_a_load_of_the_same_weights)
 	await_lent(admin, true);
 	assert_runs_directly(problem);
 	await_lent(admin, false);
+
+	assert_ok(moe_load(admin->client, SOURCE(NAME, NULL, model_folder), NULL, &err));
+	problem->call.priority = MOE_PRIORITY_LOW; /* Calls through the daemon let the weights go too. */
+	for (; memory_for(admin, "lent") > 0; usleep(20000))
+		assert_ok(moe_run(problem->peer->client, &problem->call, &err));
+	problem->call.priority = MOE_PRIORITY_NORMAL;
 
 	assert_ok(moe_unload(admin->client, SOURCE(NAME, "0"), NULL, &err));
 	assert_fails(run(problem), -ESTALE, "open the adapter again");
@@ -484,6 +503,7 @@ void add_direct_tests(Suite *suite)
 	tcase_add_test(tests, a_lender_may_give_any_number_of_threads);
 	tcase_add_test(tests, a_forked_child_only_frees);
 	tcase_add_test(tests, the_statistics_are_those_of_calls_through_the_daemon);
+	tcase_add_test(tests, rows_of_padding_are_counted);
 	tcase_add_test(tests, a_stopped_daemon_holds_no_call_up);
 	tcase_add_loop_test(tests, unloaded_weights_are_counted_until_the_last_client_lets_go, 0, 2);
 	tcase_add_test(tests, a_client_follows_a_load_of_the_same_weights);

@@ -1,5 +1,6 @@
 """Calls that run in this process."""
 
+import multiprocessing
 import os
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import moed
+from moed import _tensors
 from moed.torch import Experts
 from support import Daemon, synth
 
@@ -52,6 +54,21 @@ def test_torchs_threads_run_the_call(model):
         assert direct_calls(model) == 1
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_forked_child_uses_none_of_the_parents_threads(model, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    expected = model.layer(0, X)
+
+    def child():
+        assert _tensors._CPU.threads() == (2, None)
+        assert torch.equal(model.layer(0, X), expected)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    assert direct_calls(model) == 2
 
 
 def test_calls_go_on_directly_after_a_restart(model, daemon):

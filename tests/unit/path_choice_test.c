@@ -100,6 +100,25 @@ START_TEST(the_choice_follows_the_clients)
 }
 END_TEST
 
+START_TEST(a_client_that_comes_and_goes_does_not_prevent_trials)
+{
+	struct world world;
+	double merged = 0;
+
+	world_init(&world);
+	for (int tick = 0; tick < 2000; tick++) {
+		for (int call = 0; call < (world.choice.merge ? 60 : 30); call++)
+			for (size_t i = 0; i < 3; i++)
+				path_client_add_call(&world.clients[i], &shape, shape.top_k, LAYERS);
+		if (tick % 8 == 0)
+			path_client_add_call(&world.clients[3], &shape, shape.top_k, LAYERS);
+		merged += world.choice.merge;
+		path_choice_update(&world.choice, world.now += TICK_NS);
+	}
+	ck_assert_double_gt(merged / 2000, 0.8);
+}
+END_TEST
+
 START_TEST(one_client_cannot_outvote_three)
 {
 	struct world world;
@@ -107,7 +126,7 @@ START_TEST(one_client_cannot_outvote_three)
 
 	world_init(&world);
 	for (int tick = 0; tick < 2000; tick++) {
-		for (int call = 0; call < (world.choice.merge ? 30 : 20); call++)
+		for (int call = 0; call < (world.choice.merge ? 22 : 20); call++)
 			for (size_t i = 0; i < 3; i++)
 				path_client_add_call(&world.clients[i], &shape, shape.top_k, LAYERS);
 		for (int call = 0; call < (world.choice.merge ? 1 : 1000); call++)
@@ -128,6 +147,7 @@ int main(void)
 	tcase_add_test(tests, unless_the_daemon_has_more_threads);
 	tcase_add_loop_test(tests, the_choice_stays_near_the_faster_path, 0, 7);
 	tcase_add_test(tests, the_choice_follows_the_clients);
+	tcase_add_test(tests, a_client_that_comes_and_goes_does_not_prevent_trials);
 	tcase_add_test(tests, one_client_cannot_outvote_three);
 	suite_add_tcase(suite, tests);
 	return run_suite(suite);

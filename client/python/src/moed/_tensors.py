@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +16,16 @@ from ._errors import unsupported
 from ._layout import Region
 from ._slot import Place, Slot
 
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's flag
 
-def _find_openmp() -> int | None:
-    """A process may have several runtimes. Torch's is among the dependencies of its own library."""
+
+@functools.cache
+def _find_openmp(pid: int) -> int | None:
+    """A process may have several runtimes, and torch's is among the dependencies of its own library. After a fork,
+    GNU's would wait for ever for the parent's threads."""
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(parallel, ctypes.c_void_p).value if parallel else None
-
-
-_OPENMP = _find_openmp()
+    return ctypes.cast(parallel, ctypes.c_void_p).value if parallel and not flags & _FORKED_WITHOUT_EXEC else None
 
 
 def _typed_view(memory: torch.Tensor, region: Region) -> torch.Tensor:
@@ -113,7 +117,7 @@ class _CpuPlace(Place):
         return _CpuSlot(client, _lib.BUFFER_HOST, size)
 
     def threads(self) -> tuple[int, int | None]:
-        return torch.get_num_threads(), _OPENMP
+        return torch.get_num_threads(), _find_openmp(os.getpid())
 
     def check_derivatives(self, inputs: Sequence[Any]) -> bool:
         _derivatives.refuse_tangents(inputs)
