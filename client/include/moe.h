@@ -456,16 +456,16 @@ enum moe_direct_policy {
 	MOE_DIRECT_NEVER = 3,
 };
 
+/* Lends your own threads, so that they and the library's do not compete for the cores. It must run `body` at once on
+ * the calling thread and on up to threads - 1 others, with 512 KiB of stack each, and return when all are done. `flags`
+ * is 0. GOMP_parallel(), which every OpenMP runtime has, is such a function, but not in a forked child. */
+typedef void moe_parallel(void (*body)(void *argument), void *argument, unsigned threads, unsigned flags);
+
 struct moe_direct_options {
 	uint32_t size;
-	uint32_t policy;  /* enum moe_direct_policy */
-	uint32_t threads; /* that run a call, with the caller's own; 0 selects one for each usable core */
-
-	/* Lends your own threads, so that they and the library's do not compete for the cores. It must run `body` at
-	 * once on the calling thread and on up to threads - 1 others, with 512 KiB of stack each, and return when all
-	 * are done. `flags` is 0. GOMP_parallel(), which every OpenMP runtime has, is such a function, but not in a
-	 * forked child. With NULL the library starts threads of its own, which sleep between calls. */
-	void (*parallel)(void (*body)(void *argument), void *argument, unsigned threads, unsigned flags);
+	uint32_t policy;	/* enum moe_direct_policy */
+	uint32_t threads;	/* that run a call, with the caller's own; 0 selects one for each usable core */
+	moe_parallel *parallel; /* with NULL the library starts threads of its own, which sleep between calls */
 };
 
 /* Is cheap if nothing changes, and succeeds whether or not the daemon allows direct calls. */

@@ -17,9 +17,7 @@
 /* One token of this is enough work for several threads. */
 #define LARGER_SHAPE "qwen3_moe:512,256,16,4"
 
-typedef void lender(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
-
-static void configure(struct peer *peer, enum moe_direct_policy policy, uint32_t threads, lender *parallel)
+static void configure(struct peer *peer, enum moe_direct_policy policy, uint32_t threads, moe_parallel *parallel)
 {
 	const struct moe_direct_options options = { sizeof options, policy, threads, parallel };
 
