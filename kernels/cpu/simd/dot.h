@@ -241,11 +241,13 @@ typedef void dot_panel_fn(const struct gemm *gemm, const char *panel, struct str
 
 #define DOT_KINDS_OF(X, bits, term) X(bits, 1, term) X(bits, 2, term)
 #if DOT_NARROW
-#define DOT_KINDS(X)                                                                                                   \
-	DOT_KINDS_OF(X, 4, FIXED_ZERO)                                                                                 \
-	DOT_KINDS_OF(X, 4, ZEROS)                                                                                      \
-	DOT_KINDS_OF(X, 4, OFFSETS) DOT_KINDS_OF(X, 5, FIXED_ZERO) DOT_KINDS_OF(X, 5, OFFSETS)                         \
-		DOT_KINDS_OF(X, 6, FIXED_ZERO) DOT_KINDS_OF(X, 8, FIXED_ZERO) DOT_KINDS_OF(X, 8, ZEROS)
+/* clang-format off */
+#define DOT_KINDS(X) \
+	DOT_KINDS_OF(X, 4, FIXED_ZERO) DOT_KINDS_OF(X, 4, ZEROS) DOT_KINDS_OF(X, 4, OFFSETS) \
+	DOT_KINDS_OF(X, 5, FIXED_ZERO) DOT_KINDS_OF(X, 5, OFFSETS) \
+	DOT_KINDS_OF(X, 6, FIXED_ZERO) \
+	DOT_KINDS_OF(X, 8, FIXED_ZERO) DOT_KINDS_OF(X, 8, ZEROS)
+/* clang-format on */
 #else
 #define DOT_KINDS(X) DOT_KINDS_OF(X, 8, FIXED_ZERO) DOT_KINDS_OF(X, 8, ZEROS) DOT_KINDS_OF(X, 8, OFFSETS)
 #endif
