@@ -14,8 +14,10 @@
 #endif
 
 /* Such a function is compiled for each width of vector, and the dynamic linker picks the widest that the processor has.
- * ThreadSanitizer would instrument that choice, which is made before it has started. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+ * ThreadSanitizer would instrument that choice, which is made before it has started, and AddressSanitizer
+ * would take minutes to compile three copies. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) &&               \
+	!defined(__SANITIZE_ADDRESS__)
 #define HAVE_X86_VARIANTS 1
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else

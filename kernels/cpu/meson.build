@@ -15,30 +15,32 @@ endif
 # Plain loops along a row are left to the compiler, which at -O2 takes on only those of a known length.
 cpu_flags = ['-ftree-vectorize']
 
-# Unrolled kernels take minutes to compile with every check. ASan sees the accesses that those left out would guard.
-family_checks = []
+# Unrolled loops take twice as long to compile with their variables' debug information, and minutes with every check.
+# ASan sees the accesses that the checks left out would guard.
+unrolled_flags = get_option('debug') ? ['-g1'] : []
 if get_option('b_sanitize').contains('address')
-  family_checks = [
-    '-O1', '-g1', '-fno-sanitize=null,object-size,pointer-overflow', '-fno-sanitize-recover=all',
+  unrolled_flags += [
+    '-O1', '-fno-sanitize=null,object-size,pointer-overflow', '-fno-sanitize-recover=all',
     '-fno-sanitize-address-use-after-scope',
   ]
-  family_checks += get_option('fuzz') ? ['-fno-sanitize=fuzzer-no-link,undefined'] : []
+  unrolled_flags += get_option('fuzz') ? ['-fno-sanitize=fuzzer-no-link,undefined'] : []
 endif
 
 cpu_families = []
 foreach name, flags : cpu_family_flags
   cpu_families += static_library('cpu_' + name, 'isa' / name.underscorify() + '.c',
-    c_args: cpu_flags + flags + family_checks,
+    c_args: cpu_flags + flags + unrolled_flags,
     dependencies: common_dep,
   )
 endforeach
+cpu_panels = static_library('cpu_panels', 'panels.c', c_args: cpu_flags + unrolled_flags, dependencies: kernels_dep)
 
 cpu_backend_dep = declare_dependency(
   link_with: static_library('cpu_backend',
     'arrays.c', 'backend.c', 'batch.c', 'context.c', 'device.c', 'experts.c', 'family.c', 'fill.c', 'inputs.c',
-    'layer.c', 'moves.c', 'pack.c', 'pages.c', 'panels.c', 'route.c', 'rows.c', 'select.c', 'team.c',
+    'layer.c', 'moves.c', 'pack.c', 'pages.c', 'route.c', 'rows.c', 'select.c', 'team.c',
     c_args: cpu_flags,
-    link_with: cpu_families,
+    link_with: [cpu_families, cpu_panels],
     dependencies: [kernels_dep, pthreadpool_dep],
   ),
   dependencies: [kernels_dep, pthreadpool_dep],

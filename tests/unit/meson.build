@@ -15,7 +15,9 @@ header_flags = [
 if have_cuda and cuda_root != '/usr'
   header_flags += ['-isystem', cuda_root / 'include']
 endif
-test('headers', find_program('python3'),
-  args: ['-B', files('check_headers.py'), meson.project_source_root(), cc.cmd_array(), header_flags],
-  depends: [build_id, messages], suite: 'cpu', timeout: 120,
-)
+if get_option('b_sanitize') == 'none' # It runs no code.
+  test('headers', find_program('python3'),
+    args: ['-B', files('check_headers.py'), meson.project_source_root(), cc.cmd_array(), header_flags],
+    depends: [build_id, messages], suite: 'cpu', timeout: 120,
+  )
+endif
