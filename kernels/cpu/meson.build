@@ -24,6 +24,9 @@ if get_option('b_sanitize').contains('address')
     '-fno-sanitize-address-use-after-scope',
   ]
   unrolled_flags += get_option('fuzz') ? ['-fno-sanitize=fuzzer-no-link,undefined'] : []
+elif get_option('b_sanitize') == 'thread'
+  # These loops share nothing but their rows, which the stages around them read and write too.
+  unrolled_flags += ['-fno-sanitize=thread']
 endif
 
 cpu_families = []

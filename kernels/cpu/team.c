@@ -200,11 +200,18 @@ void team_run(struct team *team, bool alone, void (*body)(struct member *member)
 	happens_after(&team->pool);
 }
 
+static void do_nothing(struct member *member)
+{
+}
+
+/* A new pool's threads spin for tens of milliseconds, unless a first run puts them to sleep. */
 static int start_threads(struct team *team, struct error *err)
 {
 	int r = threads_check_room(team->size - 1, "the CPU back end", err);
 	if (r == 0 && !(team->pool = pthreadpool_create(team->size)))
 		r = error_no_memory(err);
+	if (r == 0)
+		team_run(team, false, do_nothing, NULL);
 	return r;
 }
 

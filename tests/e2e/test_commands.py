@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from programs import BUILD, MOECTL, MOED, ROOT, load, run, save, serving
+from programs import BUILD, MOECTL, MOED, ROOT, load, run, save, serving, synth
 
 COMMANDS = "wait run bench synth stats top models clients inspect load unload reload doctor exec".split()
 X = np.random.default_rng(0).standard_normal((6, 64)).astype("float32")
@@ -152,14 +152,15 @@ def test_several_models(model, socket):
             assert "no model 'c'" in run(MOECTL, command, "--model", "c", status=1)
 
 
-def test_inspect_needs_no_daemon_and_agrees_with_one(model, socket):
+def test_inspect_needs_no_daemon_and_agrees_with_one(tmp_path, socket):
+    model = synth(tmp_path / "m", "qwen3_moe:256,128,8,2", "--layers", 3)
     seen = json.loads(run(MOECTL, "inspect", "--json", model))
     with serving(socket, "--model", model):
         (served,) = json.loads(run(MOECTL, "models", "--json"))["models"]
     assert seen["family"] == served["family"]
     for mine, theirs in zip(seen["layers"], served["layers"], strict=True):
-        assert mine.pop("disk_bytes") == (3 * 32 + 1) * 64 * 8 * 2
-        assert mine.pop("weight_bytes") == pytest.approx(theirs["weight_bytes"], rel=0.1)
+        assert mine.pop("disk_bytes") == (3 * 128 + 1) * 256 * 8 * 2
+        assert mine.pop("weight_bytes") == pytest.approx(theirs["weight_bytes"], rel=0.02)
         assert mine.items() <= theirs.items()
     assert "3 MoE layers" in run(MOECTL, "inspect", model)
 

@@ -66,7 +66,7 @@ def read_layers(path: Path, count: int) -> list[Stacks]:
 class Moed:
     """Times libmoe as ggml is timed, so without the Python package's copies. Direct calls run on torch's threads."""
 
-    def __init__(self, socket: str, direct: bool) -> None:
+    def __init__(self, socket: Path, direct: bool) -> None:
         policy = "always" if direct else "never"
         with mock.patch.dict(os.environ, MOED_DIRECT=policy):
             self.client = moed.connect(socket)
