@@ -1,6 +1,9 @@
 libmoe_inc = include_directories('include')
 libmoe_symbols = meson.current_source_dir() / 'lib/libmoe.sym'
 
+# Tests link this too, to run a mailbox with threads in place of CUDA streams.
+mailbox_watch = files('lib/mailbox_watch.c')
+
 libmoe = shared_library('moe',
   'lib/admin.c',
   'lib/buffer.c',
@@ -11,6 +14,7 @@ libmoe = shared_library('moe',
   'lib/direct_setup.c',
   'lib/event.c',
   'lib/lease.c',
+  'lib/mailbox.c',
   'lib/model.c',
   'lib/pump.c',
   'lib/reply.c',
@@ -18,7 +22,8 @@ libmoe = shared_library('moe',
   'lib/resource.c',
   'lib/rpc.c',
   'lib/topic.c',
-  have_cuda ? 'lib/gpu.c' : 'lib/no_gpu.c',
+  mailbox_watch,
+  have_cuda ? ['lib/gpu.c', 'lib/stream_link.c', 'lib/stream_probe.c'] : 'lib/no_gpu.c',
   dependencies: [direct_dep, dl_dep, proto_dep, have_cuda ? cuda_driver_dep : []],
   include_directories: libmoe_inc,
   link_args: '-Wl,--version-script=' + libmoe_symbols,

@@ -23,6 +23,7 @@
 	X(CtxSetCurrent, 4000)                                                                                         \
 	X(CtxPushCurrent, 4000)                                                                                        \
 	X(CtxPopCurrent, 4000)                                                                                         \
+	X(CtxGetDevice, 2000)                                                                                          \
 	X(CtxSynchronize, 2000)                                                                                        \
 	X(ModuleLoadData, 2000)                                                                                        \
 	X(ModuleUnload, 2000)                                                                                          \
@@ -31,12 +32,22 @@
 	X(FuncGetAttribute, 2020)                                                                                      \
 	X(LaunchKernelEx, 11060)                                                                                       \
 	X(LaunchKernel, 4000)                                                                                          \
+	X(LaunchHostFunc, 10000)                                                                                       \
 	X(StreamCreate, 2000)                                                                                          \
 	X(StreamDestroy, 4000)                                                                                         \
 	X(StreamSynchronize, 2000)                                                                                     \
+	X(StreamQuery, 2000)                                                                                           \
 	X(StreamIsCapturing, 10000)                                                                                    \
 	X(StreamWaitEvent, 3020)                                                                                       \
 	X(StreamWaitValue32, 11070)                                                                                    \
+	X(StreamWaitValue64, 11070)                                                                                    \
+	X(StreamBatchMemOp, 11070)                                                                                     \
+	X(StreamBeginCapture, 10010)                                                                                   \
+	X(StreamEndCapture, 10000)                                                                                     \
+	X(GraphInstantiateWithFlags, 11040)                                                                            \
+	X(GraphLaunch, 10000)                                                                                          \
+	X(GraphExecDestroy, 10000)                                                                                     \
+	X(GraphDestroy, 10000)                                                                                         \
 	X(EventCreate, 2000)                                                                                           \
 	X(EventDestroy, 4000)                                                                                          \
 	X(EventRecord, 2000)                                                                                           \
@@ -57,6 +68,7 @@
 	X(MemcpyDtoHAsync, 3020)                                                                                       \
 	X(MemcpyDtoDAsync, 3020)                                                                                       \
 	X(MemsetD8Async, 3020)                                                                                         \
+	X(MemsetD2D8Async, 3020)                                                                                       \
 	X(IpcGetMemHandle, 4010)                                                                                       \
 	X(IpcOpenMemHandle, 11000)                                                                                     \
 	X(IpcCloseMemHandle, 4010)                                                                                     \

@@ -173,18 +173,23 @@ static void on_job_ended(struct admin_queue *queue, struct admin_job *job, const
 
 /* ---- Setting up ---- */
 
-static bool has_events(void *loop)
+static bool has_work(void *context)
 {
-	return poll(&(struct pollfd){ uv_backend_fd(loop), POLLIN }, 1, 0) != 0;
+	const struct server *server = context;
+
+	return mailbox_poller_has_request(&server->net.mailbox_poller) ||
+	       poll(&(struct pollfd){ uv_backend_fd(&server->loop), POLLIN }, 1, 0) != 0;
 }
 
 static void before_sleep(uv_prepare_t *prepare)
 {
 	struct server *server = prepare->loop->data;
 
-	if (uv_backend_timeout(&server->loop) != 0)
-		spin_until(server->stats.busy_devices ? &server->engine_spin : &server->client_spin, has_events,
-			   &server->loop);
+	if (uv_backend_timeout(&server->loop) != 0) {
+		mailbox_poller_pause(&server->net.mailbox_poller);
+		spin_until(server->stats.busy_devices ? &server->engine_spin : &server->client_spin, has_work, server);
+	}
+	mailbox_poller_run(&server->net.mailbox_poller);
 }
 
 static int set_up_loop(struct server *server, struct error *err)

@@ -126,6 +126,27 @@ int segment_of_call(const struct layer_sizes *sizes, int op, uint64_t rows, uint
 	return check_in_place(ret, err);
 }
 
+static uint64_t end_of(struct segment *whole, const struct layer_sizes *sizes, int which)
+{
+	const struct view *view = segment_view(whole, which);
+
+	return view->address + (whole->rows - 1) * view->stride +
+	       op_columns(whole->op, which, whole->top_k, sizes) * dtype_size(view->dtype);
+}
+
+int segment_check_y_apart(struct segment whole, const struct layer_sizes *sizes, struct error *err)
+{
+	for (int which = 0; whole.y.dtype && which < N_TENSORS; which++) {
+		const struct view *input = segment_view(&whole, which);
+
+		if (input->dtype && (op_use(whole.op, which, sizes) & USE_READ) &&
+		    input->address < end_of(&whole, sizes, TENSOR_Y) && whole.y.address < end_of(&whole, sizes, which))
+			return error_set(err, -EINVAL, "y overlaps %s, which a prepared call does not allow",
+					 roles[which].name);
+	}
+	return 0;
+}
+
 struct segment segment_slice(struct segment whole, uint32_t first_row, uint32_t rows)
 {
 	for (int tensor = 0; tensor < N_TENSORS; tensor++) {

@@ -20,6 +20,10 @@ struct call_tensor {
 int segment_of_call(const struct layer_sizes *sizes, int op, uint64_t rows, uint64_t top_k,
 		    const struct call_tensor tensors[N_TENSORS], struct segment *ret, struct error *err);
 
+/* Refuses a segment in which an input lies anywhere between the first and the last byte of y. A stream fills y with NaN
+ * before the call runs. */
+int segment_check_y_apart(struct segment whole, const struct layer_sizes *sizes, struct error *err);
+
 struct segment segment_slice(struct segment whole, uint32_t first_row, uint32_t rows);
 
 /* Returns the first of a segment's used_ids that is outside the layer, or NULL. */

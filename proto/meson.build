@@ -7,7 +7,7 @@ messages = custom_target('messages',
 )
 
 proto_dep = declare_dependency(
-  link_with: static_library('proto', 'channel.c', 'paths.c', 'uuid.c', messages,
+  link_with: static_library('proto', 'channel.c', 'mailbox.c', 'paths.c', 'uuid.c', messages,
     dependencies: [common_dep, protobuf_dep],
   ),
   sources: messages[1],

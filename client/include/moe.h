@@ -8,12 +8,12 @@
  *           every call fails with -ECONNRESET, except that direct calls outlive a daemon that was killed.
  * Threads.  Several threads may use one client at once. Each request is used by one thread at a time, and nothing is in
  *           use while it is being released. The library raises no signal and prints nothing. It starts threads
- *           only for direct calls, which the daemon's operator has to allow.
+ *           only for direct calls, which the daemon's operator has to allow, and one for each open mailbox.
  * Fork.     A client does not survive fork(): in the child, calls fail with -ECHILD and releases only free.
  * Growth.   A struct that you fill in starts with its size; zero the rest. A field that this library is too old to know
  *           is refused with -ENOTSUP unless it is zero. Structs that the library hands out may grow at the end.
- * CUDA.     The driver is loaded when a CUDA buffer or event is first made. Those live in the primary context of the
- *           daemon's GPU, which is the one that the CUDA runtime and PyTorch use.
+ * CUDA.     The driver is loaded when a CUDA buffer, an event or a mailbox is first made. Those live in a GPU's
+ *           primary context, which is the one that the CUDA runtime and PyTorch use.
  */
 #ifndef MOE_H
 #define MOE_H
@@ -51,6 +51,7 @@ struct moe_adapter;
 struct moe_buffer;
 struct moe_event;
 struct moe_request;
+struct moe_mailbox;
 
 struct moe_error {
 	int code; /* the negative errno that was returned */
@@ -106,6 +107,7 @@ enum moe_feature {
 
 	MOE_FEATURE_EXPERTS_INFO = 1 << 4, /* moe_model_layer_experts() */
 	MOE_FEATURE_DIRECT_CPU = 1 << 5,   /* it lets clients run its layers on the CPU themselves */
+	MOE_FEATURE_MAILBOX = 1 << 6,	   /* moe_mailbox_open() */
 };
 
 /* These give the daemon's version, valid until the client is freed, and the mask of the features that both it and this
@@ -315,7 +317,7 @@ int moe_buffer_read(struct moe_buffer *buffer, size_t offset, void *data, size_t
 int moe_event_create(struct moe_client *client, struct moe_event **ret, struct moe_error *err);
 
 /* Marks the present end of `stream`, a CUstream or cudaStream_t. Record, then submit. A stream that is capturing a
- * graph is refused with -ENOTSUP, because a replay would not reach the daemon. */
+ * graph is refused with -ENOTSUP, because a replay would not reach the daemon. A graph needs a mailbox. */
 int moe_event_record(struct moe_event *event, void *stream, struct moe_error *err);
 
 /* As moe_buffer_release(). */
@@ -443,6 +445,50 @@ const struct moe_result *moe_request_result(struct moe_request *request);
 
 /* Submits a call and waits for it, through any signal. */
 int moe_run(struct moe_client *client, const struct moe_call *call, struct moe_error *err);
+
+/* ---- Stream-ordered calls ----
+ * A mailbox lets a CUDA stream make calls without the CPU, so a CUDA graph can capture and replay them. The experts may
+ * be on any device. The calls merge with other clients' and give the same bits as moe_run().
+ *
+ * A mailbox carries one call at a time, so streams or graphs that run at the same time each need their own. One thread
+ * at a time may use it. Open it, and prepare its calls, while no stream is capturing. Since 0.2. */
+
+/* Opens a mailbox for the streams of the calling thread's current GPU. Returns -ENODEV if there is none, and -ENOTSUP
+ * if the daemon lacks MOE_FEATURE_MAILBOX. */
+int moe_mailbox_open(struct moe_client *client, struct moe_mailbox **ret, struct moe_error *err);
+
+/* Releases every stream that waits for the mailbox, now or in a later replay. A call in flight may write its outputs
+ * until its buffers are released. One page stays mapped for good, since a graph may still name it. */
+void moe_mailbox_close(struct moe_mailbox *mailbox);
+
+/* Checks a call, and gives it an id that lasts as long as the mailbox. The call can have no event and no report, and no
+ * input may lie between the first and the last byte of y. Its buffers must outlive their use, also by graphs. A host
+ * buffer is registered with CUDA until it is released, unless you have registered it already. */
+int moe_prepare(struct moe_mailbox *mailbox, const struct moe_call *call, uint32_t *ret_id, struct moe_error *err);
+
+/* Has `stream`, a CUstream or cudaStream_t, fill y with NaN and start the call once its earlier work is complete. Other
+ * work may follow, and must leave the call's tensors alone until moe_join(). Returns -EBUSY if the call before has not
+ * been joined. It never waits, and the stream may be capturing. */
+int moe_enqueue(struct moe_mailbox *mailbox, uint32_t id, void *stream, struct moe_error *err);
+
+/* Has the stream wait until the call that it enqueued has ended, however that ends. It never waits itself, and the
+ * stream may be capturing. */
+int moe_join(struct moe_mailbox *mailbox, void *stream, struct moe_error *err);
+
+/* Tells the daemon that calls are about to come. Without this before a replay, an idle daemon takes a millisecond
+ * longer to notice the first. moe_enqueue() does it for you, and any thread may do it at any time. */
+void moe_mailbox_wake(struct moe_mailbox *mailbox);
+
+/* Returns the first error of the calls that have ended since the last check, as moe_wait() would. Call it once the
+ * stream has finished a step, and before you rely on that step's output. It does not block.
+ *
+ * After these errors the mailbox is dead. Its streams no longer wait, and every check fails:
+ *
+ *   -ECONNRESET, -ESHUTDOWN  the daemon has gone
+ *   -ETIMEDOUT               a call made no progress for the connection's timeout, or for 30 s if that is MOE_FOREVER
+ *   -EBUSY                   two streams were found using the mailbox at once
+ */
+int moe_mailbox_check(struct moe_mailbox *mailbox, struct moe_error *err);
 
 /* ---- Direct calls ----
  * A daemon with --direct lends its weights, read-only. moe_run() then runs the daemon's kernels in this process

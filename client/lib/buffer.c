@@ -11,6 +11,10 @@ static void buffer_free(struct moe_buffer *buffer, bool daemon_holds_it)
 {
 	struct client_gpu *gpu = buffer->resource.handle.client->gpu;
 
+	if (buffer->pinned_by) {
+		client_gpu_unpin(buffer->pinned_by, buffer->data);
+		client_gpu_close(buffer->pinned_by);
+	}
 	if (buffer->data && buffer->kind == MOE_BUFFER_HOST)
 		munmap(buffer->data, buffer->mapped);
 	else if (buffer->data && buffer->kind == MOE_BUFFER_CUDA_VMM)
@@ -30,6 +34,24 @@ static void destroy_buffer(struct client_handle *handle)
 				    remote_resource_release(&buffer->resource, NULL) == -ETIMEDOUT);
 }
 
+/* mmap() accepts a range that passes the end of a file, and a later access there would raise SIGBUS. */
+int map_shared_memory(int fd, size_t size, void **ret, struct error *err)
+{
+	struct stat status;
+
+	if (fstat(fd, &status) < 0)
+		return error_errno(err, "cannot examine the buffer's descriptor");
+	if ((size_t)status.st_size < size)
+		return error_set(err, -EPROTO, "the daemon reports a buffer of %zu bytes, but its memory has %zu", size,
+				 (size_t)status.st_size);
+
+	void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (data == MAP_FAILED)
+		return error_errno(err, "cannot map the buffer");
+	*ret = data;
+	return 0;
+}
+
 static int map_shared(struct moe_buffer *buffer, int fd, struct error *err)
 {
 	if (fd < 0)
@@ -39,20 +61,7 @@ static int map_shared(struct moe_buffer *buffer, int fd, struct error *err)
 				 buffer->mapped, buffer->size);
 	if (buffer->kind == MOE_BUFFER_CUDA_VMM)
 		return client_gpu_map(buffer->resource.handle.client->gpu, fd, buffer->mapped, &buffer->data, err);
-
-	/* mmap() accepts a range that passes the end of a file, and a later access there would raise SIGBUS. */
-	struct stat status;
-	if (fstat(fd, &status) < 0)
-		return error_errno(err, "cannot examine the buffer's descriptor");
-	if ((size_t)status.st_size < buffer->mapped)
-		return error_set(err, -EPROTO, "the daemon reports a buffer of %zu bytes, but its memory has %zu",
-				 buffer->mapped, (size_t)status.st_size);
-
-	void *data = mmap(NULL, buffer->mapped, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-	if (data == MAP_FAILED)
-		return error_errno(err, "cannot map the buffer");
-	buffer->data = data;
-	return 0;
+	return map_shared_memory(fd, buffer->mapped, &buffer->data, err);
 }
 
 /* The memory is behind a descriptor: `fd`, or else the one in the reply. */
@@ -177,6 +186,28 @@ int moe_buffer_release(struct moe_buffer *buffer, struct moe_error *err)
 		client_handle_remove(&buffer->resource.handle);
 		buffer_free(buffer, false);
 	}
+	return r;
+}
+
+int buffer_reach_from(struct moe_buffer *buffer, struct client_gpu *gpu, uint64_t *ret_address, struct error *err)
+{
+	struct moe_client *client = buffer->resource.handle.client;
+	bool is_new = false;
+
+	if (buffer->kind != MOE_BUFFER_HOST) {
+		if (!client_gpu_is_same(gpu, client->gpu))
+			return error_set(
+				err, -ENODEV,
+				"the buffer is on the daemon's GPU, and the mailbox on another; use a host buffer");
+		*ret_address = (uintptr_t)buffer->data;
+		return 0;
+	}
+
+	pthread_mutex_lock(&client->gpu_lock);
+	int r = client_gpu_pin(gpu, buffer->data, buffer->mapped, ret_address, &is_new, err);
+	if (is_new && !buffer->pinned_by)
+		buffer->pinned_by = client_gpu_hold(gpu);
+	pthread_mutex_unlock(&client->gpu_lock);
 	return r;
 }
 

@@ -9,10 +9,10 @@ struct prepared_call {
 	Moe__Submit submit;
 	Moe__Tensor tensors[N_TENSORS];
 
-	/* Only a direct call follows these pointers, since the handles of any other may be gone. */
+	/* Only a direct call and moe_prepare() follow these pointers, since the handles of any other may be gone. */
 	bool is_blocking;
 	const struct moe_model *model;
-	const struct moe_buffer *buffers[N_TENSORS];
+	struct moe_buffer *buffers[N_TENSORS];
 };
 
 /* Shapes and bounds are left to the daemon, which has to check them anyway. Destroy the call after a success. */

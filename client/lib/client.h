@@ -12,6 +12,8 @@
 #include "proto/messages.h"
 #include "proto/uuid.h"
 
+#define DEFAULT_TIMEOUT_MS 30000
+
 /* Every object that moe_disconnect() has to free begins with one of these. */
 struct client_handle {
 	struct moe_client *client;
@@ -99,6 +101,7 @@ struct moe_buffer {
 	bool wrapped; /* the device memory is the caller's */
 	void *data;
 	size_t size, mapped;
+	struct client_gpu *pinned_by; /* The GPU through which libmoe has registered a host buffer, or NULL. */
 };
 
 struct moe_event {
@@ -130,6 +133,14 @@ void client_unlock(struct moe_client *client);
 void client_handle_add(struct client_handle *handle, struct moe_client *client,
 		       void (*destroy)(struct client_handle *handle));
 void client_handle_remove(struct client_handle *handle);
+
+/* ---- buffer.c ---- */
+
+/* Maps memory that the daemon has passed, after checking that it has the size. */
+int map_shared_memory(int fd, size_t size, void **ret, struct error *err);
+
+/* Gives the buffer's address on a GPU. A host buffer is registered for that, until it is released. */
+int buffer_reach_from(struct moe_buffer *buffer, struct client_gpu *gpu, uint64_t *ret_address, struct error *err);
 
 /* ---- connect.c ---- */
 

@@ -8,10 +8,9 @@
 #include "client/lib/direct.h"
 #include "proto/paths.h"
 
-#define DEFAULT_TIMEOUT_MS 30000
 #define KNOWN_FEATURES                                                                                                 \
 	(MOE_FEATURE_CUDA_IPC | MOE_FEATURE_CUDA_VMM | MOE_FEATURE_REASONS | MOE_FEATURE_IDENTITY |                    \
-	 MOE_FEATURE_EXPERTS_INFO | MOE_FEATURE_DIRECT_CPU)
+	 MOE_FEATURE_EXPERTS_INFO | MOE_FEATURE_DIRECT_CPU | MOE_FEATURE_MAILBOX)
 
 static int connect_socket(const char *path, int32_t timeout_ms, struct error *err)
 {

@@ -1,42 +1,14 @@
 #include "client/lib/gpu.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
-#include "common/cuda_driver.h"
+#include "client/lib/gpu_context.h"
 #include "common/util.h"
 
 /* The driver packs smaller allocations into shared blocks of this size, and an export exposes the whole block. */
 #define EXPORT_UNIT ((size_t)2 << 20)
 
 _Static_assert(GPU_HANDLE_SIZE == CU_IPC_HANDLE_SIZE, "the handles are CUDA's");
-
-struct client_gpu {
-	pid_t owner;
-	CUdevice device;
-	CUcontext context;
-	CUstream stream; /* for copies, so that they do not wait for the caller's work */
-};
-
-static int enter(const struct client_gpu *gpu, struct error *err)
-{
-	if (gpu->owner != getpid())
-		return error_set(err, -ECHILD, "CUDA cannot be used after fork()");
-	return CUDA_CALL(err, CtxPushCurrent, gpu->context);
-}
-
-static int leave(int result)
-{
-	cu.CtxPopCurrent(&(CUcontext){ NULL });
-	return result;
-}
-
-/* Evaluates `work`, which yields 0 or an error, in the GPU's context. */
-#define IN_CONTEXT(gpu, err, work)                                                                                     \
-	({                                                                                                             \
-		int entered = enter(gpu, err);                                                                         \
-		entered < 0 ? entered : leave(work);                                                                   \
-	})
 
 static int device_uuid(CUdevice device, struct uuid_text *ret, struct error *err)
 {
@@ -69,18 +41,14 @@ static int find_device(const uint8_t uuid[GPU_UUID_SIZE], CUdevice *ret, struct 
 			 wanted.text, found.text, count > 1 ? " and others" : "");
 }
 
-int client_gpu_open(const uint8_t uuid[GPU_UUID_SIZE], struct client_gpu **ret, struct error *err)
+static int open_device(CUdevice device, struct client_gpu **ret, struct error *err)
 {
-	struct client_gpu *gpu = calloc(1, sizeof *gpu);
+	struct client_gpu *gpu = malloc(sizeof *gpu);
 	if (!gpu)
 		return error_no_memory(err);
-	gpu->owner = getpid();
+	*gpu = (struct client_gpu){ .owner = getpid(), .references = 1, .device = device };
 
-	int r = cuda_driver_load(err);
-	if (r == 0)
-		r = find_device(uuid, &gpu->device, err);
-	if (r == 0)
-		r = CUDA_CALL(err, DevicePrimaryCtxRetain, &gpu->context, gpu->device);
+	int r = CUDA_CALL(err, DevicePrimaryCtxRetain, &gpu->context, device);
 	if (r == 0)
 		r = IN_CONTEXT(gpu, err, CUDA_CALL(err, StreamCreate, &gpu->stream, CU_STREAM_NON_BLOCKING));
 	if (r < 0) {
@@ -91,8 +59,46 @@ int client_gpu_open(const uint8_t uuid[GPU_UUID_SIZE], struct client_gpu **ret, 
 	return 0;
 }
 
+int client_gpu_open(const uint8_t uuid[GPU_UUID_SIZE], struct client_gpu **ret, struct error *err)
+{
+	CUdevice device = 0;
+
+	int r = cuda_driver_load(err);
+	if (r == 0)
+		r = find_device(uuid, &device, err);
+	return r < 0 ? r : open_device(device, ret, err);
+}
+
+int client_gpu_open_current(struct client_gpu **ret, struct error *err)
+{
+	CUdevice device;
+
+	int r = cuda_driver_load(err);
+	if (r < 0)
+		return r;
+
+	const CUresult result = cu.CtxGetDevice(&device);
+	if (result == CUDA_ERROR_INVALID_CONTEXT)
+		return error_set(err, -ENODEV, "this thread has no current GPU; call cudaSetDevice() first");
+	r = cuda_check(result, "cuCtxGetDevice", err);
+	return r < 0 ? r : open_device(device, ret, err);
+}
+
+struct client_gpu *client_gpu_hold(struct client_gpu *gpu)
+{
+	gpu->references++;
+	return gpu;
+}
+
+bool client_gpu_is_same(const struct client_gpu *a, const struct client_gpu *b)
+{
+	return a->device == b->device;
+}
+
 void client_gpu_close(struct client_gpu *gpu)
 {
+	if (--gpu->references)
+		return;
 	if (gpu->stream)
 		IN_CONTEXT(gpu, NULL, CUDA_CALL(NULL, StreamDestroy, gpu->stream));
 	if (gpu->context && gpu->owner == getpid())
@@ -208,10 +214,41 @@ int client_gpu_map(struct client_gpu *gpu, int fd, size_t size, void **ret, stru
 
 void client_gpu_unmap(struct client_gpu *gpu, void *data, size_t size)
 {
-	if (enter(gpu, NULL) < 0)
+	if (client_gpu_enter(gpu, NULL) < 0)
 		return;
 	cuda_unmap_vmm((CUdeviceptr)data, size);
-	leave(0);
+	client_gpu_leave(0);
+}
+
+static int pin(void *data, size_t size, uint64_t *ret_address, bool *ret_is_new, struct error *err)
+{
+	CUdeviceptr address;
+
+	const CUresult result =
+		cu.MemHostRegister(data, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+	if (result != CUDA_SUCCESS && result != CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
+		return cuda_check(result, "cuMemHostRegister", err);
+
+	int r = CUDA_CALL(err, MemHostGetDevicePointer, &address, data, 0);
+	if (r < 0) {
+		if (result == CUDA_SUCCESS)
+			cu.MemHostUnregister(data);
+		return r;
+	}
+	*ret_address = address;
+	*ret_is_new = result == CUDA_SUCCESS;
+	return 0;
+}
+
+int client_gpu_pin(struct client_gpu *gpu, void *data, size_t size, uint64_t *ret_address, bool *ret_is_new,
+		   struct error *err)
+{
+	return IN_CONTEXT(gpu, err, pin(data, size, ret_address, ret_is_new, err));
+}
+
+void client_gpu_unpin(struct client_gpu *gpu, void *data)
+{
+	IN_CONTEXT(gpu, NULL, CUDA_CALL(NULL, MemHostUnregister, data));
 }
 
 int client_gpu_upload(struct client_gpu *gpu, void *device, const void *host, size_t size, struct error *err)

@@ -1,5 +1,6 @@
-/* Takes the place of gpu.c in a build without CUDA. No GPU can be opened, so nothing reaches the other functions. */
-#include "client/lib/gpu.h"
+/* Takes the place of the files that call the driver, in a build without CUDA. No GPU can be opened, so nothing reaches
+ * the other functions. */
+#include "client/lib/stream_link.h"
 
 static int unsupported(struct error *err)
 {
@@ -9,6 +10,21 @@ static int unsupported(struct error *err)
 int client_gpu_open(const uint8_t uuid[GPU_UUID_SIZE], struct client_gpu **ret, struct error *err)
 {
 	return unsupported(err);
+}
+
+int client_gpu_open_current(struct client_gpu **ret, struct error *err)
+{
+	return unsupported(err);
+}
+
+struct client_gpu *client_gpu_hold(struct client_gpu *gpu)
+{
+	return gpu;
+}
+
+bool client_gpu_is_same(const struct client_gpu *a, const struct client_gpu *b)
+{
+	return a == b;
 }
 
 void client_gpu_close(struct client_gpu *gpu)
@@ -39,6 +55,16 @@ void client_gpu_unmap(struct client_gpu *gpu, void *data, size_t size)
 {
 }
 
+int client_gpu_pin(struct client_gpu *gpu, void *data, size_t size, uint64_t *ret_address, bool *ret_is_new,
+		   struct error *err)
+{
+	return unsupported(err);
+}
+
+void client_gpu_unpin(struct client_gpu *gpu, void *data)
+{
+}
+
 int client_gpu_upload(struct client_gpu *gpu, void *device, const void *host, size_t size, struct error *err)
 {
 	return unsupported(err);
@@ -61,4 +87,20 @@ int client_gpu_event_record(struct client_gpu *gpu, void *event, void *stream, s
 
 void client_gpu_event_destroy(struct client_gpu *gpu, void *event)
 {
+}
+
+int stream_link_post(const struct stream_link *link, uint32_t call, const struct device_rows *y, void *stream,
+		     struct error *err)
+{
+	return unsupported(err);
+}
+
+int stream_link_wait(const struct stream_link *link, void *stream, struct error *err)
+{
+	return unsupported(err);
+}
+
+int stream_link_probe(struct stream_link *link, uint32_t timeout_ms, struct error *err)
+{
+	return unsupported(err);
 }

@@ -14,6 +14,7 @@ static const struct {
 	{ MOE_FEATURE_IDENTITY, "identity", "gives each layer and adapter an identity" },
 	{ MOE_FEATURE_EXPERTS_INFO, "experts_info", "says what each layer's experts compute" },
 	{ MOE_FEATURE_DIRECT_CPU, "direct_cpu", "lets clients run its layers on the CPU themselves" },
+	{ MOE_FEATURE_MAILBOX, "mailbox", "takes calls from CUDA streams and graphs" },
 };
 
 static void print_table(const char *version, uint64_t offered)

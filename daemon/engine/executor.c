@@ -142,3 +142,22 @@ int executor_submit(struct requester *requester, const struct layer_call *call, 
 		dispatcher_add(request->dispatcher, request);
 	return 0;
 }
+
+int executor_check_prepared(struct requester *requester, const struct layer_call *call, struct error *err)
+{
+	if (call->ready_event)
+		return error_set(err, -EINVAL, "a prepared call takes no event, since its stream gives the order");
+	if (call->report)
+		return error_set(err, -EINVAL, "a prepared call has no result that could hold a routing report");
+
+	struct request *request = malloc(sizeof *request);
+	if (!request)
+		return error_no_memory(err);
+	*request = (struct request){ requester };
+
+	int r = request_resolve(request, call, err);
+	if (r == 0)
+		r = segment_check_y_apart(request->whole, &request->layer->weights->sizes, err);
+	request_free(request, requester->executor->catalog);
+	return r;
+}

@@ -36,3 +36,7 @@ void requester_destroy(struct requester *requester);
 /* Starts a request, and keeps no pointer to the call or the sink. If this fails, the sink gets no answer. */
 int executor_submit(struct requester *requester, const struct layer_call *call, const struct request_sink *sink,
 		    struct error *err);
+
+/* Checks a call that a stream is going to post, as executor_submit() would and by the further rules for such calls. It
+ * starts nothing, and holds nothing afterwards. */
+int executor_check_prepared(struct requester *requester, const struct layer_call *call, struct error *err);

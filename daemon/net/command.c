@@ -83,8 +83,8 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 				 "the client speaks protocol versions %u to %u, and moed " MOED_VERSION " speaks %d",
 				 hello->min_version, hello->max_version, PROTOCOL_VERSION);
 
-	welcome.features =
-		MOE__FEATURE__FEATURE_REASONS | MOE__FEATURE__FEATURE_IDENTITY | MOE__FEATURE__FEATURE_EXPERTS_INFO;
+	welcome.features = MOE__FEATURE__FEATURE_REASONS | MOE__FEATURE__FEATURE_IDENTITY |
+			   MOE__FEATURE__FEATURE_EXPERTS_INFO | MOE__FEATURE__FEATURE_MAILBOX;
 	if (net->lender->device)
 		welcome.features |= MOE__FEATURE__FEATURE_DIRECT_CPU;
 	if (*net->stats->gpu_uuid) {
@@ -218,7 +218,8 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 
 	/* A client may still make the stop quicker, and learn when its memory is free. */
 	const struct error *stop = connection->set->stop;
-	if (stop && command->body_case != MOE__COMMAND__BODY_CANCEL && command->body_case != MOE__COMMAND__BODY_RELEASE)
+	if (stop && command->body_case != MOE__COMMAND__BODY_CANCEL &&
+	    command->body_case != MOE__COMMAND__BODY_RELEASE && command->body_case != MOE__COMMAND__BODY_CLOSE_MAILBOX)
 		return error_set(err, stop->code, "%s", stop->message);
 
 	switch (command->body_case) {
@@ -250,6 +251,11 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 	case MOE__COMMAND__BODY_GIVE_BACK:
 	case MOE__COMMAND__BODY_READ_LOG:
 		return lend_command(connection, command, err);
+	case MOE__COMMAND__BODY_OPEN_MAILBOX:
+	case MOE__COMMAND__BODY_OPEN_BELL:
+	case MOE__COMMAND__BODY_PREPARE:
+	case MOE__COMMAND__BODY_CLOSE_MAILBOX:
+		return mailbox_command(connection, command, err);
 	default:
 		return error_set(err, -EINVAL, "the command is empty");
 	}

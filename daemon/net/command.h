@@ -14,3 +14,6 @@ int admin_command(struct connection *connection, const Moe__Command *command, st
 /* Handles the commands of direct mode. lend_close() ends all that they have begun. */
 int lend_command(struct connection *connection, const Moe__Command *command, struct error *err);
 void lend_close(struct connection *connection);
+
+/* Handles the commands of stream-ordered calls. */
+int mailbox_command(struct connection *connection, const Moe__Command *command, struct error *err);

@@ -44,6 +44,7 @@ struct connection {
 	struct resource_table resources;
 	TAILQ_HEAD(openings, opening) openings; /* Buffers and events to be opened; only the first is under way. */
 	TAILQ_HEAD(, recipient) recipients;
+	LIST_HEAD(, mailbox) mailboxes;
 };
 
 struct connection_set {

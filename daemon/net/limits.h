@@ -9,6 +9,8 @@
 #define MAX_REQUESTS 1024
 #define MAX_RESOURCES 1024
 #define MAX_SUBSCRIPTIONS 8
+#define MAX_MAILBOXES 16 /* Each starts one request at a time, so this bounds a connection's turn on the loop. */
+#define MAX_PREPARED_BYTES (32u << 20)
 #define MAX_IPC_BYTES (UINT64_C(256) << 30)
 /* A connection's commands wait while its unsent replies take more memory than this. */
 #define MAX_UNSENT_BYTES (1u << 20)
@@ -23,6 +25,10 @@
 #define ASSURED_RESOURCES 4
 #define MAX_SUBSCRIPTIONS_IN_ALL 256
 #define ASSURED_SUBSCRIPTIONS 1
+#define MAX_MAILBOXES_IN_ALL 1024
+#define ASSURED_MAILBOXES 1
+#define MAX_PREPARED_BYTES_IN_ALL (256u << 20)
+#define ASSURED_PREPARED_BYTES (64u << 10)
 #define MAX_ADMIN_JOBS 256
 #define MAX_IPC_BYTES_IN_ALL (UINT64_C(16) << 40)
 #define MAX_UNSENT_BYTES_IN_ALL (64u << 20) /* beyond this, the client that has the most is dropped */

@@ -2,6 +2,7 @@
 
 #include "daemon/net/closer.h"
 #include "daemon/net/command.h"
+#include "daemon/net/mailbox.h"
 
 static void on_accept(struct acceptor *acceptor, int fd, bool admin, int fd_limit)
 {
@@ -19,10 +20,12 @@ static void on_accept(struct acceptor *acceptor, int fd, bool admin, int fd_limi
 static void on_close(struct connection *connection)
 {
 	static const struct error gone = { -ECONNRESET, "the client is gone" };
+	static const struct error ended = { -ECONNRESET, "lost the daemon: the connection has ended" };
 
 	admin_queue_cancel(net_of(connection)->admin_queue, connection, 0, &gone);
 	recipients_cancel(connection, 0, &gone);
 	openings_abort(connection, &gone);
+	mailboxes_close(connection, connection->set->stop ? connection->set->stop : &ended);
 	requests_cancel(&connection->requester, 0, &gone);
 	resource_table_clear(&connection->resources);
 	lend_close(connection);
@@ -41,12 +44,15 @@ int net_open(struct net *net, uv_loop_t *loop, const struct listeners *listeners
 	if (r < 0)
 		return error_set(err, r, "cannot set up the event loop: %s", uv_strerror(r));
 	r = closer_start(err);
+	if (r == 0)
+		r = mailbox_poller_open(&net->mailbox_poller, loop, err);
 	return r < 0 ? r : timeouts_init(&net->timeouts, loop, err);
 }
 
 void net_close(struct net *net)
 {
 	timeouts_close(&net->timeouts);
+	mailbox_poller_close(&net->mailbox_poller);
 	acceptor_close(&net->acceptor);
 	closer_stop();
 }

@@ -6,6 +6,7 @@
 #include "daemon/catalog/admin_queue.h"
 #include "daemon/direct/lender.h"
 #include "daemon/net/acceptor.h"
+#include "daemon/net/mailbox_poller.h"
 #include "daemon/net/opening.h"
 #include "daemon/net/topic.h"
 
@@ -22,6 +23,7 @@ struct net {
 	struct connection_set connections;
 	struct quota_limit quotas[N_QUOTAS];
 	struct timeouts timeouts;
+	struct mailbox_poller mailbox_poller;
 	struct progress openings; /* The watchdog's count of steps in opening buffers and events. */
 	struct document_queue client_documents, operator_documents;
 };

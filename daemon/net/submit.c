@@ -1,19 +1,30 @@
 /* Turns a Submit command into a call for the executor, and the request's progress and result into replies. */
+#include "daemon/net/submit.h"
+
 #include "daemon/net/command.h"
 
 ASSERT_WIRE_ENUMS(OP_, DTYPE_);
 _Static_assert(MAX_ADAPTER_RANGES == CALL_MAX_ADAPTER_RANGES, "the protocol's limit is that of a call");
 
-static int admit(const struct request_sink *sink, struct error *err)
+int submit_admit(struct connection *connection, struct error *err)
 {
-	struct connection *connection = sink->context;
-
 	int r = quota_check(&connection->quota, QUOTA_REQUESTS, 1, err);
 	if (r < 0)
 		return r;
 	quota_take(&connection->quota, QUOTA_REQUESTS, 1);
 	connection_begin_command(connection);
 	return 0;
+}
+
+void submit_end(struct connection *connection)
+{
+	quota_give_back(&connection->quota, QUOTA_REQUESTS, 1);
+	connection_end_command(connection);
+}
+
+static int admit(const struct request_sink *sink, struct error *err)
+{
+	return submit_admit(sink->context, err);
 }
 
 static void send_progress(const struct request_sink *sink, uint32_t rows_done)
@@ -65,8 +76,7 @@ static void finish(const struct request_sink *sink, const struct request_result 
 		connection_refuse(connection, sink->id, failure);
 	else
 		send_result(connection, sink->id, result);
-	quota_give_back(&connection->quota, QUOTA_REQUESTS, 1);
-	connection_end_command(connection);
+	submit_end(connection);
 }
 
 static struct call_tensor read_tensor(const Moe__Tensor *tensor)
@@ -77,12 +87,11 @@ static struct call_tensor read_tensor(const Moe__Tensor *tensor)
 				     tensor->offset, tensor->row_stride,	tensor->scale };
 }
 
-int submit_command(struct connection *connection, uint64_t id, const Moe__Submit *submit, struct error *err)
+struct layer_call submit_read(const struct connection *connection, const Moe__Submit *submit,
+			      struct call_adapter adapters[MAX_ADAPTER_RANGES])
 {
 	const struct config *config = connection->requester.executor->config;
 	const bool own_alpha = submit->alpha_case == MOE__SUBMIT__ALPHA_LOAD_BALANCE_ALPHA;
-	const struct request_sink sink = { admit, send_progress, finish, connection, id };
-	struct call_adapter adapters[MAX_ADAPTER_RANGES];
 	const struct layer_call call = {
 		.model = submit->model,
 		.layer = submit->layer,
@@ -109,5 +118,14 @@ int submit_command(struct connection *connection, uint64_t id, const Moe__Submit
 
 		adapters[i] = (struct call_adapter){ range->adapter, range->first_row, range->rows };
 	}
+	return call;
+}
+
+int submit_command(struct connection *connection, uint64_t id, const Moe__Submit *submit, struct error *err)
+{
+	const struct request_sink sink = { admit, send_progress, finish, connection, id };
+	struct call_adapter adapters[MAX_ADAPTER_RANGES];
+	const struct layer_call call = submit_read(connection, submit, adapters);
+
 	return executor_submit(&connection->requester, &call, &sink, err);
 }

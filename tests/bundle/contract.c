@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "common/util.h"
-#include "tests/bundle/gpu_test.h"
+#include "tests/bundle/contract_graphs.h"
 
 enum {
 	DEFAULT_SHARED_BYTES = 48 << 10,
@@ -155,16 +155,6 @@ START_TEST(a_stream_wait_compares_across_wrap_around)
 END_TEST
 
 /* ---- Host memory in two processes ---- */
-
-static uint32_t *register_memfd(int fd, CUdeviceptr *ret_device)
-{
-	void *host = mmap(NULL, BLOCK_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-
-	ck_assert_ptr_ne(host, MAP_FAILED);
-	OK(cu.MemHostRegister(host, BLOCK_BYTES, CU_MEMHOSTREGISTER_DEVICEMAP));
-	OK(cu.MemHostGetDevicePointer(ret_device, host, 0));
-	return host;
-}
 
 static void fill_memfd_and_release_the_wait(void)
 {
@@ -530,6 +520,7 @@ END_TEST
 
 int main(int argc, char **argv)
 {
+	const struct graph_contract graphs = graph_contract();
 	const TTest *const of_one[] = {
 		each_thread_needs_the_context,
 		an_allocation_knows_its_range,
@@ -542,6 +533,10 @@ int main(int argc, char **argv)
 		memory_allocated_again_has_a_new_handle,
 		only_an_untimed_interprocess_event_is_shared,
 		the_two_ways_of_sharing_do_not_mix,
+		graphs.capture,
+		graphs.fill,
+		graphs.host_function,
+		graphs.gate,
 		junk_handles_are_refused_without_harm,
 	};
 	const TTest *const of_two[] = {
@@ -553,6 +548,7 @@ int main(int argc, char **argv)
 		a_descriptor_outlives_its_exporter,
 		a_dead_process_s_event_can_be_closed,
 		an_import_outlives_its_exporter,
+		graphs.other_process,
 	};
 
 	if (argc == 2 && strcmp(argv[1], "one-process") == 0)

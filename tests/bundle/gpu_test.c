@@ -2,6 +2,7 @@
 
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -48,6 +49,16 @@ uint32_t *pinned_alloc(size_t size, CUdeviceptr *ret_device)
 	void *host;
 
 	OK(cu.MemHostAlloc(&host, size, CU_MEMHOSTALLOC_DEVICEMAP));
+	OK(cu.MemHostGetDevicePointer(ret_device, host, 0));
+	return host;
+}
+
+uint32_t *register_memfd(int fd, CUdeviceptr *ret_device)
+{
+	void *host = mmap(NULL, BLOCK_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+
+	ck_assert_ptr_ne(host, MAP_FAILED);
+	OK(cu.MemHostRegister(host, BLOCK_BYTES, CU_MEMHOSTREGISTER_DEVICEMAP));
 	OK(cu.MemHostGetDevicePointer(ret_device, host, 0));
 	return host;
 }

@@ -28,6 +28,7 @@ extern CUstream stream;
 void gpu_start(void);
 CUdeviceptr device_alloc(size_t size);
 uint32_t *pinned_alloc(size_t size, CUdeviceptr *ret_device);
+uint32_t *register_memfd(int fd, CUdeviceptr *ret_device); /* It has BLOCK_BYTES. */
 CUevent shared_event(void);
 CUmemGenericAllocationHandle vmm_create(size_t size);
 CUdeviceptr vmm_map(CUmemGenericAllocationHandle handle, size_t size);

@@ -11,7 +11,7 @@ gpu_test_dep = declare_dependency(
   dependencies: [probe_dep, check_dep],
 )
 
-contract = executable('contract', 'contract.c', dependencies: gpu_test_dep)
+contract = executable('contract', 'contract.c', 'contract_graphs.c', dependencies: gpu_test_dep)
 foreach part : ['one-process', 'two-processes']
   test('driver contract, ' + part, contract, args: part, kwargs: on_stand_in)
 endforeach

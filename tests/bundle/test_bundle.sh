@@ -117,7 +117,7 @@ echo "A full summary has $(wc -l <"$summary") lines and $(wc -c <"$summary") cha
 run_bundle 1 GPUSIM_FAIL=cuMemCreate:1:801 --only 'trip, tiny|contract, one|vmm|times, mma-sync'
 expect '^FAILED .* round trip, tiny: .*cuMemCreate'
 expect '^tiny, 8 tokens( +[0-9.]+){7} +FAILED'
-expect '^FAILED .* driver contract, one process: 11 of 12'
+expect '^FAILED .* driver contract, one process: 15 of 16'
 expect '^FAILED .* conformance, mma-sync, cuda-vmm'
 expect '^passed .* layer times'
 

@@ -3,12 +3,9 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include "common/cuda_driver.h"
 #include "kernels/cuda/device.h"
-#include "tests/e2e/problem.h"
+#include "tests/e2e/stream.h"
 #include "tests/e2e/wire.h"
-
-#define assert_cuda(name, ...) assert_ok(CUDA_CALL((struct error *)&err, name, __VA_ARGS__))
 
 #define serve_on_driver(setting, value, ...)                                                                           \
 	do {                                                                                                           \
@@ -16,15 +13,6 @@
 		serve(__VA_ARGS__);                                                                                    \
 		unsetenv(setting);                                                                                     \
 	} while (0)
-
-static void use_cuda(void)
-{
-	CUcontext context;
-
-	assert_ok(cuda_driver_load((struct error *)&err));
-	assert_cuda(DevicePrimaryCtxRetain, &context, 0);
-	assert_cuda(CtxSetCurrent, context);
-}
 
 static void move_into(struct problem *problem, CUdeviceptr address)
 {
@@ -43,7 +31,7 @@ START_TEST(two_buffers_in_one_allocation_keep_their_own_bytes)
 	struct moe_buffer *buffer;
 
 	serve();
-	use_cuda();
+	use_gpu(0);
 	struct problem *first = new_problem(new_peer(), .rows = 5), *second = new_problem(first->peer, .rows = 6);
 
 	assert_cuda(MemAlloc, &base, (size_t)2 * HALF);
@@ -96,7 +84,7 @@ START_TEST(a_request_waits_for_its_event_and_nobody_waits_for_it)
 	void *input;
 
 	serve("--input-timeout-ms", "1000000");
-	use_cuda();
+	use_gpu(0);
 	struct problem *late =
 		new_problem(new_peer(), .rows = 2, .kind = _i ? MOE_BUFFER_CUDA_VMM : MOE_BUFFER_CUDA_IPC);
 	size_t size = sizeof(float) * 2 * HIDDEN;
@@ -128,7 +116,7 @@ START_TEST(a_request_whose_event_never_fires_expires)
 	volatile uint32_t *flag;
 
 	serve("--input-timeout-ms", _i ? "1000000" : "20");
-	use_cuda();
+	use_gpu(0);
 	struct problem *problem = new_problem(new_peer(), .rows = 1);
 
 	assert_ok(moe_event_create(problem->peer->client, &problem->call.ready, &err));
@@ -146,11 +134,15 @@ END_TEST
 START_TEST(a_capturing_stream_is_refused)
 {
 	struct moe_event *event;
+	CUstream stream;
 
 	serve();
-	setenv("GPUSIM_CAPTURING", "1", 1);
+	use_gpu(0);
 	assert_ok(moe_event_create(new_peer()->client, &event, &err));
-	assert_fails(moe_event_record(event, NULL, &err), -ENOTSUP, "capturing");
+	assert_cuda(StreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+	assert_cuda(StreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+	assert_fails(moe_event_record(event, stream, &err), -ENOTSUP, "capturing");
+	assert_cuda(StreamEndCapture, stream, &(CUgraph){ NULL });
 }
 END_TEST
 
@@ -165,7 +157,7 @@ START_TEST(stale_and_false_handles_fail_only_their_command)
 	CUevent gone;
 
 	serve();
-	use_cuda();
+	use_gpu(0);
 	memcpy(uuid, wire_open()->gpu_uuids[0].data, sizeof uuid);
 	event.gpu_uuid = ipc.gpu_uuid = (ProtobufCBinaryData){ sizeof uuid, uuid };
 	Moe__Command *add_event = COMMAND(ADD_EVENT, add_event, &event),

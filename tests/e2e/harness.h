@@ -81,4 +81,5 @@ void add_telemetry_tests(Suite *suite);
 void add_change_tests(Suite *suite);
 void add_direct_tests(Suite *suite);
 void add_lending_tests(Suite *suite);
+void add_mailbox_tests(Suite *suite);
 void add_cuda_tests(Suite *suite);

@@ -25,6 +25,7 @@ int main(int argc, char **argv)
 		add_protocol_tests(suite);
 		add_direct_tests(suite);
 		add_lending_tests(suite);
+		add_mailbox_tests(suite);
 	}
 #if HAVE_CUDA
 	if (strcmp(device, "cuda") == 0)

@@ -1,12 +1,15 @@
 harness_needs = [check_dep, checkpoint_dep, json_dep, proto_dep, reference_dep, support_dep]
 harness_dep = declare_dependency(
-  link_with: static_library('harness', 'harness.c', 'problem.c', 'wire.c', dependencies: harness_needs),
+  link_with: static_library('harness', 'harness.c', 'problem.c', 'wire.c', 'wire_mailbox.c', mailbox_watch,
+    dependencies: harness_needs,
+  ),
   dependencies: harness_needs,
 )
 
 e2e = executable('e2e',
   'change_tests.c', 'direct_tests.c', 'ending_tests.c', 'isolation_tests.c', 'lending_tests.c', 'library_tests.c',
-  'main.c', 'operation_tests.c', 'protocol_tests.c', 'telemetry_tests.c', have_cuda ? 'cuda_tests.c' : [],
+  'mailbox_tests.c', 'main.c', 'operation_tests.c', 'protocol_tests.c', 'telemetry_tests.c',
+  have_cuda ? ['cuda_tests.c', 'stream.c'] : [],
   dependencies: [direct_dep, harness_dep, have_cuda ? cuda_driver_dep : []],
 )
 
@@ -18,6 +21,15 @@ if have_cuda
     test('staging to ' + name, e2e, args: ['cuda', 'rest=' + other], env: test_env + gpusim_env + {'GPUSIM_DEVICES': '2'},
          depends: [moed, moectl, gpusim_libs], suite: ['cuda', other == 'cpu' ? 'slow' : 'slowest'], timeout: 900)
   endforeach
+
+  stream_calls = executable('stream_calls',
+    'replay_tests.c', 'stream.c', 'stream_failure_tests.c', 'stream_library_tests.c', 'stream_main.c',
+    dependencies: [harness_dep, cuda_driver_dep],
+  )
+  stream_options = {'env': test_env + gpusim_env, 'depends': [moed, moectl, gpusim_libs], 'timeout': 3600}
+  test('stream calls to the CPU', stream_calls, args: ['cpu', '1000'], suite: 'cuda', kwargs: stream_options)
+  test('stream calls to a GPU', stream_calls, args: ['cuda', '10'], suite: 'cuda', kwargs: stream_options)
+  benchmark('replays on cuda', stream_calls, args: ['cuda', '1000'], kwargs: stream_options)
 endif
 
 test('commands', find_program('python3'),

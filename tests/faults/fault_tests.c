@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "tests/e2e/problem.h"
+#include "tests/e2e/wire_mailbox.h"
 #include "tests/faults/faults.h"
 
 #define ROWS 2
@@ -289,6 +290,46 @@ START_TEST(direct_calls)
 }
 END_TEST
 
+/* The connection and its buffer are made with no fault armed. A call that is posted must end in any case. */
+static int visit_mailbox(const void *unused)
+{
+	const enum fault armed = atomic_exchange(&faults->armed, FAULT_NONE);
+	struct wire_mailbox mailbox;
+	uint32_t id = 0;
+
+	wire_open();
+	const struct wire_layer_call call = wire_layer_call(ROWS, 1);
+	assert_ok(wire_call(COMMAND(SUBMIT, submit, call.submit)));
+	memcpy(expected_values, call.y, BYTES);
+	memset(call.y, 0, BYTES);
+	faults->armed = armed;
+
+	int r = wire_mailbox_open(&mailbox);
+	if (r == 0)
+		r = wire_prepare(&mailbox, call.submit, &id);
+	if (r == 0) {
+		wire_post(&mailbox, id);
+		r = wire_join(&mailbox, &err);
+	}
+	if (r == 0)
+		ck_assert_mem_eq(call.y, expected_values, BYTES);
+	channel_close(&wire);
+	return r;
+}
+
+/* The sites are the mailbox, its page and the mapping, the check of a call, the array, the copy and the request. */
+START_TEST(mailboxes)
+{
+	kind = FAULT_MEMORY;
+	serve();
+	assert_ok(visit_mailbox(NULL));
+
+	int descriptors = baseline();
+	ck_assert_uint_ge(exhaust(visit_mailbox, NULL), 7);
+	assert_all_is_given_back(descriptors);
+}
+END_TEST
+
 /* With the weights on the CPU, and clients' buffers on the GPU. */
 START_TEST(staged_rows)
 {
@@ -445,6 +486,7 @@ int main(int argc, char **argv)
 	tcase_add_loop_test(tests, requests, FAULT_MEMORY, end);
 	if (on_cpu) {
 		tcase_add_test(tests, direct_calls);
+		tcase_add_test(tests, mailboxes);
 		tcase_add_test(tests, telemetry);
 	} else {
 		tcase_add_loop_test(tests, staged_rows, FAULT_MEMORY, end);

@@ -87,10 +87,20 @@ def conversations() -> list[bytes]:
     return [b"\0" + command for command in commands] + [b"\0" + b"".join(commands), b"\1" + stream]
 
 
+def shared_memory() -> list[bytes]:
+    """Each action on a mailbox, while a long call is in flight and before some further ones; and two call logs."""
+    begin, calls = bytes([1, 2, 0, 0, 3, 0, 0, 0, 4, 0, 0, 0, 4, 0, 0, 0]), [bytes([2, i, 0, 0]) for i in range(5)]
+    mailboxes = [b"\0" + begin + bytes([action, 1, 0, 1]) + b"".join(calls) for action in range(10)]
+    plain = struct.pack("<8IQd2i", 0, 0, 1, 1, 2, 4, 0, 1, 1000, 0.0, 3, -1)
+    scored = struct.pack("<8IQd2iI2f", 0, 0, 2, 1, 2, 2, 1, 1, 1000, 1.5, 0, 1, 1, 0.25, 0.75)
+    logs = [b"\1" + struct.pack("<QQ", start, len(plain + scored)) + plain + scored for start in (0, 2**64 - 60)]
+    return mailboxes + logs
+
+
 def dictionary(name: str) -> str:
     """The loader's short string literals, among which are all of the keys and values that it knows."""
     sources = "".join(path.read_text() for path in (ROOT / "checkpoint").rglob("*.c"))
-    words = set(re.findall(r'"([\w.-]{2,40})"', sources)) if name != "request" else set()
+    words = set(re.findall(r'"([\w.-]{2,40})"', sources)) if name not in ("mailbox", "request") else set()
     literals = [f'\\"{word}\\"' for word in sorted(words)] + [
         "null",
         "true",
@@ -108,6 +118,7 @@ SEEDS = {
     "adapter": lambda: of_cases("*/adapter/adapter_config.json"),
     "config": lambda: of_cases("*/model/config.json"),
     "gguf": gguf_files,
+    "mailbox": shared_memory,
     "request": conversations,
     "safetensors": safetensors_files,
 }

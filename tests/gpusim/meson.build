@@ -49,8 +49,9 @@ gpusim_kernels = static_library(
 gpusim_driver = shared_library(
   'cuda',
   files(
-    'driver/context.cpp', 'driver/entry.cpp', 'driver/errors.cpp', 'driver/event.cpp', 'driver/memory.cpp',
-    'driver/module.cpp', 'driver/regions.cpp', 'driver/share.cpp', 'driver/stream.cpp', 'driver/vmm.cpp',
+    'driver/context.cpp', 'driver/entry.cpp', 'driver/errors.cpp', 'driver/event.cpp', 'driver/graph.cpp',
+    'driver/host_function.cpp', 'driver/memory.cpp', 'driver/memory_ops.cpp', 'driver/module.cpp', 'driver/regions.cpp',
+    'driver/share.cpp', 'driver/stream.cpp', 'driver/vmm.cpp',
   ),
   soversion: '1',
   include_directories: root_inc,

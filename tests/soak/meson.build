@@ -1,4 +1,6 @@
-soak = executable('soak', 'healthy.c', 'raw.c', 'soak.c', 'surroundings.c', dependencies: [json_dep, proto_dep, support_dep])
+soak = executable('soak', 'healthy.c', 'raw.c', 'soak.c', 'surroundings.c', mailbox_watch,
+  dependencies: [json_dep, proto_dep, support_dep],
+)
 
 test('soak', soak, args: ['cpu', '5'], env: test_env, depends: [moed, moectl], suite: 'cpu', timeout: 600)
 test('soak confined', soak, args: ['--confined', 'cpu', '3'], env: test_env, depends: [moed, moectl], suite: 'cpu',

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "client/lib/mailbox_watch.h"
 #include "common/util.h"
 #include "proto/channel.h"
 #include "proto/messages.h"
@@ -17,6 +18,7 @@ struct raw {
 	struct channel channel;
 	uint64_t last_id;
 	Moe__Reply *reply;
+	int reply_fd; /* This came with the reply, and whoever asked for it closes it. */
 	unsigned version;
 
 	/* A request for the first row, in place. */
@@ -48,6 +50,7 @@ static const Moe__Reply *hear(struct raw *raw)
 		if (raw->reply)
 			moe__reply__free_unpacked(raw->reply, NULL);
 		raw->reply = moe__reply__unpack(NULL, frame.size, frame.data);
+		raw->reply_fd = frame.fd;
 	} while (raw->reply->body_case == MOE__REPLY__BODY_PROGRESS);
 	return raw->reply;
 }
@@ -148,7 +151,126 @@ void count_replies(void)
 	usleep(below(50000));
 }
 
+/* ---- Mailboxes, with this thread for the stream ---- */
+
+/* The call with the id N takes row N - 1 to the same row of the buffer's second half. Returns false if the model has
+ * been replaced meanwhile. */
+static bool prepare_rows(struct raw *raw, uint64_t mailbox)
+{
+	Moe__Prepare prepare = MOE__PREPARE__INIT;
+	Moe__Submit submit = raw->submit;
+	Moe__Tensor x = raw->tensor, y = raw->tensor;
+
+	submit.x = &x;
+	submit.y = &y;
+	prepare.mailbox = mailbox;
+	prepare.call = &submit;
+	for (unsigned row = 0; row < BURST; row++) {
+		x.offset = row * ROW_BYTES;
+		y.offset = x.offset + BYTES / 2;
+		submit.layer = row % N_LAYERS;
+		if (ask(raw, COMMAND(PREPARE, prepare, &prepare), -1)->body_case == MOE__REPLY__BODY_PREPARED)
+			continue;
+		if (raw->reply->error->code != ESTALE)
+			fail("a healthy call was not prepared: %s", raw->reply->error->message);
+		return false;
+	}
+	return true;
+}
+
+static int ask_for_descriptor(struct raw *raw, Moe__Command *command)
+{
+	if (ask(raw, command, -1)->body_case != MOE__REPLY__BODY_DONE)
+		fail("a mailbox was refused: %s", raw->reply->error->message);
+	return raw->reply_fd;
+}
+
+/* Returns the mailbox's id. */
+static uint64_t open_mailbox(struct raw *raw, struct mailbox_watch *ret)
+{
+	Moe__OpenBell bell = MOE__OPEN_BELL__INIT;
+
+	int fd = ask_for_descriptor(raw,
+				    COMMAND(OPEN_MAILBOX, open_mailbox, &(Moe__OpenMailbox)MOE__OPEN_MAILBOX__INIT));
+	void *page = mmap(NULL, MAILBOX_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (page == MAP_FAILED)
+		fail("cannot map a mailbox: %s", strerror(errno));
+	close(fd);
+	bell.mailbox = raw->last_id;
+	*ret = (struct mailbox_watch){ page, ask_for_descriptor(raw, COMMAND(OPEN_BELL, open_bell, &bell)),
+				       PATIENCE_MS };
+	return bell.mailbox;
+}
+
+static void close_mailbox(const struct mailbox_watch *watch)
+{
+	munmap(watch->page, MAILBOX_BYTES);
+	close(watch->bell);
+}
+
+/* Returns false if the model has been replaced. */
+static bool check_posted_call(struct raw *raw, struct mailbox_watch *watch, unsigned row)
+{
+	float *y = raw->rows[N_ROWS / 2 + row];
+	struct error err;
+
+	memset(y, 0xff, ROW_BYTES);
+	if (below(2))
+		mailbox_watch_wake(watch);
+	mailbox_page_post(watch->page, row + 1);
+	while (!mailbox_page_passes(watch->page))
+		usleep(200);
+	must(mailbox_watch_check(watch, &err));
+
+	int r = mailbox_page_take_failure(watch->page, &err);
+	if (r == -ESTALE) {
+		soak->stale++;
+		return false;
+	}
+	must(r);
+	if (!same_bits(y, soak->outputs[raw->version][N_VERSIONS][row % N_LAYERS][row], 1))
+		fail("a posted call has the wrong bits");
+	soak->checked++;
+	soak->posted++;
+	return true;
+}
+
+void post_calls(void)
+{
+	struct mailbox_watch watch;
+	struct error err;
+	struct raw raw;
+
+	const bool is_loaded = raw_open(&raw);
+	const uint64_t mailbox = open_mailbox(&raw, &watch);
+	must(mailbox_watch_start(&watch, &err));
+	if (is_loaded && prepare_rows(&raw, mailbox))
+		for (unsigned n = below(4 * BURST); n > 0 && check_posted_call(&raw, &watch, below(BURST)); n--)
+			usleep(below(4) ? 0 : below(10000));
+	mailbox_watch_stop(&watch);
+	close_mailbox(&watch);
+	raw_close(&raw);
+	usleep(below(50000));
+}
+
 /* ---- Misdeeds ---- */
+
+/* It posts without waiting, and overwrites the daemon's own fields. */
+static void scribble_in_a_mailbox(struct raw *raw)
+{
+	struct mailbox_watch watch;
+
+	if (!raw->submit.model)
+		return;
+	prepare_rows(raw, open_mailbox(raw, &watch));
+	for (unsigned n = below(200); n > 0; n--) {
+		((volatile uint8_t *)watch.page)[below(sizeof *watch.page)] = (uint8_t)below(256);
+		watch.page->request = 1 + below(BURST);
+		send(watch.bell, raw->rows, 1 + below(BYTES), MSG_DONTWAIT | MSG_NOSIGNAL);
+		usleep(below(2) * below(1000));
+	}
+	close_mailbox(&watch);
+}
 
 static void send_noise(struct raw *raw)
 {
@@ -289,17 +411,9 @@ static void play_the_operator(struct raw *raw)
 void misbehave(void)
 {
 	static void (*const misdeeds[])(struct raw *) = {
-		send_noise,
-		flood_without_reading,
-		meddle_in_flight,
-		hoard_buffers,
-		leave_descriptors_unread,
-		cancel_without_reading,
-		pile_up_deadlines,
-		poll_statistics,
-		hoard_subscriptions,
-		reconnect_for_each_burst,
-		crowd_the_metrics_port,
+		send_noise,	   scribble_in_a_mailbox,    flood_without_reading,    meddle_in_flight,
+		hoard_buffers,	   leave_descriptors_unread, cancel_without_reading,   pile_up_deadlines,
+		poll_statistics,   hoard_subscriptions,	     reconnect_for_each_burst, crowd_the_metrics_port,
 		play_the_operator,
 	};
 	struct raw raw;

@@ -118,7 +118,8 @@ static void spawn(struct process *process)
 {
 	size_t i = (size_t)(process - processes);
 	void (*turn)(void) = i == N_CLIENTS ? operate
-			     : i % 8 < 5    ? use_library
+			     : i % 8 < 4    ? use_library
+			     : i % 8 == 4   ? post_calls
 			     : i % 8 == 5   ? count_replies
 					    : misbehave;
 	long seed = lrand48();
@@ -164,7 +165,7 @@ static void strike(struct process *process)
 static void run_for(double seconds)
 {
 	const uint64_t end = now_ns() + (uint64_t)(seconds * NS_PER_S);
-	const unsigned long checked = soak->checked, changes = soak->changes;
+	const unsigned long checked = soak->checked, posted = soak->posted, changes = soak->changes;
 	struct process *process;
 
 	soak->ending = false;
@@ -172,7 +173,8 @@ static void run_for(double seconds)
 		spawn(process);
 
 	/* A slow machine gets longer, so that there is something to judge. */
-	while (now_ns() < end || soak->checked < checked + N_CLIENTS || soak->changes == changes) {
+	while (now_ns() < end || soak->checked < checked + N_CLIENTS || soak->posted == posted ||
+	       soak->changes == changes) {
 		usleep(below(2 * BLOW_INTERVAL_US) * (soak->on_gpu ? 5 : 1));
 		strike(&processes[below(N_PROCESSES)]);
 		for (process = processes; process < processes + N_PROCESSES; process++) {
@@ -279,10 +281,9 @@ int main(int argc, char **argv)
 	run_for(seconds);
 	const struct holdings after = take_stock();
 
-	printf("%lu requests had the right bits and %lu found their handle stale, through %lu changes, %lu kills, %lu "
-	       "stops "
-	       "and %lu misdeeds\n",
-	       soak->checked, soak->stale, soak->changes, kills, stops, soak->misdeeds);
+	printf("%lu requests had the right bits, %lu of them from mailboxes, and %lu found their handle stale, through "
+	       "%lu changes, %lu kills, %lu stops and %lu misdeeds\n",
+	       soak->checked, soak->posted, soak->stale, soak->changes, kills, stops, soak->misdeeds);
 	if (after.descriptors != before.descriptors || after.shared_mappings != before.shared_mappings ||
 	    after.counted_bytes != before.counted_bytes || after.resident_kib > before.resident_kib + SLACK_KIB)
 		fail("the daemon has not returned to where it began");

@@ -31,7 +31,7 @@ struct soak {
 	float outputs[N_VERSIONS][N_VERSIONS + 1][N_LAYERS][N_ROWS][HIDDEN];
 
 	atomic_bool ending; /* every client finishes what it has begun, and exits */
-	atomic_ulong checked, stale, misdeeds, changes;
+	atomic_ulong checked, posted, stale, misdeeds, changes;
 };
 
 extern struct soak *soak;
@@ -74,5 +74,6 @@ void await_metrics(void);
 /* Each is one turn of a kind of process. */
 void use_library(void);
 void count_replies(void);
+void post_calls(void);
 void misbehave(void);
 void operate(void);

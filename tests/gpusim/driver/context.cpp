@@ -210,6 +210,7 @@ CUresult api::DevicePrimaryCtxRelease(CUdevice device)
 	primaries[device].references--;
 	if (count_references() == 0) {
 		reset_streams();
+		reset_graphs();
 		reset_events();
 		reset_modules();
 		reset_memory();
@@ -246,6 +247,12 @@ CUresult api::CtxPopCurrent(CUcontext *ret)
 	if (ret)
 		*ret = primary_context();
 	depth--;
+	return CUDA_SUCCESS;
+}
+
+CUresult api::CtxGetDevice(CUdevice *ret)
+{
+	*ret = current_device();
 	return CUDA_SUCCESS;
 }
 

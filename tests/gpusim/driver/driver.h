@@ -5,9 +5,11 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <type_traits>
 #include <unistd.h>
 #include <utility>
+#include <vector>
 
 extern "C" {
 #include "common/cuda_driver.h"
@@ -106,7 +108,7 @@ uint64_t knob(const char *name, uint64_t fallback);
 /* Appends a line to the file that GPUSIM_TRACE names, which many processes may share. */
 void trace(const char *event, const char *subject);
 
-/* What GPUSIM_BREAK asks of a kernel. */
+/* What GPUSIM_BREAK asks of a kernel, or of a stream memory operation. */
 enum class Breakage {
 	NONE,
 	IDLE,
@@ -144,12 +146,44 @@ struct Operation {
 	std::function<bool()> may_start = nullptr;
 };
 
+/* What a capturing stream has been given so far. Each operation holds copies of its arguments, and none has run. */
+struct Capture {
+	std::vector<Operation> operations;
+	bool is_valid = true;
+
+	CUresult add(Operation operation)
+	{
+		operations.push_back(std::move(operation));
+		return is_valid ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+	}
+
+	/* Answers a call that is not allowed during a capture. */
+	CUresult invalidate()
+	{
+		is_valid = false;
+		return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+	}
+};
+
+/* Queues the operation, or adds it to the stream's capture. */
 CUresult enqueue(CUstream handle, Operation operation);
+/* Returns null if there is no such stream. */
+std::optional<Capture> *capture_of(CUstream handle);
 /* Gives up if the context is lost. Ask to `poll` for what another process may bring about. */
 CUresult wait_until(const std::function<bool()> &done, bool poll = false);
 CUresult wait_for_all_streams();
 /* Afterwards the device no longer uses memory that was out of the table before. */
 void wait_for_running_operation();
+
+/* graph.cpp */
+
+/* For a call that the stand-in cannot capture. If the stream is capturing, that fails. */
+CUresult refuse_capture(CUstream handle);
+
+/* host_function.cpp */
+
+/* The calling thread is running a host function, and so may not use the driver. */
+bool in_host_function();
 
 /* share.cpp */
 
@@ -173,6 +207,7 @@ static_assert(sizeof(Ticket) == CU_IPC_HANDLE_SIZE);
 /* What releasing the context destroys. */
 
 void reset_events();
+void reset_graphs();
 void reset_memory();
 void reset_modules();
 void reset_streams();

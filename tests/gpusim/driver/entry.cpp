@@ -133,6 +133,8 @@ struct Entry<INDEX, IMPLEMENTATION> {
 			return IMPLEMENTATION(args...);
 		if (forked)
 			return CUDA_ERROR_NOT_INITIALIZED;
+		if (in_host_function())
+			return CUDA_ERROR_NOT_PERMITTED;
 
 		std::lock_guard lock(driver_lock());
 		if (function.needs != Needs::NOTHING)

@@ -39,7 +39,11 @@ const Error errors[] = {
 	ERROR(HOST_MEMORY_NOT_REGISTERED, "the memory is not registered"),
 	ERROR(MISALIGNED_ADDRESS, "misaligned address"),
 	ERROR(LAUNCH_FAILED, "unspecified launch failure"),
+	ERROR(ILLEGAL_STATE, "the operation is not valid in this state"),
+	ERROR(NOT_PERMITTED, "operation not permitted"),
 	ERROR(NOT_SUPPORTED, "operation not supported"),
+	ERROR(STREAM_CAPTURE_UNSUPPORTED, "the operation is not permitted while a stream is capturing"),
+	ERROR(STREAM_CAPTURE_INVALIDATED, "an earlier error has ended the capture"),
 	ERROR(UNKNOWN, "unknown error"),
 };
 

@@ -93,6 +93,8 @@ CUresult api::EventRecord(CUevent handle, CUstream stream)
 
 	if (!progress)
 		return CUDA_ERROR_INVALID_HANDLE;
+	if (CUresult result = refuse_capture(stream))
+		return result;
 	auto reach = [progress, record = progress->recorded + 1](AddressSpace &) {
 		progress->reached_at = std::chrono::steady_clock::now().time_since_epoch();
 		if (progress->reached < record)
@@ -142,6 +144,8 @@ CUresult api::StreamWaitEvent(CUstream stream, CUevent handle, unsigned flags)
 
 	if (!progress || flags)
 		return progress ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_INVALID_HANDLE;
+	if (CUresult result = refuse_capture(stream))
+		return result;
 	return enqueue(stream,
 		       { [](AddressSpace &) { return CUDA_SUCCESS; },
 			 [progress, record = progress->recorded.load()] { return progress->reached >= record; } });

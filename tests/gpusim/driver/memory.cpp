@@ -234,6 +234,8 @@ CUresult api::MemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CU
 		return result;
 	if (pinned)
 		return enqueue(stream, copy(pointer_to(to), from, to, bytes));
+	if (CUresult result = refuse_capture(stream))
+		return result;
 
 	const auto *first = static_cast<const uint8_t *>(from);
 	auto staging = std::make_shared<std::vector<uint8_t>>(first, first + bytes);
@@ -267,18 +269,25 @@ CUresult api::MemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CU
 									  : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult api::MemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream)
+CUresult api::MemsetD2D8Async(CUdeviceptr address, size_t pitch, unsigned char value, size_t width, size_t height,
+			      CUstream stream)
 {
+	const size_t bytes = (height - 1) * pitch + width;
 	auto fill = [=](AddressSpace &memory) {
 		CUresult result = reach(memory, address, bytes);
-		if (result == CUDA_SUCCESS)
-			memset(pointer_to(address), value, bytes);
+		for (size_t row = 0; result == CUDA_SUCCESS && row < height; row++)
+			memset(pointer_to(address + row * pitch), value, width);
 		return result;
 	};
 
-	if (!bytes)
+	if (!width || !height)
 		return CUDA_SUCCESS;
-	return find_accessible(address, bytes) ? enqueue(stream, { fill }) : CUDA_ERROR_INVALID_VALUE;
+	return pitch >= width && find_accessible(address, bytes) ? enqueue(stream, { fill }) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult api::MemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream)
+{
+	return MemsetD2D8Async(address, bytes, value, bytes, 1, stream);
 }
 
 } // namespace gpusim

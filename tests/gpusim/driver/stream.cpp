@@ -16,7 +16,7 @@ namespace
 
 using std::chrono::microseconds;
 
-constexpr microseconds POLL_INTERVAL{ 200 };
+constexpr microseconds FIRST_POLL_INTERVAL{ 25 }, POLL_INTERVAL{ 200 };
 constexpr uint32_t MAX_LATENESS_US = 500;
 
 struct Queued {
@@ -28,6 +28,7 @@ struct Stream {
 	bool blocking; /* ordered with the legacy default stream */
 	std::deque<Queued> queue;
 	CUdevice owner = current_device();
+	std::optional<Capture> capture = std::nullopt;
 
 	bool finished(uint64_t serial) const
 	{
@@ -124,11 +125,14 @@ void run_head(const StreamPtr &stream)
 	for (;;) {
 		d.work.wait(lock, [&] { return !d.busy.empty(); });
 		d.work.wait_for(lock, microseconds(d.random.below(MAX_LATENESS_US)), [&] { return d.waiters > 0; });
-		while (!d.busy.empty()) {
-			if (StreamPtr stream = pick_stream())
+		for (microseconds pause = FIRST_POLL_INTERVAL; !d.busy.empty();) {
+			if (StreamPtr stream = pick_stream()) {
 				run_head(stream);
-			else
-				d.work.wait_for(lock, POLL_INTERVAL);
+				pause = FIRST_POLL_INTERVAL;
+			} else {
+				d.work.wait_for(lock, pause);
+				pause = std::min(2 * pause, POLL_INTERVAL);
+			}
 		}
 	}
 }
@@ -155,6 +159,8 @@ CUresult enqueue(CUstream handle, Operation operation)
 
 	if (!stream || stream->owner != current_device())
 		return CUDA_ERROR_INVALID_HANDLE;
+	if (stream->capture)
+		return stream->capture->add(std::move(operation));
 	if (!std::exchange(d.started, true))
 		start_device_thread();
 	if (stream->queue.empty())
@@ -162,6 +168,13 @@ CUresult enqueue(CUstream handle, Operation operation)
 	stream->queue.push_back({ std::move(operation), ++d.last_serial });
 	d.work.notify_one();
 	return CUDA_SUCCESS;
+}
+
+std::optional<Capture> *capture_of(CUstream handle)
+{
+	StreamPtr stream = find_stream(handle);
+
+	return stream ? &stream->capture : nullptr;
 }
 
 CUresult wait_until(const std::function<bool()> &done, bool poll)
@@ -184,6 +197,9 @@ CUresult wait_for_all_streams()
 {
 	const std::vector<StreamPtr> &busy = device().busy;
 
+	for (const auto &[handle, stream] : device().streams.objects)
+		if (stream->capture)
+			return stream->capture->invalidate();
 	return wait_until([&, serial = device().last_serial] {
 		return std::all_of(busy.begin(), busy.end(), [=](const StreamPtr &s) { return s->finished(serial); });
 	});
@@ -219,44 +235,22 @@ CUresult api::StreamSynchronize(CUstream handle)
 
 	if (!stream)
 		return CUDA_ERROR_INVALID_HANDLE;
+	if (stream->capture)
+		return stream->capture->invalidate();
 	if (stream == device().legacy) /* which also waits for the blocking streams */
 		enqueue(handle, { [](AddressSpace &) { return CUDA_SUCCESS; } });
 	return wait_until([&, serial = device().last_serial] { return stream->finished(serial); });
 }
 
-CUresult api::StreamIsCapturing(CUstream handle, CUstreamCaptureStatus *ret)
+CUresult api::StreamQuery(CUstream handle)
 {
-	if (!find_stream(handle))
+	StreamPtr stream = find_stream(handle);
+
+	if (!stream)
 		return CUDA_ERROR_INVALID_HANDLE;
-	*ret = knob("GPUSIM_CAPTURING", 0) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-	return CUDA_SUCCESS;
-}
-
-CUresult api::StreamWaitValue32(CUstream handle, CUdeviceptr address, cuuint32_t value, unsigned flags)
-{
-	if (address % sizeof value || !find_accessible(address, sizeof value) || flags > CU_STREAM_WAIT_VALUE_NOR)
-		return CUDA_ERROR_INVALID_VALUE;
-
-	auto satisfied = [=] {
-		const Region *region = find_accessible(address, sizeof value);
-		if (!region)
-			return true; /* to fault below */
-		AddressSpace memory({ region->range });
-		memory.reach(address, sizeof value);
-		uint32_t now = __atomic_load_n(reinterpret_cast<uint32_t *>(address), __ATOMIC_ACQUIRE);
-		switch (flags) {
-		case CU_STREAM_WAIT_VALUE_GEQ:
-			return static_cast<int32_t>(now - value) >= 0;
-		case CU_STREAM_WAIT_VALUE_EQ:
-			return now == value;
-		case CU_STREAM_WAIT_VALUE_AND:
-			return (now & value) != 0;
-		default:
-			return ~(now | value) != 0;
-		}
-	};
-	return enqueue(handle,
-		       { [=](AddressSpace &memory) { return reach(memory, address, sizeof value); }, satisfied });
+	if (stream->capture)
+		return stream->capture->invalidate();
+	return stream->queue.empty() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 } // namespace gpusim

@@ -218,14 +218,40 @@ START_TEST(there_may_be_no_device)
 }
 END_TEST
 
-START_TEST(streams_may_be_capturing)
+/* A real driver can capture these, and nothing of moed's does. */
+START_TEST(what_is_not_modelled_fails_a_capture)
 {
-	CUstreamCaptureStatus status;
+	uint32_t pageable = 0;
+	CUgraph graph;
+	CUevent event;
 
-	setenv("GPUSIM_CAPTURING", "1", 1);
 	start();
-	OK(cu.StreamIsCapturing(stream, &status));
-	ck_assert_int_eq(status, CU_STREAM_CAPTURE_STATUS_ACTIVE);
+	CUdeviceptr word = device_alloc(sizeof pageable);
+	OK(cu.EventCreate(&event, 0));
+	for (int i = 0; i < 3; i++) {
+		OK(cu.StreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+		EXPECT(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+		       i == 0	? cu.EventRecord(event, stream)
+		       : i == 1 ? cu.StreamWaitEvent(stream, event, 0)
+				: cu.MemcpyHtoDAsync(word, &pageable, sizeof pageable, stream));
+		EXPECT(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, cu.StreamEndCapture(stream, &graph));
+	}
+}
+END_TEST
+
+static void call_the_driver(void *result)
+{
+	*(CUresult *)result = cu.StreamQuery(stream);
+}
+
+START_TEST(a_host_function_may_not_call_the_driver)
+{
+	CUresult result = CUDA_SUCCESS;
+
+	start();
+	OK(cu.LaunchHostFunc(stream, call_the_driver, &result));
+	OK(cu.StreamSynchronize(stream));
+	EXPECT(CUDA_ERROR_NOT_PERMITTED, result);
 }
 END_TEST
 
@@ -405,7 +431,8 @@ int main(void)
 		threads_carry_on_beside_a_hung_call,
 		calls_fail_on_demand,
 		there_may_be_no_device,
-		streams_may_be_capturing,
+		what_is_not_modelled_fails_a_capture,
+		a_host_function_may_not_call_the_driver,
 		another_gpu_has_its_own_identity_and_memory,
 		stale_handles_are_refused,
 		closing_returns_everything,

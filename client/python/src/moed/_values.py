@@ -31,6 +31,7 @@ class Feature(enum.IntFlag):
     IDENTITY = 8
     EXPERTS_INFO = 16
     DIRECT_CPU = 32
+    MAILBOX = 64
 
 
 @dataclasses.dataclass(frozen=True)
