@@ -180,30 +180,30 @@ int direct_read_environment(struct moe_client *client, struct error *err)
 	return error_set(err, -EINVAL, POLICY_VARIABLE " is '%s', and must be auto, always or never", given);
 }
 
-int moe_direct_configure(struct moe_client *client, const struct moe_direct_options *given, struct moe_error *err)
+int moe_direct_configure(struct moe_client *client, const struct moe_direct_options *options, struct moe_error *err)
 {
-	struct moe_direct_options options, *own = &client->direct_options;
+	struct moe_direct_options wanted, *own = &client->direct_options;
 
 	int r = client_check_process(client, as_error(err));
 	if (r == 0)
-		r = copy_sized(&options, sizeof options, SIZE_UP_TO(struct moe_direct_options, parallel), given,
+		r = copy_sized(&wanted, sizeof wanted, SIZE_UP_TO(struct moe_direct_options, parallel), options,
 			       "moe_direct_options", as_error(err));
-	if (r < 0)
+	if (r != 0)
 		return r;
-	if (options.policy > MOE_DIRECT_NEVER)
-		return error_set(as_error(err), -ENOTSUP, "unknown policy %u for direct calls", options.policy);
-	if (options.threads > TEAM_MAX_THREADS)
-		return error_set(as_error(err), -EINVAL, "%u threads are too many: the limit is %d", options.threads,
+	if (wanted.policy > MOE_DIRECT_NEVER)
+		return error_set(as_error(err), -ENOTSUP, "unknown policy %u for direct calls", wanted.policy);
+	if (wanted.threads > TEAM_MAX_THREADS)
+		return error_set(as_error(err), -EINVAL, "%u threads are too many: the limit is %d", wanted.threads,
 				 TEAM_MAX_THREADS);
-	if (options.policy == MOE_DIRECT_DEFAULT)
-		options.policy = client->default_policy;
+	if (wanted.policy == MOE_DIRECT_DEFAULT)
+		wanted.policy = client->default_policy;
 
 	pthread_mutex_lock(&client->direct_lock);
-	if (client->direct && (options.threads != own->threads || options.parallel != own->parallel)) {
+	if (client->direct && (wanted.threads != own->threads || wanted.parallel != own->parallel)) {
 		close_context(client->direct);
 		client->direct_failure.code = 0;
 	}
-	*own = options;
+	*own = wanted;
 	pthread_mutex_unlock(&client->direct_lock);
 	return 0;
 }

@@ -33,10 +33,10 @@ static struct lease *find_or_begin(struct direct *direct, const struct moe_model
 	struct lease *const end = direct->leases + direct->n_leases, *unused = end;
 
 	for (struct lease *lease = direct->leases; lease < end; lease++) {
-		if (lease->model == model->id && lease->adapter == adapter)
-			return lease;
 		if (!lease->layers)
 			unused = lease;
+		else if (lease->model == model->id && lease->adapter == adapter)
+			return lease;
 	}
 	if (unused == direct->leases + MAX_LEASES)
 		return NULL;

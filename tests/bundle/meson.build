@@ -53,5 +53,5 @@ bundle_list = custom_target(
 
 test(
   'gpu bundle', find_program('test_bundle.sh'), args: meson.project_build_root(),
-  env: gpusim_env, depends: [bundle_list, gpusim_libs], suite: ['cuda', 'slow'], timeout: 1500,
+  env: gpusim_env, depends: [bundle_list, gpusim_libs], suite: ['cuda', 'slowest'], timeout: 1500,
 )

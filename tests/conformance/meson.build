@@ -48,7 +48,7 @@ test('conformance-moectl', find_program('python3'),
   args: ['-B', files('check.py')],
   env: test_env,
   depends: [moed, moectl],
-  suite: ['cpu', 'slow'],
+  suite: ['cpu', 'slowest'],
   timeout: 600,
 )
 

@@ -268,13 +268,14 @@ static void *run_lent(void *lent)
 static void lend(void (*body)(void *), void *argument, unsigned threads, unsigned flags)
 {
 	struct lent lent = { body, argument };
+	const unsigned count = lent_threads;
 	pthread_t others[8];
 
 	n_lendings++;
-	for (unsigned i = 1; i < lent_threads; i++)
+	for (unsigned i = 1; i < count; i++)
 		ck_assert_int_eq(pthread_create(&others[i], NULL, run_lent, &lent), 0);
 	body(argument);
-	for (unsigned i = 1; i < lent_threads; i++)
+	for (unsigned i = 1; i < count; i++)
 		pthread_join(others[i], NULL);
 }
 

@@ -41,6 +41,7 @@ static void launch(struct flight *flight, struct moe_client *client, struct moe_
 	call->rows = 1 + below(below(8) ? 2 : N_ROWS);
 	call->adapter = below(2) ? adapter : NULL;
 	call->priority = (int32_t)below(3) - 1;
+	call->flags = below(2) ? MOE_CALL_BLOCKING : 0; /* Some of these run directly. */
 	flight->first_row = below(N_ROWS - call->rows + 1);
 	must(moe_buffer_write(call->x.buffer, 0, soak->inputs[flight->first_row], call->rows * ROW_BYTES, &err));
 	must(moe_request_create(client, call, &flight->request, &err));

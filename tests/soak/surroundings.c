@@ -53,8 +53,8 @@ static void block_log(char *text, size_t size)
 void start_daemon(const char *device, bool unread_log)
 {
 	char model[80], log[4096] = "";
-	const char *arguments[] = { "--model", model,	    "--device", device, "--max-batch-tokens",
-				    "24",      "--metrics", "0",	NULL };
+	const char *arguments[] = { "--model", model,	   "--device", device, "--max-batch-tokens", "24", "--metrics",
+				    "0",       "--direct", "cpu",      NULL };
 	struct error err;
 
 	snprintf(model, sizeof model, MODEL "=%s", soak->models[0]);
