@@ -32,20 +32,7 @@ START_TEST(every_weight_is_decoded)
 
 	*stack = random_stack(random_layer_pool(desc), DTYPE_BF16, size, size);
 	random_quantize(random_layer_pool(desc), stack, 1, &types[_i], 1, 0);
-
-	struct fixture fixture = fixture_open(desc, size, 0);
-	struct request request = probe_request(&fixture, OP_EXPERTS, size);
-
-	for (uint32_t row = 0; row < size; row++) {
-		float values[SUPERGROUP] = { 0 };
-
-		values[row] = 1;
-		tensor_set_row(&request.x, row, values);
-	}
-	run_requests(&fixture, &request, 1);
-	request_check_values(&fixture, &request, DECODING_FLOOR);
-	request_free(&fixture, &request);
-	fixture_close(&fixture);
+	probe_check_columns(desc, size, DECODING_FLOOR);
 }
 END_TEST
 

@@ -1,5 +1,8 @@
 #include "tests/kernels/probe.h"
 
+#include <check.h>
+#include <stdlib.h>
+
 #include "common/util.h"
 #include "tests/support/e2m1.h"
 
@@ -73,4 +76,23 @@ struct quantization *probe_quantize(struct layer_desc *layer, struct matrices *s
 struct request probe_request(struct fixture *fixture, enum op op, uint32_t rows)
 {
 	return request_create(fixture, (struct request_options){ op, rows, .x = DTYPE_BF16, .no_weights = true });
+}
+
+void probe_check_columns(struct layer_desc *layer, uint32_t size, double floor)
+{
+	struct fixture fixture = fixture_open(layer, size, 0);
+	struct request request = probe_request(&fixture, OP_EXPERTS, size);
+	float *values = calloc(size, sizeof *values);
+
+	ck_assert_ptr_nonnull(values);
+	for (uint32_t row = 0; row < size; row++) {
+		values[row] = 1;
+		tensor_set_row(&request.x, row, values);
+		values[row] = 0;
+	}
+	free(values);
+	run_requests(&fixture, &request, 1);
+	request_check_values(&fixture, &request, floor);
+	request_free(&fixture, &request);
+	fixture_close(&fixture);
 }

@@ -15,3 +15,7 @@ struct quantization *probe_quantize(struct layer_desc *layer, struct matrices *s
 
 /* With x in BF16, and no weights. */
 struct request probe_request(struct fixture *fixture, enum op op, uint32_t rows);
+
+/* Runs a layer of `size` columns on an identity x, whose row r picks column r of a matrix, and checks y value by value
+ * with request_check_values(). Frees the layer. */
+void probe_check_columns(struct layer_desc *layer, uint32_t size, double floor);

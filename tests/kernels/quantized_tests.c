@@ -82,20 +82,7 @@ START_TEST(every_weight_is_decoded)
 	format.scale_type = SCALE_BF16;
 	random_quantize(random_layer_pool(desc), stack, 1, &format, 1, 0);
 	stack->read = read_every_code;
-
-	struct fixture fixture = fixture_open(desc, SIZE, 0);
-	struct request request = probe_request(&fixture, OP_EXPERTS, SIZE);
-
-	for (uint32_t row = 0; row < SIZE; row++) {
-		float values[SIZE] = { 0 };
-
-		values[row] = 1;
-		tensor_set_row(&request.x, row, values);
-	}
-	run_requests(&fixture, &request, 1);
-	request_check_values(&fixture, &request, DECODING_FLOOR);
-	request_free(&fixture, &request);
-	fixture_close(&fixture);
+	probe_check_columns(desc, SIZE, DECODING_FLOOR);
 }
 END_TEST
 
