@@ -33,14 +33,27 @@ static uint32_t chunks_of(const struct segment *segment)
 		       : 0;
 }
 
-static void add_segment(struct cuda_batch *b, struct segment *segment)
+/* Finds a row's adapter on the device, and makes room for its ranks. */
+static const struct device_adapter *use_adapter(struct cuda_batch *b, const struct segment *segment, uint32_t row)
 {
-	struct device_segment *table = on_host(b, b->at->segments);
+	if (!segment->adapters || !segment->adapters[row])
+		return NULL;
+
+	const struct cuda_adapter *adapter = container_of(segment->adapters[row], struct cuda_adapter, base);
+
+	for (enum target i = 0; i < TARGET_COUNT; i++)
+		b->ranks[i] = MAX(b->ranks[i], adapter->ranks[i]);
+	return image_at(&adapter->base.image, adapter->table);
+}
+
+static void add_segment(struct cuda_batch *b, struct device_segment *table, struct segment *segment)
+{
 	const struct op_info *op = &op_table[segment->op];
 	const bool want_logits = segment->want_logits && op->routes;
 	const float *logits = (float *)on_host(b, b->at->host_logits.offset) + (size_t)b->size.rows * b->device.experts;
 	const uint32_t slots = segment->rows * segment->top_k;
 
+	b->segments[b->device.n_segments] = segment;
 	table[b->device.n_segments++] = (struct device_segment){
 		.x = segment->x,
 		.y = segment->y,
@@ -48,6 +61,7 @@ static void add_segment(struct cuda_batch *b, struct segment *segment)
 		.weights = segment->weights,
 		.token_ids = segment->token_ids,
 		.logits = logits_of(b, segment),
+		.adapter = use_adapter(b, segment, 0),
 		.first_row = b->size.rows,
 		.first_slot = b->size.slots,
 		.first_chunk = b->chunks,
@@ -71,43 +85,50 @@ static void add_segment(struct cuda_batch *b, struct segment *segment)
 	b->chunks += chunks_of(segment);
 }
 
-static void list_adapters(struct cuda_batch *b, const struct device_adapter **out, const struct segment *segment)
-{
-	for (uint32_t row = 0; row < segment->rows; row++) {
-		const struct backend_adapter *given = segment->adapters ? segment->adapters[row] : NULL;
-		const struct cuda_adapter *adapter = given ? container_of(given, struct cuda_adapter, base) : NULL;
-
-		out[row] = adapter ? image_at(&adapter->base.image, adapter->table) : NULL;
-		for (enum target i = 0; adapter && i < TARGET_COUNT; i++)
-			b->ranks[i] = MAX(b->ranks[i], adapter->ranks[i]);
-	}
-}
-
-/* One copy clears the counts, and brings the segments, in the order of struct batch_size, and any adapters. */
-static int upload_segments(struct cuda_batch *b, struct segment *segments, size_t n)
+/* Fills the table in the order of struct batch_size. */
+static void add_segments(struct cuda_batch *b, struct device_segment *table)
 {
 	static const enum op order[] = { OP_LAYER, OP_ROUTE, OP_EXPERTS };
-	const uint64_t adapters_at = b->at->segments + n * sizeof(struct device_segment);
-	const struct device_adapter **adapters = on_host(b, adapters_at);
-	bool adapted = false;
 
-	for (size_t i = 0; i < n; i++)
-		adapted |= segments[i].adapters != NULL;
-	memset(on_host(b, 0), 0, b->at->segments);
-	for (size_t i = 0; i < ARRAY_SIZE(order); i++) {
-		for (struct segment *segment = segments; segment < segments + n; segment++) {
-			if (segment->op != order[i])
-				continue;
-			if (adapted)
-				list_adapters(b, adapters + b->size.rows, segment);
-			b->segments[b->device.n_segments] = segment;
-			add_segment(b, segment);
-		}
-	}
-	b->adapters = on_device(b, adapters_at);
-	return CUDA_CALL(b->err, MemcpyHtoDAsync, b->scratch->device.address, on_host(b, 0),
-			 adapters_at + (adapted ? b->size.rows : 0) * sizeof(struct device_adapter *),
-			 b->gpu->streams.main);
+	for (size_t i = 0; i < ARRAY_SIZE(order); i++)
+		for (size_t j = 0; j < b->given->n_segments; j++)
+			if (b->given->segments[j].op == order[i])
+				add_segment(b, table, &b->given->segments[j]);
+}
+
+static bool has_adapters(const struct batch *given)
+{
+	for (size_t i = 0; i < given->n_segments; i++)
+		if (given->segments[i].adapters)
+			return true;
+	return false;
+}
+
+/* Says whether the kernels' parameters can describe the batch: it has few segments, and none that mixes adapters. */
+static bool fits_in_parameters(const struct batch *given)
+{
+	if (given->n_segments > PARAMETER_SEGMENTS)
+		return false;
+	for (const struct segment *segment = given->segments; segment < given->segments + given->n_segments; segment++)
+		for (uint32_t row = 1; segment->adapters && row < segment->rows; row++)
+			if (segment->adapters[row] != segment->adapters[0])
+				return false;
+	return true;
+}
+
+/* One copy brings the segments and any adapters. */
+static int upload_segments(struct cuda_batch *b)
+{
+	struct device_segment *table = on_host(b, b->at->host_upload.offset);
+	const struct device_adapter **end = (void *)(table + b->given->n_segments);
+
+	add_segments(b, table);
+	for (size_t i = 0; b->adapters && i < b->device.n_segments; i++)
+		for (uint32_t row = 0; row < b->segments[i]->rows; row++)
+			*end++ = use_adapter(b, b->segments[i], row);
+	b->device.uploaded = on_device(b, b->at->upload.offset);
+	return CUDA_CALL(b->err, MemcpyHtoDAsync, (CUdeviceptr)b->device.uploaded, table,
+			 (size_t)((char *)end - (char *)table), b->stream);
 }
 
 /* Adds each segment's chunks up into its first. */
@@ -150,12 +171,14 @@ int cuda_batch_begin(struct cuda_batch *b, const struct gpu *gpu, const struct c
 	int r = cuda_scratch_check(scratch, b->at, err);
 	if (r < 0)
 		return r;
-	b->device = (struct device_batch){
-		.segments = on_device(b, b->at->segments),
-		.counts = on_device(b, 0),
-		.experts = shape->experts,
-	};
-	b->result = upload_segments(b, given->segments, given->n_segments);
+	b->device.counts = on_device(b, b->at->counts.offset);
+	b->device.experts = shape->experts;
+	if (has_adapters(given))
+		b->adapters = on_device(b, b->at->upload.offset + given->n_segments * sizeof(struct device_segment));
+	if (fits_in_parameters(given))
+		add_segments(b, b->device.segments);
+	else
+		b->result = upload_segments(b);
 	b->device.slots = device_array(b, b->at->slots, b->size.slots, sizeof(struct slot));
 	b->device.used_ids = pinned_array(b, b->at->used_ids, b->size.slots, sizeof(int32_t));
 	b->plan =

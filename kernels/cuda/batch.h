@@ -1,4 +1,4 @@
-/* Runs one batch through a layer: one small upload, a few launches and one wait. */
+/* Runs one batch through a layer: a few launches and one wait. */
 #pragma once
 
 #include "kernels/cuda/launches.h"
@@ -6,8 +6,9 @@
 /* Fails unless the scratch memory is large enough for the layer. */
 int cuda_scratch_check(const struct cuda_scratch *scratch, const struct scratch_layout *layout, struct error *err);
 
-/* Uploads the batch's description, before its first stage. `plan` is NULL for the planner's choice; all plans of a
- * tactic give the same bits. */
+/* Describes the batch for its kernels, before its first stage. That takes an upload, which no graph may capture, only
+ * if it has over PARAMETER_SEGMENTS segments, or one whose rows differ in their adapter. `plan` is NULL for the
+ * planner's choice; all plans of a tactic give the same bits. */
 int cuda_batch_begin(struct cuda_batch *b, const struct gpu *gpu, const struct cuda_scratch *scratch,
 		     struct batch *given, const struct plan *plan, struct error *err);
 
@@ -17,6 +18,6 @@ int cuda_batch_enqueue(struct cuda_batch *b, unsigned stages, struct error *err)
 /* Completes the segments' results, once STAGE_FINISH has run. */
 void cuda_batch_collect(const struct cuda_batch *b);
 
-/* Does all of that and waits, for a layer from cuda_layer_load(). */
+/* Does all of that and waits, for a layer from cuda_layer_load(). After a failure, call cuda_scratch_clear(). */
 int cuda_batch_run(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct cuda_layer *layer,
 		   struct segment *segments, size_t n_segments, const struct plan *plan, struct error *err);

@@ -15,6 +15,8 @@ struct cuda_context {
 	struct cuda_batch batch;
 	uint64_t size; /* This is its rows plus its slots. */
 	bool is_finishing;
+
+	bool counts_are_clear; /* The last batch ran to its end, in the scratch memory that is still in use. */
 };
 
 static struct cuda_context *context_of(struct context *context)
@@ -47,13 +49,17 @@ static int cuda_reserve(struct context *base, const struct backend_layer *layer,
 static int begin(struct cuda_context *context, struct batch *batch, struct error *err)
 {
 	const struct cuda_layer *layer = cuda_layer_of(batch->layer);
+	const uint64_t cleared_size = context->counts_are_clear ? context->scratch.device.size : 0;
 
+	context->counts_are_clear = false;
 	context->scratch = (struct cuda_scratch){ *scratch_take(&context->on_device), *scratch_take(&context->pinned) };
 	context->size = 0;
 	for (size_t i = 0; i < batch->n_segments; i++)
 		context->size += (uint64_t)batch->segments[i].rows * (1 + batch->segments[i].top_k);
 
 	int r = cuda_scratch_check(&context->scratch, &layer->layout, err);
+	if (r == 0 && context->scratch.device.size != cleared_size)
+		r = cuda_scratch_clear(&context->scratch, context->gpu.streams.main, err);
 	if (r == 0 && context->size > layer->largest_checked)
 		r = guards_fill(&context->gpu, &context->scratch, &layer->layout, err);
 	return r < 0 ? r : cuda_batch_begin(&context->batch, &context->gpu, &context->scratch, batch, NULL, err);
@@ -87,6 +93,7 @@ static int cuda_wait(struct context *base, struct error *err)
 	if (context->size > layer->largest_checked &&
 	    (r = guards_check(&context->gpu, &context->scratch, &layer->layout, err)) == 0)
 		layer->largest_checked = context->size;
+	context->counts_are_clear = r == 0;
 	return r;
 }
 

@@ -127,9 +127,14 @@ DEVICE uint32_t find_range(uint32_t n, uint32_t value, Start start)
 	return low;
 }
 
+DEVICE const device_segment *segments_of(const device_batch &batch)
+{
+	return batch.uploaded ? batch.uploaded : batch.segments;
+}
+
 DEVICE const device_segment &segment_of(const device_batch &batch, uint32_t row)
 {
-	const device_segment *segments = batch.segments;
+	const device_segment *segments = segments_of(batch);
 
 	return segments[find_range(batch.n_segments, row, [=](uint32_t i) { return segments[i].first_row; })];
 }

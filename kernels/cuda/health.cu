@@ -40,11 +40,11 @@ DEVICE void sum_measures(const health_params &p, const Measure *measures, uint32
 	}
 }
 
-extern "C" __global__ void __launch_bounds__(HEALTH_THREADS, 2) moe_health(const health_params p)
+extern "C" __global__ void __launch_bounds__(HEALTH_THREADS, 2) moe_health(const __grid_constant__ health_params p)
 {
 	await_turn();
 
-	const device_segment *segments = p.batch.segments;
+	const device_segment *segments = segments_of(p.batch);
 	const device_segment &segment = segments[find_range(p.batch.n_segments, blockIdx.x,
 							    [=](uint32_t i) { return segments[i].first_chunk; })];
 	const view logits = segment.logits;

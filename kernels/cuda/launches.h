@@ -16,8 +16,8 @@ struct cuda_batch {
 	struct device_batch device;
 	uint32_t chunks; /* of health */
 
-	const struct device_adapter *const *adapters; /* [rows], on the device */
-	uint32_t ranks[TARGET_COUNT];		      /* the largest among them */
+	const struct device_adapter **adapters; /* [rows], on the device; NULL if no row has one */
+	uint32_t ranks[TARGET_COUNT];		/* the largest among them */
 
 	CUstream stream;
 	bool after_kernel; /* the last thing that it was given */

@@ -1,5 +1,10 @@
 #include "kernels/cuda/layer.h"
 
+int cuda_scratch_clear(const struct cuda_scratch *scratch, CUstream stream, struct error *err)
+{
+	return CUDA_CALL(err, MemsetD8Async, scratch->device.address, 0, SCRATCH_COUNTS_BYTES, stream);
+}
+
 int cuda_layer_plan(struct cuda_layer *layer, const struct layer_desc *desc, uint32_t max_rows, struct error *err)
 {
 	int r = shape_of(desc, &layer->weights.shape, err);
@@ -23,6 +28,8 @@ int cuda_layer_load(struct cuda_layer *layer, const struct gpu *gpu, struct cuda
 	int r = cuda_layer_plan(layer, desc, max_rows, err);
 	if (r == 0)
 		r = gpu_alloc(layer->layout.device.bytes, &scratch->device, err);
+	if (r == 0)
+		r = cuda_scratch_clear(scratch, gpu->streams.main, err);
 	if (r == 0)
 		r = gpu_alloc_pinned(layer->layout.pinned.bytes, &scratch->pinned, err);
 	if (r == 0)

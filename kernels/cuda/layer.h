@@ -5,10 +5,13 @@
 #include "kernels/cuda/scratch.h"
 #include "kernels/cuda/weights.h"
 
-/* Each layer lays this memory out in its own way. No batch reads what an earlier one left. */
+/* Each layer lays this memory out in its own way. A batch reads nothing that an earlier one left but the counts. */
 struct cuda_scratch {
 	struct memory device, pinned;
 };
+
+/* Queues the clearing of the counts, which new memory needs, and so does one in which a batch did not finish. */
+int cuda_scratch_clear(const struct cuda_scratch *scratch, CUstream stream, struct error *err);
 
 struct cuda_layer {
 	struct backend_layer base;

@@ -200,7 +200,8 @@ struct row_buffer {
 struct device_segment {
 	struct view x, y, ids, weights;
 	struct view token_ids;
-	struct view logits; /* the router's, in scratch memory, or the caller's */
+	struct view logits;		      /* the router's, in scratch memory, or the caller's */
+	const struct device_adapter *adapter; /* of every row, or NULL; see prepare_params.row_adapters */
 	uint32_t first_row, first_slot, first_chunk;
 	uint32_t rows, top_k;
 	bool routes, runs_experts, is_whole; /* These are from op_table. */
@@ -252,13 +253,18 @@ struct token_updates {
 	enum target target;			      /* of the first part */
 };
 
+/* So many segments fit in a kernel's parameter, of which there may be 4 KiB. */
+#define PARAMETER_SEGMENTS 8
+
+/* A kernel that reads the segments declares its parameter __grid_constant__, or each thread would copy all of it. */
 struct device_batch {
-	const struct device_segment *segments;
+	const struct device_segment *uploaded; /* all segments, or NULL if they are in `segments` */
 	struct slot *slots;
-	uint32_t *counts;  /* [experts] slots per expert; zero when the batch starts */
+	uint32_t *counts;  /* [experts] slots per expert; a batch finds them zero, and leaves them so */
 	int32_t *used_ids; /* [slots], in host memory */
 	uint32_t n_segments;
 	uint32_t experts;
+	struct device_segment segments[PARAMETER_SEGMENTS];
 };
 
 /* ---- Parameters ---- */
@@ -269,6 +275,7 @@ struct prepare_params {
 	struct row_buffer expert_x; /* for the rows of OP_EXPERTS */
 	uint32_t blocks_per_row;
 	enum dtype compute;
+	const struct device_adapter **row_adapters; /* [rows], to be filled from the segments; or NULL */
 };
 
 /* to = norm * v / sqrt(mean(v^2) + epsilon), where v = from * sigmoid(gate). A block takes one row. */

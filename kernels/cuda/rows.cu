@@ -52,7 +52,7 @@ DEVICE void copy_choice(const device_batch &batch, const device_segment &segment
 		  weight);
 }
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_prepare(const prepare_params p)
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_prepare(const __grid_constant__ prepare_params p)
 {
 	await_turn();
 
@@ -66,6 +66,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_prepare(const prep
 		if (column < ROW_BLOCK_COLUMNS && threadIdx.x < segment.top_k)
 			copy_choice(p.batch, segment, row, threadIdx.x);
 	}
+	if (p.row_adapters && column == 0)
+		p.row_adapters[row] = segment.adapter;
 	if (column < to.pitch)
 		store_both(to, p.compute, row, column, load_x(segment.x, row - segment.first_row, column, to.cols));
 }
@@ -108,7 +110,7 @@ DEVICE Vec8 sum_slots(const device_batch &batch, const slot_results &results, co
 }
 
 /* For a layer that does more with the routed sum than add to it. */
-extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1) moe_combine(const combine_params p)
+extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1) moe_combine(const __grid_constant__ combine_params p)
 {
 	await_turn();
 
@@ -121,7 +123,14 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1) moe_combine(const c
 		store_both(p.sums, p.compute, row, column, {});
 }
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_finish(const finish_params p)
+/* For one block. The next batch then needs no copy or fill before its first kernel. */
+DEVICE void clear_counts(const device_batch &batch)
+{
+	for (uint32_t expert = threadIdx.x; expert < batch.experts; expert += ROW_THREADS)
+		batch.counts[expert] = 0;
+}
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_finish(const __grid_constant__ finish_params p)
 {
 	await_turn();
 
@@ -130,6 +139,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_finish(const finis
 	const bool whole = segment.is_whole;
 	const uint32_t cols = whole ? p.hidden : p.results.rows.cols;
 
+	if (blockIdx.x == 0)
+		clear_counts(p.batch);
 	if (!segment.runs_experts || column >= cols)
 		return;
 

@@ -48,13 +48,13 @@ static struct token_pool reserve_pool(struct scratch_region *region, const struc
 	return pool;
 }
 
-static void plan_upload(struct scratch_layout *at, const struct shape *shape)
+static void plan_upload(struct scratch_layout *at)
 {
-	at->segments = ROUND_UP(shape->experts * sizeof(uint32_t), ALIGNMENT);
-	reserve(&at->device, 1,
-		at->segments + sizeof(struct device_segment[BATCH_MAX_SEGMENTS]) +
-			at->max_rows * sizeof(struct device_adapter *));
-	at->pinned = at->device;
+	const uint64_t bytes =
+		sizeof(struct device_segment[BATCH_MAX_SEGMENTS]) + at->max_rows * sizeof(struct device_adapter *);
+
+	at->upload = reserve(&at->device, 1, bytes);
+	at->host_upload = reserve(&at->pinned, 1, bytes);
 }
 
 static void plan_routing(struct scratch_layout *at, const struct shape *shape)
@@ -118,7 +118,8 @@ int plan_scratch(const struct shape *shape, uint32_t max_rows, uint32_t slots_pe
 				 max_rows, slots_per_row, max_slots, MAX_SLOTS);
 
 	*ret = (struct scratch_layout){ max_rows, max_slots };
-	plan_upload(ret, shape);
+	ret->counts = reserve(&ret->device, 1, SCRATCH_COUNTS_BYTES);
+	plan_upload(ret);
 	plan_routing(ret, shape);
 	plan_rows(ret, shape);
 	plan_pinned(ret, shape);

@@ -6,6 +6,7 @@
 /* Each array is followed by a guard of this many bytes, which nothing may write. */
 #define SCRATCH_GUARD_BYTES 256
 #define SCRATCH_MAX_ARRAYS 32
+#define SCRATCH_COUNTS_BYTES sizeof(uint32_t[LAYER_MAX_EXPERTS])
 
 /* An array that the layer does not need has 0 bytes. */
 struct scratch_array {
@@ -34,9 +35,12 @@ struct scratch_layout {
 	uint32_t max_rows, max_slots;
 	struct scratch_region device, pinned;
 
-	/* Both regions begin with what a batch uploads: the counts, which are zero, then the segments at this offset,
-	 * and right after those the rows' adapters. */
-	uint64_t segments;
+	/* The counts are zero between batches, so all layers have them in the same place: first on the device. */
+	struct scratch_array counts;
+
+	/* These have the segments of a batch that uploads them, and right after those the rows' adapters. The second is
+	 * pinned. */
+	struct scratch_array upload, host_upload;
 
 	/* These are on the device. */
 	struct scratch_array slots, place_rows, tiles, queue_head, finished, logits;

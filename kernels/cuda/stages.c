@@ -79,6 +79,7 @@ static void prepare(struct cuda_batch *b)
 
 	if (!b->weights->shape.transforms && b->weights->shape.width)
 		params.expert_x.exact = NULL;
+	params.row_adapters = b->device.uploaded ? NULL : b->adapters;
 	launch(b, KERNEL_PREPARE, (uint64_t)b->size.rows * params.blocks_per_row, &params);
 }
 

@@ -163,7 +163,7 @@ DEVICE void report_choice(const device_segment &segment, uint32_t own_row, uint3
 		store_float(view_row(segment.weights, own_row), segment.weights.dtype, k, weight);
 }
 
-extern "C" __global__ void __launch_bounds__(WARP_LANES) moe_top_k(const top_k_params p)
+extern "C" __global__ void __launch_bounds__(WARP_LANES) moe_top_k(const __grid_constant__ top_k_params p)
 {
 	await_turn();
 

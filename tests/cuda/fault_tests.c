@@ -17,9 +17,9 @@
 static struct cuda_driver real;
 
 static struct {
-	unsigned launches, allocations, waits, copies;
-	CUfunction skipped;	 /* is reported as launched */
-	unsigned failing_launch; /* counted from 1 */
+	unsigned launches, allocations, waits, copies; /* A fill counts as a copy. */
+	CUfunction skipped;			       /* is reported as launched */
+	unsigned failing_launch;		       /* counted from 1 */
 	CUresult launch_result, wait_result;
 	unsigned failing_allocation;
 } spy;
@@ -64,6 +64,12 @@ static CUresult spy_copy(CUdeviceptr to, const void *from, size_t bytes, CUstrea
 	return real.MemcpyHtoDAsync(to, from, bytes, stream);
 }
 
+static CUresult spy_fill(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream)
+{
+	spy.copies++;
+	return real.MemsetD8Async(to, value, bytes, stream);
+}
+
 static struct backend *backend;
 static struct context *context;
 static struct backend_layer *layer;
@@ -85,6 +91,7 @@ static void set_up(void)
 	cu.MemHostAlloc = spy_host_alloc;
 	cu.StreamSynchronize = spy_wait;
 	cu.MemcpyHtoDAsync = spy_copy;
+	cu.MemsetD8Async = spy_fill;
 }
 
 static void tear_down(void)
@@ -162,7 +169,7 @@ START_TEST(only_a_passed_check_is_remembered)
 END_TEST
 
 /* The first batch of its size waits once more, for the guards in scratch memory. */
-START_TEST(a_batch_copies_once_waits_once_and_allocates_nothing)
+START_TEST(a_batch_waits_once_and_copies_and_allocates_nothing)
 {
 	assert_ok(load());
 	assert_ok(run(ROWS, TOP_K));
@@ -170,7 +177,7 @@ START_TEST(a_batch_copies_once_waits_once_and_allocates_nothing)
 	spy.launches = spy.copies = spy.waits = 0;
 	assert_ok(run(ROWS, TOP_K));
 	ck_assert_uint_eq(spy.launches, LAUNCHES_PER_LAYER);
-	ck_assert_uint_eq(spy.copies, 1);
+	ck_assert_uint_eq(spy.copies, 0);
 	ck_assert_uint_eq(spy.waits, 1);
 	ck_assert_uint_eq(spy.allocations, 0);
 }
@@ -266,7 +273,7 @@ TCase *fault_tests(void)
 	tcase_add_checked_fixture(tests, set_up, tear_down);
 	tcase_add_loop_test(tests, a_kernel_that_does_not_work_fails_the_load, 0, KERNEL_FIRST_HOPPER);
 	tcase_add_test(tests, only_a_passed_check_is_remembered);
-	tcase_add_test(tests, a_batch_copies_once_waits_once_and_allocates_nothing);
+	tcase_add_test(tests, a_batch_waits_once_and_copies_and_allocates_nothing);
 	tcase_add_test(tests, a_failed_launch_ends_the_batch_and_harms_no_other);
 	tcase_add_test(tests, a_lost_device_is_never_hidden_by_a_lesser_error);
 	tcase_add_test(tests, a_batch_beyond_the_scratch_memory_is_refused);
