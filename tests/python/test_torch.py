@@ -97,3 +97,18 @@ def test_a_copy_of_a_module_is_its_own(model):
     twin = copy.deepcopy(original)
     original.layer = 1
     assert_same(twin(X, IDS), model.experts(0, X, IDS))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_logits_give_the_statistics_their_losses(model, compiled):
+    experts = Experts(model, 0)
+    call = torch.compile(experts, fullgraph=True, backend="aot_eager") if compiled else experts
+    logits = torch.randn(6, 8, requires_grad=True)
+    want = experts(X, IDS, WEIGHTS)
+    assert model.client.stats()["models"][0]["layers"][0]["z_loss"] is None
+    got = call(X, IDS, WEIGHTS, logits=logits)
+    assert_same(got, want)
+    assert not got.requires_grad
+    layer = model.client.stats()["models"][0]["layers"][0]
+    assert layer["scored_tokens"] == 6
+    assert layer["z_loss"] == pytest.approx(logits.logsumexp(-1).square().mean().item(), rel=1e-5)

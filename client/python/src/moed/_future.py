@@ -49,7 +49,8 @@ class Request:
         y_dtype = None
         if options:
             _options.check_names(options, blocking)
-            inputs["logits"], y_dtype = options.get("logits"), options.get("dtype")
+            inputs.setdefault("logits", options.get("logits"))
+            y_dtype = options.get("dtype")
         if layer not in model._layers:
             raise model._no_such_layer(layer)
         if op == _lib.OP_EXPERTS and inputs["ids"] is None:

@@ -106,9 +106,15 @@ class Model(_Weights):
         """Opens one of the LoRA adapters that the daemon holds for this model."""
         return self.client._persist(lambda connection: Adapter(self, connection, name))
 
-    def experts(self, layer: int, x: Array, ids: Any, weights: Any = None, **options: Unpack[Options]) -> Array:
-        """The sum of the experts `ids` [..., K], each times its weight. An id of -1 adds nothing."""
-        y: Array = run(self, _lib.OP_EXPERTS, layer, {"x": x, "ids": ids, "weights": weights}, options)
+    def experts(
+        self, layer: int, x: Array, ids: Any, weights: Any = None, *, logits: Any = None, **options: Unpack[Options]
+    ) -> Array:
+        """The sum of the experts `ids` [..., K], each times its weight. An id of -1 adds nothing.
+
+        The router's `logits` [..., experts] change no result. They give the daemon's statistics their losses.
+        """
+        inputs = {"x": x, "ids": ids, "weights": weights, "logits": logits}
+        y: Array = run(self, _lib.OP_EXPERTS, layer, inputs, options)
         return y
 
     def layer(self, layer: int, x: Array, token_ids: Any = None, **options: Unpack[Options]) -> Array:

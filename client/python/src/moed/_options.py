@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _lib
@@ -41,6 +42,8 @@ def with_options(plain: _lib.Call, options: Mapping[str, Any], model: Model, con
 
     adapter = options.get("adapter")
     call.handles = []  # keeps them alive, since another thread may replace the connection's
+    if isinstance(adapter, list):
+        adapter = _divide_rows(call.rows, adapter)
     if isinstance(adapter, Mapping):
         ranges = [_adapter_range(call, rows, adapter[rows], model, connection) for rows in adapter]
         ranges = sorted((r for r in ranges if r.rows), key=lambda r: r.first_row)
@@ -53,7 +56,20 @@ def with_options(plain: _lib.Call, options: Mapping[str, Any], model: Model, con
 
 def adapters_in(options: Mapping[str, Any]) -> set[Adapter]:
     given = options.get("adapter")
-    return {adapter for adapter in (given.values() if isinstance(given, Mapping) else [given]) if adapter}
+    if isinstance(given, Mapping):
+        given = list(given.values())
+    return {adapter for adapter in (given if isinstance(given, list) else [given]) if adapter}
+
+
+def _divide_rows(rows: int, adapters: Sequence[Adapter | None]) -> dict[range, Adapter | None]:
+    """Neighbours with one adapter share a range, since a call has only so many."""
+    if not adapters or rows % len(adapters):
+        raise invalid(f"the {rows} rows of x cannot be divided evenly among {len(adapters)} adapters")
+    ranges, start = {}, 0
+    for adapter, run in itertools.groupby(adapters):
+        stop = start + len(list(run)) * rows // len(adapters)
+        ranges[range(start, stop)], start = adapter, stop
+    return ranges
 
 
 def _adapter_range(

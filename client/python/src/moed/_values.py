@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 if TYPE_CHECKING:
     from ._model import Adapter
 
+    # One adapter for all rows, one for each of as many equal parts of the rows, or one for each range of rows.
+    Adapters = Adapter | list[Adapter | None] | Mapping[range, Adapter | None] | None
+
 T = TypeVar("T")
 
 
@@ -45,7 +48,7 @@ class DaemonInfo:
 class Options(TypedDict, total=False):
     """The keywords of every operation."""
 
-    adapter: Adapter | Mapping[range, Adapter | None] | None  # one for all rows, or one for each range of rows
+    adapter: Adapters
     priority: Priority
     deadline: float  # in seconds from arrival, by when every row must have started
     dtype: Any  # of y; by default that of x

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ._derivatives import refuse_backward, refuse_forward_mode, refuse_tangents
-from ._model import Adapter, Model
+from ._model import Model
 from ._values import Options, Priority
+
+if TYPE_CHECKING:
+    from ._values import Adapters
 
 __all__ = ["Experts"]
 
@@ -32,7 +35,7 @@ class Experts(torch.nn.Module):
         self.model = model
         self.layer = layer
         self.num_experts = model.layers[layer].experts
-        self.adapter: Adapter | None = None
+        self.adapter: Adapters = None
         self.priority = Priority.NORMAL
         self._register()
 
@@ -44,20 +47,30 @@ class Experts(torch.nn.Module):
         super().__setstate__(state)
         self._register()
 
-    def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None = None,
+        logits: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         """As `Model.experts`."""
+        if logits is not None and logits.requires_grad:
+            logits = logits.detach()  # the output does not depend on them
         traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         if not traced and type(x) is torch.Tensor:
-            return self._call(x, ids, weights)  # the operator's dispatch would cost as much again
+            return self._call(x, ids, weights, logits)  # the operator's dispatch would cost as much again
         refuse_tangents((x, weights))  # the operator would drop them
-        y: torch.Tensor = _experts(x, ids, weights, self._key)
+        y: torch.Tensor = _experts(x, ids, weights, self._key, logits)
         return y
 
-    def _call(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    def _call(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, logits: torch.Tensor | None
+    ) -> torch.Tensor:
         options: Options = {}
         if self.adapter or self.priority:
             options = {"adapter": self.adapter, "priority": self.priority}
-        return self.model.experts(self.layer, x, ids, weights, **options)
+        return self.model.experts(self.layer, x, ids, weights, logits=logits, **options)
 
     def extra_repr(self) -> str:
         return f"model={self.model.name!r}, layer={self.layer}"
@@ -65,13 +78,17 @@ class Experts(torch.nn.Module):
 
 # A graph's replay would skip the call, and transformers turns graphs on by itself for a static cache.
 @torch.library.custom_op("moed::experts", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _experts(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, key: int) -> torch.Tensor:
+def _experts(
+    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, key: int, logits: torch.Tensor | None = None
+) -> torch.Tensor:
     refuse_forward_mode()
-    return _modules[key]._call(x, ids, weights)
+    return _modules[key]._call(x, ids, weights, logits)
 
 
 @_experts.register_fake
-def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, key: int) -> torch.Tensor:
+def _(
+    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, key: int, logits: torch.Tensor | None = None
+) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
@@ -93,7 +110,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> Non
 
 def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     x, weights = ctx.saved_tensors
-    return _backward(gradient, x), None, None if weights is None else _backward(gradient, weights), None
+    return _backward(gradient, x), None, None if weights is None else _backward(gradient, weights), None, None
 
 
 _experts.register_autograd(_gradients, setup_context=_save_inputs)

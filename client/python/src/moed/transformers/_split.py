@@ -17,9 +17,9 @@ from ..torch import Experts
 class _OneHotExperts(Experts):
     """Switch Transformers gives its choice as [tokens, 1, experts], with no 1 for a token beyond the capacity."""
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor | None = None, logits: Tensor | None = None) -> Tensor:
         chosen, index = ids.max(-1)
-        return super().forward(x, torch.where(chosen > 0, index, -1), weights)
+        return super().forward(x, torch.where(chosen > 0, index, -1), weights, logits)
 
 
 @functools.cache
