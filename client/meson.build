@@ -61,6 +61,8 @@ if get_option('llama_cpp') != ''
   )
 endif
 
+subdir('moed-startup')
+
 moectl_sources = files(
   'moectl/bench.c',
   'moectl/change.c',

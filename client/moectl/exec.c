@@ -13,6 +13,9 @@
 
 #define START_SECONDS 2 /* for a daemon that was started a moment ago to make its socket */
 
+#define PYTHON_FOLDER "moed-startup"
+#define PYTHON_SWITCH "MOED_EXEC"
+
 #define BACKEND_VARIABLE "GGML_BACKEND_PATH"
 #define OVERRIDE_VARIABLE "LLAMA_ARG_OVERRIDE_TENSOR"
 
@@ -32,6 +35,16 @@ static const char *variable(const char *name)
 static int set_default(const char *name, const char *value, struct error *err)
 {
 	return variable(name) ? 0 : set_variable(name, value, err);
+}
+
+static struct path beside_libmoe(const char *name)
+{
+	struct path path;
+	Dl_info libmoe;
+	const char *library = dladdr(moe_version(), &libmoe) ? libmoe.dli_fname : "";
+
+	snprintf(path.text, sizeof path.text, "%.*s%s", (int)(basename(library) - library), library, name);
+	return path;
 }
 
 /* ---- The daemon ---- */
@@ -86,20 +99,37 @@ static int name_daemon(const struct globals *globals, struct error *err)
 	return r == 0 && globals->model ? set_variable(MODEL_VARIABLE, globals->model, err) : r;
 }
 
+/* ---- Python ---- */
+
+/* The switch turns on the Python package's hooks in transformers and vLLM. The folder has a sitecustomize.py, which
+ * stops those two in a Python that lacks the package. */
+static int prepare_python(struct error *err)
+{
+	const struct path expected = beside_libmoe(PYTHON_FOLDER);
+	const char *others = variable("PYTHONPATH");
+	struct path folder;
+	char *value;
+
+	if (!realpath(expected.text, folder.text))
+		return error_errno(err, "moed is not fully installed: cannot find %s", expected.text);
+	if (asprintf(&value, "%s%s%s", folder.text, others ? ":" : "", others ? others : "") < 0)
+		return error_no_memory(err);
+
+	int r = set_variable("PYTHONPATH", value, err);
+	free(value);
+	return r < 0 ? r : set_variable(PYTHON_SWITCH, "1", err);
+}
+
 /* ---- llama.cpp ---- */
 
 /* The back end is installed beside libmoe. A user who has several builds of llama.cpp names the one to use. */
 static struct path find_backend(void)
 {
 	const char *named = variable(BACKEND_VARIABLE);
-	struct path path = { BACKEND_FILE };
-	Dl_info libmoe;
+	struct path path = beside_libmoe(BACKEND_FILE);
 
 	if (named && strcmp(basename(named), BACKEND_FILE) == 0)
 		snprintf(path.text, sizeof path.text, "%s", named);
-	else if (dladdr(moe_version(), &libmoe))
-		snprintf(path.text, sizeof path.text, "%.*s" BACKEND_FILE,
-			 (int)(basename(libmoe.dli_fname) - libmoe.dli_fname), libmoe.dli_fname);
 	return path;
 }
 
@@ -196,6 +226,8 @@ static int run(const struct globals *globals, char **operands, struct error *err
 	if (r == 0)
 		r = name_daemon(globals, err);
 	if (r == 0)
+		r = prepare_python(err);
+	if (r == 0)
 		r = prepare_llama_cpp(operands[0], gguf_layers, err);
 	if (r < 0)
 		return r;
@@ -206,7 +238,7 @@ static int run(const struct globals *globals, char **operands, struct error *err
 const struct command exec_command = {
 	.name = "exec",
 	.operands = "-- PROGRAM [ARGUMENT...]",
-	.summary = "Run a program, such as llama-server, with its experts in the daemon",
+	.summary = "Run a program, such as llama-server or vllm, with its experts in the daemon",
 	.run = run,
 	.takes_program = true,
 };

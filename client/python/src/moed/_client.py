@@ -34,30 +34,42 @@ def connect(
     name: str | None = None,
     timeout: float = 30.0,
     reconnect_timeout: float = 30.0,
+    deadline: float | None = None,
 ) -> Client:
     """Connects to a daemon, or raises DisconnectedError if none is there.
 
     `socket` defaults to $MOED_SOCKET, or else /run/moed/moed.sock. `name` is what the daemon's logs call this client.
     `timeout` bounds connecting and every exchange but a request. For `reconnect_timeout` seconds after the daemon
-    is found to be gone, calls wait for it to come back; later ones try once.
+    is found to be gone, calls wait for it to come back; later ones try once. `deadline` is that of every call
+    which gives none.
     """
-    return Client(socket, name=name, timeout=timeout, reconnect_timeout=reconnect_timeout)
+    return Client(socket, name=name, timeout=timeout, reconnect_timeout=reconnect_timeout, deadline=deadline)
 
 
 class Client:
-    """A session with a daemon. Any thread may use it, and so may a forked child."""
+    """A session with a daemon. Any thread may use it, and so may a forked child. Unpickling one connects anew."""
 
     def __init__(
-        self, socket: str | os.PathLike[str] | None, *, name: str | None, timeout: float, reconnect_timeout: float
+        self,
+        socket: str | os.PathLike[str] | None,
+        *,
+        name: str | None,
+        timeout: float,
+        reconnect_timeout: float,
+        deadline: float | None = None,
     ) -> None:
         if not (timeout > 0 and reconnect_timeout >= 0):
             raise invalid("timeout must be positive, and reconnect_timeout must not be negative")
         # A later connection must reach the same socket, whatever happens to the environment and the working folder.
         socket = os.environ.get("MOED_SOCKET") or None if socket is None else socket
-        path = _lib.c_string(socket and os.path.abspath(socket))
+        socket = socket and os.path.abspath(socket)
+        self._connect_again = functools.partial(
+            connect, socket, name=name, timeout=timeout, reconnect_timeout=reconnect_timeout, deadline=deadline
+        )
         name = name or os.path.basename(sys.argv[0] if sys.argv else "").lstrip("-") or "python"
-        self._open = functools.partial(Connection, path, _lib.c_string(name), timeout)
+        self._open = functools.partial(Connection, _lib.c_string(socket), _lib.c_string(name), timeout)
         self._reconnect_timeout = reconnect_timeout
+        self._deadline = deadline
         self._closed = False
         self._connection: Connection | None = _lib.interruptibly(self._open)
 
@@ -65,6 +77,9 @@ class Client:
         """Refuses new calls. The connection ends once the calls and futures in flight have."""
         self._closed = True
         self._connection = None
+
+    def __reduce__(self) -> tuple[Callable[[], Client], tuple[()]]:
+        return self._connect_again, ()
 
     def __enter__(self) -> Self:
         return self

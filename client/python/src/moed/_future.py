@@ -47,6 +47,8 @@ class Request:
         blocking: bool = False,
     ) -> None:
         y_dtype = None
+        if model.client._deadline is not None:
+            options = {"deadline": model.client._deadline, **options}
         if options:
             _options.check_names(options, blocking)
             inputs.setdefault("logits", options.get("logits"))

@@ -11,6 +11,7 @@ _PLACES = {
     "libmoe": ("lib/libmoe.so.0", "client/libmoe.so"),
     "moectl": ("bin/moectl", "client/moectl"),
     "moed": ("bin/moed", "daemon/moed"),
+    "sitecustomize": ("lib/moed-startup/sitecustomize.py", "client/moed-startup/sitecustomize.py"),
 }
 
 

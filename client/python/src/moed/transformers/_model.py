@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import os
 import re
@@ -47,6 +48,13 @@ class ServedModel(nn.Module):
         self._chosen_adapter: str | None = None
         self._applied_adapter: str | None = None
         self.register_load_state_dict_pre_hook(_refuse_expert_tensors)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """pickle finds a class by its name, and this one has the name of its base."""
+        for module in self.modules():
+            if type(module).__name__ == "Llama4TextMoe":  # so has the class that _split gives these blocks
+                copyreg.pickle(type(module), _reduce_llama4_block)
+        return _blank_model, (type(self).__bases__[1], self.moed, self._folder, self._needless_tensors), vars(self)
 
     def load_adapter(self, path_or_hub_id: str | os.PathLike[str], adapter_name: str | None = None) -> str:
         """Loads a PEFT LoRA folder, switches to it, and returns its name.
@@ -121,6 +129,18 @@ def served_class(base: type[Any], remote: Model, folder: Path, needless_tensors:
     """transformers finds a model's conversions and attention by its class's name and module, so those are kept."""
     members = {"__module__": base.__module__, "moed": remote, "_folder": folder, "_needless_tensors": needless_tensors}
     return type(base.__name__, (ServedModel, base), members)
+
+
+def _blank_model(*class_arguments: Any) -> Any:
+    return object.__new__(served_class(*class_arguments))
+
+
+def _reduce_llama4_block(block: nn.Module) -> tuple[Any, ...]:
+    return _blank_llama4_block, type(block).__bases__, vars(block)
+
+
+def _blank_llama4_block(dense: Any) -> nn.Module:
+    return object.__new__(_split._sparse_llama4(dense))
 
 
 def _refuse_expert_tensors(_model: nn.Module, tensors: dict[str, Any], prefix: str, *_: Any) -> None:
