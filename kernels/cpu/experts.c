@@ -156,16 +156,27 @@ struct output_range {
 	uint32_t first, end;
 };
 
-/* A stage's tasks go by node, then by GEMM, and then by piece. */
-static struct output_range outputs_of(const struct cpu_layer *layer, uint32_t outputs, uint32_t task, uint32_t gemms,
-				      uint32_t pieces)
+/* What is left of a thread's run of tasks. A stage's tasks go by node, then by GEMM, and then by piece. */
+struct task_run {
+	uint32_t next, end;
+	uint32_t gemms, pieces; /* The stage has so many GEMMs, of so many pieces for each node. */
+};
+
+static uint32_t next_gemm(const struct task_run *run)
+{
+	return run->next / run->pieces % run->gemms;
+}
+
+/* Takes all of the run's pieces of that GEMM at once, so that each matrix is read in one stream. */
+static struct output_range take_outputs(struct task_run *run, const struct cpu_layer *layer, uint32_t outputs)
 {
 	const uint32_t width = layer->target.panel_width, share = pack_share(&layer->target, outputs);
-	const uint32_t start = task / pieces / gemms * share, panels = share / width;
-	const uint64_t piece = task % pieces;
+	const uint32_t start = run->next / run->pieces / run->gemms * share, panels = share / width;
+	const uint64_t first = run->next % run->pieces, end = MIN(first + (run->end - run->next), run->pieces);
 
-	return (struct output_range){ start + panels * piece / pieces * width,
-				      MIN(start + panels * (piece + 1) / pieces * width, outputs) };
+	run->next += end - first;
+	return (struct output_range){ start + panels * first / run->pieces * width,
+				      MIN(start + panels * end / run->pieces * width, outputs) };
 }
 
 /* ---- Adapters ---- */
@@ -266,18 +277,13 @@ static void multiply_role(struct workspace *workspace, const struct job *job, en
 		add_b(batch, job, role, range, out);
 }
 
-static void gate_up_task(const struct member *member, uint32_t task)
+static void run_gate_up(struct workspace *workspace, const struct job *job, struct output_range range)
 {
-	struct workspace *workspace = member->context;
 	const struct cpu_batch *batch = workspace->batch;
 	const struct cpu_layer *layer = batch->layer;
-	const struct job *job = &batch->jobs[task / batch->job_pieces % batch->n_jobs];
-	struct output_range range = outputs_of(layer, job->experts->width, task, batch->n_jobs, batch->job_pieces);
 	float *gates[GEMM_MAX_ROWS], *const *middles = batch->middles + job->first;
 	const uint32_t rows = job->count;
 
-	if (range.first >= range.end)
-		return;
 	for (uint32_t i = 0; i < rows; i++)
 		gates[i] = workspace->gates + i * pitch(job->experts->width);
 	if (layer->base.sizes.gated)
@@ -288,16 +294,33 @@ static void gate_up_task(const struct member *member, uint32_t task)
 					range.end - range.first);
 }
 
-static void down_task(const struct member *member, uint32_t task)
+static void run_jobs(const struct member *member, uint32_t first, uint32_t count, bool down)
 {
 	struct workspace *workspace = member->context;
 	const struct cpu_batch *batch = workspace->batch;
-	const struct job *job = &batch->jobs[task / batch->job_pieces % batch->n_jobs];
-	struct output_range range =
-		outputs_of(batch->layer, job->experts->hidden, task, batch->n_jobs, batch->job_pieces);
 
-	if (range.first < range.end)
-		multiply_role(workspace, job, ROLE_DOWN, range, batch->outputs + job->first);
+	for (struct task_run run = { first, first + count, batch->n_jobs, batch->job_pieces }; run.next < run.end;) {
+		const struct job *job = &batch->jobs[next_gemm(&run)];
+		const struct output_range range =
+			take_outputs(&run, batch->layer, down ? job->experts->hidden : job->experts->width);
+
+		if (range.first >= range.end)
+			continue;
+		if (down)
+			multiply_role(workspace, job, ROLE_DOWN, range, batch->outputs + job->first);
+		else
+			run_gate_up(workspace, job, range);
+	}
+}
+
+static void gate_up_tasks(const struct member *member, uint32_t first, uint32_t count)
+{
+	run_jobs(member, first, count, false);
+}
+
+static void down_tasks(const struct member *member, uint32_t first, uint32_t count)
+{
+	run_jobs(member, first, count, true);
 }
 
 void run_experts(struct member *member)
@@ -307,9 +330,9 @@ void run_experts(struct member *member)
 	uint32_t adapted_jobs = batch->has_adapters ? batch->n_jobs : 0;
 
 	team_stage(member, 2 * adapted_jobs, gate_up_a_task);
-	team_stage_by_node(member, tasks, gate_up_task);
+	team_stage_by_node(member, tasks, gate_up_tasks);
 	team_stage(member, adapted_jobs, down_a_task);
-	team_stage_by_node(member, tasks, down_task);
+	team_stage_by_node(member, tasks, down_tasks);
 }
 
 /* ---- Latent projections ---- */
@@ -319,32 +342,36 @@ static uint32_t count_projections(const struct member *member)
 	return DIV_ROUND_UP(batch_of(member)->n_projected, GEMM_MAX_ROWS);
 }
 
-static void project(const struct member *member, uint32_t task, image_offset matrix, float *const *in,
-		    float *const *out)
+static void project(const struct member *member, uint32_t first_task, uint32_t count, bool back)
 {
 	struct workspace *workspace = member->context;
-	const struct packed *weights = layer_array(workspace->batch->layer, matrix);
-	uint32_t gemms = count_projections(member), pieces = count_pieces(member, gemms);
-	uint32_t first = task / pieces % gemms * GEMM_MAX_ROWS;
-	uint32_t rows = MIN(workspace->batch->n_projected - first, GEMM_MAX_ROWS);
-	struct output_range range = outputs_of(workspace->batch->layer, weights->outputs, task, gemms, pieces);
+	const struct cpu_batch *batch = workspace->batch;
+	const struct cpu_layer *layer = batch->layer;
+	const struct packed *weights = layer_array(layer, back ? layer->from_latent : layer->to_latent);
+	float *const *in = back ? batch->projected_latent : batch->projected_x;
+	float *const *out = back ? batch->projected_x : batch->projected_latent;
+	const uint32_t gemms = count_projections(member);
 
-	if (range.first < range.end)
-		multiply(workspace, (struct gemm){ weights, range.first, range.end, rows, in + first, out + first });
+	for (struct task_run run = { first_task, first_task + count, gemms, count_pieces(member, gemms) };
+	     run.next < run.end;) {
+		const uint32_t first = next_gemm(&run) * GEMM_MAX_ROWS;
+		const uint32_t rows = MIN(batch->n_projected - first, GEMM_MAX_ROWS);
+		const struct output_range range = take_outputs(&run, layer, weights->outputs);
+
+		if (range.first < range.end)
+			multiply(workspace,
+				 (struct gemm){ weights, range.first, range.end, rows, in + first, out + first });
+	}
 }
 
-static void to_latent_task(const struct member *member, uint32_t task)
+static void to_latent_tasks(const struct member *member, uint32_t first, uint32_t count)
 {
-	const struct cpu_batch *batch = batch_of(member);
-
-	project(member, task, batch->layer->to_latent, batch->projected_x, batch->projected_latent);
+	project(member, first, count, false);
 }
 
-static void from_latent_task(const struct member *member, uint32_t task)
+static void from_latent_tasks(const struct member *member, uint32_t first, uint32_t count)
 {
-	const struct cpu_batch *batch = batch_of(member);
-
-	project(member, task, batch->layer->from_latent, batch->projected_latent, batch->projected_x);
+	project(member, first, count, true);
 }
 
 void project_latent(struct member *member, bool back)
@@ -352,5 +379,5 @@ void project_latent(struct member *member, bool back)
 	const uint32_t gemms = count_projections(member);
 	const struct task_list tasks = { nodes_of(member), gemms * count_pieces(member, gemms), UINT32_MAX };
 
-	team_stage_by_node(member, tasks, back ? from_latent_task : to_latent_task);
+	team_stage_by_node(member, tasks, back ? from_latent_tasks : to_latent_tasks);
 }

@@ -13,40 +13,17 @@ static uint32_t choose_dot_group(const struct packed *packed, const struct quant
 	return MIN(packed->group, RUN_INPUTS);
 }
 
-static struct head_layout place_head(const struct packed *packed, const struct quantization *q)
-{
-	const uint32_t bytes = packed->block / packed->group * packed->panel_width;
-	const uint32_t scales = (q->has_multipliers ? packed->panel_width : bytes) * scale_size(q->scale_type);
-	struct head_layout head = { .size = scales };
-	const struct {
-		bool present;
-		uint32_t *offset, size;
-	} arrays[] = {
-		{ q->has_offsets, &head.offsets, scales },
-		{ q->asymmetric, &head.zeros, bytes },
-		{ q->has_multipliers, &head.scale_multipliers, bytes },
-		{ q->has_multipliers && q->has_offsets, &head.offset_multipliers, bytes },
-	};
-
-	for (size_t i = 0; i < ARRAY_SIZE(arrays); i++) {
-		if (arrays[i].present) {
-			*arrays[i].offset = head.size;
-			head.size += arrays[i].size;
-		}
-	}
-	return head;
-}
-
 /* A group that is not whole runs, such as one of 48, becomes several groups of 16 with the same numbers. */
 static void place_quantization(struct packed *packed, const struct quantization *q, const struct pack_target *target,
 			       struct arena *arena)
 {
-	if (q->group < packed->inputs)
-		packed->group = q->group % RUN_INPUTS ? RUN_INPUTS / 2 : q->group;
-	packed->block = q->has_multipliers ? SUPERGROUP : MAX(packed->group, RUN_INPUTS);
-	packed->head = place_head(packed, q);
+	const uint32_t group = q->group >= packed->inputs ? packed->group
+			       : q->group % RUN_INPUTS	  ? RUN_INPUTS / 2
+							  : q->group;
+
+	packed_set_format(packed, (struct block_format){ q->coding, q->scale_type, group, q->has_offsets,
+							 q->has_multipliers, q->asymmetric });
 	packed->input.dot_group = choose_dot_group(packed, q, target);
-	packed->scale_type = q->scale_type;
 	packed->factor *= q->outer_scale *
 			  (q->coding == CODING_E4M3   ? E4M3_FACTOR
 			   : q->coding == CODING_E2M1 ? 0.5f
@@ -85,7 +62,8 @@ static struct packed place_matrix(const struct recipe *recipe, uint32_t index, c
 		packed.bias =
 			image_copy(arena, recipe->bias + (size_t)index * source->rows, source->rows, sizeof(float));
 
-	packed.block_size = packed.head.size + packed_lines_size(&packed, packed.block);
+	if (q->coding == CODING_FLOAT)
+		packed.block_size = packed_lines_size(&packed, packed.block);
 	packed.panel_size = (size_t)DIV_ROUND_UP(packed.inputs, packed.block) * packed.head.size +
 			    packed_lines_size(&packed, packed.inputs);
 

@@ -23,6 +23,7 @@
 #include <stddef.h>
 
 #include "common/util.h"
+#include "common/vectorised.h"
 #include "kernels/image.h"
 #include "kernels/matrices.h"
 
@@ -121,6 +122,49 @@ static inline char *packed_panel(const struct packed *packed, uint32_t first_out
 {
 	return (char *)packed_array(packed, packed->data) + first_output / packed->share * packed->region_size +
 	       first_output % packed->share / packed->panel_width * packed->panel_size;
+}
+
+/* What decides the layout of a block of codes. */
+struct block_format {
+	enum coding coding;
+	enum scale_type scale_type;
+	uint32_t group;
+	bool offsets, multipliers, zeros;
+};
+
+static inline uint32_t head_append(struct head_layout *head, bool present, uint32_t size)
+{
+	if (!present)
+		return 0;
+	head->size += size;
+	return head->size - size;
+}
+
+/* The matrix must have its panel_width. A kernel calls this with constants, so that the compiler knows the layout. */
+TEMPLATE void packed_set_format(struct packed *packed, struct block_format format)
+{
+	const uint32_t block = format.multipliers ? SUPERGROUP : MAX(format.group, RUN_INPUTS);
+	const uint32_t bytes = block / format.group * packed->panel_width;
+	const uint32_t scales = (format.multipliers ? packed->panel_width : bytes) * scale_size(format.scale_type);
+	struct head_layout head = { .size = scales };
+
+	head.offsets = head_append(&head, format.offsets, scales);
+	head.zeros = head_append(&head, format.zeros, bytes);
+	head.scale_multipliers = head_append(&head, format.multipliers, bytes);
+	head.offset_multipliers = head_append(&head, format.multipliers && format.offsets, bytes);
+	packed->coding = format.coding;
+	packed->scale_type = format.scale_type;
+	packed->group = format.group;
+	packed->block = block;
+	packed->head = head;
+	packed->block_size = head.size + packed_lines_size(packed, block);
+}
+
+static inline bool packed_has_format(const struct packed *packed, struct block_format format)
+{
+	return packed->coding == format.coding && packed->scale_type == format.scale_type &&
+	       packed->group == format.group && !packed->head.offsets == !format.offsets &&
+	       !packed->head.scale_multipliers == !format.multipliers && !packed->head.zeros == !format.zeros;
 }
 
 /* A row of bytes is a series of these, for whole runs. The sums apply a zero point or an offset once for the group. */

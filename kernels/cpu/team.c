@@ -100,29 +100,50 @@ static void latch_wait(struct latch *latch, uint32_t goal)
 	}
 }
 
+/* A stage has one of the two. */
+struct task_body {
+	team_task *task;
+	team_task_run *run;
+};
+
+static void do_tasks(const struct member *member, struct task_body body, uint32_t first, uint32_t count)
+{
+	if (body.run)
+		body.run(member, first, count);
+	for (uint32_t i = 0; body.task && i < count; i++)
+		body.task(member, first + i);
+}
+
 /* Runs one node's tasks until none is left, and returns how many that were. */
 static uint32_t take_tasks(const struct member *member, atomic_uint *next, uint32_t node, struct task_list tasks,
-			   team_task *task)
+			   struct task_body body)
 {
 	uint32_t ended = 0;
 
 	for (uint32_t seen; (seen = *next) < tasks.n_each;) {
-		const uint32_t run = MIN(DIV_ROUND_UP(tasks.n_each - seen, 2 * member->count), tasks.longest_run);
-		const uint32_t first = atomic_fetch_add(next, run);
+		const uint32_t wanted = MIN(DIV_ROUND_UP(tasks.n_each - seen, 2 * member->count), tasks.longest_run);
+		const uint32_t first = atomic_fetch_add(next, wanted);
 
-		for (uint32_t i = first; i < MIN(first + run, tasks.n_each); i++, ended++)
-			task(member, node * tasks.n_each + i);
+		if (first >= tasks.n_each)
+			break;
+
+		const uint32_t count = MIN(wanted, tasks.n_each - first);
+
+		do_tasks(member, body, node * tasks.n_each + first, count);
+		ended += count;
 	}
 	return ended;
 }
 
-void team_stage_by_node(struct member *member, struct task_list tasks, team_task *task)
+static void run_stage(struct member *member, struct task_list tasks, struct task_body body)
 {
 	const uint32_t nodes = tasks.nodes, n_tasks = nodes * tasks.n_each;
 
-	if (member->count == 1 || n_tasks == 0) {
-		for (uint32_t i = 0; i < n_tasks; i++)
-			task(member, i);
+	if (n_tasks == 0)
+		return;
+	if (member->count == 1) {
+		for (uint32_t node = 0; node < nodes; node++)
+			do_tasks(member, body, node * tasks.n_each, tasks.n_each);
 		return;
 	}
 
@@ -133,15 +154,20 @@ void team_stage_by_node(struct member *member, struct task_list tasks, team_task
 	for (uint32_t visit = 0; visit < nodes; visit++) {
 		const uint32_t node = (own + visit) % nodes;
 
-		ended += take_tasks(member, &stage->tasks[node].next, node, tasks, task);
+		ended += take_tasks(member, &stage->tasks[node].next, node, tasks, body);
 	}
 	latch_add(&stage->ended, ended, n_tasks);
 	latch_wait(&stage->ended, n_tasks);
 }
 
+void team_stage_by_node(struct member *member, struct task_list tasks, team_task_run *run)
+{
+	run_stage(member, tasks, (struct task_body){ .run = run });
+}
+
 void team_stage(struct member *member, uint32_t n_tasks, team_task *task)
 {
-	team_stage_by_node(member, (struct task_list){ 1, n_tasks, 1 }, task);
+	run_stage(member, (struct task_list){ 1, n_tasks, 1 }, (struct task_body){ .task = task });
 }
 
 static void run_member(struct team *team, uint32_t index)

@@ -46,7 +46,10 @@ struct task_list {
 	uint32_t longest_run;	/* A thread may take up to so many consecutive tasks at once. */
 };
 
+/* Does `count` consecutive tasks of one node. */
+typedef void team_task_run(const struct member *member, uint32_t first, uint32_t count);
+
 /* The same for tasks that stream memory. A thread starts with those of the node that it finds itself on, and then helps
- * the others. So no thread need be tied to a core, which a client may want. It takes long runs at first, since one task
- * prefetches for the next, and single tasks at the end, so that the threads finish together. */
-void team_stage_by_node(struct member *member, struct task_list tasks, team_task *task);
+ * the others. So no thread need be tied to a core, which a client may want. It takes long runs at first, since memory
+ * is read fastest in long streams, and single tasks at the end, so that the threads finish together. */
+void team_stage_by_node(struct member *member, struct task_list tasks, team_task_run *run);

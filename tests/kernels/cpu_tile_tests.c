@@ -22,6 +22,8 @@ static const struct random_format formats[] = {
 	{ CODING_UINT8, SCALE_F16, 16 },
 	{ CODING_UINT6, SCALE_F16, 96 },
 	{ CODING_UINT5, SCALE_F16, 16, .has_offsets = true },
+	FORMAT_Q8_0,
+	FORMAT_Q4_0,
 	FORMAT_Q4_1,
 	FORMAT_Q5_0,
 	FORMAT_IQ4_NL,
@@ -37,7 +39,7 @@ static const struct random_format formats[] = {
 	{ CODING_E2M1, SCALE_E4M3, 16, .rounding = ROUNDING_NVFP4 },
 };
 
-#define N_INTEGER 21
+#define N_INTEGER 23
 #define N_WITHOUT_ZEROS 4
 
 /* Returns the nearest size that a matrix of the format can have for its inputs. */

@@ -198,12 +198,13 @@ TEMPLATE void multiply_rows(struct dot_kind kind, int rows, const struct slice *
 	}
 }
 
-TEMPLATE void multiply_panel_as(struct dot_kind kind, const struct gemm *gemm, const char *panel, struct strip *sums)
+/* `weights` is a copy, so that the compiler sees that stores to `sums` do not change it. */
+TEMPLATE void multiply_panel_as(struct dot_kind kind, const struct packed weights, const struct gemm *gemm,
+				const char *panel, struct strip *sums)
 {
-	const struct packed weights =
-		*gemm->weights; /* The compiler must see that stores to `sums` do not change it. */
 	const size_t runs = DIV_ROUND_UP(weights.inputs, RUN_INPUTS), run_size = kind.groups * byte_group_size(kind);
-	const size_t stride = DIV_ROUND_UP(weights.panel_size, runs * (PANEL_VECTORS / DOT_VECTORS));
+	const size_t slices_in_block = (size_t)weights.block / RUN_INPUTS * (PANEL_VECTORS / DOT_VECTORS);
+	const size_t stride = DIV_ROUND_UP(weights.block_size, slices_in_block);
 	const size_t rows = gemm->rows, tall = MAX(DOT_ROWS / kind.groups, 1);
 	float *const *in = gemm->in;
 	struct run run = run_at(&weights, panel, 0);
@@ -214,6 +215,7 @@ TEMPLATE void multiply_panel_as(struct dot_kind kind, const struct gemm *gemm, c
 			struct slice slice;
 			size_t i = 0;
 
+			UNROLL
 			for (size_t offset = 0; offset < stride; offset += CACHE_LINE)
 				__builtin_prefetch((const void *)(ahead + offset));
 			decode_slice(kind, &weights, &run, first, &slice);
@@ -225,15 +227,61 @@ TEMPLATE void multiply_panel_as(struct dot_kind kind, const struct gemm *gemm, c
 	}
 }
 
-/* ---- Choosing the instance ---- */
-
 typedef void dot_panel_fn(const struct gemm *gemm, const char *panel, struct strip *sums);
+
+/* ---- Instances for one format ---- */
+
+TEMPLATE struct dot_kind kind_of(const struct packed *weights, uint32_t dot_group)
+{
+	return (struct dot_kind){
+		kind_bits(weights->coding),
+		(int)(RUN_INPUTS / dot_group),
+		weights->head.offsets ? TERM_OFFSETS
+		: weights->head.zeros ? TERM_ZEROS
+				      : TERM_FIXED_ZERO,
+	};
+}
+
+TEMPLATE void multiply_panel_in(struct block_format format, const struct gemm *gemm, const char *panel,
+				struct strip *sums)
+{
+	struct packed weights = { .inputs = gemm->weights->inputs, .panel_width = PANEL_WIDTH };
+
+	packed_set_format(&weights, format);
+	multiply_panel_as(kind_of(&weights, format.group), weights, gemm, panel, sums);
+}
+
+/* With a row or two, finding a slice's scales takes as many instructions as multiplying it. So the formats of most
+ * published GGUF files have instances in which the whole layout is constant. */
+#define DOT_FORMATS(X)                                                                                                 \
+	X(q8_0, CODING_UINT8, SCALE_F16, 32)                                                                           \
+	X(q6_k, CODING_UINT6, SCALE_F16, 16, .multipliers = true)                                                      \
+	X(q5_k, CODING_UINT5, SCALE_F16, 32, .offsets = true, .multipliers = true)                                     \
+	X(q4_k, CODING_UINT4, SCALE_F16, 32, .offsets = true, .multipliers = true)                                     \
+	X(q4_0, CODING_UINT4, SCALE_F16, 32)                                                                           \
+	X(iq4_xs, CODING_NL4, SCALE_F16, 32, .multipliers = true)                                                      \
+	X(mxfp4, CODING_E2M1, SCALE_E8M0, 32)                                                                          \
+	X(q3_k, CODING_UINT3, SCALE_F16, 16, .multipliers = true)
+
+#define DEFINE_DOT_FORMAT(name, ...)                                                                                   \
+	static void dot_##name(const struct gemm *gemm, const char *panel, struct strip *sums)                         \
+	{                                                                                                              \
+		multiply_panel_in((struct block_format){ __VA_ARGS__ }, gemm, panel, sums);                            \
+	}
+#define CHOOSE_DOT_FORMAT(name, ...)                                                                                   \
+	if (weights->input.dot_group == weights->group &&                                                              \
+	    packed_has_format(weights, (struct block_format){ __VA_ARGS__ }))                                          \
+		return dot_##name;
+
+DOT_FORMATS(DEFINE_DOT_FORMAT)
+
+/* ---- Instances for all formats of one kind ---- */
 
 #define DEFINE_DOT_PANEL(bits, groups, term)                                                                           \
 	static inline void dot_##bits##_##groups##_##term(const struct gemm *gemm, const char *panel,                  \
 							  struct strip *sums)                                          \
 	{                                                                                                              \
-		multiply_panel_as((struct dot_kind){ bits, groups, TERM_##term }, gemm, panel, sums);                  \
+		multiply_panel_as((struct dot_kind){ bits, groups, TERM_##term }, *gemm->weights, gemm, panel, sums);  \
 	}
 #define CHOOSE_DOT_PANEL(bits_, groups_, term_)                                                                        \
 	if (kind.bits == (bits_) && kind.groups == (groups_) && kind.term == TERM_##term_)                             \
@@ -254,16 +302,13 @@ typedef void dot_panel_fn(const struct gemm *gemm, const char *panel, struct str
 
 DOT_KINDS(DEFINE_DOT_PANEL)
 
+/* ---- The GEMM ---- */
+
 static dot_panel_fn *choose_dot_panel(const struct packed *weights)
 {
-	const struct dot_kind kind = {
-		kind_bits(weights->coding),
-		(int)(RUN_INPUTS / weights->input.dot_group),
-		weights->head.offsets ? TERM_OFFSETS
-		: weights->head.zeros ? TERM_ZEROS
-				      : TERM_FIXED_ZERO,
-	};
+	const struct dot_kind kind = kind_of(weights, weights->input.dot_group);
 
+	DOT_FORMATS(CHOOSE_DOT_FORMAT)
 	DOT_KINDS(CHOOSE_DOT_PANEL)
 	abort();
 }

@@ -4,10 +4,10 @@
 #include <math.h>
 
 #include "common/util.h"
+#include "common/vectorised.h"
 #include "kernels/cpu/family.h"
 
-/* Specialised by constant arguments, with loops unrolled so that arrays of vectors become registers. */
-#define TEMPLATE static inline __attribute__((always_inline))
+/* Loops are unrolled so that arrays of vectors become registers. */
 #define UNROLL _Pragma("GCC unroll 16")
 
 #define VECTOR_OF(type, n) type __attribute__((vector_size((n) * sizeof(type)), may_alias))
