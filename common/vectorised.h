@@ -19,7 +19,11 @@
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) &&               \
 	!defined(__SANITIZE_ADDRESS__)
 #define HAVE_X86_VARIANTS 1
+#if __GNUC__ >= 12 /* Only this name includes AVX-512's instructions for bytes. */
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#else
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
 #else
 #define HAVE_X86_VARIANTS 0
 #define VECTORISED

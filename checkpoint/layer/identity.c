@@ -108,6 +108,17 @@ static int hash_sample(void *context, const struct tensor *tensor, uint64_t offs
 	return 0;
 }
 
+/* Tries a byte of the largest tensor, which nothing but a read of the weights has reason to touch. */
+static bool seems_cached(struct tensor_list tensors)
+{
+	const struct tensor *largest = NULL;
+
+	for (size_t i = 0; i < tensors.count; i++)
+		if (!largest || tensors.items[i]->size >= largest->size)
+			largest = tensors.items[i];
+	return largest && file_has_cached(largest->file, largest->offset + largest->size / 3);
+}
+
 static uint64_t hash_text(uint64_t hash, const char *text)
 {
 	return hash_add(hash, text, strlen(text) + 1);
@@ -185,7 +196,8 @@ static int finish(uint64_t hash, const struct layer_block *block, uint64_t *ret,
 	hash = hash_headers(hash, block->tensors, strlen(block->prefix.text));
 
 	/* A disk fetches the samples much sooner if it is asked for all of them at once. */
-	visit_samples(block, prefetch_sample, NULL, NULL);
+	if (!seems_cached(block->tensors))
+		visit_samples(block, prefetch_sample, NULL, NULL);
 
 	int r = visit_samples(block, hash_sample, &hash, err);
 	if (r == 0)

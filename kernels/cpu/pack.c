@@ -34,6 +34,7 @@ static void place_quantization(struct packed *packed, const struct quantization 
 	packed->input.rounding = q->rounding;
 }
 
+/* Places all of a matrix but its panels. */
 static struct packed place_matrix(const struct recipe *recipe, uint32_t index, const struct pack_target *target,
 				  struct arena *arena)
 {
@@ -66,26 +67,46 @@ static struct packed place_matrix(const struct recipe *recipe, uint32_t index, c
 		packed.block_size = packed_lines_size(&packed, packed.block);
 	packed.panel_size = (size_t)DIV_ROUND_UP(packed.inputs, packed.block) * packed.head.size +
 			    packed_lines_size(&packed, packed.inputs);
-
-	const uint32_t panels = DIV_ROUND_UP(MIN(packed.share, packed.outputs), packed.panel_width);
-	packed.data = image_offset_of(arena, arena_take(arena, panels, packed.panel_size));
 	return packed;
 }
 
+static void place_stack(const struct recipe *recipe, const struct pack_target *target, struct arena *arena)
+{
+	struct packed *stack = arena_take(arena, recipe->count, sizeof *stack);
+
+	*recipe->packed = image_offset_of(arena, stack);
+	for (uint32_t i = 0; i < recipe->count; i++) {
+		struct packed packed = { 0 };
+
+		if (!recipe_leaves_out(recipe, i))
+			packed = place_matrix(recipe, i, target, arena);
+		packed.self = *recipe->packed + i * sizeof packed;
+		if (stack)
+			stack[i] = packed;
+	}
+}
+
+static void place_panels(const struct recipe *recipe, const struct pack_target *target, struct arena *arena)
+{
+	for (uint32_t i = 0; i < recipe->count; i++) {
+		if (recipe_leaves_out(recipe, i))
+			continue;
+
+		/* An arena that only measures has not kept the stack. */
+		const struct packed sizes = place_matrix(recipe, i, target, &(struct arena){ 0 });
+		const uint32_t panels = DIV_ROUND_UP(MIN(sizes.share, sizes.outputs), sizes.panel_width);
+		const void *data = arena_take(arena, panels, sizes.panel_size);
+
+		if (data)
+			((struct packed *)(arena->base + *recipe->packed))[i].data = image_offset_of(arena, data);
+	}
+}
+
+/* The small arrays are written here, by one thread. They lie together, so that it does not fault in every huge page. */
 void pack_place(const struct recipe *recipes, size_t n, const struct pack_target *target, struct arena *arena)
 {
-	for (const struct recipe *recipe = recipes; recipe < recipes + n; recipe++) {
-		struct packed *stack = arena_take(arena, recipe->count, sizeof *stack);
-
-		*recipe->packed = image_offset_of(arena, stack);
-		for (uint32_t i = 0; i < recipe->count; i++) {
-			struct packed packed = { 0 };
-
-			if (!recipe_leaves_out(recipe, i))
-				packed = place_matrix(recipe, i, target, arena);
-			packed.self = *recipe->packed + i * sizeof packed;
-			if (stack)
-				stack[i] = packed;
-		}
-	}
+	for (size_t i = 0; i < n; i++)
+		place_stack(&recipes[i], target, arena);
+	for (size_t i = 0; i < n; i++)
+		place_panels(&recipes[i], target, arena);
 }
