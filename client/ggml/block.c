@@ -122,6 +122,8 @@ static const struct ggml_tensor *match_product(struct matcher *m, const struct g
 {
 	if (!match_bias(m, &node, matrix) || !expect(m, node, GGML_OP_MUL_MAT_ID))
 		return NULL;
+	if (matrix != EXPERTS_DOWN)
+		m->block.rounds_x = node->src[0]->type == GGML_TYPE_BF16 && (!m->block.x || m->block.rounds_x);
 	if (uses_tensor(m, node->src[0], matrix, EXPERTS_WEIGHT) && same_input(&m->block.ids, node->src[2]))
 		return node->src[1];
 	reject(m, node);

@@ -16,6 +16,7 @@ struct block {
 	uint32_t layer, top_k;
 	uint32_t tensors;		    /* the layer's tensors that it uses, as a mask of held_tensor_bit() */
 	struct moe_experts_info arithmetic; /* without a digest */
+	bool rounds_x;			    /* Every matrix that meets x is BF16, so ggml would round x to that. */
 
 	const struct ggml_tensor *x;	   /* [T][1][hidden] */
 	const struct ggml_tensor *ids;	   /* [T][top_k] */

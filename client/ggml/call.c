@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "common/dtype.h"
 #include "common/util.h"
 
 /* ---- The daemon's arithmetic ---- */
@@ -45,7 +46,7 @@ static int check_arithmetic(const struct moe_model *model, const struct block *b
 			 describe(ours).text, describe(theirs).text);
 }
 
-/* ---- The shared buffer, which has the rows of x, then the ids, and then the weights. y replaces x. ---- */
+/* ---- The shared buffer, which has the rows of y, the ids, the weights, and then x ---- */
 
 static int reserve(struct session *session, size_t size, struct error *err)
 {
@@ -73,6 +74,12 @@ static void copy_rows(void *to, const void *from, size_t stride, size_t rows, si
 		memcpy((char *)to + row * row_size, (const char *)from + row * stride, row_size);
 }
 
+static void write_x(char *to, enum dtype dtype, const struct ggml_tensor *x, size_t rows)
+{
+	for (size_t row = 0; row < rows; row++, to += x->ne[0] * dtype_size(dtype))
+		dtype_from_f32(to, dtype, (const float *)((const char *)x->data + row * x->nb[2]), x->ne[0]);
+}
+
 /* An id that is out of range gets no scale, and the daemon refuses it. */
 static float slot_weight(const struct block *block, size_t token, size_t k, int32_t id)
 {
@@ -90,7 +97,7 @@ static void write_inputs(const struct moe_call *call, const struct block *block)
 	int32_t *ids = data_of(&call->ids);
 	float *weights = data_of(&call->weights);
 
-	copy_rows(data_of(&call->x), block->x->data, block->x->nb[2], call->rows, block->x->ne[0] * sizeof(float));
+	write_x(data_of(&call->x), block->rounds_x ? DTYPE_BF16 : DTYPE_F32, block->x, call->rows);
 	copy_rows(ids, block->ids->data, block->ids->nb[1], call->rows, call->top_k * sizeof *ids);
 	for (size_t token = 0, slot = 0; token < call->rows; token++)
 		for (size_t k = 0; k < call->top_k; k++, slot++)
@@ -101,10 +108,11 @@ int call_experts(struct session *session, const struct block *block, struct erro
 {
 	const size_t rows = block->y->ne[1], y_size = ggml_nbytes(block->y),
 		     ids_size = rows * block->top_k * sizeof(int32_t);
+	const size_t x_offset = ROUND_UP(y_size + 2 * ids_size, 64);
 
 	int r = check_arithmetic(session->model, block, err);
 	if (r == 0)
-		r = reserve(session, y_size + 2 * ids_size, err);
+		r = reserve(session, x_offset + y_size, err);
 	if (r < 0)
 		return r;
 
@@ -115,7 +123,7 @@ int call_experts(struct session *session, const struct block *block, struct erro
 		.layer = block->layer,
 		.rows = rows,
 		.top_k = block->top_k,
-		.x = { session->buffer, .dtype = MOE_F32 },
+		.x = { session->buffer, x_offset, .dtype = block->rounds_x ? MOE_BF16 : MOE_F32 },
 		.y = { session->buffer, .dtype = MOE_F32 },
 		.ids = { session->buffer, y_size, .dtype = MOE_I32 },
 		.weights = { session->buffer, y_size + ids_size, .dtype = MOE_F32 },

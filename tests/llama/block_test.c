@@ -106,6 +106,17 @@ START_TEST(the_block_ends_at_the_sum)
 }
 END_TEST
 
+START_TEST(x_is_rounded_only_if_gate_and_up_are_both_bf16)
+{
+	struct ggml_tensor *y = sum(weighted_down(swiglu()));
+
+	gate_weight->type = _i & 1 ? GGML_TYPE_BF16 : GGML_TYPE_F32;
+	up_weight->type = _i & 2 ? GGML_TYPE_BF16 : GGML_TYPE_F32;
+	ck_assert_int_eq(match(y), 1);
+	ck_assert_int_eq(block.rounds_x, _i == 3);
+}
+END_TEST
+
 START_TEST(the_arithmetic_is_read_from_the_graph)
 {
 	const struct moe_experts_info *found = &block.arithmetic;
@@ -188,6 +199,7 @@ int main(void)
 
 	tcase_add_checked_fixture(tests, set_up, tear_down);
 	tcase_add_test(tests, the_block_ends_at_the_sum);
+	tcase_add_loop_test(tests, x_is_rounded_only_if_gate_and_up_are_both_bf16, 0, 4);
 	tcase_add_test(tests, the_arithmetic_is_read_from_the_graph);
 	tcase_add_test(tests, an_unknown_step_is_named);
 	tcase_add_test(tests, known_steps_with_other_operands_are_refused);

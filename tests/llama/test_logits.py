@@ -63,6 +63,13 @@ def test_quantized_experts(gguf, socket):
         assert difference(served_logits(path), plain_logits(path)) < QUANTIZED
 
 
+def test_bf16_experts(gguf, socket):
+    """Both sides round x. Only llama.cpp rounds the activations between the products."""
+    path = gguf("granitemoe", "bf16")
+    with serving(socket, "--model", path):
+        assert difference(served_logits(path), plain_logits(path)) < QUANTIZED
+
+
 def test_each_block_is_one_call(model, socket):
     with serving(socket, "--model", model), ready(server_command(model, "-ub", 64)) as server:
         before = stats()["requests_completed"]
