@@ -142,12 +142,16 @@ static int check_float_stack(const char *what, const struct matrices *stack, uin
 
 static int check_activation(const struct activation *activation, struct error *err)
 {
-	if (check_known("activation", activation->kind, ACTIVATION_IDENTITY, err) < 0 ||
+	if (check_known("activation", activation->kind, ACTIVATION_SITU, err) < 0 ||
 	    check_finite("the activation's alpha", activation->alpha, err) < 0 ||
 	    check_finite("the activation's beta", activation->beta, err) < 0)
 		return -EINVAL;
 	if (!(activation->limit > 0))
 		return error_set(err, -EINVAL, "the activation's limit is %g, but must be positive", activation->limit);
+	if (activation->kind == ACTIVATION_SITU)
+		return activation->alpha > 0 && activation->beta == 0
+			       ? 0
+			       : error_set(err, -EINVAL, "SiTU takes a positive alpha and no beta");
 	if (activation->kind != ACTIVATION_SWIGLU && (activation->alpha != 1 || activation->beta != 0))
 		return error_set(err, -EINVAL, "only SwiGLU takes an alpha or a beta");
 	if (activation->kind > ACTIVATION_SWIGLU_STEP && activation->limit != INFINITY)
@@ -226,16 +230,11 @@ static int check_router(const struct router *router, uint32_t experts, uint32_t 
 	return check_token_experts(router, experts, err);
 }
 
-static bool has_norms(const struct layer_desc *desc)
-{
-	return desc->router.pre_norm || desc->routed.pre_norm || desc->routed.post_norm || desc->shared.pre_norm ||
-	       desc->shared.post_norm;
-}
-
 static int check_projections(const struct layer_desc *desc, struct error *err)
 {
-	if (has_norms(desc))
-		return error_set(err, -EINVAL, "a layer with latent projections cannot have norms");
+	if (desc->router.pre_norm || desc->routed.pre_norm || desc->shared.pre_norm || desc->shared.post_norm)
+		return error_set(err, -EINVAL,
+				 "a layer with latent projections can have no norm but that of its routed sum");
 
 	int r = check_range("the latent size", desc->latent, LAYER_MAX_WIDTH, err);
 	if (r == 0)
@@ -250,7 +249,11 @@ static int check_shared(const struct layer_desc *desc, bool gated, struct error 
 	if (desc->shared.count == 0 && (desc->shared_gate || desc->shared.pre_norm || desc->shared.post_norm))
 		return error_set(err, -EINVAL, "the layer has a shared expert's gate or norm, but no shared expert");
 
-	int r = desc->shared.count ? check_experts(&desc->shared, 1, desc->hidden, gated, err) : 0;
+	const struct activation activation = layer_shared_activation(desc);
+
+	int r = check_activation(&activation, err);
+	if (r == 0 && desc->shared.count)
+		r = check_experts(&desc->shared, 1, desc->hidden, gated, err);
 	if (r < 0)
 		error_prefix(err, "shared expert");
 	return r;
@@ -288,6 +291,7 @@ struct layer_sizes layer_sizes(const struct layer_desc *desc)
 		.shared_width = desc->shared.count ? desc->shared.width : 0,
 		.vocabulary = desc->router.vocabulary,
 		.gated = activation_is_gated(desc->activation.kind),
+		.experts_only = desc->experts_only,
 	};
 }
 

@@ -15,7 +15,7 @@ struct layer_sizes {
 	uint32_t width;	       /* Width of a routed expert; 0 if the layer does not hold its routed experts. */
 	uint32_t shared_width; /* Width of the shared expert; 0 if there is none. */
 	uint32_t vocabulary;   /* Number of token ids; 0 unless the layer is hash-routed. */
-	bool gated;
+	bool gated, experts_only;
 };
 
 struct layer_sizes layer_sizes(const struct layer_desc *desc);

@@ -22,6 +22,9 @@ enum activation_kind {
 	ACTIVATION_RELU,
 	ACTIVATION_RELU_SQUARED,
 	ACTIVATION_IDENTITY,
+
+	/* soft(g, alpha) * sigmoid(g) * soft(u, limit), where soft(x, c) is c * tanh(x / c), and x if c is infinite */
+	ACTIVATION_SITU,
 };
 
 struct activation {
@@ -31,7 +34,7 @@ struct activation {
 
 static inline bool activation_is_gated(enum activation_kind kind)
 {
-	return kind < ACTIVATION_GELU;
+	return kind < ACTIVATION_GELU || kind == ACTIVATION_SITU;
 }
 
 /* An expert's matrices. */
@@ -99,6 +102,7 @@ struct blob {
 struct layer_desc {
 	uint32_t hidden;
 	struct activation activation;
+	float shared_limit; /* Unless this is 0, it replaces the activation's limit in the shared expert. */
 	struct router router;
 	struct experts routed;
 	struct experts shared;	  /* The shared expert, if its count is 1; its output is added after the routed sum. */
@@ -118,7 +122,11 @@ struct layer_desc {
 	/* A norm is [hidden], or NULL for none, and gives norm * x / sqrt(mean(x^2) + norm_epsilon). */
 	float norm_epsilon;
 
-	/* Unless this is 0, the routed experts work in a space of this size. Such a layer has no norms. */
+	/* The model routes in a way that `router` cannot express, so only the experts operation is served. */
+	bool experts_only;
+
+	/* Unless this is 0, the routed experts work in a space of this size. The only norm that such a layer may have
+	 * is routed.post_norm, which is then [latent] and comes before from_latent. */
 	uint32_t latent;
 	struct matrices to_latent, from_latent; /* One matrix each: [latent][hidden] and [hidden][latent]. */
 
@@ -134,6 +142,15 @@ struct layer_desc {
 static inline bool layer_holds_experts(const struct layer_desc *desc)
 {
 	return desc->routed.width || desc->routed.up.read;
+}
+
+static inline struct activation layer_shared_activation(const struct layer_desc *desc)
+{
+	struct activation activation = desc->activation;
+
+	if (desc->shared_limit != 0)
+		activation.limit = desc->shared_limit;
+	return activation;
 }
 
 static inline uint32_t layer_slots_per_row(const struct layer_desc *desc)

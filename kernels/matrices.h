@@ -84,6 +84,7 @@ struct rounding {
 	enum rounding_kind kind;
 	uint32_t group; /* consecutive inputs with one amax: all of them or 128 for E4M3, and 16 for NVFP4 */
 	float scale;
+	bool power_of_two; /* For ROUNDING_E4M3_DYNAMIC: s is rounded up to a power of two. */
 };
 
 #define ROUNDING_MIN_AMAX 1e-10f
@@ -232,7 +233,7 @@ static inline void matrices_read_ahead(const struct matrices *stack, uint32_t in
 static inline const struct quantization *matrix_quantization(const struct matrices *stack, uint32_t index)
 {
 	static const struct quantization none = {
-		CODING_FLOAT, SCALE_F32, 0, false, 1, NULL, NULL, { ROUNDING_NONE, 0, 0 }, false, false,
+		CODING_FLOAT, SCALE_F32, 0, false, 1, NULL, NULL, { ROUNDING_NONE, 0, 0, false }, false, false,
 	};
 
 	return stack->quantization ? &stack->quantization[index] : &none;

@@ -27,7 +27,8 @@
 	call(SILU);                                                                                                    \
 	call(RELU);                                                                                                    \
 	call(RELU_SQUARED);                                                                                            \
-	call(IDENTITY)
+	call(IDENTITY);                                                                                                \
+	call(SITU)
 
 /* COMMAND(QUERY, query, &query) */
 #define COMMAND(CASE, member, value)                                                                                   \

@@ -25,6 +25,7 @@ static struct description describe(const struct moe_experts_info *info)
 		[MOE_ACTIVATION_RELU] = "ReLU",
 		[MOE_ACTIVATION_RELU_SQUARED] = "squared ReLU",
 		[MOE_ACTIVATION_IDENTITY] = "no activation",
+		[MOE_ACTIVATION_SITU] = "SiTU",
 	};
 	struct description description;
 

@@ -209,6 +209,9 @@ enum moe_activation {
 	MOE_ACTIVATION_RELU = 8,
 	MOE_ACTIVATION_RELU_SQUARED = 9,
 	MOE_ACTIVATION_IDENTITY = 10,
+
+	/* soft(g, alpha) * sigmoid(g) * soft(u, limit), where soft(x, c) is c * tanh(x / c), and x if c is infinite */
+	MOE_ACTIVATION_SITU = 11,
 };
 
 /* What MOE_OP_EXPERTS computes in a layer, for a client that must check it against its own idea of the model. */

@@ -290,8 +290,8 @@ static void run_gate_up(struct workspace *workspace, const struct job *job, stru
 		multiply_role(workspace, job, ROLE_GATE, range, gates);
 	multiply_role(workspace, job, ROLE_UP, range, middles);
 	for (uint32_t i = 0; i < rows; i++)
-		batch->family->activate(&layer->activation, gates[i] + range.first, middles[i] + range.first,
-					range.end - range.first);
+		batch->family->activate(job->experts == &layer->shared ? &layer->shared_activation : &layer->activation,
+					gates[i] + range.first, middles[i] + range.first, range.end - range.first);
 }
 
 static void run_jobs(const struct member *member, uint32_t first, uint32_t count, bool down)

@@ -142,6 +142,7 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, struct pa
 		.target = target,
 		.array_shape = array_shape_of(desc),
 		.activation = desc->activation,
+		.shared_activation = layer_shared_activation(desc),
 		.weigh_inputs = desc->weigh_inputs,
 		.norm_epsilon = desc->norm_epsilon,
 		.latent = desc->latent,

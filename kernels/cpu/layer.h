@@ -17,7 +17,7 @@ struct cpu_layer {
 	struct backend_layer base;
 	struct pack_target target;
 	struct array_shape array_shape;
-	struct activation activation;
+	struct activation activation, shared_activation;
 	bool weigh_inputs;
 	bool rules_once; /* One input rule serves every routed gate and up matrix, so a row goes through it only once.
 			  */

@@ -38,7 +38,7 @@ static float dot(const float *a, const float *b, size_t n)
 static void normalize(const struct cpu_layer *layer, image_offset weights, float *out, const float *in)
 {
 	const float *norm = layer_array(layer, weights);
-	size_t n = layer->base.sizes.hidden;
+	size_t n = layer->base.sizes.expert_hidden; /* A layer with a latent space has its only norm there. */
 
 	if (!norm)
 		return;
@@ -255,9 +255,12 @@ void sum_latent_block(const struct member *member, uint32_t block)
 	const struct cpu_batch *batch = batch_of(member);
 	struct block rows = block_of(batch, block);
 
-	for (const struct row *row = rows.first; row < rows.end; row++)
-		if (row->op->is_whole)
+	for (const struct row *row = rows.first; row < rows.end; row++) {
+		if (row->op->is_whole) {
 			sum_slots(batch, row, row->routed_in);
+			normalize(batch->layer, batch->layer->routed.post_norm, row->routed_in, row->routed_in);
+		}
+	}
 }
 
 /* From the routed experts' sum in row->x to the layer's output there. */
@@ -267,7 +270,8 @@ static void add_shared(const struct cpu_batch *batch, const struct row *row)
 	const float *terms[] = { row->x, row->shared_out };
 	float weights[] = { 1, row->shared_weight };
 
-	normalize(layer, layer->routed.post_norm, row->x, row->x);
+	if (!layer->latent)
+		normalize(layer, layer->routed.post_norm, row->x, row->x);
 	if (layer->shared.post_norm) {
 		scale_row(batch, row->shared_out, row->shared_out, row->shared_weight, layer->base.sizes.hidden);
 		normalize(layer, layer->shared.post_norm, row->shared_out, row->shared_out);

@@ -71,6 +71,11 @@ DEVICE float clamp(float x, float limit)
 	return x < -limit ? -limit : cap(x, limit);
 }
 
+DEVICE float soft_clamp(float x, float limit)
+{
+	return isinf(limit) ? x : limit * tanhf(x / limit);
+}
+
 /* Every activation is a curve of the gate, times a function of `up`; or that curve of `up` alone. */
 DEVICE float curve(const activation &a, float x)
 {
@@ -82,6 +87,8 @@ DEVICE float curve(const activation &a, float x)
 		return x * sigmoid(a.alpha * x);
 	case ACTIVATION_SWIGLU_STEP:
 		return cap(x * sigmoid(x), a.limit);
+	case ACTIVATION_SITU:
+		return soft_clamp(x, a.alpha) * sigmoid(x);
 	case ACTIVATION_SILU:
 		return x * sigmoid(x);
 	case ACTIVATION_GEGLU:
@@ -104,6 +111,8 @@ DEVICE float activate(const gemm_params &p, float gate, float up)
 	const activation &a = p.activation;
 	const float curved = curve(a, p.gate == GATE_NONE ? up : gate);
 
+	if (a.kind == ACTIVATION_SITU && p.gate != GATE_NONE)
+		return curved * soft_clamp(up, a.limit);
 	return p.gate == GATE_NONE ? curved : curved * (clamp(up, a.limit) + a.beta);
 }
 

@@ -139,7 +139,7 @@ void launch_mlp(struct cuda_batch *b, const struct places *places, const struct 
 	else if (!mlp->down.transforms)
 		activations.exact = NULL;
 	pass.to = activations;
-	pass.activation = b->weights->activation;
+	pass.activation = routed ? b->weights->activation : b->weights->shared_activation;
 	pass.gate = mlp->gate.parts ? GATE_IN_OUTPUT : mlp->up.parts == 2 ? GATE_INTERLEAVED : GATE_NONE;
 	pass.target = pass.gate == GATE_INTERLEAVED ? gate : up;
 

@@ -316,6 +316,7 @@ static bool matrices_match(const struct quantization *a, const struct quantizati
 		return a->coding == b->coding;
 	return formats_match(a, b, cols) && a->rounding.kind == b->rounding.kind &&
 	       a->rounding.group == b->rounding.group && a->rounding.scale == b->rounding.scale &&
+	       a->rounding.power_of_two == b->rounding.power_of_two &&
 	       arrays_match(a->input_scale, b->input_scale, cols * sizeof *a->input_scale) &&
 	       arrays_match(a->input_order, b->input_order, cols * sizeof *a->input_order);
 }

@@ -143,7 +143,8 @@ int shape_of(const struct layer_desc *desc, struct shape *ret, struct error *err
 		.latent = desc->latent,
 		.gated = activation_is_gated(desc->activation.kind),
 		.shared_gate = desc->shared_gate != NULL,
-		.norms = desc->router.pre_norm || routed->pre_norm || routed->post_norm || shared->pre_norm,
+		.norms = desc->router.pre_norm || routed->pre_norm || (routed->post_norm && !desc->latent) ||
+			 shared->pre_norm,
 		.routed_norm = routed->pre_norm != NULL,
 		.weighs_inputs = desc->weigh_inputs,
 		.transforms = desc->weigh_inputs,

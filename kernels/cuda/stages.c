@@ -223,10 +223,10 @@ static const float *finish_routed(struct cuda_batch *b, struct slot_results resu
 
 	launch(b, KERNEL_COMBINE, (uint64_t)b->size.layer_rows * blocks_per_row(b),
 	       &(struct combine_params){ b->device, results, sums, blocks_per_row(b), weights->shape.compute });
+	if (weights->routed.post_norm)
+		normalize(b, sums, sums, weights->routed.post_norm, NULL, b->size.layer_rows);
 	if (weights->shape.latent)
 		project_rows(b, &weights->from_latent, sums, routed);
-	else
-		normalize(b, routed, sums, weights->routed.post_norm, NULL, b->size.layer_rows);
 	return routed.exact;
 }
 

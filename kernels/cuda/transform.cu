@@ -116,6 +116,16 @@ DEVICE float nearest_e2m1(float value)
 	return copysignf(rintf(magnitude / step) * step, value);
 }
 
+DEVICE float dynamic_scale(const rounding &rounding, float amax)
+{
+	constexpr uint32_t FRACTION = 0x7fffff;
+	const float scale = amax / E4M3_MAX;
+
+	if (!rounding.power_of_two || scale != scale)
+		return scale;
+	return __uint_as_float((__float_as_uint(scale) + FRACTION) & ~FRACTION);
+}
+
 DEVICE void round_to_e4m3(Vec8 &vec, float scale)
 {
 #pragma unroll
@@ -183,13 +193,13 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_transform(const tr
 	float scale = t.rounding.kind == ROUNDING_NONE ? 1.0F : t.rounding.scale;
 
 	if (dynamic && !grouped)
-		scale = row_amax(input) / E4M3_MAX;
+		scale = dynamic_scale(t.rounding, row_amax(input));
 	for (uint32_t first = 0; first < p.pitch; first += ROW_BLOCK_COLUMNS) { /* whole warps, for the shuffles */
 		const uint32_t column = first + own_column();
 		Vec8 vec = load_unrounded(input, column);
 
 		if (grouped)
-			scale = group_amax<INPUT_SPAN>(vec) / E4M3_MAX;
+			scale = dynamic_scale(t.rounding, group_amax<INPUT_SPAN>(vec));
 		if (t.rounding.kind == ROUNDING_NVFP4)
 			round_to_nvfp4(vec, scale);
 		else if (t.rounding.kind != ROUNDING_NONE)

@@ -87,11 +87,12 @@ static void upload_layer(struct uploader *up, void *context)
 	const enum dtype compute = weights->shape.compute;
 
 	weights->activation = desc->activation;
+	weights->shared_activation = layer_shared_activation(desc);
 	weights->norm_epsilon = desc->norm_epsilon;
 	upload_router(up, weights, desc);
 	if (layer_holds_experts(desc))
 		upload_mlp(up, &weights->routed, &desc->routed, weights);
-	upload_norms(up, &weights->routed, &desc->routed, desc->hidden);
+	upload_norms(up, &weights->routed, &desc->routed, layer_expert_hidden(desc));
 	upload_norms(up, &weights->shared, &desc->shared, desc->hidden);
 	if (desc->shared.count)
 		upload_mlp(up, &weights->shared, &desc->shared, weights);

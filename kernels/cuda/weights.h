@@ -11,7 +11,7 @@ struct mlp_weights {
 
 struct weights {
 	struct shape shape;
-	struct activation activation;
+	struct activation activation, shared_activation;
 	float norm_epsilon;
 	struct routing_rule rule; /* This has only the numbers. Its arrays follow. */
 	image_offset select_bias, expert_scale, token_experts;

@@ -126,7 +126,9 @@ START_TEST(activations_take_only_their_own_parameters)
 
 	accepts(a->alpha = 1.702f, a->beta = -1, a->limit = 7);
 	accepts(a->kind = ACTIVATION_SWIGLU_STEP, a->limit = 7);
-	refuses("activation 10 is unknown", a->kind = ACTIVATION_IDENTITY + 1);
+	refuses("activation 11 is unknown", a->kind = ACTIVATION_SITU + 1);
+	refuses("SiTU takes a positive alpha", a->kind = ACTIVATION_SITU, a->alpha = 0);
+	refuses("shared expert: the activation's limit is -1", layer.shared_limit = -1);
 	refuses("alpha is nan", a->alpha = NAN);
 	refuses("beta is inf", a->beta = INFINITY);
 	refuses("limit is 0", a->limit = 0);
@@ -216,7 +218,10 @@ START_TEST(norms_have_a_place)
 	if (_i < 2)
 		refuses("but no shared expert", *norms[_i] = vector, layer.shared.count = 0, layer.shared_gate = NULL);
 	start_with((struct random_layer_options){ .shared_width = SHARED_WIDTH, .latent = LATENT });
-	refuses("latent projections cannot have norms", *norms[_i] = vector);
+	if (norms[_i] == &layer.routed.post_norm)
+		accepts(*norms[_i] = vector);
+	else
+		refuses("latent projections can have no norm but", *norms[_i] = vector);
 }
 END_TEST
 

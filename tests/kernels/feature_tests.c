@@ -16,7 +16,8 @@ static const struct activation activations[] = {
 	{ ACTIVATION_GEGLU_TANH, 1, 0, INFINITY },  { ACTIVATION_GELU, 1, 0, INFINITY },
 	{ ACTIVATION_GELU_TANH, 1, 0, INFINITY },   { ACTIVATION_SILU, 1, 0, INFINITY },
 	{ ACTIVATION_RELU, 1, 0, INFINITY },	    { ACTIVATION_RELU_SQUARED, 1, 0, INFINITY },
-	{ ACTIVATION_IDENTITY, 1, 0, INFINITY },
+	{ ACTIVATION_IDENTITY, 1, 0, INFINITY },    { ACTIVATION_SITU, 0.75f, 0, 2 },
+	{ ACTIVATION_SITU, 4, 0, INFINITY },
 };
 
 START_TEST(every_activation)
@@ -236,6 +237,30 @@ START_TEST(every_norm)
 }
 END_TEST
 
+START_TEST(the_shared_expert_has_its_own_limit)
+{
+	struct layer_desc *desc = random_layer_create(&(struct random_layer_options){ 75, 24, 5, 2, floats[0], 40 });
+
+	desc->activation = (struct activation){ ACTIVATION_SWIGLU_STEP, 1, 0, _i ? INFINITY : 0.5f };
+	desc->shared_limit = _i ? 0.5f : INFINITY;
+	check_all_operations(desc, 5);
+}
+END_TEST
+
+START_TEST(a_latent_sum_has_a_norm)
+{
+	struct layer_desc *desc =
+		random_layer_create(&(struct random_layer_options){ 75, 24, 5, 2, floats[0], 40, .latent = 20 });
+	float norm[20];
+
+	for (size_t i = 0; i < ARRAY_SIZE(norm); i++)
+		norm[i] = 0.5f + (float)i / 16;
+	desc->routed.post_norm = norm;
+	desc->norm_epsilon = 0.25f;
+	check_all_operations(desc, 5);
+}
+END_TEST
+
 /* A residual stream can be beyond the range of F16 although the weights are F16: the norm must come first. */
 START_TEST(norms_take_any_size_of_input)
 {
@@ -327,6 +352,8 @@ TCase *feature_tests(void)
 	tcase_add_test(tests, a_sparse_mixer_breaks_ties_by_id);
 	tcase_add_loop_test(tests, a_bad_token_marks_only_its_row, 0, 2);
 	tcase_add_loop_test(tests, every_norm, 0, 6);
+	tcase_add_loop_test(tests, the_shared_expert_has_its_own_limit, 0, 2);
+	tcase_add_test(tests, a_latent_sum_has_a_norm);
 	tcase_add_test(tests, norms_take_any_size_of_input);
 	tcase_add_loop_test(tests, latent_projections, 0, ARRAY_SIZE(latent_shapes));
 	tcase_add_loop_test(tests, weighted_inputs, 0, ARRAY_SIZE(weighted_shapes));

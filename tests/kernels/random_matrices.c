@@ -251,7 +251,8 @@ static struct rounding random_rounding(struct random_pool *pool, const struct ra
 	if (format->rounding == ROUNDING_E4M3_STATIC)
 		return (struct rounding){ format->rounding, .scale = scale };
 	if (format->rounding == ROUNDING_E4M3_DYNAMIC)
-		return (struct rounding){ format->rounding, format->rounding_group ? format->rounding_group : cols };
+		return (struct rounding){ format->rounding, format->rounding_group ? format->rounding_group : cols,
+					  .power_of_two = format->power_of_two };
 	if (format->rounding == ROUNDING_NVFP4)
 		return (struct rounding){ format->rounding, 16, scale / E2M1_MAX };
 	return (struct rounding){ ROUNDING_NONE };

@@ -40,6 +40,7 @@ struct random_format {
 	enum rounding_kind rounding;
 	uint32_t rounding_group; /* for dynamic E4M3: 128, or 0 for whole rows */
 	bool has_offsets, has_multipliers;
+	bool power_of_two; /* as in struct rounding */
 };
 
 /* GGUF's types. Those with multipliers need rows of whole supergroups, and the others whole groups. */

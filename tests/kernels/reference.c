@@ -36,6 +36,11 @@ static double relu(double x)
 	return x < 0 ? 0 : x;
 }
 
+static double soft_clamp(double x, double limit)
+{
+	return isinf(limit) ? x : limit * tanh(x / limit);
+}
+
 static double activate(const struct activation *activation, double g, double u)
 {
 	double limit = activation->limit;
@@ -46,6 +51,8 @@ static double activate(const struct activation *activation, double g, double u)
 		return g * sigmoid(activation->alpha * g) * (clamp(u, limit) + activation->beta);
 	case ACTIVATION_SWIGLU_STEP:
 		return cap(silu(g), limit) * clamp(u, limit);
+	case ACTIVATION_SITU:
+		return soft_clamp(g, activation->alpha) * sigmoid(g) * soft_clamp(u, limit);
 	case ACTIVATION_GEGLU:
 		return gelu(g) * u;
 	case ACTIVATION_GEGLU_TANH:
@@ -133,7 +140,8 @@ static int project(const struct job *job, const struct matrices *stack, const fl
 static int add_expert(const struct job *job, const double *x, double *y, struct error *err)
 {
 	const struct experts *experts = job->experts;
-	const struct activation *activation = &job->layer->activation;
+	const struct activation shared = layer_shared_activation(job->layer);
+	const struct activation *activation = experts == &job->layer->shared ? &shared : &job->layer->activation;
 	size_t n = job->n, hidden = experts->up.cols, width = experts->width;
 	double *rows = allocate(n * hidden, sizeof *rows);
 	double *gate = allocate(n * width, sizeof *gate), *up = allocate(n * width, sizeof *up);
@@ -213,6 +221,7 @@ static int sum_latent(const struct layer_desc *layer, const struct reference_bat
 	int r = reference_multiply(&layer->to_latent, 0, x, batch->rows, batch->lean, in, err);
 	if (r == 0)
 		r = sum_routed(layer, batch, slots, in, out, err);
+	reference_normalize(layer, layer->routed.post_norm, out, batch->rows);
 	if (r == 0)
 		r = reference_multiply(&layer->from_latent, 0, out, batch->rows, batch->lean, y, err);
 	free(out);
@@ -229,7 +238,8 @@ static int run_routed(const struct layer_desc *layer, const struct reference_bat
 
 	int r = (layer->latent ? sum_latent : sum_routed)(layer, batch, slots, x, y, err);
 
-	reference_normalize(layer, layer->routed.post_norm, y, batch->rows);
+	if (!layer->latent)
+		reference_normalize(layer, layer->routed.post_norm, y, batch->rows);
 	free(x);
 	return r;
 }

@@ -24,7 +24,7 @@ static double dot(const double *a, const double *b, size_t n)
 
 void reference_normalize(const struct layer_desc *layer, const float *norm, double *rows, size_t n)
 {
-	size_t hidden = layer->hidden;
+	size_t hidden = layer_expert_hidden(layer);
 
 	for (double *row = rows; norm && row < rows + n * hidden; row += hidden) {
 		double size = sqrt(dot(row, row, hidden) / (double)hidden + layer->norm_epsilon);
@@ -56,6 +56,8 @@ static float group_scale(const struct rounding *rounding, const double *values, 
 		amax = fmaxf(amax, fabsf((float)measured[i]));
 	if (rounding->kind == ROUNDING_NVFP4)
 		return nearest_e4m3(amax / E2M1_MAX / rounding->scale) * rounding->scale;
+	if (rounding->power_of_two)
+		return (float)exp2(ceil(log2((double)(amax / E4M3_MAX))));
 	return rounding->kind == ROUNDING_E4M3_DYNAMIC ? amax / E4M3_MAX : rounding->scale;
 }
 

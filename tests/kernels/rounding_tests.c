@@ -16,6 +16,7 @@ static const struct random_format probe_formats[] = {
 	{ CODING_E4M3, .rounding = ROUNDING_E4M3_STATIC },
 	{ CODING_E4M3, .rounding = ROUNDING_E4M3_DYNAMIC },
 	{ CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_DYNAMIC, 128 },
+	{ CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_DYNAMIC, 128, .power_of_two = true },
 	{ CODING_E2M1, SCALE_E4M3, 16, .rounding = ROUNDING_NVFP4 },
 };
 

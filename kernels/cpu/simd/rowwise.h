@@ -28,6 +28,16 @@ static inline vec gelu(vec x)
 	return x * vec_select(x < 0, tail, 1 - tail);
 }
 
+/* The series serves near 0, where the quotient would lose its leading digits. */
+static inline vec soft_clamp(vec x, float limit)
+{
+	static const float series[] = { 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1 };
+	const vec y = x / limit;
+
+	return vec_select(vec_abs(y) < 0.25f, x * vec_polynomial(y * y, series, ARRAY_SIZE(series)),
+			  limit * (2 / (1 + vec_exp(-2 * y)) - 1));
+}
+
 static inline vec activate_gated(const struct activation *activation, vec gate, vec up)
 {
 	const float limit = activation->limit;
@@ -39,6 +49,8 @@ static inline vec activate_gated(const struct activation *activation, vec gate, 
 		       (vec_clamp(up, -limit, limit) + activation->beta);
 	case ACTIVATION_SWIGLU_STEP:
 		return vec_at_most(sigmoid_weighted(gate, gate), limit) * vec_clamp(up, -limit, limit);
+	case ACTIVATION_SITU:
+		return sigmoid_weighted(soft_clamp(gate, activation->alpha), gate) * soft_clamp(up, limit);
 	case ACTIVATION_GEGLU:
 		return gelu(gate) * up;
 	default:
@@ -106,11 +118,20 @@ static inline float group_amax(const float *values, size_t n)
 	return f32_from_bits(amax);
 }
 
+static inline float dynamic_scale(const struct rounding *rounding, float amax)
+{
+	const uint32_t fraction = 0x7fffff;
+	const float scale = amax / E4M3_MAX;
+
+	return rounding->power_of_two && !isnan(scale) ? f32_from_bits((f32_bits(scale) + fraction) & ~fraction)
+						       : scale;
+}
+
 static inline vec group_scale(const struct rounding *rounding, const float *values, size_t n)
 {
 	switch (rounding->kind) {
 	case ROUNDING_E4M3_DYNAMIC:
-		return vec_splat(group_amax(values, n) / E4M3_MAX);
+		return vec_splat(dynamic_scale(rounding, group_amax(values, n)));
 	case ROUNDING_NVFP4:
 		return round_to(E4M3, vec_splat(group_amax(values, n) / E2M1_MAX / rounding->scale)) * rounding->scale;
 	default:
