@@ -176,6 +176,8 @@ struct update {
 
 struct expert_updates {
 	struct update gate, up, down;
+	/* Whether gate and up are known to have the same A and factors, as in an update to their fused matrix. */
+	bool up_shares_a;
 };
 
 /* A LoRA adapter's part in one layer. */

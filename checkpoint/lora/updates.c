@@ -265,6 +265,16 @@ static int take_weight(void *context, const struct mlp_weight *piece, struct err
 	return r < 0 ? r : take_pair(found, piece, &pair, rank, err);
 }
 
+static bool up_shares_a(const struct mlp_updates *found)
+{
+	const struct role_updates *gate = &found->roles[ROLE_GATE], *up = &found->roles[ROLE_UP];
+
+	for (uint32_t i = 0; i < found->mlps.count; i++)
+		if (!up->a[i].data || up->a[i].data != gate->a[i].data)
+			return false;
+	return true;
+}
+
 /* An adapter has the layout that the model had in memory, which need not be the one on disk. */
 static int describe_experts(struct expert_updates *updates, struct mlp_updates found,
 			    const struct mlp_layout *const *layouts, struct error *err)
@@ -284,6 +294,7 @@ static int describe_experts(struct expert_updates *updates, struct mlp_updates f
 		found.mlps.layout = layouts[i];
 		r = mlps_visit(mlps, take_weight, &found, err);
 	}
+	updates->up_shares_a = up_shares_a(&found);
 	for (enum role i = 0; r == 0 && i < N_ROLES; i++) {
 		const struct role_updates *role = &found.roles[i];
 

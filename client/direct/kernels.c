@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include "kernels/cpu/adapter.h"
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/pages.h"
 #include "proto/build_id.h"

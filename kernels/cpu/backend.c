@@ -5,6 +5,7 @@
 
 #include "common/log.h"
 #include "common/machine.h"
+#include "kernels/cpu/adapter.h"
 #include "kernels/cpu/batch.h"
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/pages.h"

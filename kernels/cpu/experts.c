@@ -183,38 +183,31 @@ static struct output_range take_outputs(struct task_run *run, const struct cpu_l
 
 /* Consecutive entries of a job with one adapter, which has an update for the matrix. */
 struct update_run {
-	uint32_t first, count; /* within the job */
-	const struct packed *a, *b;
+	uint32_t first; /* within the job */
+	struct low_rank_product product;
 	float *low_ranks[GEMM_MAX_ROWS];
 };
-
-/* Sets the run's matrices, and returns whether the adapter updates that matrix of that expert. */
-static bool find_update(const struct cpu_adapter *adapter, bool shared, enum role role, uint32_t expert,
-			struct update_run *run)
-{
-	const struct packed_updates *updates = shared ? &adapter->shared : &adapter->routed;
-
-	if (!updates->a[role])
-		return false;
-	run->a = (const struct packed *)image_at(&adapter->base.image, updates->a[role]) + expert;
-	run->b = (const struct packed *)image_at(&adapter->base.image, updates->b[role]) + expert;
-	return run->a->data != 0;
-}
 
 /* Steps to the next run, from a zeroed one at first. */
 static bool next_run(const struct cpu_batch *batch, const struct job *job, enum role role, struct update_run *run)
 {
 	const struct cpu_adapter *const *adapters = batch->adapters + job->first;
+	const bool is_shared = job->experts == &batch->layer->shared;
+	struct low_rank_product *product = &run->product;
 
-	for (uint32_t i = run->first + run->count; i < job->count; i++) {
+	for (uint32_t i = run->first + product->rows; i < job->count; i++) {
 		const struct cpu_adapter *own = adapters[i];
 
-		if (!own || !find_update(own, job->experts == &batch->layer->shared, role, job->expert, run))
+		if (!own ||
+		    !adapter_find_update(own, (is_shared ? own->shared : own->routed) + role, job->expert, product))
 			continue;
+
+		const enum role maker = product->update->reuses_a ? ROLE_GATE : role;
 		run->first = i;
-		for (run->count = 0; i < job->count && adapters[i] == own; i++)
-			run->low_ranks[run->count++] =
-				batch->low_ranks + (((size_t)job->first + i) * N_ROLES + role) * ADAPTER_MAX_RANK;
+		product->low_ranks = run->low_ranks;
+		for (product->rows = 0; i < job->count && adapters[i] == own; i++)
+			run->low_ranks[product->rows++] =
+				batch->low_ranks + (((size_t)job->first + i) * N_ROLES + maker) * ADAPTER_MAX_RANK;
 		return true;
 	}
 	return false;
@@ -228,16 +221,15 @@ static float *const *input_of(const struct cpu_batch *batch, const struct job *j
 static void multiply_a(const struct cpu_batch *batch, const struct job *job, enum role role)
 {
 	for (struct update_run run = { 0 }; next_run(batch, job, role, &run);)
-		batch->family->gemm(&(struct gemm){ run.a, 0, run.a->outputs, run.count,
-						    input_of(batch, job, role) + run.first, run.low_ranks });
+		if (!run.product.update->reuses_a)
+			batch->family->multiply_by_a(&run.product, input_of(batch, job, role) + run.first);
 }
 
 static void add_b(const struct cpu_batch *batch, const struct job *job, enum role role, struct output_range range,
 		  float *const *out)
 {
 	for (struct update_run run = { 0 }; next_run(batch, job, role, &run);)
-		batch->family->gemm(&(struct gemm){ run.b, range.first, range.end, run.count, run.low_ranks,
-						    out + run.first, .accumulate = true });
+		batch->family->add_product_of_b(&run.product, range.first, range.end, out + run.first);
 }
 
 static void gate_up_a_task(const struct member *member, uint32_t task)

@@ -2,6 +2,7 @@
  * padded to whole ones. They may overwrite the padding, and no result depends on it. */
 #pragma once
 
+#include "kernels/cpu/low_rank.h"
 #include "kernels/cpu/packed.h"
 #include "kernels/layer.h"
 
@@ -16,7 +17,6 @@ struct gemm {
 	float *const *in, *const *out;
 	bool in_bf16; /* The rows came from round_to_bf16(). Only a matrix of BF16 with full panels takes such rows. */
 	bool bypass_cache; /* The output will not be read soon. */
-	bool accumulate;   /* what `out` holds takes the place of the bias */
 };
 
 typedef void gemm_fn(const struct gemm *gemm);
@@ -28,6 +28,12 @@ struct family {
 	gemm_fn *dot_gemm; /* This takes rows of bytes, for a matrix with a dot_group. It may be NULL. */
 	bool takes_bf16;   /* gemm() is twice as fast on rows of BF16, and gives the bits that it gives for them in F32.
 			    */
+
+	/* low_ranks[row] = A * in[row], and then out[row] += factor * B * low_ranks[row]. `first` and `end` are as in
+	 * struct gemm. */
+	void (*multiply_by_a)(const struct low_rank_product *product, float *const *in);
+	void (*add_product_of_b)(const struct low_rank_product *product, uint32_t first, uint32_t end,
+				 float *const *out);
 
 	/* up = activation(gate, up). `gate` is not read if the activation has none. */
 	void (*activate)(const struct activation *activation, const float *gate, float *up, uint32_t length);

@@ -135,9 +135,7 @@ static int fill_band(const struct filling *filling, uint32_t band, struct buffer
 						 MIN(filling->piece_cols, cols - col) };
 
 		for (const struct recipe *recipe = filling->recipes; r == 0 && recipe < filling->end; recipe++)
-			if (!recipe_leaves_out(recipe, index))
-				r = fill_piece(packed_of(filling, recipe, index), recipe->source, index, piece, buffers,
-					       err);
+			r = fill_piece(packed_of(filling, recipe, index), recipe->source, index, piece, buffers, err);
 	}
 	return r;
 }
@@ -149,7 +147,7 @@ static void read_ahead(const struct filling *filling, uint32_t first, uint32_t e
 
 	for (uint32_t index = DIV_ROUND_UP(first, bands); index * bands < end; index++)
 		for (const struct recipe *recipe = filling->recipes; recipe < filling->end; recipe++)
-			if (recipe->source->will_read && !recipe_leaves_out(recipe, index))
+			if (recipe->source->will_read)
 				recipe->source->will_read(recipe->source, index);
 }
 

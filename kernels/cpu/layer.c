@@ -1,11 +1,11 @@
 #include "kernels/cpu/layer.h"
 
-#include <stdlib.h>
+#include "kernels/cpu/image_header.h"
 
 /* A region is whole huge pages, which a smaller one would waste. */
 #define MIN_REGION_SIZE (8 * HUGE_PAGE_SIZE)
 
-/* The stacks of a layer or an adapter. */
+/* The stacks of a layer. */
 struct recipes {
 	size_t n;
 	struct recipe list[4 * N_ROLES];
@@ -16,40 +16,6 @@ static void add(struct recipes *recipes, struct recipe recipe)
 	if (recipe.count)
 		recipes->list[recipes->n++] = recipe;
 }
-
-/* ---- Headers ---- */
-
-_Static_assert(offsetof(struct cpu_layer, base.image) == 0 && offsetof(struct cpu_adapter, base.image) == 0,
-	       "a header is its struct, less the image at its start");
-
-static void place_header(struct arena *arena, size_t size)
-{
-	arena_reserve(arena, 1, size, 1);
-}
-
-static void write_header(const struct memory *image, const void *described, size_t size)
-{
-	memcpy((char *)image->host + sizeof *image, (const char *)described + sizeof *image, size - sizeof *image);
-}
-
-static void *read_header(const struct memory *image, size_t size)
-{
-	void *described = malloc(size);
-
-	return described ? memcpy(memcpy(described, image->host, size), image, sizeof *image) : NULL;
-}
-
-struct backend_layer *layer_attach(const struct memory *image)
-{
-	return read_header(image, sizeof(struct cpu_layer));
-}
-
-struct backend_adapter *adapter_attach(const struct memory *image)
-{
-	return read_header(image, sizeof(struct cpu_adapter));
-}
-
-/* ---- Layers ---- */
 
 static void add_experts(struct recipes *recipes, struct packed_experts *packed, const struct experts *experts,
 			bool gated)
@@ -113,7 +79,7 @@ static void place_layer(struct cpu_layer *layer, const struct layer_desc *desc, 
 {
 	struct recipes recipes = layer_recipes(layer, desc);
 
-	place_header(arena, sizeof *layer);
+	image_place_header(arena, sizeof *layer);
 	place_rule(layer, desc, arena);
 	place_experts(&layer->routed, &desc->routed, layer->base.sizes.expert_hidden, arena);
 	place_experts(&layer->shared, &desc->shared, desc->hidden, arena);
@@ -189,61 +155,12 @@ int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct te
 		up && (up->input.to_bf16 || (up->input.dot_group && up->input.rounding.kind == ROUNDING_NONE));
 	layer->rules_once = up && input_rule_applies(&up->input) && layer->array_shape.ruled_rows &&
 			    has_one_input_rule(layer, &up->input);
-	write_header(image, layer, sizeof *layer);
+	image_write_header(image, layer, sizeof *layer);
 	return pack_fill(recipes.list, recipes.n, image, team, err);
 }
 
-/* ---- Adapters ---- */
-
-static void add_updates(struct recipes *recipes, struct packed_updates *packed, const struct expert_updates *updates,
-			uint32_t count)
+struct backend_layer *layer_attach(const struct memory *image)
 {
-	const struct update *roles[N_ROLES] = { &updates->gate, &updates->up, &updates->down };
-
-	for (enum role role = 0; role < N_ROLES; role++) {
-		const struct update *update = roles[role];
-
-		if (update->rank) {
-			add(recipes, (struct recipe){ &packed->a[role], &update->a, count, .factor = update->factor,
-						      .unscaled = true });
-			add(recipes, (struct recipe){ &packed->b[role], &update->b, count, .factor = update->factor });
-		}
-	}
-}
-
-static struct recipes place_adapter(struct cpu_adapter *adapter, const struct cpu_layer *layer,
-				    const struct adapter_desc *desc, struct arena *arena)
-{
-	const struct pack_target target = { layer->target.lanes, layer->target.panel_width, .nodes = 1 };
-	struct recipes recipes = { 0 };
-
-	place_header(arena, sizeof *adapter);
-	add_updates(&recipes, &adapter->routed, &desc->routed, layer->routed.count);
-	add_updates(&recipes, &adapter->shared, &desc->shared, layer->shared.count);
-	pack_place(recipes.list, recipes.n, &target, arena);
-	return recipes;
-}
-
-uint64_t adapter_measure(const struct cpu_layer *layer, const struct adapter_desc *desc)
-{
-	struct arena measure = image_arena(NULL, 0);
-
-	place_adapter(&(struct cpu_adapter){ 0 }, layer, desc, &measure);
-	return measure.used;
-}
-
-int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, const struct adapter_desc *desc,
-		 struct team *team, struct error *err)
-{
-	const struct memory *image = &adapter->base.image;
-	struct arena arena = image_arena(image->host, image->size);
-	const struct recipes recipes = place_adapter(adapter, layer, desc, &arena);
-
-	adapter->base.bytes = arena.used;
-
-	int r = arena_check(&arena, "the adapter's weights", err);
-	if (r < 0)
-		return r;
-	write_header(image, adapter, sizeof *adapter);
-	return pack_fill(recipes.list, recipes.n, image, team, err);
+	_Static_assert(offsetof(struct cpu_layer, base.image) == 0, "a header starts with its image");
+	return image_read_header(image, sizeof(struct cpu_layer));
 }

@@ -1,5 +1,5 @@
-/* Layers and adapters as the CPU back end keeps them: packed for one kernel family, each in one image. An image
- * starts with a copy of the struct that describes it, for other processes. */
+/* A layer as the CPU back end keeps it: packed for one kernel family, in one image. The image starts with a copy of the
+ * struct that describes it, for other processes. */
 #pragma once
 
 #include "kernels/backend.h"
@@ -32,15 +32,6 @@ struct cpu_layer {
 	image_offset shared_gate, to_latent, from_latent;
 };
 
-struct cpu_adapter {
-	struct backend_adapter base;
-
-	/* Each has a struct packed for each expert, or is 0 if none has an update. B holds the factor. */
-	struct packed_updates {
-		image_offset a[N_ROLES], b[N_ROLES];
-	} routed, shared;
-};
-
 static inline const void *layer_array(const struct cpu_layer *layer, image_offset array)
 {
 	return image_at(&layer->base.image, array);
@@ -52,10 +43,5 @@ int layer_plan(struct cpu_layer *layer, const struct layer_desc *desc, struct pa
 /* Reads and packs the weights of a planned layer into its image. */
 int layer_pack(struct cpu_layer *layer, const struct layer_desc *desc, struct team *team, struct error *err);
 
-uint64_t adapter_measure(const struct cpu_layer *layer, const struct adapter_desc *desc);
-int adapter_pack(struct cpu_adapter *adapter, const struct cpu_layer *layer, const struct adapter_desc *desc,
-		 struct team *team, struct error *err);
-
-/* These describe an image that another process has packed, or return NULL if memory is short. Use free() on both. */
+/* Describes an image that another process has packed, or returns NULL if memory is short. Use free() on it. */
 struct backend_layer *layer_attach(const struct memory *image);
-struct backend_adapter *adapter_attach(const struct memory *image);

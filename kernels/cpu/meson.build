@@ -40,8 +40,8 @@ cpu_panels = static_library('cpu_panels', 'panels.c', c_args: cpu_flags + unroll
 
 cpu_backend_dep = declare_dependency(
   link_with: static_library('cpu_backend',
-    'arrays.c', 'backend.c', 'batch.c', 'context.c', 'device.c', 'experts.c', 'family.c', 'fill.c', 'inputs.c',
-    'layer.c', 'moves.c', 'pack.c', 'pages.c', 'route.c', 'rows.c', 'select.c', 'team.c',
+    'adapter.c', 'arrays.c', 'backend.c', 'batch.c', 'context.c', 'device.c', 'experts.c', 'family.c', 'fill.c',
+    'inputs.c', 'layer.c', 'moves.c', 'pack.c', 'pages.c', 'route.c', 'rows.c', 'select.c', 'team.c',
     c_args: cpu_flags,
     link_with: [cpu_families, cpu_panels],
     dependencies: [kernels_dep, pthreadpool_dep],

@@ -50,7 +50,7 @@ static struct packed place_matrix(const struct recipe *recipe, uint32_t index, c
 		.block = ROUND_UP(source->cols, RUN_INPUTS),
 		.share = pack_share(target, source->rows),
 		.region_size = target->region_size,
-		.factor = recipe->factor && !recipe->unscaled ? recipe->factor[index] : 1,
+		.factor = 1,
 	};
 
 	if (q->coding != CODING_FLOAT)
@@ -76,10 +76,8 @@ static void place_stack(const struct recipe *recipe, const struct pack_target *t
 
 	*recipe->packed = image_offset_of(arena, stack);
 	for (uint32_t i = 0; i < recipe->count; i++) {
-		struct packed packed = { 0 };
+		struct packed packed = place_matrix(recipe, i, target, arena);
 
-		if (!recipe_leaves_out(recipe, i))
-			packed = place_matrix(recipe, i, target, arena);
 		packed.self = *recipe->packed + i * sizeof packed;
 		if (stack)
 			stack[i] = packed;
@@ -89,9 +87,6 @@ static void place_stack(const struct recipe *recipe, const struct pack_target *t
 static void place_panels(const struct recipe *recipe, const struct pack_target *target, struct arena *arena)
 {
 	for (uint32_t i = 0; i < recipe->count; i++) {
-		if (recipe_leaves_out(recipe, i))
-			continue;
-
 		/* An arena that only measures has not kept the stack. */
 		const struct packed sizes = place_matrix(recipe, i, target, &(struct arena){ 0 });
 		const uint32_t panels = DIV_ROUND_UP(MIN(sizes.share, sizes.outputs), sizes.panel_width);

@@ -9,16 +9,9 @@
 struct recipe {
 	image_offset *packed; /* This receives the place of `count` struct packed. */
 	const struct matrices *source;
-	uint32_t count;	     /* at least 1 */
-	const float *bias;   /* [count][rows], or NULL */
-	const float *factor; /* [count], or NULL for all 1. A matrix whose factor is 0 is left out */
-	bool unscaled;	     /* `factor` says only that */
+	uint32_t count;	   /* at least 1 */
+	const float *bias; /* [count][rows], or NULL */
 };
-
-static inline bool recipe_leaves_out(const struct recipe *recipe, uint32_t index)
-{
-	return recipe->factor && recipe->factor[index] == 0;
-}
 
 struct pack_target {
 	uint32_t lanes, panel_width; /* These are the kernel family's. */

@@ -81,7 +81,7 @@ struct packed {
 	size_t region_size;
 
 	image_offset self; /* This struct is in the image too. */
-	image_offset data; /* This is 0 if the matrix was left out. */
+	image_offset data;
 	image_offset bias; /* This has a float for each output, or is 0. */
 	struct input_rule input;
 };

@@ -7,8 +7,6 @@
 
 #define UNROLL _Pragma("GCC unroll 8")
 
-#define MAX_PANEL_WIDTH 64
-
 /* Bytes are shifted four at a time, since not every processor can shift single ones. */
 #define EACH_BYTE 0x01010101U
 
@@ -37,8 +35,6 @@ void panels_put_rows(const struct packed *packed, uint32_t first_row, uint32_t n
 	const size_t whole = row_size / word_size, rest = row_size % word_size;
 	const char *in = rows;
 
-	if (!packed->data)
-		return;
 	for (uint32_t row = 0; row < n_rows; row += packed->panel_width)
 		transpose(packed_panel(packed, first_row + row), line_size, in + row * row_size, row_size, 1, whole,
 			  MIN(packed->panel_width, n_rows - row), word_size);
@@ -256,7 +252,7 @@ VECTORISED static void put_codes(const struct panel *panel)
 void panels_put_columns(const struct packed *packed, const struct quantization *q, struct submatrix part,
 			const struct columns *columns)
 {
-	for (uint32_t row = 0; packed->data && row < part.n_rows; row += packed->panel_width) {
+	for (uint32_t row = 0; row < part.n_rows; row += packed->panel_width) {
 		const struct panel panel = {
 			.packed = packed,
 			.data = packed_panel(packed, part.first_row + row),

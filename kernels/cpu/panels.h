@@ -4,6 +4,8 @@
 
 #include "kernels/cpu/packed.h"
 
+#define MAX_PANEL_WIDTH 64
+
 /* Takes whole rows of floats, as matrices.read() gives them. */
 void panels_put_rows(const struct packed *packed, uint32_t first_row, uint32_t n_rows, const void *rows);
 

@@ -5,7 +5,7 @@
 
 #include <pthread.h>
 
-#include "kernels/cpu/layer.h"
+#include "kernels/cpu/adapter.h"
 #include "kernels/cpu/route.h"
 
 /* This is the multiply-adds that a processor does in the time that it reads one 16-bit weight. The machines in

@@ -144,3 +144,18 @@ def test_the_fingerprint_follows_weights_and_alpha(socket, tiny, tmp_path):
     assert held["fingerprint"] == fingerprint(first) != fingerprint(second)
     configure(first / "adapter_config.json", lora_alpha=3)
     assert held["fingerprint"] != fingerprint(first)
+
+
+@pytest.mark.parametrize("rank", [1, 4, 5])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_low_rank_takes_about_its_size_on_disk(socket, tmp_path, rank, dtype):
+    model = synth(tmp_path / "model", f"qwen3_moe:512,192,{EXPERTS},2")
+    tensors = pair(f"{ROOT}experts.base_layer", 384, 512, EXPERTS * rank) | pair(
+        f"{ROOT}experts", 512, 192, EXPERTS * rank
+    )
+    tensors = {name: tensor.astype(dtype) for name, tensor in tensors.items()}
+    with serving(
+        socket, "--model", model, "--adapter", write_adapter(tmp_path / "a", tensors, r=rank, target_parameters=FUSED)
+    ):
+        (held,) = json.loads(run(MOECTL, "models", "--json"))["models"][0]["adapters"]
+    assert 0 <= held["weight_bytes"] - sum(tensor.nbytes for tensor in tensors.values()) < 4096

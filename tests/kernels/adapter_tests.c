@@ -59,6 +59,7 @@ static const struct random_adapter_options partial[] = {
 	{ .shared.down = 4 },
 	{ { 3, 20, 9 }, { 40, 1, 16 } },
 	{ { 8, 8, 8 }, { 8, 8, 8 }, .gaps = true },
+	{ { 5, 5, 2 }, { 4, 4, 4 }, .gaps = true, .fused = true },
 	{ { 0 } },
 };
 

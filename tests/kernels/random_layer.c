@@ -169,11 +169,15 @@ static struct update make_update(struct random_pool *pool, const struct random_a
 static struct expert_updates make_updates(struct random_pool *pool, const struct random_adapter_options *options,
 					  const struct experts *base, struct random_ranks ranks)
 {
-	struct expert_updates updates;
+	struct expert_updates updates = { .up_shares_a = options->fused && base->gate.read };
 
 	updates.gate = make_update(pool, options, &base->gate, base->count, ranks.gate);
 	updates.up = make_update(pool, options, &base->up, base->count, ranks.up);
 	updates.down = make_update(pool, options, &base->down, base->count, ranks.down);
+	if (updates.up_shares_a) {
+		updates.up.a = updates.gate.a;
+		updates.up.factor = updates.gate.factor;
+	}
 	return updates;
 }
 

@@ -39,6 +39,7 @@ struct random_adapter_options {
 	enum dtype dtype; /* BF16 by default */
 	bool mixed;	  /* instead, each A and each B has a random dtype */
 	bool gaps;	  /* every third matrix of a stack has a factor of 0 */
+	bool fused;	  /* gate and up, which must have one rank, share their A */
 	uint64_t seed;
 };
 

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/cpu/simd/gemm.h"
+#include "kernels/cpu/simd/low_rank.h"
 #include "kernels/cpu/simd/rowwise.h"
 #if LANES == 16
 #include "kernels/cpu/simd/direct.h"
@@ -30,6 +31,8 @@ const struct family FAMILY = {
 	.lanes = LANES,
 	.panel_width = PANEL_WIDTH,
 	.gemm = run_gemm,
+	.multiply_by_a = multiply_by_a,
+	.add_product_of_b = add_product_of_b,
 	.activate = activate,
 	.round = round_row,
 	.round_to_bytes = round_to_bytes,

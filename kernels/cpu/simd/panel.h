@@ -22,14 +22,13 @@ static void store_panel(const struct gemm *gemm, size_t first, const struct stri
 	const bool bypass_cache = gemm->bypass_cache;
 
 	for (uint32_t i = 0; i < gemm->rows; i++) {
-		const float *base = gemm->accumulate ? gemm->out[i] : bias;
 		vec *out = (vec *)(gemm->out[i] + first);
 
 		for (size_t v = 0; v < vectors; v++) {
 			vec product = sums[i].v[v] * factor;
 
-			if (base)
-				product += ((const vec *)(base + first))[v];
+			if (bias)
+				product += ((const vec *)(bias + first))[v];
 			if (bypass_cache)
 				vec_stream(out + v, product);
 			else
