@@ -69,10 +69,10 @@ void file_close(struct file *file)
 	file->path = NULL;
 }
 
-static int read_fully(const struct file *file, uint64_t offset, size_t size, char *out, struct error *err)
+int file_read_unchecked(const struct file *file, uint64_t offset, size_t size, void *out, struct error *err)
 {
 	for (size_t done = 0; done < size;) {
-		ssize_t n = pread(file->fd, out + done, size - done, (off_t)(offset + done));
+		ssize_t n = pread(file->fd, (char *)out + done, size - done, (off_t)(offset + done));
 
 		if (n > 0)
 			done += n;
@@ -84,7 +84,7 @@ static int read_fully(const struct file *file, uint64_t offset, size_t size, cha
 	return 0;
 }
 
-static int check_unchanged(const struct file *file, struct error *err)
+int file_check_unchanged(const struct file *file, struct error *err)
 {
 	struct stat now;
 
@@ -100,11 +100,11 @@ int file_read_runs(const struct file *file, uint64_t offset, size_t size, uint64
 		   struct error *err)
 {
 	for (size_t i = 0; i < count; i++) {
-		int r = read_fully(file, offset + i * stride, size, (char *)out + i * size, err);
+		int r = file_read_unchecked(file, offset + i * stride, size, (char *)out + i * size, err);
 		if (r < 0)
 			return r;
 	}
-	return check_unchanged(file, err);
+	return file_check_unchanged(file, err);
 }
 
 bool file_has_cached(const struct file *file, uint64_t offset)

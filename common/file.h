@@ -30,6 +30,10 @@ static inline int file_read(const struct file *file, uint64_t offset, size_t siz
 	return file_read_runs(file, offset, size, 0, 1, out, err);
 }
 
+/* These are the two halves of file_read(), for a caller that makes many small reads and then checks once. */
+int file_read_unchecked(const struct file *file, uint64_t offset, size_t size, void *out, struct error *err);
+int file_check_unchanged(const struct file *file, struct error *err);
+
 /* Returns whether a byte is in the page cache, or false if the file system cannot tell. */
 bool file_has_cached(const struct file *file, uint64_t offset);
 

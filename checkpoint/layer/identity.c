@@ -100,12 +100,23 @@ static int hash_sample(void *context, const struct tensor *tensor, uint64_t offs
 	for (uint64_t done = 0; done < size; done += sizeof piece) {
 		size_t n = MIN(size - done, sizeof piece);
 
-		int r = file_read(tensor->file, tensor->offset + offset + done, n, piece, err);
+		int r = file_read_unchecked(tensor->file, tensor->offset + offset + done, n, piece, err);
 		if (r < 0)
 			return r;
 		*hash = hash_add(*hash, piece, n);
 	}
 	return 0;
+}
+
+/* Call this after hash_sample(). A file's tensors are mostly neighbours. */
+static int check_files(struct tensor_list tensors, struct error *err)
+{
+	int r = 0;
+
+	for (size_t i = 0; r == 0 && i < tensors.count; i++)
+		if (i == 0 || tensors.items[i]->file != tensors.items[i - 1]->file)
+			r = file_check_unchanged(tensors.items[i]->file, err);
+	return r;
 }
 
 /* Tries a byte of the largest tensor, which nothing but a read of the weights has reason to touch. */
@@ -201,6 +212,8 @@ static int finish(uint64_t hash, const struct layer_block *block, uint64_t *ret,
 
 	int r = visit_samples(block, hash_sample, &hash, err);
 	if (r == 0)
+		r = check_files(block->tensors, err);
+	if (r == 0)
 		*ret = MAX(hash, 1);
 	return r;
 }
@@ -290,5 +303,5 @@ int fingerprint(struct tensor_list tensors, size_t prefix_length, uint64_t *ret,
 		}
 	}
 	free(kind);
-	return r;
+	return r < 0 ? r : check_files(tensors, err);
 }

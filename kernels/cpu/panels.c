@@ -7,6 +7,8 @@
 
 #define UNROLL _Pragma("GCC unroll 8")
 
+#define WRITE_LEAD_BYTES 4096
+
 /* Bytes are shifted four at a time, since not every processor can shift single ones. */
 #define EACH_BYTE 0x01010101U
 
@@ -19,11 +21,15 @@ struct panel {
 	size_t row, n_rows; /* The panel's outputs are these rows of the columns. */
 };
 
-/* Asks for the same bytes of the next panel, which the processor would not foresee if a piece is only a few inputs. */
-TEMPLATE void prefetch_next_panel(const struct packed *packed, const void *memory, size_t size)
+/* Asks for memory that will soon be written. After a piece of only a few inputs, that is the same place in the next
+ * panel, which the processor would not foresee. */
+TEMPLATE void prefetch_output(const struct panel *panel, const void *memory, size_t size)
 {
+	const struct packed *packed = panel->packed;
+	const size_t lead = panel->n_inputs < packed->inputs ? packed->panel_size : WRITE_LEAD_BYTES;
+
 	for (size_t i = 0; i < size; i += CACHE_LINE)
-		__builtin_prefetch((const char *)memory + packed->panel_size + i, 1, 2);
+		__builtin_prefetch((const char *)memory + lead + i, 1);
 }
 
 /* ---- Floats ---- */
@@ -55,7 +61,7 @@ static void put_floats(const struct panel *panel)
 	for (size_t col = 0; col < panel->n_inputs; col += ways, line += word_size * packed->panel_width) {
 		const uint8_t *in = line_at(values, col) + panel->row * size;
 
-		prefetch_next_panel(packed, line, word_size * packed->panel_width);
+		prefetch_output(panel, line, word_size * packed->panel_width);
 		if (col + ways <= panel->n_inputs)
 			interleave(line, in, values.pitch, ways, panel->n_rows, size);
 		else /* The last input has no partner. */
@@ -239,7 +245,7 @@ VECTORISED static void put_codes(const struct panel *panel)
 		const size_t heads = input / packed->block + 1;
 		uint8_t *lines = (uint8_t *)panel->data + heads * packed->head.size + input / RUN_INPUTS * run_size;
 
-		prefetch_next_panel(packed, lines, run_size);
+		prefetch_output(panel, lines, run_size);
 		if (packed->panel_width == 64)
 			put_run(panel, lines, col, 64);
 		else if (packed->panel_width == 32)
