@@ -6,6 +6,7 @@
 
 #include <stddef.h>
 
+#include "common/file.h"
 #include "kernels/layer.h"
 
 #define CHECKPOINT_MAX_LAYERS 1024
@@ -116,6 +117,15 @@ struct checkpoint_adapter {
  * hub id. */
 int adapter_open(const struct model_config *model, const char *name, struct checkpoint_adapter **ret,
 		 struct error *err);
+
+/* The contents of adapter_config.json and of adapter_model.safetensors, as a client has sent them. */
+struct adapter_upload_files {
+	struct file_upload config, weights;
+};
+
+/* Does the same without opening any path, and limits the time and memory that the files can make it spend. */
+int adapter_open_upload(const struct model_config *model, const struct adapter_upload_files *files,
+			struct checkpoint_adapter **ret, struct error *err);
 void adapter_close(struct checkpoint_adapter *adapter);
 
 /* Reads a MoE layer's updates and gives them to `use`, unless the layer has none. */

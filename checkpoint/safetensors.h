@@ -43,8 +43,9 @@ struct safetensors {
 	size_t count;
 };
 
-/* Reads and checks the header only. */
+/* These read and check the header only. */
 int safetensors_open(const char *path, struct safetensors **ret, struct error *err);
+int safetensors_open_upload(const char *name, struct file_upload upload, struct safetensors **ret, struct error *err);
 void safetensors_close(struct safetensors *file);
 
 /* Returns NULL if there is no such tensor. The result is valid until the file is closed. */

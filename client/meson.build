@@ -5,6 +5,7 @@ libmoe_symbols = meson.current_source_dir() / 'lib/libmoe.sym'
 mailbox_watch = files('lib/mailbox_watch.c')
 
 libmoe = shared_library('moe',
+  'lib/adapter.c',
   'lib/admin.c',
   'lib/buffer.c',
   'lib/call.c',

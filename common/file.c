@@ -60,11 +60,18 @@ int file_open(struct file *file, const char *path, struct error *err)
 	return r;
 }
 
+int file_open_upload(struct file *file, const char *name, struct file_upload upload, struct error *err)
+{
+	*file = (struct file){ strdup(name), upload.fd, upload.size, .is_upload = true, .start = upload.start };
+	return file->path ? 0 : error_no_memory(err);
+}
+
 void file_close(struct file *file)
 {
 	if (!file->path)
 		return;
-	close(file->fd);
+	if (!file->is_upload)
+		close(file->fd);
 	free(file->path);
 	file->path = NULL;
 }
@@ -72,7 +79,7 @@ void file_close(struct file *file)
 int file_read_unchecked(const struct file *file, uint64_t offset, size_t size, void *out, struct error *err)
 {
 	for (size_t done = 0; done < size;) {
-		ssize_t n = pread(file->fd, (char *)out + done, size - done, (off_t)(offset + done));
+		ssize_t n = pread(file->fd, (char *)out + done, size - done, (off_t)(file->start + offset + done));
 
 		if (n > 0)
 			done += n;
@@ -88,6 +95,8 @@ int file_check_unchanged(const struct file *file, struct error *err)
 {
 	struct stat now;
 
+	if (file->is_upload) /* It cannot shrink, and a client that writes to it only spoils its own adapter. */
+		return 0;
 	if (fstat(file->fd, &now) < 0)
 		return error_errno(err, "cannot read %s", file->path);
 	if ((uint64_t)now.st_size != file->size || now.st_mtim.tv_sec != file->modified.tv_sec ||

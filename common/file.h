@@ -13,11 +13,24 @@ struct file {
 	int fd;
 	uint64_t size;
 	struct timespec modified;
+
+	/* An upload is a part of a sealed memfd that a client has sent. It begins at `start`. */
+	bool is_upload;
+	uint64_t start;
+};
+
+/* Whoever describes an upload keeps its descriptor open while it is read. */
+struct file_upload {
+	int fd;
+	uint64_t start, size;
 };
 
 /* Opens a regular file, through symbolic links. It refuses what a failed download leaves behind: an empty file, or a
  * Git LFS pointer. */
 int file_open(struct file *file, const char *path, struct error *err);
+
+/* `name` takes the place of a path in messages. */
+int file_open_upload(struct file *file, const char *name, struct file_upload upload, struct error *err);
 void file_close(struct file *file);
 
 /* Reads `count` runs of `size` bytes, which start `stride` bytes apart in the file, and packs them at `out`. Returns

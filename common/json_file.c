@@ -11,6 +11,7 @@
 
 struct json_cursor {
 	const char *path;
+	size_t max_value_size;
 	char *start;
 	const char *at, *end; /* *end is a NUL */
 	json_tokener *tokener;
@@ -38,7 +39,7 @@ static char peek(struct json_cursor *text)
 static int open_text(struct json_cursor *text, const struct file *file, uint64_t offset, uint64_t size,
 		     struct error *err)
 {
-	*text = (struct json_cursor){ file->path };
+	*text = (struct json_cursor){ file->path, file->is_upload ? JSON_MAX_UPLOADED_VALUE_BYTES : JSON_MAX_BYTES };
 	if (size > JSON_MAX_BYTES)
 		return error_set(err, -EFBIG, "%s: %" PRIu64 " bytes of JSON are over the limit of %d", file->path,
 				 size, JSON_MAX_BYTES);
@@ -73,33 +74,44 @@ static int close_text(struct json_cursor *text, int result, struct error *err)
  * that only in errno. */
 static int parse_value(struct json_cursor *text, json_object **ret, struct error *err)
 {
+	const size_t left = (size_t)(text->end - text->at);
+
 	json_tokener_reset(text->tokener);
 	errno = 0;
-	*ret = json_tokener_parse_ex(text->tokener, text->at, (int)(text->end - text->at) + 1);
+	*ret = json_tokener_parse_ex(text->tokener, text->at, (int)MIN(left, text->max_value_size) + 1);
 	if (errno == ENOMEM)
 		return error_no_memory(err);
-	text->at += MIN(json_tokener_get_parse_end(text->tokener), (size_t)(text->end - text->at));
+	text->at += MIN(json_tokener_get_parse_end(text->tokener), left);
 
 	enum json_tokener_error fault = json_tokener_get_error(text->tokener);
+	if (fault == json_tokener_continue && left > text->max_value_size)
+		return error_set(err, -EFBIG, "%s: a JSON value is over the limit of %zu bytes", text->path,
+				 text->max_value_size);
 	return fault == json_tokener_success ? 0 : syntax_error(text, json_tokener_error_desc(fault), err);
 }
 
-int json_file_load(const char *path, json_object **ret, struct error *err)
+int json_file_read(const struct file *file, json_object **ret, struct error *err)
 {
 	json_object *object = NULL;
 	struct json_cursor text;
-	struct file file;
 
-	int r = file_open(&file, path, err);
-	if (r < 0)
-		return r;
-	r = open_text(&text, &file, 0, file.size, err);
+	int r = open_text(&text, file, 0, file->size, err);
 	r = close_text(&text, r == 0 ? parse_value(&text, &object, err) : r, err);
-	file_close(&file);
 	if (r == 0)
 		*ret = object;
 	else
 		json_object_put(object);
+	return r;
+}
+
+int json_file_load(const char *path, json_object **ret, struct error *err)
+{
+	struct file file;
+
+	int r = file_open(&file, path, err);
+	if (r == 0)
+		r = json_file_read(&file, ret, err);
+	file_close(&file);
 	return r;
 }
 

@@ -7,6 +7,9 @@
 
 #define JSON_MAX_BYTES 100000000 /* also the limit that safetensors sets on its header */
 
+/* An upload's values are limited further, since as a tree one can take 300 times its size. */
+#define JSON_MAX_UPLOADED_VALUE_BYTES (1 << 20)
+
 /* A visitor is called for each member of an object. `value` is NULL for a JSON null, and is released after the call. */
 typedef int json_visitor(void *context, const char *key, json_object *value, struct error *err);
 
@@ -16,7 +19,8 @@ typedef int json_visitor(void *context, const char *key, json_object *value, str
 int json_file_visit(const struct file *file, uint64_t offset, uint64_t size, json_visitor *visit, void *context,
 		    struct error *err);
 
-/* Parses a file that holds one object. Release *ret with json_object_put(). */
+/* These parse a file that holds one object. Release *ret with json_object_put(). */
+int json_file_read(const struct file *file, json_object **ret, struct error *err);
 int json_file_load(const char *path, json_object **ret, struct error *err);
 
 /* json_file_parse() loads the file `name` in a folder and passes its object to `parse`. If that fails, the file's path

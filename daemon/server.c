@@ -21,6 +21,7 @@ static void enter_stage(struct server *server, enum server_stage stage)
 	uint64_t limit_ms = stage == STAGE_DRAINING ? server->config->drain_timeout_ms : ABORT_TIMEOUT_MS;
 
 	server->stage = stage;
+	server->stats.is_ready = false;
 	service_stopping(stage == STAGE_DRAINING ? "Finishing the requests in flight" : "Stopping",
 			 limit_ms + 2 * ABORT_TIMEOUT_MS);
 	admin_queue_cancel(&server->admin_queue, NULL, 0, &server->stop);
@@ -129,6 +130,7 @@ static void announce(const struct server *server, const struct error *reload_fai
 static void start_serving(struct server *server)
 {
 	server->stage = STAGE_SERVING;
+	server->stats.is_ready = true;
 	meter_init(&server->stats.meter, server->config->recent_ms * NS_PER_MS, now_ns());
 	acceptor_start(&server->net.acceptor);
 	if (TAILQ_EMPTY(&server->admin_queue.catalog.models))
@@ -157,7 +159,9 @@ static void on_job_ended(struct admin_queue *queue, struct admin_job *job, const
 	if (kind == ADMIN_RELOAD && !failure)
 		adopt_config(server, &job->config);
 	update_quotas(queue);
-	if (kind != ADMIN_START) {
+	if (kind == ADMIN_UPLOAD) {
+		watchdog_check_error(&server->watchdog, &job->error);
+	} else if (kind != ADMIN_START) {
 		++*(failure ? &server->stats.changes_failed : &server->stats.changes_made);
 		if (failure)
 			log_error("%s; nothing has changed", failure->message);
@@ -257,7 +261,7 @@ int server_open(struct server *server, struct config *config, struct devices *de
 		.listeners = listeners,
 		.devices = devices,
 		.watchdog = { on_device_lost },
-		.stats = { config, catalog, devices, server->gpu_uuid.text },
+		.stats = { config, catalog, devices, server->gpu_uuid.text, time(NULL) },
 		.admin_queue = { config, devices, &server->executor, update_quotas, on_job_ended },
 		.executor = { config, catalog, &server->stats, &server->watchdog },
 		.net = { config, &server->stats, &server->executor, &server->resources, &server->admin_queue,

@@ -171,13 +171,13 @@ static int read_header(struct safetensors *file, struct error *err)
 	return r < 0 ? r : layout_check(&file->file, file->tensors, file->count, err);
 }
 
-int safetensors_open(const char *path, struct safetensors **ret, struct error *err)
+static int open_either(const char *path, const struct file_upload *upload, struct safetensors **ret, struct error *err)
 {
 	struct safetensors *file = calloc(1, sizeof *file);
 
 	if (!file)
 		return error_no_memory(err);
-	int r = file_open(&file->file, path, err);
+	int r = upload ? file_open_upload(&file->file, path, *upload, err) : file_open(&file->file, path, err);
 	if (r == 0)
 		r = read_header(file, err);
 	if (r < 0) {
@@ -186,6 +186,16 @@ int safetensors_open(const char *path, struct safetensors **ret, struct error *e
 	}
 	*ret = file;
 	return 0;
+}
+
+int safetensors_open(const char *path, struct safetensors **ret, struct error *err)
+{
+	return open_either(path, NULL, ret, err);
+}
+
+int safetensors_open_upload(const char *name, struct file_upload upload, struct safetensors **ret, struct error *err)
+{
+	return open_either(name, &upload, ret, err);
 }
 
 void safetensors_close(struct safetensors *file)

@@ -190,6 +190,17 @@ int shards_open_file(struct shards *shards, const char *folder, const char *name
 	return r < 0 ? r : merge_files(shards, err);
 }
 
+int shards_open_upload(struct shards *shards, const char *name, struct file_upload upload, struct error *err)
+{
+	shards->path = strdup(name);
+	shards->files = malloc(sizeof(struct safetensors *));
+
+	int r = shards->path && shards->files ? safetensors_open_upload(name, upload, shards->files, err)
+					      : error_no_memory(err);
+	shards->n_files = r == 0;
+	return r < 0 ? r : merge_files(shards, err);
+}
+
 int shards_open_gguf(struct shards *shards, const char *path, struct error *err)
 {
 	shards->path = strdup(path);

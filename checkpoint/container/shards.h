@@ -26,6 +26,7 @@ bool has_shards(const char *folder);
 /* *shards starts zeroed, and must be closed whatever the result. */
 int shards_open(struct shards *shards, const char *folder, struct error *err);
 int shards_open_file(struct shards *shards, const char *folder, const char *name, struct error *err);
+int shards_open_upload(struct shards *shards, const char *name, struct file_upload upload, struct error *err);
 int shards_open_gguf(struct shards *shards, const char *path, struct error *err);
 void shards_close(struct shards *shards);
 

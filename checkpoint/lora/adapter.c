@@ -105,7 +105,7 @@ static int check_layers(struct open_adapter *open, bool *taken, struct error *er
 	return 0;
 }
 
-static int read_folder(struct open_adapter *open, const char *folder, struct error *err)
+static int open_folder(struct open_adapter *open, const char *folder, struct error *err)
 {
 	if (is_gguf_file(folder))
 		return error_set(err, -ENOTSUP,
@@ -114,16 +114,31 @@ static int read_folder(struct open_adapter *open, const char *folder, struct err
 	int r = adapter_config_load(&open->config, folder, err);
 	if (r == 0 && !folder_has(folder, ADAPTER_WEIGHTS_FILE) && folder_has(folder, "adapter_model.bin"))
 		r = error_set(err, -ENOTSUP, "%s has only adapter_model.bin; save it as safetensors", folder);
+	return r < 0 ? r : shards_open_file(&open->shards, folder, ADAPTER_WEIGHTS_FILE, err);
+}
+
+/* Checks an adapter whose files have been opened with that result, and closes it after any failure. */
+static int finish_opening(struct open_adapter *open, const struct model_config *model, int result,
+			  struct checkpoint_adapter **ret, struct error *err)
+{
+	bool *taken = NULL;
+	int r = result;
+
+	open->model = *model;
 	if (r == 0)
-		r = shards_open_file(&open->shards, folder, ADAPTER_WEIGHTS_FILE, err);
+		r = family_find(model->family.model_types[0], &open->model.family, err);
 	if (r == 0)
 		r = fingerprint(open->shards.tensors, 0, &open->adapter.fingerprint, err);
-	if (r != 0)
-		return r;
-
-	bool *taken = calloc(open->shards.tensors.count + 1, sizeof *taken);
-	r = taken ? check_layers(open, taken, err) : error_no_memory(err);
+	if (r == 0) {
+		taken = calloc(open->shards.tensors.count + 1, sizeof *taken);
+		r = taken ? check_layers(open, taken, err) : error_no_memory(err);
+	}
 	free(taken);
+	open->config.match_until_ns = 0; /* Reading the layers only repeats the matches that have been made. */
+	if (r < 0)
+		adapter_close(&open->adapter);
+	else
+		*ret = &open->adapter;
 	return r;
 }
 
@@ -134,19 +149,26 @@ int adapter_open(const struct model_config *model, const char *name, struct chec
 
 	if (!open)
 		return error_no_memory(err);
-	open->model = *model;
 
-	int r = family_find(model->family.model_types[0], &open->model.family, err);
+	int r = hub_resolve(name, &folder, err);
 	if (r == 0)
-		r = hub_resolve(name, &folder, err);
-	if (r == 0)
-		r = read_folder(open, folder, err);
+		r = open_folder(open, folder, err);
 	free(folder);
-	if (r < 0)
-		adapter_close(&open->adapter);
-	else
-		*ret = &open->adapter;
-	return r;
+	return finish_opening(open, model, r, ret, err);
+}
+
+int adapter_open_upload(const struct model_config *model, const struct adapter_upload_files *files,
+			struct checkpoint_adapter **ret, struct error *err)
+{
+	struct open_adapter *open = calloc(1, sizeof *open);
+
+	if (!open)
+		return error_no_memory(err);
+
+	int r = adapter_config_load_upload(&open->config, files->config, err);
+	if (r == 0)
+		r = shards_open_upload(&open->shards, ADAPTER_WEIGHTS_FILE, files->weights, err);
+	return finish_opening(open, model, r, ret, err);
 }
 
 void adapter_close(struct checkpoint_adapter *adapter)

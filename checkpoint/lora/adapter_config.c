@@ -6,12 +6,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/budget.h"
 #include "common/json_reader.h"
 #include "common/util.h"
 
 #define MAX_ALPHA 1e6
 #define DEFAULT_RANK 8
 #define DEFAULT_ALPHA 8
+#define MAX_UPLOADED_EXPRESSIONS 1024 /* Each may compile to 64 KiB. */
+#define MAX_UPLOAD_MATCHING_NS (5 * NS_PER_S)
 #define PLAIN_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_."
 
 /* A key of alpha_pattern, which is a regular expression for the end of a module's name. Tools write a key for each
@@ -98,7 +101,7 @@ static int compile(struct alpha_pattern *pattern, const char *text)
 	pattern->length = strlen(text);
 	if (!text[strspn(text, PLAIN_CHARACTERS)])
 		return 0;
-	if (asprintf(&whole, "(.*\\.)?(%s)$", text) < 0)
+	if (asprintf(&whole, "(*LIMIT_HEAP=20000)(.*\\.)?(%s)$", text) < 0)
 		return -ENOMEM;
 	pattern->code = pcre2_compile((PCRE2_SPTR)whole, PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED, &fault, &offset, NULL);
 	free(whole);
@@ -108,6 +111,7 @@ static int compile(struct alpha_pattern *pattern, const char *text)
 static void read_patterns(const struct json_reader *top, struct adapter_config *config)
 {
 	struct json_reader reader = json_reader_enter(top, "alpha_pattern");
+	size_t n_expressions = 0;
 
 	if (!is_on(reader.json))
 		return;
@@ -123,6 +127,11 @@ static void read_patterns(const struct json_reader *top, struct adapter_config *
 		pattern->alpha = key_real_or(&reader, key, 0, MAX_ALPHA, NAN);
 		if (r < 0)
 			refuse(&reader, r, "%s cannot be compiled as a regular expression", key);
+		n_expressions += pattern->code != NULL;
+		if (config->match_until_ns && n_expressions > MAX_UPLOADED_EXPRESSIONS) {
+			refuse(top, -E2BIG, "alpha_pattern has over %d regular expressions", MAX_UPLOADED_EXPRESSIONS);
+			return;
+		}
 	}
 }
 
@@ -161,6 +170,23 @@ static int parse(void *context, json_object *json, struct error *err)
 int adapter_config_load(struct adapter_config *config, const char *folder, struct error *err)
 {
 	return json_file_parse(folder, ADAPTER_CONFIG_FILE, parse, config, err);
+}
+
+int adapter_config_load_upload(struct adapter_config *config, struct file_upload upload, struct error *err)
+{
+	json_object *json = NULL;
+	struct file file;
+
+	config->match_until_ns = thread_ns() + MAX_UPLOAD_MATCHING_NS;
+
+	int r = file_open_upload(&file, ADAPTER_CONFIG_FILE, upload, err);
+	if (r == 0)
+		r = json_file_read(&file, &json, err);
+	if (r == 0 && (r = parse(config, json, err)) < 0)
+		error_prefix(err, ADAPTER_CONFIG_FILE);
+	json_object_put(json);
+	file_close(&file);
+	return r;
 }
 
 void adapter_config_free(struct adapter_config *config)
@@ -218,9 +244,13 @@ int adapter_factor(const struct adapter_config *config, const char *name, uint32
 	double alpha = config->alpha;
 	int r = 0;
 
-	for (size_t i = 0; r == 0 && i < config->n_patterns; i++)
+	for (size_t i = 0; r == 0 && i < config->n_patterns; i++) {
+		if (config->match_until_ns && (i == 0 || config->patterns[i].code) &&
+		    thread_ns() > config->match_until_ns)
+			return error_set(err, -E2BIG, ADAPTER_CONFIG_FILE ": alpha_pattern takes too long to match");
 		if ((r = match(&config->patterns[i], name, length, err)) > 0)
 			alpha = config->patterns[i].alpha;
+	}
 	*ret = (float)(alpha / (config->rslora ? sqrt(rank) : rank));
 	return MIN(r, 0);
 }

@@ -19,10 +19,14 @@ struct adapter_config {
 	struct alpha_pattern *patterns;
 	size_t n_patterns;
 	json_object *json; /* the whole file, which holds the patterns' texts */
+
+	/* Matching fails once the thread has run for this long. It is 0 unless an upload is being checked. */
+	uint64_t match_until_ns;
 };
 
 /* *config starts zeroed, and must be freed whatever the result. An error names the file and the key. */
 int adapter_config_load(struct adapter_config *config, const char *folder, struct error *err);
+int adapter_config_load_upload(struct adapter_config *config, struct file_upload upload, struct error *err);
 void adapter_config_free(struct adapter_config *config);
 
 bool adapter_targets(const struct adapter_config *config, const char *parameter);

@@ -105,9 +105,11 @@ enum moe_feature {
 	MOE_FEATURE_REASONS = 1 << 2,  /* its errors have a reason */
 	MOE_FEATURE_IDENTITY = 1 << 3, /* it gives identities, and handles outlive a load of the same weights */
 
-	MOE_FEATURE_EXPERTS_INFO = 1 << 4, /* moe_model_layer_experts() */
-	MOE_FEATURE_DIRECT_CPU = 1 << 5,   /* it lets clients run its layers on the CPU themselves */
-	MOE_FEATURE_MAILBOX = 1 << 6,	   /* moe_mailbox_open() */
+	MOE_FEATURE_EXPERTS_INFO = 1 << 4,  /* moe_model_layer_experts() */
+	MOE_FEATURE_DIRECT_CPU = 1 << 5,    /* it lets clients run its layers on the CPU themselves */
+	MOE_FEATURE_MAILBOX = 1 << 6,	    /* moe_mailbox_open() */
+	MOE_FEATURE_UPLOADS = 1 << 7,	    /* moe_adapter_upload() */
+	MOE_FEATURE_EXPERT_COUNTS = 1 << 8, /* moe_model_expert_counts() */
 };
 
 /* These give the daemon's version, valid until the client is freed, and the mask of the features that both it and this
@@ -226,6 +228,14 @@ struct moe_experts_info {
  * MOE_FEATURE_EXPERTS_INFO. Since 0.2. */
 const struct moe_experts_info *moe_model_layer_experts(const struct moe_model *model, uint32_t number);
 
+enum moe_counts_flags {
+	MOE_COUNTS_RESET = 1 << 0, /* start again from zero, so that each row is in exactly one reading */
+};
+
+/* Gives how often this connection's rows have gone to each expert, however the calls were made. `counts` is
+ * [n_layers][experts], in the order of layer_numbers, and `n` is its length. Since 0.2. */
+int moe_model_expert_counts(struct moe_model *model, uint32_t flags, uint64_t *counts, size_t n, struct moe_error *err);
+
 /* ---- Adapters ---- */
 
 struct moe_adapter_info {
@@ -240,11 +250,34 @@ struct moe_adapter_info {
 int moe_adapter_open(struct moe_model *model, const char *name, struct moe_adapter **ret, struct moe_error *err);
 void moe_adapter_close(struct moe_adapter *adapter);
 
-/* Valid until the adapter is closed. */
+/* Valid until the adapter is closed. moe_adapter_replace() changes it. */
 const struct moe_adapter_info *moe_adapter_describe(const struct moe_adapter *adapter);
 
 /* As moe_model_layer_identity(), for all of an adapter's updates to MoE layers. Since 0.2. */
 uint64_t moe_adapter_identity(const struct moe_adapter *adapter);
+
+/* The contents of a PEFT folder's two files. */
+struct moe_adapter_files {
+	uint32_t size;
+	uint32_t flags;	    /* none yet */
+	const void *config; /* adapter_config.json */
+	size_t config_size;
+	const void *weights; /* adapter_model.safetensors */
+	size_t weights_size;
+};
+
+/* Sends the daemon an adapter that only this connection can use. It lasts until it is closed, the connection ends, or
+ * the model is loaded again; calls then fail with -ESTALE. `name` is for messages, and may be NULL. The bytes are
+ * copied. This waits as long as it takes, through any signal, and so for any load that the operator has begun.
+ *
+ * Returns -ENOSPC if the quota has no room, and -ENOTSUP if the daemon lacks MOE_FEATURE_UPLOADS. Since 0.2. */
+int moe_adapter_upload(struct moe_model *model, const char *name, const struct moe_adapter_files *files,
+		       struct moe_adapter **ret, struct moe_error *err);
+
+/* Gives an uploaded adapter other weights, in all layers at once. Calls that were submitted before this use the old
+ * ones, and calls that are submitted after it returns, prepared or not, use the new ones. The quota needs room for both
+ * meanwhile. A failure changes nothing. Since 0.2. */
+int moe_adapter_replace(struct moe_adapter *adapter, const struct moe_adapter_files *files, struct moe_error *err);
 
 /* ---- Changing what is served ----
  * Only a client of the admin socket may; others get -EPERM. A change happens whole or not at all, and the daemon serves

@@ -7,9 +7,7 @@ static int order(struct moe_client *client, Moe__Command *command, char **ret, s
 
 	int r = rpc_start(client, &rpc, command, -1, err);
 	if (r == 0)
-		do
-			r = rpc_wait(client, &rpc, MOE__REPLY__BODY_DOCUMENT, UNTIL_FINAL_REPLY, MOE_FOREVER, err);
-		while (r == -EINTR && rpc.in_flight);
+		r = rpc_finish_slowly(client, &rpc, MOE__REPLY__BODY_DOCUMENT, err);
 	if (r == 0 && ret)
 		r = copy_json(rpc.reply->document, ret, err);
 	rpc_clear(client, &rpc);

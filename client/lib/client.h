@@ -83,7 +83,8 @@ struct moe_model {
 
 struct moe_adapter {
 	struct client_handle handle;
-	uint64_t id;
+	uint64_t id, model, identity;
+	bool is_uploaded;
 	struct rpc opening; /* its reply owns the name */
 	struct moe_adapter_info info;
 };
@@ -194,6 +195,9 @@ int rpc_wait(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase ex
 
 /* Waits for the final reply, through signals, for the client's timeout. */
 int rpc_finish(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase expected, struct error *err);
+
+/* Waits for the final reply, through signals, for as long as it takes. */
+int rpc_finish_slowly(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase expected, struct error *err);
 
 /* Frees the replies and their descriptor. If the final one is still to come, it will be ignored. */
 void rpc_clear(struct moe_client *client, struct rpc *rpc);

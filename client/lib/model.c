@@ -1,4 +1,4 @@
-/* Models and their adapters. */
+/* Models, and what the daemon says of their layers. */
 #include <stdlib.h>
 
 #include "client/lib/direct.h"
@@ -129,54 +129,28 @@ const struct moe_experts_info *moe_model_layer_experts(const struct moe_model *m
 	return experts && experts->activation != MOE__ACTIVATION__ACTIVATION_UNKNOWN ? experts : NULL;
 }
 
-static void destroy_adapter(struct client_handle *handle)
+int moe_model_expert_counts(struct moe_model *model, uint32_t flags, uint64_t *counts, size_t n, struct moe_error *err)
 {
-	moe_adapter_close(container_of(handle, struct moe_adapter, handle));
-}
+	const size_t expected = (size_t)model->info.n_layers * model->layers->experts;
+	Moe__CountExperts count = MOE__COUNT_EXPERTS__INIT;
+	struct rpc rpc;
 
-int moe_adapter_open(struct moe_model *model, const char *name, struct moe_adapter **ret, struct moe_error *err)
-{
-	struct moe_client *client = model->handle.client;
-	Moe__OpenAdapter open = MOE__OPEN_ADAPTER__INIT;
+	if (flags & ~MOE_COUNTS_RESET)
+		return error_set(as_error(err), -ENOTSUP, "libmoe " MOED_VERSION " does not know the flags %#x", flags);
+	if (n != expected)
+		return error_set(as_error(err), -EINVAL, "%s has %zu experts in its layers, not %zu", model->info.name,
+				 expected, n);
+	count.model = model->id;
+	count.reset = flags & MOE_COUNTS_RESET;
 
-	struct moe_adapter *adapter = malloc(sizeof *adapter);
-	if (!adapter)
-		return error_no_memory(as_error(err));
-	open.model = model->id;
-	if (name)
-		open.name = (char *)name;
-	int r = rpc_call(client, COMMAND(OPEN_ADAPTER, open_adapter, &open), -1, MOE__REPLY__BODY_ADAPTER,
-			 &adapter->opening, as_error(err));
-	if (r < 0) {
-		free(adapter);
+	int r = rpc_call(model->handle.client, COMMAND(COUNT_EXPERTS, count_experts, &count), -1,
+			 MOE__REPLY__BODY_EXPERT_COUNTS, &rpc, as_error(err));
+	if (r < 0)
 		return r;
-	}
 
-	const Moe__Adapter *source = adapter->opening.reply->adapter;
-	adapter->id = source->handle;
-	adapter->info =
-		(struct moe_adapter_info){ source->name, source->rank, source->weight_bytes, source->fingerprint };
-	client_handle_add(&adapter->handle, client, destroy_adapter);
-	*ret = adapter;
+	const Moe__ExpertCounts *given = rpc.reply->expert_counts;
+	for (size_t i = 0; i < n; i++)
+		counts[i] = i < given->n_counts ? given->counts[i] : 0;
+	rpc_clear(model->handle.client, &rpc);
 	return 0;
-}
-
-void moe_adapter_close(struct moe_adapter *adapter)
-{
-	if (!adapter)
-		return;
-	direct_forget(adapter->handle.client, adapter->id);
-	rpc_clear(adapter->handle.client, &adapter->opening);
-	client_handle_remove(&adapter->handle);
-	free(adapter);
-}
-
-const struct moe_adapter_info *moe_adapter_describe(const struct moe_adapter *adapter)
-{
-	return &adapter->info;
-}
-
-uint64_t moe_adapter_identity(const struct moe_adapter *adapter)
-{
-	return adapter->opening.reply->adapter->identity;
 }

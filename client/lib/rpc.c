@@ -35,14 +35,25 @@ int rpc_wait(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase ex
 	return wait_until(client, rpc, expected, progress, deadline_after(timeout_ms), err);
 }
 
-int rpc_finish(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase expected, struct error *err)
+static int finish_within(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase expected, int32_t timeout_ms,
+			 struct error *err)
 {
-	uint64_t deadline = deadline_after(client->timeout_ms);
+	uint64_t deadline = deadline_after(timeout_ms);
 	int r;
 
 	while ((r = wait_until(client, rpc, expected, UNTIL_FINAL_REPLY, deadline, err)) == -EINTR)
 		continue;
 	return r;
+}
+
+int rpc_finish(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase expected, struct error *err)
+{
+	return finish_within(client, rpc, expected, client->timeout_ms, err);
+}
+
+int rpc_finish_slowly(struct moe_client *client, struct rpc *rpc, Moe__Reply__BodyCase expected, struct error *err)
+{
+	return finish_within(client, rpc, expected, MOE_FOREVER, err);
 }
 
 static void forget(struct moe_client *client, struct rpc *rpc, bool locked)

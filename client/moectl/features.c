@@ -15,6 +15,8 @@ static const struct {
 	{ MOE_FEATURE_EXPERTS_INFO, "experts_info", "says what each layer's experts compute" },
 	{ MOE_FEATURE_DIRECT_CPU, "direct_cpu", "lets clients run its layers on the CPU themselves" },
 	{ MOE_FEATURE_MAILBOX, "mailbox", "takes calls from CUDA streams and graphs" },
+	{ MOE_FEATURE_UPLOADS, "uploads", "takes adapters from clients" },
+	{ MOE_FEATURE_EXPERT_COUNTS, "expert_counts", "counts each client's use of the experts" },
 };
 
 static void print_table(const char *version, uint64_t offered)

@@ -113,6 +113,10 @@ int admin_job_prepare(struct admin_job *job, const struct config *config, const 
 {
 	struct load *load = &job->change.load;
 
+	if (job->request.kind == ADMIN_UPLOAD) {
+		job->change.upload = job->request.upload;
+		return change_prepare(&job->change, catalog, err);
+	}
 	load->may_profile = job->request.kind == ADMIN_START;
 	load->progress.report = job->request.kind == ADMIN_START || job->request.kind == ADMIN_RELOAD ? service_progress
 												      : service_status;

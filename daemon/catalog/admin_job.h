@@ -1,4 +1,5 @@
-/* A job is one change to what the daemon serves: the first load, a reload, a load, an unload or a tuning. */
+/* A job is one change to what the daemon serves: the first load, a reload, a load, an unload, a tuning or a
+ * client's upload. */
 #pragma once
 
 #include "daemon/catalog/change.h"
@@ -10,10 +11,16 @@ struct admin_request {
 		ADMIN_LOAD,
 		ADMIN_UNLOAD,
 		ADMIN_TUNE,
+		ADMIN_UPLOAD,
 	} kind;
 
 	/* The model or adapter to load, unload or tune. An empty model name selects the only model, or tunes all. */
 	struct source_list_entry subject;
+
+	/* These are for an upload, which has no summary. begin() is called on the event loop just before the job runs.
+	 */
+	struct upload *upload;
+	void (*begin)(const struct admin_request *request);
 
 	/* These are zero unless a client asked for the job. answer() is called once, on the event loop, with either a
 	 * JSON summary or a failure. */

@@ -138,17 +138,20 @@ static void take_turn(uv_idle_t *idle)
 {
 	struct admin_queue *queue = container_of(idle, struct admin_queue, turn);
 	struct weight_set *unused = &queue->catalog.unused;
+	struct admin_jobs *jobs = TAILQ_EMPTY(&queue->waiting) ? &queue->uploads : &queue->waiting;
 
 	uv_idle_stop(idle);
 	if (!TAILQ_EMPTY(&unused->models) || !TAILQ_EMPTY(&unused->adapters)) {
 		queue->busy = true;
 		start_freeing(queue, unused);
-	} else if ((queue->running = TAILQ_FIRST(&queue->waiting))) {
+	} else if ((queue->running = TAILQ_FIRST(jobs))) {
 		queue->busy = true;
-		TAILQ_REMOVE(&queue->waiting, queue->running, link);
+		TAILQ_REMOVE(jobs, queue->running, link);
 		load_init(&queue->running->change.load, queue->devices, queue->config);
 		if (queue->running->request.kind == ADMIN_RELOAD)
 			service_reloading();
+		if (queue->running->request.begin)
+			queue->running->request.begin(&queue->running->request);
 		uv_queue_work(idle->loop, &queue->work, prepare, on_prepared);
 	}
 }
@@ -169,7 +172,7 @@ int admin_queue_add(struct admin_queue *queue, const struct admin_request *reque
 	if (!job)
 		return error_no_memory(err);
 	job->request = *request;
-	TAILQ_INSERT_TAIL(&queue->waiting, job, link);
+	TAILQ_INSERT_TAIL(request->kind == ADMIN_UPLOAD ? &queue->uploads : &queue->waiting, job, link);
 	turn_soon(queue);
 	return 0;
 }
@@ -198,6 +201,7 @@ void admin_queue_cancel(struct admin_queue *queue, const void *client, uint64_t 
 		queue->running->change.load.progress.cancelled = true;
 	}
 	answer_selected(&queue->waiting, client, id, reason);
+	answer_selected(&queue->uploads, client, id, reason);
 	answer_selected(&queue->unloads, client, id, NULL);
 }
 
@@ -205,6 +209,7 @@ void admin_queue_init(struct admin_queue *queue, uv_loop_t *loop)
 {
 	catalog_init(&queue->catalog, on_unused);
 	TAILQ_INIT(&queue->waiting);
+	TAILQ_INIT(&queue->uploads);
 	TAILQ_INIT(&queue->unloads);
 	weight_set_init(&queue->freeing);
 	uv_idle_init(loop, &queue->turn);

@@ -16,10 +16,10 @@ struct admin_queue {
 	void (*on_weights_freed)(struct admin_queue *queue);
 	void (*on_job_ended)(struct admin_queue *queue, struct admin_job *job, const struct error *failure);
 
-	struct catalog catalog; /* nothing but the queue changes its lists */
+	struct catalog catalog; /* nothing but the queue changes its lists, except to remove uploads */
 
-	struct admin_jobs waiting;
-	struct admin_jobs unloads; /* have been committed, and are answered once their weights are freed */
+	struct admin_jobs waiting, uploads; /* an upload runs only when no other job waits */
+	struct admin_jobs unloads;	    /* have been committed, and are answered once their weights are freed */
 	uv_idle_t turn;
 
 	uv_work_t work;

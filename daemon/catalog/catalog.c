@@ -111,7 +111,7 @@ static void pass_on_handles(const struct catalog *catalog, struct weight_set *se
 			model->entry.handle = old->entry.handle;
 	}
 	TAILQ_FOREACH (adapter, &set->adapters, link) {
-		if (catalog_find_handle(catalog, adapter->model->entry.handle, &model, NULL) < 0)
+		if (adapter->owner || catalog_find_handle(catalog, adapter->model->entry.handle, &model, NULL) < 0)
 			continue;
 
 		const struct adapter *old = adapters_find(&model->adapters, adapter->entry.source.name);
@@ -138,17 +138,27 @@ static void add_model(struct catalog *catalog, struct model *model)
 		return;
 	}
 	memcpy(model->outcomes, old->outcomes, sizeof old->outcomes);
+	model->meter = old->meter;
 	TAILQ_INSERT_BEFORE(old, model, link);
 	catalog_remove_model(catalog, old);
 }
 
+static struct adapters *list_of(const struct adapter *adapter)
+{
+	return adapter->owner ? &adapter->model->uploads : &adapter->model->adapters;
+}
+
 static void add_adapter(struct catalog *catalog, struct adapter *adapter)
 {
-	struct adapter *old = adapters_find(&adapter->model->adapters, adapter->entry.source.name);
+	struct adapter *old;
 
+	if (adapter->owner)
+		model_find_adapter_handle(adapter->model, adapter->entry.handle, adapter->owner, &old, NULL);
+	else
+		old = adapters_find(&adapter->model->adapters, adapter->entry.source.name);
 	enlist(catalog, &adapter->entry);
 	adapter->model->entry.references++;
-	TAILQ_INSERT_TAIL(&adapter->model->adapters, adapter, link);
+	TAILQ_INSERT_TAIL(list_of(adapter), adapter, link);
 	LIST_INSERT_HEAD(&adapter->model->adapter_buckets[adapter->entry.handle % ADAPTER_BUCKETS], adapter,
 			 bucket_link);
 	if (old)
@@ -178,6 +188,8 @@ void catalog_remove_model(struct catalog *catalog, struct model *model)
 {
 	while (!TAILQ_EMPTY(&model->adapters))
 		catalog_remove_adapter(catalog, TAILQ_FIRST(&model->adapters));
+	while (!TAILQ_EMPTY(&model->uploads))
+		catalog_remove_adapter(catalog, TAILQ_FIRST(&model->uploads));
 	announce_removal(catalog, &model->entry);
 	TAILQ_REMOVE(&catalog->models, model, link);
 	catalog_put_model(catalog, model);
@@ -186,9 +198,22 @@ void catalog_remove_model(struct catalog *catalog, struct model *model)
 void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter)
 {
 	announce_removal(catalog, &adapter->entry);
-	TAILQ_REMOVE(&adapter->model->adapters, adapter, link);
+	TAILQ_REMOVE(list_of(adapter), adapter, link);
 	LIST_REMOVE(adapter, bucket_link);
 	catalog_put_adapter(catalog, adapter);
+}
+
+void catalog_remove_uploads(struct catalog *catalog, const struct adapter_owner *owner)
+{
+	struct model *model;
+
+	TAILQ_FOREACH (model, &catalog->models, link) {
+		for (struct adapter *adapter = TAILQ_FIRST(&model->uploads), *next; adapter; adapter = next) {
+			next = TAILQ_NEXT(adapter, link);
+			if (adapter->owner == owner)
+				catalog_remove_adapter(catalog, adapter);
+		}
+	}
 }
 
 void catalog_put_model(struct catalog *catalog, struct model *model)
@@ -204,6 +229,8 @@ void catalog_put_adapter(struct catalog *catalog, struct adapter *adapter)
 	if (!adapter || --adapter->entry.references)
 		return;
 	TAILQ_INSERT_TAIL(&catalog->unused.adapters, adapter, link);
+	if (adapter->owner)
+		adapter->owner->on_unused(adapter->owner, adapter);
 	catalog_put_model(catalog, adapter->model);
 	catalog->on_unused(catalog);
 }
@@ -291,12 +318,13 @@ int model_find_adapter_name(struct model *model, const char *name, struct adapte
 			     *names.text ? names.text : "none, and `moectl load --adapter NAME=DIR` adds one");
 }
 
-int model_find_adapter_handle(struct model *model, uint64_t handle, struct adapter **ret, struct error *err)
+int model_find_adapter_handle(struct model *model, uint64_t handle, const struct adapter_owner *asker,
+			      struct adapter **ret, struct error *err)
 {
 	LIST_FOREACH (*ret, &model->adapter_buckets[handle % ADAPTER_BUCKETS], bucket_link)
-		if ((*ret)->entry.handle == handle)
+		if ((*ret)->entry.handle == handle && (!(*ret)->owner || (*ret)->owner == asker))
 			return 0;
 	return error_because(err, -ESTALE, REASON_STALE_ADAPTER,
-			     "adapter handle %" PRIu64 " is stale, or not of %s: open the adapter again", handle,
-			     model->entry.source.name);
+			     "adapter handle %" PRIu64 " is stale, or not of %s: open the adapter again, or upload it",
+			     handle, model->entry.source.name);
 }

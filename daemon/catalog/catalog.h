@@ -1,6 +1,7 @@
 /* The catalog lists the models and adapters that are served, whose weights are resident in a back end.
  *
- * Only the event loop changes the lists of a catalog, and never while a load runs, so a load may read them. */
+ * Only the event loop changes the lists of a catalog, and never while a load runs, so a load may read them. The
+ * exceptions are a model's `uploads` and `adapter_buckets`, since a client may leave at any time. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
@@ -14,6 +15,7 @@
 #define ADAPTER_BUCKETS 509
 
 struct layer {
+	struct model *model;
 	uint32_t number;
 	char format[32];
 	bool rounds_activations;
@@ -46,13 +48,21 @@ struct catalog_entry {
 	unsigned references; /* one for the catalog, one for each request, and one for each adapter of a model */
 };
 
+struct adapter;
+
+/* A client, as the owner of the adapters that it uploads. It must last until they are all unused. */
+struct adapter_owner {
+	void (*on_unused)(struct adapter_owner *owner, const struct adapter *adapter);
+};
+
 struct adapter {
 	struct catalog_entry entry;
 	TAILQ_ENTRY(adapter) link;
 	LIST_ENTRY(adapter) bucket_link;
 	struct model *model;
-	uint32_t rank;		 /* the largest rank of its updates */
-	uint64_t layer_estimate; /* about how many bytes it takes in each layer */
+	struct adapter_owner *owner; /* is NULL unless it was uploaded; then nobody else can name it */
+	uint32_t rank;		     /* the largest rank of its updates */
+	uint64_t layer_estimate;     /* about how many bytes it takes in each layer */
 	uint64_t fingerprint, identity;
 
 	/* Names a module that the adapter updates but back ends do not apply, such as the router, or is empty.
@@ -70,12 +80,13 @@ struct model {
 	struct load_options options;
 	struct layer *layers; /* by ascending number */
 	size_t n_layers;
-	struct adapters adapters;
+	struct adapters adapters, uploads; /* those that the operator has loaded, and those that have an owner */
 	LIST_HEAD(, adapter)
 	adapter_buckets[ADAPTER_BUCKETS]; /* hash the adapters by handle, since a request may name hundreds */
 
 	struct sched_model lanes[MAX_DEVICES]; /* its state in the scheduler of each device that has layers of it */
 	uint64_t outcomes[N_OUTCOMES];	       /* count the requests for a model of this name */
+	struct meter meter;		       /* records their work likewise, but not those in flight */
 };
 
 TAILQ_HEAD(models, model);
@@ -109,12 +120,14 @@ struct catalog {
 void catalog_init(struct catalog *catalog, void (*on_unused)(struct catalog *catalog));
 
 /* Moves all of a set into the catalog. A new model or adapter replaces any that has the same name, and takes over its
- * handle if no client could tell the two apart. Calls on that handle then go on to the new copy. */
+ * handle if no client could tell the two apart. Calls on that handle then go on to the new copy. An uploaded adapter
+ * replaces only one whose handle it has been given. */
 void catalog_add(struct catalog *catalog, struct weight_set *set);
 
 /* The handle of what is removed becomes stale, unless it was passed on. A model takes its adapters with it. */
 void catalog_remove_model(struct catalog *catalog, struct model *model);
 void catalog_remove_adapter(struct catalog *catalog, struct adapter *adapter);
+void catalog_remove_uploads(struct catalog *catalog, const struct adapter_owner *owner);
 
 /* These drop a reference, and accept NULL. */
 void catalog_put_model(struct catalog *catalog, struct model *model);
@@ -130,7 +143,10 @@ int catalog_find_handle(const struct catalog *catalog, uint64_t handle, struct m
 
 int model_find_layer(struct model *model, uint64_t number, struct layer **ret, struct error *err);
 int model_find_adapter_name(struct model *model, const char *name, struct adapter **ret, struct error *err);
-int model_find_adapter_handle(struct model *model, uint64_t handle, struct adapter **ret, struct error *err);
+
+/* To `asker`, another client's adapter looks like one that does not exist. */
+int model_find_adapter_handle(struct model *model, uint64_t handle, const struct adapter_owner *asker,
+			      struct adapter **ret, struct error *err);
 
 /* Returns what the model's --activations means for its checkpoint. */
 enum layer_mode model_layer_mode(const struct model *model);

@@ -56,6 +56,14 @@ static int plan_adapter(struct change *change, const struct catalog *catalog, co
 		       : load_add_adapter(&change->load, model, &entry->source, err);
 }
 
+static int plan_upload(struct change *change, const struct catalog *catalog, struct error *err)
+{
+	struct model *model;
+
+	int r = catalog_find_handle(catalog, change->upload->model, &model, err);
+	return r < 0 ? r : load_add_upload(&change->load, model, change->upload, err);
+}
+
 static bool is_dropped(const struct change *change, const char *model, const char *adapter)
 {
 	return is_named(change, model, adapter) && !source_list_has(change->wanted, model, adapter);
@@ -95,6 +103,8 @@ int change_prepare(struct change *change, const struct catalog *catalog, struct 
 	source_list_foreach (entry, change->wanted)
 		if (r == 0 && entry->is_adapter)
 			r = plan_adapter(change, catalog, entry, err);
+	if (r == 0 && change->upload)
+		r = plan_upload(change, catalog, err);
 	if (r == 0 && change->load.devices)
 		r = load_fill(&change->load, err);
 	load_close(&change->load);

@@ -8,6 +8,7 @@ struct change {
 	const struct source_list *wanted; /* what is to be served; NULL stands for an empty list */
 	const struct source_list *former; /* what is to be removed, unless it is also wanted; may be NULL too */
 	bool afresh;			  /* what is wanted is read again, even if its files have not changed */
+	struct upload *upload;		  /* an adapter to add besides; may be NULL */
 	struct load load;
 };
 

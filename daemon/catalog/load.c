@@ -19,7 +19,8 @@ struct opened {
 	struct checkpoint *checkpoint;
 	struct adapter *adapter; /* NULL for the model itself */
 	struct checkpoint_adapter *updates;
-	uint64_t serial; /* as in struct origin */
+	const struct upload *upload; /* NULL unless the adapter is one */
+	uint64_t serial;	     /* as in struct origin */
 };
 
 void load_init(struct load *load, const struct devices *devices, const struct config *config)
@@ -137,6 +138,7 @@ static int select_layers(const struct load *load, struct model *model, const str
 			continue;
 
 		struct layer *layer = &model->layers[model->n_layers++];
+		layer->model = model;
 		layer->number = numbers[i];
 		put_on(load, layer, config_device_of(load->config, layer->number));
 		layer->may_move &= !was_at_home(old, layer->number);
@@ -206,6 +208,8 @@ static int open_model(struct load *load, const struct source *source, const stru
 	model->entry = (struct catalog_entry){ *source, checkpoint_files_hash(source->folder) };
 	model->options = load->options;
 	TAILQ_INIT(&model->adapters);
+	TAILQ_INIT(&model->uploads);
+	meter_init(&model->meter, load->config->recent_ms * NS_PER_MS, now_ns());
 	TAILQ_INSERT_TAIL(&load->loaded.models, model, link);
 
 	int r = checkpoint_open(source->folder, &opened->checkpoint, err);
@@ -301,7 +305,8 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 
 /* ---- Adapters ---- */
 
-static int open_adapter(struct load *load, struct model *model, const struct source *source, struct error *err)
+static int open_adapter(struct load *load, struct model *model, const struct source *source, struct upload *upload,
+			struct error *err)
 {
 	size_t size = sizeof(struct adapter) + model->n_layers * sizeof(struct backend_adapter *);
 	struct opened *opened = new_opened(load);
@@ -309,13 +314,20 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 
 	if (!adapter)
 		return error_no_memory(err);
-	adapter->entry = (struct catalog_entry){ *source, checkpoint_files_hash(source->folder) };
+	adapter->entry = (struct catalog_entry){ *source, upload ? 0 : checkpoint_files_hash(source->folder) };
+	if (upload) {
+		adapter->entry.handle = upload->replaces;
+		adapter->owner = upload->owner;
+		opened->upload = upload;
+		upload->adapter = adapter;
+	}
 	adapter->model = opened->model = model;
 	TAILQ_INSERT_TAIL(&load->loaded.adapters, adapter, link);
 
 	int r = load_report(&load->progress, err, "Checking the adapter %s", source->name);
 	if (r == 0)
-		r = adapter_open(model->config, source->folder, &opened->updates, err);
+		r = upload ? adapter_open_upload(model->config, &upload->files, &opened->updates, err)
+			   : adapter_open(model->config, source->folder, &opened->updates, err);
 	if (r != 0)
 		return r;
 	adapter->rank = opened->updates->rank;
@@ -328,7 +340,15 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 
 int load_add_adapter(struct load *load, struct model *model, const struct source *source, struct error *err)
 {
-	return blame(model->entry.source.name, source->name, open_adapter(load, model, source, err), err);
+	return blame(model->entry.source.name, source->name, open_adapter(load, model, source, NULL, err), err);
+}
+
+int load_add_upload(struct load *load, struct model *model, struct upload *upload, struct error *err)
+{
+	struct source source = { 0 };
+
+	memcpy(source.name, upload->name, sizeof source.name);
+	return blame(model->entry.source.name, source.name, open_adapter(load, model, &source, upload, err), err);
 }
 
 struct part_of_adapter {
@@ -344,6 +364,9 @@ static int fill_part(void *context, const struct adapter_desc *desc, struct erro
 	struct adapter_desc told = *desc;
 	struct origin origin;
 
+	if (target->opened->upload)
+		return upload_load_part(target->opened->upload, target->opened->adapter->entry.bytes, target->layer,
+					desc, target->part, err);
 	told.origin = describe_origin(target->opened, target->layer, target->opened->updates->identity, &origin);
 	return backend_load_adapter(backend, target->layer->weights, &told, target->part, err);
 }
@@ -365,6 +388,8 @@ static int fill_adapter(struct load *load, const struct opened *opened, struct e
 			return r;
 		adapter->entry.bytes += adapter->parts[i] ? adapter->parts[i]->bytes : 0;
 	}
+	if (opened->upload) /* A client must not be able to fill the log. */
+		return 0;
 	if (adapter->entry.bytes)
 		log_info("%s: loaded adapter %s, rank %u, %.1f MB", model->entry.source.name, name, adapter->rank,
 			 (double)adapter->entry.bytes / 1e6);

@@ -5,6 +5,7 @@
 #include "checkpoint/checkpoint.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/catalog/load_progress.h"
+#include "daemon/catalog/upload.h"
 
 struct load {
 	const struct devices *devices; /* NULL if the files are only to be checked */
@@ -24,6 +25,7 @@ void load_init(struct load *load, const struct devices *devices, const struct co
 /* These read and check the headers. `old` is the model that this one is to replace, or NULL. */
 int load_add_model(struct load *load, const struct source *source, const struct model *old, struct error *err);
 int load_add_adapter(struct load *load, struct model *model, const struct source *source, struct error *err);
+int load_add_upload(struct load *load, struct model *model, struct upload *upload, struct error *err);
 
 int load_fill(struct load *load, struct error *err);
 

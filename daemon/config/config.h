@@ -89,7 +89,7 @@ struct config {
 	char cache_dir[PATH_MAX];
 	uint32_t max_batch_tokens;
 	uint32_t input_timeout_ms, drain_timeout_ms, tune_timeout_ms, recent_ms;
-	uint32_t max_host_buffer_mib, max_gpu_buffer_mib;
+	uint32_t max_host_buffer_mib, max_gpu_buffer_mib, max_upload_mib;
 	double load_balance_alpha;
 	uint32_t log_level; /* enum log_level */
 	bool no_batching, no_cuda_ipc;

@@ -347,6 +347,8 @@ const struct setting settings[] = {
 	  FIELD(max_host_buffer_mib), 0, 1u << 26 },
 	{ "max-gpu-buffer-mib", "N", "8192", "for the GPU buffers that the daemon makes for clients", SETTING_FIXED,
 	  parse_number, FIELD(max_gpu_buffer_mib), 0, 1u << 26 },
+	{ "max-upload-mib", "N", "4096", "for the adapters that clients send; 0 refuses them", SETTING_FIXED,
+	  parse_number, FIELD(max_upload_mib), 0, 1u << 26 },
 	{ "recent-ms", "N", "10000", "how far back the recent statistics reach", SETTING_FIXED, parse_number,
 	  FIELD(recent_ms), 100, UINT32_MAX },
 

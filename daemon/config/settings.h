@@ -3,7 +3,7 @@
 
 #include "daemon/config/config.h"
 
-#define N_SETTINGS 35
+#define N_SETTINGS 36
 
 struct assignment;
 

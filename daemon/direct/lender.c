@@ -86,14 +86,17 @@ void lender_read_logs(struct lender *lender)
 
 /* ---- Leases ---- */
 
-static int find_image(const struct lender *lender, struct borrowing wanted, struct model **model,
+static int find_image(const struct borrower *borrower, struct borrowing wanted, struct model **model,
 		      struct adapter **adapter, struct layer **layer, struct error *err)
 {
+	const struct lender *lender = borrower->lender;
+
 	int r = catalog_find_handle(lender->loans.stats->catalog, wanted.model, model, err);
 	if (r == 0)
 		r = model_find_layer(*model, wanted.layer, layer, err);
 	if (r == 0 && wanted.adapter)
-		r = model_find_adapter_handle(*model, wanted.adapter, adapter, err);
+		r = model_find_adapter_handle(*model, wanted.adapter, &borrower->requester->adapter_owner, adapter,
+					      err);
 	if (r == 0 && (*layer)->backend != lender->device->backend)
 		r = error_set(err, -ENOTSUP, "layer %u is on %s, and --direct does not lend it", (*layer)->number,
 			      (*layer)->backend->device->name);
@@ -110,7 +113,7 @@ int borrower_borrow(struct borrower *borrower, struct borrowing wanted, struct l
 		return error_set(err, -EINVAL, "leases are numbered from 0 to %u, not %u", MAX_LEASES - 1,
 				 wanted.lease);
 
-	int r = find_image(borrower->lender, wanted, &model, &adapter, &layer, err);
+	int r = find_image(borrower, wanted, &model, &adapter, &layer, err);
 	if (r != 0)
 		return r;
 

@@ -60,6 +60,7 @@ void requester_destroy(struct requester *requester)
 {
 	for (size_t i = 0; i < MAX_DEVICES; i++)
 		sched_client_leave(&requester->sched[i]);
+	expert_counts_free(&requester->expert_counts);
 }
 
 static void on_deadline(struct timeout *timeout)

@@ -6,15 +6,18 @@
 #include "daemon/engine/call.h"
 #include "daemon/loop/timeout.h"
 #include "daemon/sched/path_choice.h"
+#include "daemon/telemetry/expert_counts.h"
 
 /* A requester is one client, as the engines know it. It must last until the last of its requests has finished. */
 struct requester {
 	struct executor *executor;
 	const struct resource_table *resources; /* the buffers and events that its calls can name */
+	struct adapter_owner adapter_owner;	/* The source of its requests sets this, if it can upload. */
 
 	TAILQ_HEAD(, request) requests;
 	unsigned event_waits; /* Number of its requests that wait for their CUDA event. */
 	struct meter meter;
+	struct expert_counts expert_counts;
 	struct sched_client sched[MAX_DEVICES]; /* The client's state in each device's scheduler. */
 	struct sched_pauses pauses;
 	struct path_client path;

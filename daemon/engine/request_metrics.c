@@ -11,25 +11,46 @@ void count_request_start(const struct request *request)
 	request->requester->executor->stats->meter.in_flight++;
 }
 
-/* The model is looked up by name, since a reload may have replaced the one that a request ran on. */
-static uint64_t *outcomes_of(struct stats *stats, const struct model *own)
+/* The meters in which a client's work on a model counts. The list ends with NULL. */
+struct meters {
+	struct meter *items[4];
+	uint64_t *outcomes;
+};
+
+/* The model is looked up by name, since a reload may have replaced the one that a request ran on. `own` may be NULL. */
+static struct meters meters_of(struct requester *requester, const struct model *own)
 {
+	struct stats *stats = requester->executor->stats;
 	struct model *model = own ? models_find(&stats->catalog->models, own->entry.source.name) : NULL;
 
-	return model ? model->outcomes : stats->outcomes_without_model;
+	return (struct meters){ { &requester->meter, &stats->meter, model ? &model->meter : NULL },
+				model ? model->outcomes : stats->outcomes_without_model };
+}
+
+static void count_work(struct requester *requester, const struct layer *layer, const struct batch_outline *outline,
+		       const struct work *share, uint64_t now)
+{
+	const struct meters meters = meters_of(requester, layer->model);
+
+	for (struct meter *const *meter = meters.items; *meter; meter++)
+		meter_add_work(*meter, outline, share, now);
+}
+
+static void count_experts(struct requester *requester, const struct layer *layer, const struct segment *segment)
+{
+	expert_counts_add(&requester->expert_counts, requester->executor->catalog, layer, segment);
 }
 
 void count_request_outcome(const struct request *request, int code, uint64_t now)
 {
-	struct stats *stats = request->requester->executor->stats;
-	struct meter *meters[] = { own_meter(request), &stats->meter };
+	const struct meters meters = meters_of(request->requester, request->model);
 
-	outcomes_of(stats, request->model)[outcome_of(code)]++;
-	for (size_t i = 0; i < ARRAY_SIZE(meters); i++)
+	meters.outcomes[outcome_of(code)]++;
+	for (struct meter *const *meter = meters.items; *meter; meter++)
 		if (code == 0)
-			meter_add_success(meters[i], request->result.queue_ns, request->result.compute_ns, now);
+			meter_add_success(*meter, request->result.queue_ns, request->result.compute_ns, now);
 		else
-			meter_add_failure(meters[i], now);
+			meter_add_failure(*meter, now);
 }
 
 void count_request_end(const struct request *request, int code, uint64_t now)
@@ -78,14 +99,15 @@ void count_batch_end(const struct dispatcher *dispatcher, uint64_t now)
 	if (has_run)
 		layer_meter_divide(&layer_of(plan)->meter, batch->segments, plan->n_parts, batch->compute_ns, shares);
 	for (size_t i = 0; i < plan->n_parts; i++) {
-		struct meter *meter = own_meter(request_of(&plan->parts[i]));
+		struct requester *requester = request_of(&plan->parts[i])->requester;
 
-		meter->running--;
+		requester->meter.running--;
 		if (!has_run)
 			continue;
 		shares[i].wall_ns = shares[i].busy_ns * own_ns / (double)MAX(now - dispatcher->launched_ns, 1);
-		meter_add_work(meter, &outline, &shares[i], now);
-		meter_add_work(&stats->meter, &outline, &shares[i], now);
+		count_work(requester, layer_of(plan), &outline, &shares[i], now);
+		if (!batch->bad_ids[i])
+			count_experts(requester, layer_of(plan), &batch->segments[i]);
 	}
 }
 
@@ -107,18 +129,18 @@ void count_direct_batch(struct requester *requester, struct layer *layer, const 
 
 	layer_meter_divide(&layer->meter, segment, 1, compute_ns, &work);
 	work.wall_ns = work.busy_ns;
-	meter_add_work(&requester->meter, &outline, &work, now);
-	meter_add_work(&stats->meter, &outline, &work, now);
+	count_work(requester, layer, &outline, &work, now);
+	count_experts(requester, layer, segment);
 	layer_meter_add(&layer->meter, segment, now);
 }
 
 void count_direct_call(struct requester *requester, const struct model *model, const struct layer *layer,
 		       struct direct_call call, uint64_t now)
 {
-	struct stats *stats = requester->executor->stats;
+	const struct meters meters = meters_of(requester, model);
 
-	outcomes_of(stats, model)[outcome_of(0)]++;
-	meter_add_direct(&requester->meter, call.compute_ns, now);
-	meter_add_direct(&stats->meter, call.compute_ns, now);
+	meters.outcomes[outcome_of(0)]++;
+	for (struct meter *const *meter = meters.items; *meter; meter++)
+		meter_add_direct(*meter, call.compute_ns, now);
 	path_client_add_call(&requester->path, &layer->queue.shape, (double)call.slots, (double)model->n_layers);
 }

@@ -1,4 +1,4 @@
-/* Records what happens to requests and batches in the meters of the daemon, the client and the layer. */
+/* Records what happens to requests and batches in the meters of the daemon, the client, the model and the layer. */
 #pragma once
 
 #include "daemon/engine/executor.h"

@@ -29,7 +29,7 @@ static int resolve_range(struct request *request, struct model *model, const str
 {
 	struct adapter *adapter;
 
-	int r = model_find_adapter_handle(model, range->handle, &adapter, err);
+	int r = model_find_adapter_handle(model, range->handle, &request->requester->adapter_owner, &adapter, err);
 	if (r < 0)
 		return r;
 	if (range->first_row > request->whole.rows || range->rows > request->whole.rows - range->first_row)

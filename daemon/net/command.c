@@ -4,6 +4,7 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
+#include "daemon/net/adapters.h"
 #include "daemon/net/closer.h"
 #include "daemon/net/net.h"
 
@@ -84,7 +85,10 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 				 hello->min_version, hello->max_version, PROTOCOL_VERSION);
 
 	welcome.features = MOE__FEATURE__FEATURE_REASONS | MOE__FEATURE__FEATURE_IDENTITY |
-			   MOE__FEATURE__FEATURE_EXPERTS_INFO | MOE__FEATURE__FEATURE_MAILBOX;
+			   MOE__FEATURE__FEATURE_EXPERTS_INFO | MOE__FEATURE__FEATURE_MAILBOX |
+			   MOE__FEATURE__FEATURE_EXPERT_COUNTS;
+	if (adapters_check_uploads(net->stats, NULL) == 0)
+		welcome.features |= MOE__FEATURE__FEATURE_UPLOADS;
 	if (net->lender->device)
 		welcome.features |= MOE__FEATURE__FEATURE_DIRECT_CPU;
 	if (*net->stats->gpu_uuid) {
@@ -171,25 +175,26 @@ static int open_model(struct connection *connection, uint64_t id, const char *na
 	return r;
 }
 
-static int open_adapter(struct connection *connection, uint64_t id, const Moe__OpenAdapter *open, struct error *err)
+/* Direct calls count once the client's log has been read. */
+static int count_experts(struct connection *connection, uint64_t id, const Moe__CountExperts *asked, struct error *err)
 {
-	Moe__Adapter out = MOE__ADAPTER__INIT;
-	struct adapter *adapter;
+	struct expert_counts *counts = &connection->requester.expert_counts;
+	Moe__ExpertCounts out = MOE__EXPERT_COUNTS__INIT;
 	struct model *model;
 
-	int r = catalog_find_handle(net_of(connection)->stats->catalog, open->model, &model, err);
-	if (r == 0)
-		r = model_find_adapter_name(model, open->name, &adapter, err);
-	if (r != 0)
+	int r = catalog_find_handle(net_of(connection)->stats->catalog, asked->model, &model, err);
+	if (r < 0)
 		return r;
-	out.handle = adapter->entry.handle;
-	out.name = adapter->entry.source.name;
-	out.rank = adapter->rank;
-	out.weight_bytes = adapter->entry.bytes;
-	out.fingerprint = adapter->fingerprint;
-	out.identity = adapter->identity;
-	connection_reply(connection, REPLY(id, ADAPTER, adapter, &out));
-	return 0;
+	if (connection->borrower)
+		borrower_wake(connection->borrower);
+	out.counts = expert_counts_of(counts, model, &out.n_counts);
+	if (counts->has_gaps)
+		r = error_set(err, -ENOMEM, "the daemon was out of memory for the counts; reset them to start again");
+	else
+		connection_reply(connection, REPLY(id, EXPERT_COUNTS, expert_counts, &out));
+	if (asked->reset)
+		expert_counts_reset(counts, model);
+	return r;
 }
 
 static int cancel(struct connection *connection, uint64_t id, uint64_t command)
@@ -238,7 +243,13 @@ static int execute(struct connection *connection, const Moe__Command *command, i
 	case MOE__COMMAND__BODY_SUBSCRIBE:
 		return topic_subscribe(connection, command->id, command->subscribe, err);
 	case MOE__COMMAND__BODY_OPEN_ADAPTER:
-		return open_adapter(connection, command->id, command->open_adapter, err);
+		return adapters_open(connection, command->id, command->open_adapter, err);
+	case MOE__COMMAND__BODY_UPLOAD_ADAPTER:
+		return adapters_upload(connection, command->id, command->upload_adapter, fd, err);
+	case MOE__COMMAND__BODY_CLOSE_ADAPTER:
+		return adapters_close(connection, command->id, command->close_adapter, err);
+	case MOE__COMMAND__BODY_COUNT_EXPERTS:
+		return count_experts(connection, command->id, command->count_experts, err);
 	case MOE__COMMAND__BODY_CANCEL:
 		return cancel(connection, command->id, command->cancel->command);
 	case MOE__COMMAND__BODY_LOAD:

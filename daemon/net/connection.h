@@ -37,7 +37,7 @@ struct connection {
 	TAILQ_ENTRY(connection) turn_link;
 
 	unsigned unanswered; /* how many commands have yet to get their final reply */
-	unsigned queued;     /* how many of those are queries or openings */
+	unsigned queued;     /* how many of those are queries, openings or uploads */
 	struct quota_usage quota;
 	struct requester requester;
 	struct borrower *borrower; /* This is NULL unless the client has opened a call log. */

@@ -11,10 +11,11 @@
 #define MAX_SUBSCRIPTIONS 8
 #define MAX_MAILBOXES 16 /* Each starts one request at a time, so this bounds a connection's turn on the loop. */
 #define MAX_PREPARED_BYTES (32u << 20)
+#define MAX_UPLOADED_LAYERS 2048
 #define MAX_IPC_BYTES (UINT64_C(256) << 30)
 /* A connection's commands wait while its unsent replies take more memory than this. */
 #define MAX_UNSENT_BYTES (1u << 20)
-/* A connection's commands wait while this many of its queries and openings are unanswered. */
+/* A connection's commands wait while this many of its queries, openings and uploads are unanswered. */
 #define MAX_QUEUED_COMMANDS 8
 
 /* These apply to all connections together. Each still gets its ASSURED_ amount, so greedy clients cannot lock others
@@ -29,6 +30,7 @@
 #define ASSURED_MAILBOXES 1
 #define MAX_PREPARED_BYTES_IN_ALL (256u << 20)
 #define ASSURED_PREPARED_BYTES (64u << 10)
+#define MAX_UPLOADED_LAYERS_IN_ALL 4096 /* Each takes up to three of those mappings. */
 #define MAX_ADMIN_JOBS 256
 #define MAX_IPC_BYTES_IN_ALL (UINT64_C(16) << 40)
 #define MAX_UNSENT_BYTES_IN_ALL (64u << 20) /* beyond this, the client that has the most is dropped */

@@ -1,5 +1,6 @@
 #include "daemon/net/net.h"
 
+#include "daemon/net/adapters.h"
 #include "daemon/net/closer.h"
 #include "daemon/net/command.h"
 #include "daemon/net/mailbox.h"
@@ -14,6 +15,7 @@ static void on_accept(struct acceptor *acceptor, int fd, bool admin, int fd_limi
 	connection->quota = (struct quota_usage){ net->quotas, admin };
 	resource_table_init(&connection->resources, net->resources, opening_on_resource_closed);
 	requester_init(&connection->requester, net->executor, &connection->resources);
+	connection->requester.adapter_owner.on_unused = adapters_on_unused;
 	connection_start(connection);
 }
 
@@ -29,6 +31,7 @@ static void on_close(struct connection *connection)
 	requests_cancel(&connection->requester, 0, &gone);
 	resource_table_clear(&connection->resources);
 	lend_close(connection);
+	adapters_close_all(connection);
 }
 
 int net_open(struct net *net, uv_loop_t *loop, const struct listeners *listeners, struct error *err)

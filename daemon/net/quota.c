@@ -9,6 +9,7 @@
 void quota_limits_init(struct quota_limit limits[N_QUOTAS], const struct config *config)
 {
 	uint64_t host = (uint64_t)config->max_host_buffer_mib << 20, gpu = (uint64_t)config->max_gpu_buffer_mib << 20;
+	uint64_t upload = (uint64_t)config->max_upload_mib << 20;
 
 	const struct quota_limit table[N_QUOTAS] = {
 		[QUOTA_REQUESTS] = { "requests in flight", -EAGAIN, MAX_REQUESTS, MAX_REQUESTS_IN_ALL,
@@ -25,6 +26,10 @@ void quota_limits_init(struct quota_limit limits[N_QUOTAS], const struct config 
 		[QUOTA_HOST_BYTES] = { "bytes of host buffers", -ENOSPC, host / 2, host, 0, "--max-host-buffer-mib" },
 		[QUOTA_IPC_BYTES] = { "bytes of CUDA IPC buffers", -ENOSPC, MAX_IPC_BYTES, MAX_IPC_BYTES_IN_ALL },
 		[QUOTA_VMM_BYTES] = { "bytes of CUDA VMM buffers", -ENOSPC, gpu / 2, gpu, 0, "--max-gpu-buffer-mib" },
+		[QUOTA_UPLOADED_BYTES] = { "bytes of uploaded adapters", -ENOSPC, upload / 2, upload, 0,
+					   "--max-upload-mib" },
+		[QUOTA_UPLOADED_LAYERS] = { "layers of uploaded adapters", -ENOSPC, MAX_UPLOADED_LAYERS,
+					    MAX_UPLOADED_LAYERS_IN_ALL },
 	};
 	memcpy(limits, table, sizeof table);
 }
@@ -82,4 +87,14 @@ void quota_take(struct quota_usage *usage, enum quota quota, uint64_t amount)
 void quota_give_back(struct quota_usage *usage, enum quota quota, uint64_t amount)
 {
 	quota_take(usage, quota, -amount);
+}
+
+uint64_t quota_room(const struct quota_usage *usage, enum quota quota, enum reason *ret_limited_by)
+{
+	const struct quota_limit *limit = &usage->limits[quota];
+	const uint64_t own = limit->each - MIN(usage->held[quota], limit->each);
+	const uint64_t common = limit->in_all - MIN(limit->held, limit->in_all);
+
+	*ret_limited_by = own <= common ? REASON_CONNECTION_LIMIT : REASON_DAEMON_LIMIT;
+	return MIN(own, common);
 }

@@ -13,6 +13,8 @@ enum quota {
 	QUOTA_HOST_BYTES,
 	QUOTA_IPC_BYTES,
 	QUOTA_VMM_BYTES,
+	QUOTA_UPLOADED_BYTES,
+	QUOTA_UPLOADED_LAYERS,
 	N_QUOTAS
 };
 
@@ -45,3 +47,6 @@ void quota_limits_follow_weights(struct quota_limit limits[N_QUOTAS], const stru
 int quota_check(const struct quota_usage *usage, enum quota quota, uint64_t amount, struct error *err);
 void quota_take(struct quota_usage *usage, enum quota quota, uint64_t amount);
 void quota_give_back(struct quota_usage *usage, enum quota quota, uint64_t amount);
+
+/* Returns how much more the connection may take of a quota that assures nothing, and says whose limit that is. */
+uint64_t quota_room(const struct quota_usage *usage, enum quota quota, enum reason *ret_limited_by);

@@ -30,6 +30,7 @@ static void add_client(json_object *list, const struct connection *connection, u
 	json_add_count(out, "pid", connection->pid);
 	json_add_count(out, "uid", connection->uid);
 	json_add_count(out, "buffer_bytes", held[QUOTA_HOST_BYTES] + held[QUOTA_IPC_BYTES] + held[QUOTA_VMM_BYTES]);
+	json_add_count(out, "uploaded_bytes", held[QUOTA_UPLOADED_BYTES]);
 	document_add_meter(out, &connection->requester.meter, now);
 }
 

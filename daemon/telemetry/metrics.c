@@ -8,13 +8,14 @@
 
 struct page {
 	FILE *out;
-	const char *metric; /* the next samples belong to this metric */
+	char metric[64];   /* the next samples belong to this metric */
+	const char *model; /* they have this label first, unless it is NULL */
 };
 
 static void begin(struct page *page, const char *type, const char *metric, const char *help)
 {
 	fprintf(page->out, "# HELP moed_%s %s\n# TYPE moed_%s %s\n", metric, help, metric, type);
-	page->metric = metric;
+	snprintf(page->metric, sizeof page->metric, "%s", metric);
 }
 
 static void put_quoted(FILE *out, const char *text)
@@ -28,14 +29,20 @@ static void put_quoted(FILE *out, const char *text)
 	fputc('"', out);
 }
 
+static void put_label(FILE *out, bool is_first, const char *name, const char *value)
+{
+	fprintf(out, "%c%s=", is_first ? '{' : ',', name);
+	put_quoted(out, value);
+}
+
 static void sample(struct page *page, const char *suffix, const char *const *labels, double value)
 {
 	fprintf(page->out, "moed_%s%s", page->metric, suffix);
-	for (size_t i = 0; labels && labels[i]; i += 2) {
-		fprintf(page->out, "%c%s=", i ? ',' : '{', labels[i]);
-		put_quoted(page->out, labels[i + 1]);
-	}
-	fprintf(page->out, "%s %.16g\n", labels ? "}" : "", value);
+	if (page->model)
+		put_label(page->out, true, "model", page->model);
+	for (size_t i = 0; labels && labels[i]; i += 2)
+		put_label(page->out, i == 0 && !page->model, labels[i], labels[i + 1]);
+	fprintf(page->out, "%s %.16g\n", labels || page->model ? "}" : "", value);
 }
 
 static void single(struct page *page, const char *type, const char *metric, const char *help, double value)
@@ -49,7 +56,6 @@ static void put_histogram(struct page *page, const struct measure_info *measure,
 	const struct scale *scale = measure->scale;
 	uint64_t below = 0;
 
-	begin(page, "histogram", measure->name, measure->help);
 	for (size_t i = 0; i <= scale->n_bounds; i++) {
 		char bound[32] = "+Inf";
 
@@ -62,22 +68,77 @@ static void put_histogram(struct page *page, const struct measure_info *measure,
 	sample(page, "_count", NULL, (double)histogram->count);
 }
 
-static void put_usage(struct page *page, const struct meter *meter, uint64_t now)
-{
-	struct usage usage = meter_read(meter, PERIOD_ALL, now);
+/* The usage of the whole daemon, or of one model. */
+struct usage_of {
+	const char *model;
+	struct usage usage;
+};
 
+static const struct {
+	const char *metric, *help;
+} usage_counters[] = {
+	{ "direct_requests_total", "Requests that clients have run themselves." },
+	{ "tokens_total", "Tokens run, counted at each layer." },
+	{ "busy_seconds_total", "Time spent running batches, summed over the devices." },
+	{ "read_bytes_total", "Weights that batches needed." },
+	{ "flop_total", "Arithmetic that batches needed." },
+};
+
+static double read_counter(const struct usage *usage, size_t index)
+{
+	return (double[ARRAY_SIZE(usage_counters)]){ (double)usage->requests_direct, (double)usage->work.tokens,
+						     usage->work.busy_ns / NS_PER_S, usage->work.bytes,
+						     usage->work.flop }[index];
+}
+
+/* The names of the metrics start with `prefix`. */
+static void put_usage(struct page *page, const char *prefix, const struct usage_of *list, size_t n)
+{
+	char metric[sizeof page->metric];
+
+	for (size_t i = 0; i < ARRAY_SIZE(usage_counters); i++) {
+		snprintf(metric, sizeof metric, "%s%s", prefix, usage_counters[i].metric);
+		begin(page, "counter", metric, usage_counters[i].help);
+		for (const struct usage_of *of = list; of < list + n; of++) {
+			page->model = of->model;
+			sample(page, "", NULL, read_counter(&of->usage, i));
+		}
+	}
+	for (size_t i = 0; i < N_MEASURES; i++) {
+		snprintf(metric, sizeof metric, "%s%s", prefix, measures[i].name);
+		begin(page, "histogram", metric, measures[i].help);
+		for (const struct usage_of *of = list; of < list + n; of++) {
+			page->model = of->model;
+			put_histogram(page, &measures[i], &of->usage.histograms[i]);
+		}
+	}
+	page->model = NULL;
+}
+
+static void put_totals(struct page *page, const struct meter *meter, uint64_t now)
+{
 	single(page, "gauge", "requests_waiting", "Requests in flight outside the running batches.",
 	       (double)(meter->in_flight - meter->running));
 	single(page, "gauge", "requests_running", "Requests in the running batches.", (double)meter->running);
-	single(page, "counter", "direct_requests_total", "Requests that clients have run themselves.",
-	       (double)usage.requests_direct);
-	single(page, "counter", "tokens_total", "Tokens run, counted at each layer.", (double)usage.work.tokens);
-	single(page, "counter", "busy_seconds_total", "Time spent running batches, summed over the devices.",
-	       usage.work.busy_ns / NS_PER_S);
-	single(page, "counter", "read_bytes_total", "Weights that batches needed.", usage.work.bytes);
-	single(page, "counter", "flop_total", "Arithmetic that batches needed.", usage.work.flop);
-	for (size_t i = 0; i < N_MEASURES; i++)
-		put_histogram(page, &measures[i], &usage.histograms[i]);
+	put_usage(page, "", &(struct usage_of){ NULL, meter_read(meter, PERIOD_ALL, now) }, 1);
+}
+
+static void put_models(struct page *page, const struct catalog *catalog, uint64_t now)
+{
+	struct usage_of list[CATALOG_MAX_MODELS];
+	const struct model *model;
+	size_t n = 0;
+
+	begin(page, "gauge", "model_info", "The models that are served.");
+	TAILQ_FOREACH (model, &catalog->models, link) {
+		sample(page, "",
+		       LABELS("model", model->entry.source.name, "family", model_config_family(model->config)), 1);
+		list[n++] = (struct usage_of){ model->entry.source.name, meter_read(&model->meter, PERIOD_ALL, now) };
+	}
+	begin(page, "gauge", "model_weight_bytes", "Memory that a model's layers take, without its adapters.");
+	TAILQ_FOREACH (model, &catalog->models, link)
+		sample(page, "", LABELS("model", model->entry.source.name), (double)model->entry.bytes);
+	put_usage(page, "model_", list, n);
 }
 
 static void put_outcomes(struct page *page, const struct stats *stats)
@@ -194,10 +255,17 @@ static void put_daemon(struct page *page, const struct stats *stats)
 
 	begin(page, "gauge", "build_info", "The daemon's version and device.");
 	sample(page, "", LABELS("version", MOED_VERSION, "device", stats_home(stats), "UUID", stats->gpu_uuid), 1);
+	single(page, "gauge", "ready", "1 once the first models have loaded, until the daemon begins to stop.",
+	       stats->is_ready);
+	single(page, "gauge", "start_time_seconds", "When the daemon started, since the Unix epoch.",
+	       (double)stats->start_time);
 	single(page, "gauge", "clients", "Open connections.", (double)stats->clients);
 	begin(page, "counter", "changes_total", "Loads, unloads and reloads since the start.");
 	sample(page, "", LABELS("status", "ok"), (double)stats->changes_made);
 	sample(page, "", LABELS("status", "error"), (double)stats->changes_failed);
+	begin(page, "counter", "uploads_total", "Adapters that clients have sent.");
+	sample(page, "", LABELS("status", "ok"), (double)stats->uploads_made);
+	sample(page, "", LABELS("status", "error"), (double)stats->uploads_failed);
 	begin(page, "gauge", "memory_bytes", "Memory that the daemon holds.");
 	for (const struct memory_use *use = uses.items; use < uses.items + uses.count; use++)
 		sample(page, "", LABELS("device", use->device, "kind", use->kind), (double)use->bytes);
@@ -213,7 +281,8 @@ char *metrics_text(const struct stats *stats, uint64_t now)
 		return NULL;
 	put_daemon(&page, stats);
 	put_outcomes(&page, stats);
-	put_usage(&page, &stats->meter, now);
+	put_totals(&page, &stats->meter, now);
+	put_models(&page, stats->catalog, now);
 	put_ranks(&page, stats->devices->items->backend);
 
 	struct layer_report *reports = report_layers(stats, now, &n_reports);

@@ -39,7 +39,7 @@ void routing_tally_add(struct routing_tally *sum, const struct routing_tally *pa
 	}
 }
 
-static void count_ids(uint64_t *counts, const int32_t *ids, size_t n)
+void routing_count_ids(uint64_t *counts, const int32_t *ids, size_t n)
 {
 	for (size_t slot = 0; slot < n; slot++)
 		if (ids[slot] != EXPERT_NONE)
@@ -48,7 +48,7 @@ static void count_ids(uint64_t *counts, const int32_t *ids, size_t n)
 
 void routing_tally_load(struct routing_tally *tally, const struct segment *segment)
 {
-	count_ids(tally->counts, segment->used_ids, (size_t)segment->rows * segment->top_k);
+	routing_count_ids(tally->counts, segment->used_ids, (size_t)segment->rows * segment->top_k);
 	tally->rows += segment->rows;
 }
 
@@ -60,8 +60,8 @@ void routing_tally_health(struct routing_tally *tally, const struct segment *seg
 		return;
 	for (uint32_t row = 0; row < segment->rows; row++)
 		if (health_is_of_row(health, row))
-			count_ids(tally->scored_counts, segment->used_ids + (size_t)row * segment->top_k,
-				  segment->top_k);
+			routing_count_ids(tally->scored_counts, segment->used_ids + (size_t)row * segment->top_k,
+					  segment->top_k);
 	for (uint32_t e = 0; e < tally->n_experts; e++)
 		tally->probability[e] += health->probability[e];
 	tally->squared_logsumexp += health->squared_logsumexp;

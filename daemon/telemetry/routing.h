@@ -33,6 +33,9 @@ struct routing_tally *routing_tally_new(uint32_t n_experts);
 void routing_tally_clear(struct routing_tally *tally);
 void routing_tally_add(struct routing_tally *sum, const struct routing_tally *part);
 
+/* Adds 1 to the count of each id but EXPERT_NONE. */
+void routing_count_ids(uint64_t *counts, const int32_t *ids, size_t n);
+
 /* These add a segment's expert counts, and its router's health. The segment must have run, and each of its used_ids
  * must be EXPERT_NONE or within the layer. */
 void routing_tally_load(struct routing_tally *tally, const struct segment *segment);

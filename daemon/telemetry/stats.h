@@ -8,10 +8,13 @@ struct stats {
 	const struct catalog *catalog;
 	const struct devices *devices;
 	const char *gpu_uuid; /* UUID of the home device; empty if that is the CPU. */
+	time_t start_time;
+	bool is_ready; /* Whether the first models have loaded, and no stop has begun. */
 
 	struct meter meter;
 	uint64_t outcomes_without_model[N_OUTCOMES]; /* Outcomes of requests that named no served model. */
 	uint64_t changes_made, changes_failed;	     /* Loads, unloads and reloads, by their result. */
+	uint64_t uploads_made, uploads_failed;
 	/* The connections and buffers that exist now. */
 	uint64_t clients, buffers, host_buffer_bytes, gpu_buffer_bytes;
 	uint64_t lent_bytes; /* Size of the weights that are no longer served, but that clients still map. */

@@ -92,6 +92,6 @@ def test_the_version_is_the_same_everywhere():
         moectl = BUILD.moectl, "--socket", path, "features"
         assert json.loads(run(*moectl, "--json")) == {
             "version": version,
-            "features": ["reasons", "identity", "experts_info", "mailbox"],
+            "features": ["reasons", "identity", "experts_info", "mailbox", "uploads", "expert_counts"],
         }
         assert re.search(r"^cuda_ipc +no .*^identity +yes ", run(*moectl), re.MULTILINE | re.DOTALL)

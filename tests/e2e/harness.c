@@ -58,6 +58,30 @@ void synthesize(const char *folder, const char *shape, const char *flag, const c
 	assert_ok(test_synth(flags, (struct error *)&err));
 }
 
+static const void *read_adapter_file(int number, const char *name, size_t *ret_size)
+{
+	char path[PATH_MAX];
+	struct file file;
+
+	snprintf(path, sizeof path, "%s/%d/%s", model_folder, number, name);
+	assert_ok(file_open(&file, path, (struct error *)&err));
+
+	void *data = scratch(*ret_size = file.size);
+	assert_ok(file_read(&file, 0, file.size, data, (struct error *)&err));
+	file_close(&file);
+	return data;
+}
+
+const struct moe_adapter_files *files_of_adapter(int number)
+{
+	struct moe_adapter_files *files = scratch(sizeof *files);
+
+	files->size = sizeof *files;
+	files->config = read_adapter_file(number, "adapter_config.json", &files->config_size);
+	files->weights = read_adapter_file(number, "adapter_model.safetensors", &files->weights_size);
+	return files;
+}
+
 void serve_with(const char *shape, const char *format, size_t n_adapters, const char *const *arguments)
 {
 	const char *all[32] = { "--model",

@@ -43,6 +43,9 @@ void serve_with(const char *shape, const char *format, size_t n_adapters, const 
 /* Makes two layers of a checkpoint, or with --lora of an adapter. */
 void synthesize(const char *folder, const char *shape, const char *flag, const char *value, const char *seed);
 
+/* Reads the files of the daemon's adapter with that number, for an upload. */
+const struct moe_adapter_files *files_of_adapter(int number);
+
 /* For a test that makes the daemon end: returns its exit status. */
 int daemon_exit_status(void);
 
@@ -81,5 +84,6 @@ void add_telemetry_tests(Suite *suite);
 void add_change_tests(Suite *suite);
 void add_direct_tests(Suite *suite);
 void add_lending_tests(Suite *suite);
+void add_upload_tests(Suite *suite);
 void add_mailbox_tests(Suite *suite);
 void add_cuda_tests(Suite *suite);

@@ -20,6 +20,7 @@ int main(int argc, char **argv)
 	add_ending_tests(suite);
 	add_telemetry_tests(suite);
 	add_change_tests(suite);
+	add_upload_tests(suite);
 	if (strcmp(device, "cpu") == 0) { /* these never reach a GPU */
 		add_library_tests(suite);
 		add_protocol_tests(suite);

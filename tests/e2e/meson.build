@@ -8,7 +8,7 @@ harness_dep = declare_dependency(
 
 e2e = executable('e2e',
   'change_tests.c', 'direct_tests.c', 'ending_tests.c', 'isolation_tests.c', 'lending_tests.c', 'library_tests.c',
-  'mailbox_tests.c', 'main.c', 'operation_tests.c', 'protocol_tests.c', 'telemetry_tests.c',
+  'mailbox_tests.c', 'main.c', 'operation_tests.c', 'protocol_tests.c', 'telemetry_tests.c', 'upload_tests.c',
   have_cuda ? ['cuda_tests.c', 'stream.c'] : [],
   dependencies: [direct_dep, harness_dep, have_cuda ? cuda_driver_dep : []],
 )

@@ -87,7 +87,7 @@ START_TEST(the_hello_comes_first_and_agrees_on_a_version)
 	const Moe__Welcome *welcome = wire_open();
 	ck_assert(welcome->version == PROTOCOL_VERSION &&
 		  welcome->features == (MOE_FEATURE_REASONS | MOE_FEATURE_IDENTITY | MOE_FEATURE_EXPERTS_INFO |
-					MOE_FEATURE_MAILBOX));
+					MOE_FEATURE_MAILBOX | MOE_FEATURE_UPLOADS | MOE_FEATURE_EXPERT_COUNTS));
 	assert_fails(wire_call(COMMAND(HELLO, hello, &hello)), -EALREADY, "only one hello");
 }
 END_TEST

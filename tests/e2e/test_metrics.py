@@ -13,7 +13,8 @@ from http.client import HTTPConnection
 import numpy as np
 import pytest
 
-from programs import MOECTL, MOED, layer_output, run, save, serving, synth
+from programs import MOECTL, MOED, eventually, layer_output, run, save, serving, synth
+from raw_client import RawClient, new_memfd, submit
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +81,35 @@ def test_requests_are_counted_by_how_they_end(model, exporting, tmp_path):
         run(MOECTL, "run", "--layer", 0, tmp_path / "in", tmp_path / "out", status=1)
         counted = {name: value for name, value in scrape(port).items() if name.startswith("requests_total") and value}
     assert counted == {f'requests_total{{model="tiny",status="{status}"}}': 1 for status in ("completed", "invalid")}
+
+
+def test_each_model_has_its_own_series(model, exporting, tmp_path):
+    with exporting("--model", f"a={model}", "--model", f"b={model}") as port:
+        for name, rows in ("a", 3), ("b", 5), ("b", 2):
+            layer_output(tmp_path, np.ones((rows, 64), "float32"), "--model", name)
+        run(MOECTL, "load", f"b={model}")
+        metrics = scrape(port)
+        run(MOECTL, "unload", "a")
+        assert not [name for name in scrape(port) if 'model="a"' in name]
+
+    assert metrics["ready"] == metrics['model_info{model="b",family="qwen3_moe"}'] == 1
+    assert metrics["start_time_seconds"] == pytest.approx(time.time(), abs=600)
+    assert [metrics[f'model_tokens_total{{model="{name}"}}'] for name in "ab"] == [3, 7]
+    assert metrics['model_request_duration_seconds_bucket{model="b",le="+Inf"}'] == 2
+    for total in "busy_seconds_total", "read_bytes_total", "flop_total", "batch_tokens_sum":
+        assert sum(metrics[f'model_{total}{{model="{name}"}}'] for name in "ab") == pytest.approx(metrics[total])
+    assert 2 * metrics['model_weight_bytes{model="a"}'] == metrics['memory_bytes{device="cpu",kind="weights"}']
+
+
+def test_a_daemon_that_is_stopping_is_not_ready(model, exporting, socket):
+    with exporting("--model", model, "--max-batch-tokens", 1, "--drain-timeout-ms", 60000) as port:
+        with RawClient.greeted(socket) as client:
+            client.call(new_memfd(2**22 * 256))
+            client.say(submit(1, 1, 2**22))
+            client.hear()
+            exporting.daemon.terminate()
+            eventually(lambda: scrape(port)["ready"] == 0)
+        exporting.daemon.wait(60)
 
 
 def test_a_name_cannot_break_a_format(model, exporting):

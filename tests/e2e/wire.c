@@ -66,8 +66,13 @@ void wire_send_bytes(const void *bytes, size_t size, size_t n_fds)
 
 uint64_t wire_send(Moe__Command *command)
 {
+	return wire_send_with_fd(command, -1);
+}
+
+uint64_t wire_send_with_fd(Moe__Command *command, int fd)
+{
 	command->id = ++last_id;
-	if (channel_send(&wire, &command->base, -1, (struct error *)&err) < 0)
+	if (channel_send(&wire, &command->base, fd, (struct error *)&err) < 0)
 		ck_abort_msg("%s", err.message);
 	return last_id;
 }

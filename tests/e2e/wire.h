@@ -18,6 +18,7 @@ void wire_send_bytes(const void *bytes, size_t size, size_t n_fds);
 
 /* Returns the id that it gave the command. */
 uint64_t wire_send(Moe__Command *command);
+uint64_t wire_send_with_fd(Moe__Command *command, int fd);
 
 /* Blocks. The reply is valid until the next; NULL if the daemon has hung up. */
 const Moe__Reply *wire_reply(void);

@@ -20,6 +20,7 @@
 
 static const char *cases;
 static uint32_t call_flags = MOE_CALL_REPORT;
+static const struct moe_adapter_files *uploaded; /* If this is NULL, calls use the operator's adapter. */
 static struct faults *faults;
 static enum fault kind;
 
@@ -218,7 +219,8 @@ static int run_request(struct moe_client *client, enum moe_buffer_kind buffers, 
 
 	int r = moe_model_open(client, NULL, &call.model, &err);
 	if (r == 0)
-		r = moe_adapter_open(call.model, "0", &call.adapter, &err);
+		r = uploaded ? moe_adapter_upload(call.model, NULL, uploaded, &call.adapter, &err)
+			     : moe_adapter_open(call.model, "0", &call.adapter, &err);
 	if (r == 0)
 		r = moe_buffer_create(client, buffers, BYTES, &call.x.buffer, &err);
 	if (r == 0)
@@ -265,6 +267,8 @@ START_TEST(requests)
 	for (int i = 0; i < 3; i++)
 		sites += exhaust(visit, &(enum moe_buffer_kind){ buffer_kind(i) });
 	ck_assert_uint_gt(sites, 10);
+	uploaded = files_of_adapter(0);
+	ck_assert_uint_gt(exhaust(visit, &(enum moe_buffer_kind){ MOE_BUFFER_HOST }), 2);
 	assert_all_is_given_back(descriptors);
 }
 END_TEST

@@ -3,6 +3,7 @@
 The corpus grows in $FUZZ_CORPUS/NAME if that is set, and is thrown away otherwise.
 """
 
+import json
 import math
 import os
 import re
@@ -81,7 +82,8 @@ def conversations() -> list[bytes]:
     lines = (HERE / "commands.txt").read_text().splitlines()
     payloads = [subprocess.check_output(encode, input=f"id: {i + 1} {line}".encode()) for i, line in enumerate(lines)]
     commands = [
-        bytes([len(payload), "client_memfd" in line]) + payload for line, payload in zip(lines, payloads, strict=True)
+        bytes([len(payload), "client_memfd" in line or "upload" in line]) + payload
+        for line, payload in zip(lines, payloads, strict=True)
     ]
     stream = b"".join(struct.pack("<II", len(payload), 0) + payload for payload in payloads)
     return [b"\0" + command for command in commands] + [b"\0" + b"".join(commands), b"\1" + stream]
@@ -95,6 +97,33 @@ def shared_memory() -> list[bytes]:
     scored = struct.pack("<8IQd2iI2f", 0, 0, 2, 1, 2, 2, 1, 1, 1000, 1.5, 0, 1, 1, 0.25, 0.75)
     logs = [b"\1" + struct.pack("<QQ", start, len(plain + scored)) + plain + scored for start in (0, 2**64 - 60)]
     return mailboxes + logs
+
+
+def upload(modules: dict[str, tuple[int, int, int]], dtype: str = "F16", **options: object) -> bytes:
+    """An adapter for lora_per_expert/model. Each module has the rows of A, and then the inputs and the outputs."""
+    header, size = {}, 0
+    for module, (rank, inputs, outputs) in modules.items():
+        for factor, shape in ("A", [rank, inputs]), ("B", [outputs, rank]):
+            end = size + math.prod(shape) * (4 if dtype == "F32" else 2)
+            name = f"base_model.model.model.layers.{module}.lora_{factor}.weight"
+            header[name], size = {"dtype": dtype, "shape": shape, "data_offsets": [size, end]}, end
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 2, "use_rslora": False} | options
+    return b"\0".join([b"", json.dumps(config).encode(), json.dumps(header).encode(), b"1" * size])
+
+
+def uploads() -> list[bytes]:
+    up, down = {"0.mlp.experts.3.up_proj": (1, 64, 32)}, {"1.mlp.experts.7.down_proj": (3, 32, 64)}
+    patterns = {"alpha_pattern": {"^.*[37]\\.up_proj": 3, "down_proj": 0}, "rank_pattern": {"down_proj": 3}}
+    fused = {"1.mlp.experts.base_layer": (8, 64, 64), "1.mlp.experts": (8, 32, 64)}
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    return [
+        upload(up, "F32"),
+        b"\x82" + upload(up)[1:],
+        upload(up | down, "BF16", **patterns),
+        upload({"0.mlp.shared_expert.gate_proj": (1, 64, 64), "0.mlp.gate": (1, 64, 8), "0.attention": (1, 2, 2)}),
+        upload(fused, target_parameters=targets, peft_version="0.19.1"),
+        upload({"0.mlp.experts": (8, 64, 32)}, target_parameters=targets[1:], peft_version="0.18.0"),
+    ]
 
 
 def dictionary(name: str) -> str:
@@ -121,6 +150,7 @@ SEEDS = {
     "mailbox": shared_memory,
     "request": conversations,
     "safetensors": safetensors_files,
+    "upload": uploads,
 }
 
 

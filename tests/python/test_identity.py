@@ -177,6 +177,7 @@ def test_threads_carry_on_through_reloads(folders, tmp_path):
 
 def test_the_daemon_says_what_it_supports(daemon, model):
     features = moed.Feature.REASONS | moed.Feature.IDENTITY | moed.Feature.EXPERTS_INFO | moed.Feature.MAILBOX
+    features |= moed.Feature.UPLOADS | moed.Feature.EXPERT_COUNTS
     want = moed.DaemonInfo(moed.__version__, features)
     assert model.client.daemon() == want
     daemon.stop()

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _lib
-from ._client import Client, connect
+from ._client import Client, connect, connect_admin
 from ._errors import (
     CancelledError,
     DeadlineError,
@@ -23,7 +23,7 @@ from ._errors import (
     WrongWeightsError,
 )
 from ._future import Future
-from ._model import Adapter, Model
+from ._model import Adapter, Model, UploadedAdapter
 from ._values import DaemonInfo, Feature, LayerInfo, Options, Outcome, Priority, RoutingReport, SubmitOptions
 
 __all__ = [
@@ -49,8 +49,10 @@ __all__ = [
     "RoutingReport",
     "SubmitOptions",
     "UnsupportedError",
+    "UploadedAdapter",
     "WrongWeightsError",
     "connect",
+    "connect_admin",
 ]
 
 __version__: str = _lib.version().decode()

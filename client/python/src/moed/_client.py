@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import functools
 import json
@@ -26,6 +27,7 @@ Topic = Literal["stats", "models", "clients"]
 
 _TOPICS = {"stats": _lib.TOPIC_STATS, "models": _lib.TOPIC_MODELS, "clients": _lib.TOPIC_CLIENTS}
 _RETRY_SECONDS = 0.05
+_CLIENT_FOLDER, _ADMIN_FOLDER = "/run/moed/", "/run/moed-admin/"
 
 
 def connect(
@@ -44,6 +46,18 @@ def connect(
     which gives none.
     """
     return Client(socket, name=name, timeout=timeout, reconnect_timeout=reconnect_timeout, deadline=deadline)
+
+
+def connect_admin(socket: str | os.PathLike[str] | None = None, **options: Any) -> Client:
+    """Connects to the admin socket, on which a client can load and unload models. The options are those of connect().
+
+    `socket` defaults to $MOED_ADMIN_SOCKET, or else the one that goes with $MOED_SOCKET, as in moectl.
+    """
+    clients = os.environ.get("MOED_SOCKET") or _CLIENT_FOLDER + "moed.sock"
+    default = clients + ".admin"
+    if clients.startswith(_CLIENT_FOLDER) and not os.path.exists(default):
+        default = _ADMIN_FOLDER + clients.removeprefix(_CLIENT_FOLDER)
+    return connect(socket or os.environ.get("MOED_ADMIN_SOCKET") or default, **options)
 
 
 class Client:
@@ -103,15 +117,15 @@ class Client:
 
     def stats(self) -> dict[str, Any]:
         """Counters and expert load, as `moectl stats --json` prints them."""
-        return self._query(_lib.TOPIC_STATS)
+        return self._ask(_lib.query, _lib.TOPIC_STATS)
 
     def models(self) -> dict[str, Any]:
         """As `moectl models --json`."""
-        return self._query(_lib.TOPIC_MODELS)
+        return self._ask(_lib.query, _lib.TOPIC_MODELS)
 
     def clients(self) -> dict[str, Any]:
         """As `moectl clients --json`: only this client, unless on the admin socket."""
-        return self._query(_lib.TOPIC_CLIENTS)
+        return self._ask(_lib.query, _lib.TOPIC_CLIENTS)
 
     def subscribe(self, topic: Topic = "stats", interval: float = 1.0) -> Iterator[dict[str, Any]]:
         """Yields a topic at once, and then every `interval` seconds. A slow reader gets only the newest sample."""
@@ -120,6 +134,25 @@ class Client:
         if not 0 < interval < 2**32 // 1000:
             raise invalid(f"{interval} seconds is not an interval")
         return self._samples(_TOPICS[topic], math.ceil(interval * 1000))
+
+    def load(
+        self, path: str | os.PathLike[str], *, model: str | None = None, adapter: str | None = None
+    ) -> dict[str, Any]:
+        """Adds or replaces a model, which is named `model` or else after its folder; or, with `adapter`, the adapter of
+        that name. `path` may be a hub id.
+
+        This and the next two need `connect_admin()`, and return what `moectl load --json` prints.
+        """
+        folder = os.path.abspath(path) if os.path.exists(path) else path  # the daemon has another working folder
+        return self._ask(_lib.load, _source(model, adapter, folder))
+
+    def unload(self, model: str | None = None, *, adapter: str | None = None) -> dict[str, Any]:
+        """Removes a model, or with `adapter` one of its adapters, and returns once the memory is free."""
+        return self._ask(_lib.unload, _source(model, adapter, None))
+
+    def reload(self) -> dict[str, Any]:
+        """Has the daemon read its options again."""
+        return self._ask(_lib.reload)
 
     def _samples(self, topic: int, interval_ms: int) -> Iterator[dict[str, Any]]:
         current: tuple[Connection, _lib.Handle] | None = None
@@ -141,9 +174,9 @@ class Client:
             if sample := self._persist(next_sample):
                 yield json.loads(sample)
 
-    def _query(self, topic: int) -> dict[str, Any]:
+    def _ask(self, function: Any, *arguments: Any) -> dict[str, Any]:
         def ask(connection: Connection) -> bytes:
-            return _lib.interruptibly(lambda: _lib.fetch_text(_lib.query, connection.client, topic))
+            return _lib.interruptibly(lambda: _lib.fetch_text(function, connection.client, *arguments))
 
         document: dict[str, Any] = json.loads(self._persist(ask))
         return document
@@ -176,3 +209,7 @@ class Client:
                     self._connection = connection
         self._connection = None
         raise invalid("the client is closed")
+
+
+def _source(*names: str | os.PathLike[str] | None) -> Any:
+    return ctypes.byref(_lib.Source(ctypes.sizeof(_lib.Source), 0, *map(_lib.c_string, names)))

@@ -19,6 +19,7 @@ F32, BF16, F16, I32, I64, F8_E4M3 = 1, 2, 3, 4, 5, 6
 BUFFER_HOST, BUFFER_CUDA_IPC, BUFFER_CUDA_VMM = 1, 2, 3
 OP_EXPERTS, OP_LAYER, OP_ROUTE = 1, 2, 3
 CALL_REPORT, CALL_ALPHA, CALL_BLOCKING = 1, 2, 4
+COUNTS_RESET = 1
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -56,6 +57,20 @@ class ModelInfo(ctypes.Structure):
 
 class AdapterInfo(ctypes.Structure):
     _fields_ = [("name", c_char_p), ("rank", c_uint32), *_fields(c_uint64, "weight_bytes fingerprint")]
+
+
+class AdapterFiles(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_uint32, "size flags"),
+        ("config", c_char_p),
+        ("config_size", c_size_t),
+        ("weights", c_char_p),
+        ("weights_size", c_size_t),
+    ]
+
+
+class Source(ctypes.Structure):
+    _fields_ = [*_fields(c_uint32, "size flags"), *_fields(c_char_p, "model adapter folder")]
 
 
 class Tensor(ctypes.Structure):
@@ -131,10 +146,16 @@ model_close = _function("model_close", None, _p)
 model_describe = _function("model_describe", POINTER(ModelInfo), _p, quick=True)
 model_layer = _function("model_layer", POINTER(LayerInfo), _p, c_uint32, quick=True)
 model_layer_identity = _function("model_layer_identity", c_uint64, _p, c_uint32, quick=True)
+model_expert_counts = _function("model_expert_counts", c_int, _p, c_uint32, _p, c_size_t, _p)
 adapter_open = _function("adapter_open", c_int, _p, c_char_p, _p, _p)
 adapter_close = _function("adapter_close", None, _p)
 adapter_describe = _function("adapter_describe", POINTER(AdapterInfo), _p, quick=True)
 adapter_identity = _function("adapter_identity", c_uint64, _p, quick=True)
+adapter_upload = _function("adapter_upload", c_int, _p, c_char_p, _p, _p, _p)
+adapter_replace = _function("adapter_replace", c_int, _p, _p, _p)
+load = _function("load", c_int, _p, _p, _p, _p)
+unload = _function("unload", c_int, _p, _p, _p, _p)
+reload = _function("reload", c_int, _p, _p, _p)
 buffer_create = _function("buffer_create", c_int, _p, c_int, c_size_t, _p, _p)
 buffer_release = _function("buffer_release", c_int, _p, _p)
 buffer_data = _function("buffer_data", _p, _p, quick=True)

@@ -8,12 +8,16 @@ from __future__ import annotations
 import errno
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from . import _lib
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _adapter_files, _lib
+from ._adapter_files import AdapterFiles, AdapterSource
 from ._connection import Connection
-from ._errors import NotFoundError, Reason, WrongWeightsError, error, wrong_weights
+from ._errors import NotFoundError, Reason, WrongWeightsError, error, invalid, wrong_weights
 from ._future import Future, Request, run
 from ._layout import Sizes
 from ._values import LayerInfo, Options, SubmitOptions, from_struct
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     from ._client import Client
 
 Array = TypeVar("Array")
+T = TypeVar("T")
 
 
 def _open(function: Any, close: Any, parent: _lib.Handle, name: str | None) -> _lib.Handle:
@@ -106,6 +111,31 @@ class Model(_Weights):
         """Opens one of the LoRA adapters that the daemon holds for this model."""
         return self.client._persist(lambda connection: Adapter(self, connection, name))
 
+    def upload_adapter(self, source: AdapterSource, config: Any = None, *, name: str = "uploaded") -> UploadedAdapter:
+        """Sends the daemon a LoRA adapter that only this client can use.
+
+        `source` is a PEFT folder. With a `config`, which is a LoraConfig, a dict or the bytes of adapter_config.json,
+        it is instead a state dict or the bytes of a safetensors file. `name` is for messages.
+        """
+        files = _adapter_files.read(source, config)
+        return self.client._persist(lambda connection: UploadedAdapter(self, connection, name, files))
+
+    def expert_counts(self, *, reset: bool = False) -> NDArray[np.int64]:
+        """How often this client's rows have gone to each expert, as [layers, experts] in the order of `layers`.
+
+        With `reset`, counting then starts again from zero. It also does on each new connection.
+        """
+
+        def read(handle: _lib.Handle) -> NDArray[np.int64]:
+            served = list(_layers_of(handle).values())  # a later daemon may serve more of them
+            counts = np.empty((len(served), served[0].experts), np.int64)
+            _lib.check(_lib.model_expert_counts, handle, reset * _lib.COUNTS_RESET, counts.ctypes.data, counts.size)
+            return counts[[layer.number in self._layers for layer in served]]
+
+        return self.client._persist(
+            lambda connection: self._with_handle(connection, lambda handle: _lib.interruptibly(lambda: read(handle)))
+        )
+
     def experts(
         self, layer: int, x: Array, ids: Any, weights: Any = None, *, logits: Any = None, **options: Unpack[Options]
     ) -> Array:
@@ -171,15 +201,19 @@ class Model(_Weights):
         connection.handles[self] = handle
         return handle
 
-    def _open_adapter(self, connection: Connection, name: str) -> _lib.Handle:
+    def _with_handle(self, connection: Connection, work: Callable[[_lib.Handle], T]) -> T:
+        """Does the work, and does it again with a new handle if this one is stale."""
         handle = self._handle(connection)
         while True:
             try:
-                return _open(_lib.adapter_open, _lib.adapter_close, handle, name)
+                return work(handle)
             except WrongWeightsError as failure:
                 if failure.reason != Reason.STALE_MODEL:
                     raise
             handle = self._replace_handle(connection)
+
+    def _open_adapter(self, connection: Connection, name: str) -> _lib.Handle:
+        return self._with_handle(connection, lambda handle: _open(_lib.adapter_open, _lib.adapter_close, handle, name))
 
 
 class Adapter(_Weights):
@@ -189,9 +223,11 @@ class Adapter(_Weights):
     _STALE = Reason.STALE_ADAPTER
 
     def __init__(self, model: Model, connection: Connection, name: str) -> None:
-        handle = model._open_adapter(connection, name)
-        info = _lib.adapter_describe(handle).contents
         self.model = model
+        self._adopt(connection, model._open_adapter(connection, name))
+
+    def _adopt(self, connection: Connection, handle: _lib.Handle) -> None:
+        info = _lib.adapter_describe(handle).contents
         self.name: str = info.name.decode()
         self.rank: int = info.rank
         self.weight_bytes: int = info.weight_bytes
@@ -200,7 +236,7 @@ class Adapter(_Weights):
         connection.handles[self] = handle
 
     def __repr__(self) -> str:
-        return f"<moed.Adapter {self.name!r} of {self.model.name!r}>"
+        return f"<moed.{type(self).__name__} {self.name!r} of {self.model.name!r}>"
 
     def _open_again(self, connection: Connection) -> _lib.Handle:
         handle = self.model._open_adapter(connection, self.name)
@@ -212,4 +248,81 @@ class Adapter(_Weights):
             )
         self.identity = self.identity or identity
         connection.handles[self] = handle
+        return handle
+
+
+class _UploadHandle(_lib.Handle):
+    version: int  # of the files that the daemon has under it
+
+
+class UploadedAdapter(Adapter):
+    """An adapter that belongs to one client. Get one from `Model.upload_adapter()`.
+
+    It keeps a copy of its bytes, and sends them again whenever the daemon lacks them: after a restart, a fork, or a
+    load of the model. Versions number the replacements, so that a thread which sends old bytes meanwhile does no harm.
+    """
+
+    def __init__(self, model: Model, connection: Connection, name: str, files: AdapterFiles) -> None:
+        self.model, self.name = model, name
+        self._latest: tuple[int, AdapterFiles] | None = 0, files
+        self._open_again(connection)
+
+    def replace(self, source: AdapterSource, config: Any = None) -> None:
+        """Gives the adapter other weights, in all layers at once. The arguments are as for `Model.upload_adapter()`.
+
+        Requests in flight finish on the old weights. A failure changes nothing.
+        """
+        self._replace(_adapter_files.read(source, config))
+
+    def close(self) -> None:
+        """Frees the daemon's copy and this one. Dropping the last reference does so too."""
+        self._latest = None
+        if connection := self.model.client._connection:
+            connection.handles.pop(self, None)
+
+    def _replace(self, files: AdapterFiles) -> None:
+        def send(connection: Connection) -> None:
+            version = self._files()[0] + 1
+            handle = self._overwrite(connection, version, files) or self._upload(connection, version, files)
+            self._adopt(connection, handle)
+            self._latest = version, files
+
+        # All of send() runs on after a KeyboardInterrupt, so the daemon and this object still agree.
+        self.model.client._persist(lambda connection: _lib.interruptibly(lambda: send(connection)))
+
+    def _files(self) -> tuple[int, AdapterFiles]:
+        if latest := self._latest:
+            return latest
+        raise invalid(f"the adapter {self.name} is closed")
+
+    def _overwrite(self, connection: Connection, version: int, files: AdapterFiles) -> _UploadHandle | None:
+        """Returns None if the daemon has nothing to replace."""
+        handle = connection.handles.get(self)
+        if not isinstance(handle, _UploadHandle):
+            return None
+        try:
+            _lib.check(_lib.adapter_replace, handle, files.struct())
+        except WrongWeightsError:
+            return None
+        handle.version = version
+        return handle
+
+    def _upload(self, connection: Connection, version: int, files: AdapterFiles) -> _UploadHandle:
+        def send(model: _lib.Handle) -> _UploadHandle:
+            pointer = _lib.fetch(_lib.adapter_upload, model, _lib.c_string(self.name), files.struct())
+            handle = _UploadHandle(pointer, _lib.adapter_close, model)
+            handle.version = version
+            return handle
+
+        return self.model._with_handle(connection, send)
+
+    def _handle(self, connection: Connection) -> _lib.Handle:
+        handle = connection.handles.get(self)
+        is_current = isinstance(handle, _UploadHandle) and handle.version >= self._files()[0]
+        return handle if handle and is_current else self._open_again(connection)
+
+    def _open_again(self, connection: Connection) -> _lib.Handle:
+        connection.handles.pop(self, None)  # the quota may not have room for two
+        handle = _lib.interruptibly(lambda: self._upload(connection, *self._files()))
+        self._adopt(connection, handle)
         return handle

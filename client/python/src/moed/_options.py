@@ -85,7 +85,7 @@ def _pointer(call: _lib.Call, adapter: Adapter | None, model: Model, connection:
         return None
     owner = getattr(adapter, "model", None)
     if not isinstance(owner, type(model)):
-        raise TypeError(f"an adapter comes from Model.adapter(), and {adapter!r} does not")
+        raise TypeError(f"an adapter comes from Model.adapter() or upload_adapter(), and {adapter!r} does not")
     if owner.client is not model.client or owner.name != model.name:
         raise invalid(f"the adapter {adapter.name} was opened for another model, or by another client")
     handle = adapter._handle(connection)

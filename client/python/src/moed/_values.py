@@ -35,6 +35,8 @@ class Feature(enum.IntFlag):
     EXPERTS_INFO = 16
     DIRECT_CPU = 32
     MAILBOX = 64
+    UPLOADS = 128
+    EXPERT_COUNTS = 256
 
 
 @dataclasses.dataclass(frozen=True)
