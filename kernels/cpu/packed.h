@@ -120,7 +120,7 @@ static inline size_t packed_lines_size(const struct packed *packed, size_t input
 
 static inline char *packed_panel(const struct packed *packed, uint32_t first_output)
 {
-	return (char *)packed_array(packed, packed->data) + first_output / packed->share * packed->region_size +
+	return (char *)packed - packed->self + packed->data + first_output / packed->share * packed->region_size +
 	       first_output % packed->share / packed->panel_width * packed->panel_size;
 }
 

@@ -3,6 +3,7 @@
 Processes that run at once get an equal share of the cores, and only the time in which all of them run is counted."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -68,16 +69,24 @@ def runs_per_second(processes: list[list[Run]]) -> float:
     return sum(share_counted(run) for runs in processes for run in runs) / (end - start)
 
 
-def tokens_per_second(prefix: list[str], model: Path, processes: int, prompt: int, generated: int) -> float:
+def bench_command(prefix: list[str], model: Path, processes: int, prompt: int, generated: int) -> list[object]:
     threads = max(len(os.sched_getaffinity(0)) // processes, 1)
-    command = [*prefix, LLAMA_BIN / "llama-bench", "-m", model, "-t", threads, "-p", prompt, "-n", generated]
+    return [*prefix, LLAMA_BIN / "llama-bench", "-m", model, "-t", threads, "-p", prompt, "-n", generated]
+
+
+def tokens_per_second(prefix: list[str], model: Path, processes: int, prompt: int, generated: int) -> float:
+    command = bench_command(prefix, model, processes, prompt, generated)
     with ThreadPoolExecutor(processes) as pool:
         runs = list(pool.map(timed_runs, [command] * processes, [Barrier(processes)] * processes))
     return (prompt + generated) * runs_per_second(runs)
 
 
+def exec_prefix(socket: Path) -> list[str]:
+    return [MOECTL, "--socket", str(socket), "exec", "--"]
+
+
 def compare(rounds: int, sockets: list[Path], model: Path, processes: int, prompt: int, generated: int) -> str:
-    prefixes = [[], *([MOECTL, "--socket", str(socket), "exec", "--"] for socket in sockets)]
+    prefixes = [[], *map(exec_prefix, sockets)]
     plain, *served = zip(
         *(
             [tokens_per_second(prefix, model, processes, prompt, generated) for prefix in prefixes]
@@ -93,17 +102,42 @@ def compare(rounds: int, sockets: list[Path], model: Path, processes: int, promp
     return "| " + " | ".join(cells) + " |"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path, nargs="+", metavar="FILE.gguf")
-    parser.add_argument("--processes", type=int, nargs="+", default=[1, 4])
-    parser.add_argument("--prompt", type=int, default=256, help="tokens; 0 leaves this test out")
-    parser.add_argument("--generate", type=int, default=32, help="tokens; 0 leaves this test out")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--direct", nargs="+", default=["none", "cpu"], help="a daemon runs with each")
-    parser.add_argument("--activations", default="auto", help="of the daemons")
-    options = parser.parse_args()
+def proportional_mb(pid: int) -> float:
+    return int(re.findall(r"^Pss:\s*(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M)[0]) * 1024 / 1e6
 
+
+def memory_mb(prefix: list[str], model: Path, processes: int, daemons: list[int]) -> float:
+    """Returns the sum of the PSS of the daemons and of the processes, once each of those has generated some tokens."""
+    words = [*map(str, bench_command(prefix, model, processes, 0, 32)), "--repetitions", "1000", "--progress"]
+    with ExitStack() as stack:
+        running = []
+        for _ in range(processes):
+            running.append(
+                stack.enter_context(
+                    subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+                )
+            )
+            stack.callback(running[-1].terminate)
+        for process in running:
+            assert process.stderr and any("generation run 2/" in line for line in process.stderr)
+        return sum(map(proportional_mb, [*daemons, *(process.pid for process in running)]))
+
+
+def print_memory(options: argparse.Namespace) -> None:
+    """Only one daemon runs at a time, since processes share the pages of libraries."""
+    print("| Model | Processes | MB alone |", *(f"With `--direct {mode}` |" for mode in options.direct))
+    print("|---" * (3 + len(options.direct)) + "|")
+    for model, processes in itertools.product(options.models, options.processes):
+        sizes = [memory_mb([], model, processes, [])]
+        for mode in options.direct:
+            with tempfile.TemporaryDirectory() as folder:
+                socket = Path(folder, mode)
+                with serving(socket, "--model", model, "--direct", mode, "--log-level", "warning") as daemon:
+                    sizes.append(memory_mb(exec_prefix(socket), model, processes, [daemon.pid]))
+        print(f"| {model.stem} | {processes} |", *(f"{size:.0f} |" for size in sizes), flush=True)
+
+
+def print_speeds(options: argparse.Namespace) -> None:
     print("| Model | Work | Processes | Tokens/s alone |", *(f"With `--direct {mode}` |" for mode in options.direct))
     print("|---" * (4 + len(options.direct)) + "|")
     for model in options.models:
@@ -115,6 +149,21 @@ def main() -> None:
             for work in filter(any, [(options.prompt, 0), (0, options.generate)]):
                 for processes in options.processes:
                     print(compare(options.rounds, sockets, model, processes, *work), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, nargs="+", metavar="FILE.gguf")
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--prompt", type=int, default=256, help="tokens; 0 leaves this test out")
+    parser.add_argument("--generate", type=int, default=32, help="tokens; 0 leaves this test out")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--direct", nargs="+", default=["none", "cpu"], help="a daemon runs with each")
+    parser.add_argument("--activations", default="auto", help="of the daemons")
+    parser.add_argument("--memory", action="store_true", help="measure memory instead of speed")
+    options = parser.parse_args()
+
+    (print_memory if options.memory else print_speeds)(options)
 
 
 if __name__ == "__main__":
