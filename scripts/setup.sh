@@ -92,21 +92,24 @@ need_llama_cpp() {
 	LLAMA_OPTIONS=("-Dllama_cpp=$source" "-Dllama_bin=$prefix/bin")
 }
 
-download_promtool() {
-	apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus 2>/dev/null
+# Debian 12 has promtool in the server's package, and later releases have it in one of its own.
+download_prometheus() {
+	apt-get download -qq prometheus 2>/dev/null && { apt-get download -qq promtool 2>/dev/null || true; }
 }
 
-# Unpacks promtool into .venv. Debian 12 has it only in the package of the server, which installing would start.
-need_promtool() {
-	local scratch
+# Unpacks prometheus and promtool into .venv, since installing the package would start a server.
+need_prometheus() {
+	local scratch package
 
-	! command -v promtool >/dev/null || return 0
-	say "Unpacking promtool into .venv"
+	! { command -v prometheus && command -v promtool; } >/dev/null || return 0
+	say "Unpacking Prometheus into .venv"
 	scratch=$(mktemp -d)
-	(cd "$scratch" && { download_promtool || { as_root apt-get update -qq && download_promtool; }; }) ||
-		die "the tests need promtool, which comes with Prometheus; put it on PATH"
-	dpkg-deb --extract "$scratch"/*.deb "$scratch"
-	mv "$scratch/usr/bin/promtool" "$VENV/bin"
+	(cd "$scratch" && { download_prometheus || { as_root apt-get update -qq && download_prometheus; }; }) ||
+		die "the tests need prometheus and promtool; put them on PATH"
+	for package in "$scratch"/*.deb; do
+		dpkg-deb --extract "$package" "$scratch"
+	done
+	mv "$scratch"/usr/bin/{prometheus,promtool} "$VENV/bin"
 	rm -rf "$scratch"
 }
 
