@@ -10,7 +10,7 @@ pytest = [python, '-m', 'pytest', '-q', '-p', 'no:cacheprovider']
 
 foreach name : [
   'abi', 'client', 'derivatives', 'direct', 'hook', 'identity', 'lifetime', 'package', 'torch', 'transformers',
-  'uploads',
+  'policies', 'uploads',
 ]
   test('python ' + name, runner, args: pytest + files('test_@0@.py'.format(name)),
     env: python_env, depends: python_needs, suite: name == 'package' ? ['python', 'slow'] : 'python', timeout: 900)

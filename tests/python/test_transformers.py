@@ -63,6 +63,28 @@ def test_greedy_generation_gives_the_same_tokens(case):
         assert all(layer["tokens"] > 0 for layer in model.moed.client.stats()["models"][0]["layers"])
 
 
+@pytest.mark.parametrize("case", PLAIN)
+def test_the_losses_and_the_record_are_those_of_the_daemons_own_router(case):
+    inputs = {}
+    with Daemon("--model", folder_of(case)) as daemon:
+        model = served(daemon, folder_of(case))
+        for block in model.modules():
+            if isinstance(experts := getattr(block, "experts", None), moed.torch.Experts):
+                router = getattr(block, "gate", None) or block.router
+                router.register_forward_pre_hook(lambda _, x, layer=experts.layer: inputs.update({layer: x[0]}))
+        with torch.no_grad(), model.record_routing() as record:
+            model(input_ids=PROMPTS, **{"decoder_input_ids": PROMPTS} if model.config.is_encoder_decoder else {})
+
+        layers, counts = model.moed.client.stats()["models"][0]["layers"], model.moed.expert_counts()
+        assert record.layers == [layer["layer"] for layer in layers]
+        for i, (number, layer) in enumerate(zip(record.layers, layers, strict=True)):
+            future = model.moed.submit_route(number, inputs[number].reshape(*PROMPTS.shape, -1), PROMPTS, report=True)
+            assert layer["z_loss"] == pytest.approx(future.outcome().report.z_loss, rel=1e-4)
+            ids = torch.from_numpy(record.ids()[:, :, i]).long()
+            assert ids.sort().values.tolist() == future.result()[0].sort().values.tolist()
+            assert counts[i].tolist() == ids.flatten().bincount(minlength=counts.shape[1]).tolist()
+
+
 def decoded_copy(case, folder, adapter=None):
     """The same model in F32, by the conformance cases' own decoder, with any adapter merged in."""
     checkpoint = verify.Checkpoint(folder_of(case), adapter=adapter)
@@ -132,6 +154,23 @@ def test_bf16_and_a_compiled_static_cache(qwen):
 
     model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
     assert_generates_alike(model, plain(folder_of("qwen2_moe")), cache_implementation="static")
+    layer = model.moed.client.stats()["models"][0]["layers"][0]
+    assert layer["scored_tokens"] == layer["tokens"]
+
+
+def test_a_record_follows_the_steps_of_generation(qwen):
+    model = served(qwen, folder_of("qwen2_moe"))
+    with model.record_routing() as steps:
+        tokens, _ = generate(model)
+    with model.record_routing() as whole:
+        model(tokens[:, :-1])
+    assert steps.ids().shape == (2, 17, 2, 4)
+    assert steps.ids().tolist() == whole.ids().tolist()
+
+    with model.record_routing() as mixed:
+        model(PROMPTS), model(PROMPTS[:1])
+    with pytest.raises(moed.InvalidError, match="batches of .1, 2. rows"):
+        mixed.ids()
 
 
 def test_the_experts_are_neither_read_nor_allocated(tmp_path):
@@ -264,5 +303,10 @@ def test_adapters_that_peft_makes_are_loaded_switched_and_disabled(case, router,
         model.enable_adapters()
         assert_generates_alike(model, tuned["all"])
 
-    with Daemon("--model", folder_of(case)) as daemon, pytest.raises(moed.WrongWeightsError, match="--adapter NAME="):
-        served(daemon, folder_of(case)).load_adapter(tmp_path / "all")
+    with Daemon("--model", folder_of(case)) as daemon:
+        model = served(daemon, folder_of(case))
+        assert model.load_adapter(tmp_path / "all") == "default"
+        assert_generates_alike(model, tuned["all"])
+    with Daemon("--model", folder_of(case), "--max-upload-mib", 0) as daemon:
+        with pytest.raises(moed.WrongWeightsError, match="--adapter NAME="):
+            served(daemon, folder_of(case)).load_adapter(tmp_path / "all")

@@ -3,5 +3,6 @@
 from ._hook import install
 from ._load import from_pretrained
 from ._model import ServedModel
+from ._routing import RoutingRecord
 
-__all__ = ["ServedModel", "from_pretrained", "install"]
+__all__ = ["RoutingRecord", "ServedModel", "from_pretrained", "install"]

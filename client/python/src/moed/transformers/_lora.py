@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
 import re
-from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -22,12 +19,21 @@ from ._weights import is_expert
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Update:
     """W becomes W + B A. Both are in float32, as PEFT keeps them, and B includes the scale."""
 
     a: Tensor
     b: Tensor
+
+
+def merge(weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return (weight + (b @ a).to(weight.device)).to(weight.dtype)
+
+
+def add_product(y: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    a, b = a.to(y.device), b.to(y.device)
+    return (y + x.to(a) @ a.T @ b.T).to(y.dtype)
 
 
 class _Merge(nn.Module):
@@ -43,7 +49,7 @@ class _Merge(nn.Module):
         self.register_buffer("b", update.b.to(device), persistent=False)
 
     def forward(self, weight: Tensor) -> Tensor:
-        return (weight + (self.b @ self.a).to(weight.device)).to(weight.dtype)
+        return merge(weight, self.a, self.b)
 
 
 class _AdaptedLinear(nn.Module):
@@ -56,9 +62,7 @@ class _AdaptedLinear(nn.Module):
         self.in_features, self.out_features = base.in_features, base.out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.base(x)
-        a, b = self.update.a.to(y.device), self.update.b.to(y.device)
-        return (y + x.to(a) @ a.T @ b.T).to(y.dtype)
+        return add_product(self.base(x), x, self.update.a, self.update.b)
 
     @property
     def weight(self) -> Tensor:
@@ -88,20 +92,18 @@ def remove(model: nn.Module, updates: dict[str, Update]) -> None:
             parametrize.remove_parametrizations(module, "weight", leave_parametrized=False)
 
 
-def read(folder: Path, model: Any, shapes: dict[str, torch.Size]) -> tuple[dict[str, Update], bool]:
-    """Returns the updates by module path, and whether the adapter also changes routed experts.
+def read(
+    file: str, config: dict[str, Any], tensors: dict[str, Tensor], model: Any, shapes: dict[str, torch.Size]
+) -> dict[str, Update]:
+    """Returns the updates by module path. `file` is for messages, and `shapes` has the model's matrices by their names.
 
-    `shapes` has the model's matrices by their names. moectl has refused the options that would change the arithmetic.
+    The daemon's loader refuses the options that would change the arithmetic.
     """
-    config = json.loads((folder / "adapter_config.json").read_text())
-    file = folder / "adapter_model.safetensors"
     factors: dict[str, dict[str, Tensor]] = {}
-    with safetensors.safe_open(file, "pt") as tensors:
-        names = tensors.keys()
-        for name in filter(lambda name: not is_expert(name), names):
-            if not (match := _FACTOR.fullmatch(name)):
-                raise unsupported(f"{file}: {name} is not a LoRA factor of a matrix, so moed cannot apply it")
-            factors.setdefault(match[1], {})[match[2]] = tensors.get_tensor(name).float()
+    for name in filter(lambda name: not is_expert(name), tensors):
+        if not (match := _FACTOR.fullmatch(name)):
+            raise unsupported(f"{file}: {name} is not a LoRA factor of a matrix, so moed cannot apply it")
+        factors.setdefault(match[1], {})[match[2]] = tensors[name].to(torch.float32, copy=True)
 
     renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
     updates = {}
@@ -116,7 +118,7 @@ def read(folder: Path, model: Any, shapes: dict[str, torch.Size]) -> tuple[dict[
         if a is None or b is None or a.shape[1:] != (columns,) or b.shape != (rows, len(a)):
             raise invalid(f"{file}: the factors of {target} do not make a matrix of {rows} by {columns}")
         updates[name.removesuffix(".weight")] = Update(a, b * _scale(config, target, len(a)))
-    return updates, any(map(is_expert, names))
+    return updates
 
 
 def _scale(config: dict[str, Any], target: str, rank: int) -> float:

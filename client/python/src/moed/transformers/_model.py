@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
-import dataclasses
 import os
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from torch import nn
 
-from .._errors import invalid, unsupported, wrong_weights
-from .._model import Adapter, Model
+from .. import _adapter_files
+from .._errors import invalid, unsupported
+from .._model import Model
 from ..torch import Experts
-from . import _checkpoint, _lora, _split
+from . import _adapters, _checkpoint, _lora, _routing, _row_adapters, _split
+from ._adapters import NO_ADAPTER, LoadedAdapter
 from ._weights import is_expert
 
-
-@dataclasses.dataclass(frozen=True)
-class _LoadedAdapter:
-    local: dict[str, _lora.Update]
-    remote: Adapter | None
+_BASE = "__base__"  # PEFT's name for no adapter
 
 
 class ServedModel(nn.Module):
@@ -44,7 +43,7 @@ class ServedModel(nn.Module):
             if (weight := module._parameters.get("weight")) is not None and weight.dim() == 2
             if not isinstance(module, nn.Embedding)
         }
-        self._adapters: dict[str, _LoadedAdapter] = {}
+        self._adapters: dict[str, LoadedAdapter] = {}
         self._chosen_adapter: str | None = None
         self._applied_adapter: str | None = None
         self.register_load_state_dict_pre_hook(_refuse_expert_tensors)
@@ -56,20 +55,58 @@ class ServedModel(nn.Module):
                 copyreg.pickle(type(module), _reduce_llama4_block)
         return _blank_model, (type(self).__bases__[1], self.moed, self._folder, self._needless_tensors), vars(self)
 
-    def load_adapter(self, path_or_hub_id: str | os.PathLike[str], adapter_name: str | None = None) -> str:
-        """Loads a PEFT LoRA folder, switches to it, and returns its name.
+    def __call__(self, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
+        """As in PEFT, `adapter_names` has an adapter's name or "__base__" for each row of the batch."""
+        if adapter_names is None:
+            return super().__call__(*arguments, **keywords)
+        with self._adapters_by_row(adapter_names, arguments, keywords):
+            return super().__call__(*arguments, **keywords)
 
-        If it changes routed experts, the daemon must hold it too. The name defaults to the daemon's name for it, or
-        else to "default".
+    def generate(self, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
+        """As transformers' own, with `adapter_names` as in a call of the model."""
+        generate = super().generate  # type: ignore[misc]
+        if adapter_names is None:
+            return generate(*arguments, **keywords)
+        with self._adapters_by_row(adapter_names, arguments, keywords):
+            return generate(*arguments, **keywords)
+
+    def record_routing(self) -> contextlib.AbstractContextManager[_routing.RoutingRecord]:
+        """Records which experts each token chooses in this thread, until the `with` block ends."""
+        return _routing.recording(self)
+
+    def load_adapter(
+        self,
+        path_or_hub_id: str | os.PathLike[str] | None = None,
+        adapter_name: str | None = None,
+        *,
+        adapter_state_dict: Mapping[str, Any] | None = None,
+        peft_config: Any = None,
+        hotswap: bool = False,
+    ) -> str:
+        """Loads a LoRA adapter from a PEFT folder, or from a state dict and its config, and returns its name.
+
+        The experts' part is uploaded, unless the daemon holds the same folder. The name defaults to the daemon's name
+        for that, or else to "default". The model switches to a new adapter. With `hotswap`, the weights replace those
+        of a loaded adapter instead, wholly or not at all.
         """
-        folder = _checkpoint.locate(path_or_hub_id, "adapter_config.json")
-        description = _checkpoint.inspect(self._folder, "--adapter", folder)
-        local, changes_experts = _lora.read(folder, self, self._matrix_shapes)
-        remote = _open_same_adapter(self.moed, adapter_name, folder, description) if changes_experts else None
-        name = adapter_name or (remote.name if remote else "default")
+        if (path_or_hub_id is None) == (adapter_state_dict is None):
+            raise invalid("give either a folder or adapter_state_dict")
+        name = adapter_name or "default"
+        source: Any = adapter_state_dict
+        if path_or_hub_id is not None:
+            source = _checkpoint.locate(path_or_hub_id, "adapter_config.json")
+        if hotswap:
+            self._swap_adapter(self._known(name)[0], _adapter_files.read(source, peft_config))
+            return name
+
+        if isinstance(source, Path) and peft_config is None:
+            adapter = _adapters.from_folder(self, source, adapter_name)
+        else:
+            adapter = _adapters.from_files(self, _adapter_files.read(source, peft_config), name)
+        name = adapter_name or (adapter.remote.name if adapter.remote else name)
         if name in self._adapters:
-            raise invalid(f"an adapter named {name} is loaded already")
-        self._adapters[name] = _LoadedAdapter(local, remote)
+            raise invalid(f"an adapter named {name} is loaded already; hotswap=True would replace its weights")
+        self._adapters[name] = adapter
         self.set_adapter(name)
         return name
 
@@ -92,7 +129,7 @@ class ServedModel(nn.Module):
         return [self._applied_adapter] if self._applied_adapter else []
 
     def delete_adapter(self, adapter_names: str | list[str]) -> None:
-        """Forgets adapters in this process. The daemon keeps its part."""
+        """Forgets adapters. The daemon frees what was uploaded, and keeps what the operator has loaded."""
         for name in set(self._known(adapter_names)):
             if name == self._chosen_adapter:
                 self._chosen_adapter = None
@@ -114,10 +151,31 @@ class ServedModel(nn.Module):
                 raise invalid(f"no adapter named {name} is loaded; there is {', '.join(self._adapters) or 'none'}")
         return names
 
+    def _swap_adapter(self, name: str, files: _adapter_files.AdapterFiles) -> None:
+        with self._without_adapter():
+            self._adapters[name] = _adapters.from_files(self, files, name, self._adapters[name])
+
+    @contextlib.contextmanager
+    def _without_adapter(self) -> Iterator[None]:
+        applied = self._applied_adapter
+        self._apply_adapter(None)
+        try:
+            yield
+        finally:
+            self._apply_adapter(applied)
+
+    @contextlib.contextmanager
+    def _adapters_by_row(self, names: Sequence[str], arguments: Any, keywords: dict[str, Any]) -> Iterator[None]:
+        self._known([name for name in names if name != _BASE])
+        _row_adapters.check_batch(len(names), arguments, keywords)
+        adapters = [self._adapters.get(name, NO_ADAPTER) for name in names]
+        with self._without_adapter(), _row_adapters.applied(self, adapters):
+            yield
+
     def _apply_adapter(self, name: str | None) -> None:
         if self._applied_adapter:
             _lora.remove(self, self._adapters[self._applied_adapter].local)
-        adapter = self._adapters[name] if name else _LoadedAdapter({}, None)
+        adapter = self._adapters[name] if name else NO_ADAPTER
         _lora.apply(self, adapter.local)
         for module in self.modules():
             if isinstance(module, Experts):
@@ -148,27 +206,6 @@ def _refuse_expert_tensors(_model: nn.Module, tensors: dict[str, Any], prefix: s
     for name in tensors:
         if name.startswith(prefix) and is_expert(name):
             raise unsupported(
-                f"{name} belongs to the experts, which are in moed, and would be dropped. For an adapter, start moed "
-                "with --adapter NAME=DIR and call model.load_adapter(DIR)"
+                f"{name} belongs to the experts, which are in moed, and would be dropped. For an adapter, call "
+                "model.load_adapter(DIR)"
             )
-
-
-def _open_same_adapter(model: Model, name: str | None, folder: Path, description: _checkpoint.Json) -> Adapter:
-    ours = description["adapter"]
-    fingerprint, identity = ours["fingerprint"], ours["identity"]
-    held = next(entry for entry in model.client.models()["models"] if entry["name"] == model.name)["adapters"]
-    matches = [
-        entry["name"]
-        for entry in held
-        if (entry["fingerprint"], entry.get("identity", identity)) == (fingerprint, identity)
-    ]
-    if matches:
-        adapter = model.adapter(name if name and name in matches else matches[0])
-        if adapter.fingerprint == int(fingerprint, 16) and adapter.identity in (None, int(identity, 16)):
-            adapter.identity = int(identity, 16)  # for a later daemon, if this one gives none
-            return adapter
-    others = ", ".join(entry["name"] for entry in held) or "none"
-    raise wrong_weights(
-        f"the daemon does not hold the adapter {folder} (for {model.name} it has {others}); start it with "
-        f"--adapter {name or 'NAME'}={folder}"
-    )

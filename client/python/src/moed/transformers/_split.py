@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from .._errors import unsupported, wrong_weights
 from .._model import Model
-from ..torch import Experts
+from ._routing import BlockExperts, keep_logits
 
 
-class _OneHotExperts(Experts):
+class _OneHotExperts(BlockExperts):
     """Switch Transformers gives its choice as [tokens, 1, experts], with no 1 for a token beyond the capacity."""
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor | None = None, logits: Tensor | None = None) -> Tensor:
+    def chosen(self, ids: Tensor) -> Tensor:
         chosen, index = ids.max(-1)
-        return super().forward(x, torch.where(chosen > 0, index, -1), weights, logits)
+        return torch.where(chosen > 0, index, -1)
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def _sparse_llama4(dense: type[nn.Module]) -> type[nn.Module]:
         x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)
         weights, ids = scores.topk(self.top_k)
-        return self.shared_expert(x) + self.experts(x, ids, weights), logits
+        return self.shared_expert(x) + self.experts(x, ids, weights, logits=logits), logits
 
     return type(dense.__name__, (dense,), {"forward": forward})
 
@@ -50,6 +50,7 @@ def split(model: Any, remote: Model) -> None:
         )
     for number, block in blocks.items():
         _replace_experts(block, remote, number)
+        keep_logits(block)
 
 
 def _layer_number(path: str, config: Any) -> int:
@@ -62,9 +63,9 @@ def _layer_number(path: str, config: Any) -> int:
 def _replace_experts(block: Any, remote: Model, number: int) -> None:
     kind = type(block.experts).__name__
     if hasattr(block.experts, "has_gate"):  # the mark of transformers' common interface: (x, ids, weights) -> y
-        block.experts = Experts(remote, number)
+        block.experts = BlockExperts(remote, number)
     elif kind == "Llama4TextExperts":
-        block.experts = Experts(remote, number)
+        block.experts = BlockExperts(remote, number)
         block.__class__ = _sparse_llama4(block.__class__)
     elif kind == "SwitchTransformersExperts":
         block.experts = _OneHotExperts(remote, number)
