@@ -8,12 +8,15 @@
 #include "checkpoint/container/hub.h"
 #include "checkpoint/layer/describe.h"
 #include "checkpoint/layer/identity.h"
+#include "checkpoint/layer/remainder.h"
+#include "checkpoint/lora/adapter_config.h"
 #include "checkpoint/quant/matrix.h"
 #include "common/util.h"
 
 struct checkpoint {
 	char *path; /* of the folder or of the GGUF file */
 	struct model_config config;
+	struct storage storage;
 	struct shards shards;
 };
 
@@ -23,32 +26,59 @@ struct open_layer {
 	struct name_list routed_types, shared_types; /* hold the formats of a GGUF layer */
 };
 
-/* Leaving such a layer out in silence would hide a config that does not belong to these weights. */
-static int check_has_no_router(const struct checkpoint *checkpoint, uint32_t number, struct error *err)
+/* Settles an undecided layer. In a dense one, leaving a router out in silence would hide a config that does not belong
+ * to these weights. */
+static int look_for_router(struct checkpoint *checkpoint, uint32_t number, struct error *err)
 {
+	enum layer_kind *kind = &checkpoint->config.layers.kinds[number];
 	struct layer_block block;
 	int r = block_open(&block, &checkpoint->config, &checkpoint->shards, "", number, LAYER_HEADERS_ONLY, err);
 
 	if (r < 0)
 		return r;
 	const struct tensor *router = block_find_part(&block, block_choose(&block, checkpoint->config.family.routers));
-	if (router)
+	if (*kind == LAYER_UNDECIDED)
+		*kind = router ? LAYER_ROUTED : LAYER_DENSE;
+	else if (router)
 		r = tensor_refuse(router, -EINVAL, err, "is a router, but " CONFIG_FILE " makes layer %u dense",
 				  number);
 	block_close(&block);
 	return r;
 }
 
+static int settle_shared_width(struct checkpoint *checkpoint, struct error *err)
+{
+	struct model_config *config = &checkpoint->config;
+	const struct shared_rule *rule = &config->family.shared;
+	struct layer_block block;
+	int r = block_open(&block, config, &checkpoint->shards, "", config->layers.moe[0], LAYER_HEADERS_ONLY, err);
+
+	for (size_t i = 0; r == 0 && i < FAMILY_MAX_CHOICES && rule->layouts[i]; i++) {
+		const struct tensor *up =
+			block_find(&block, tensor_name("%s.%s", rule->modules[0], rule->layouts[i]->up).text);
+
+		if (up && shape_equal(&up->shape, &SHAPE(config->layer.routed.width, config->layer.hidden)))
+			config->layer.shared = (struct experts){ 1, config->layer.routed.width };
+	}
+	block_close(&block);
+	return r;
+}
+
 static int open_folder(struct checkpoint *checkpoint, struct error *err)
 {
-	int r = model_config_load(&checkpoint->config, checkpoint->path, err);
+	struct layer_list *layers = &checkpoint->config.layers;
+	int r = model_config_load(&checkpoint->config, &checkpoint->storage, checkpoint->path, err);
 
 	if (r == 0)
-		r = shards_open(&checkpoint->shards, checkpoint->path, err);
-	for (uint32_t number = 0; r == 0 && number < checkpoint->config.layers.count; number++)
-		if (checkpoint->config.layers.kinds[number] == LAYER_DENSE)
-			r = check_has_no_router(checkpoint, number, err);
-	return r;
+		r = shards_open(&checkpoint->shards, checkpoint->path, checkpoint->storage.weights_file, err);
+	for (uint32_t number = 0; r == 0 && number < layers->count; number++)
+		if (layers->kinds[number] == LAYER_DENSE || layers->kinds[number] == LAYER_UNDECIDED)
+			r = look_for_router(checkpoint, number, err);
+	layer_list_gather(layers);
+	if (r == 0 && layers->n_moe == 0)
+		return error_set(err, -EINVAL, "%s: no layer has a router, so the model is dense; " DENSE_ADVICE,
+				 checkpoint->path);
+	return r == 0 && checkpoint->config.family.shared.may_ignore_count ? settle_shared_width(checkpoint, err) : r;
 }
 
 static int open_gguf(struct checkpoint *checkpoint, struct error *err)
@@ -59,19 +89,19 @@ static int open_gguf(struct checkpoint *checkpoint, struct error *err)
 }
 
 /* A folder without safetensors weights stands for its GGUF model, if it has one. */
-static int find_path(const char *name, char **path, struct error *err)
+int checkpoint_locate(const char *name, char **ret_path, struct error *err)
 {
 	char *file;
 
-	int r = hub_resolve(name, path, err);
-	if (r < 0 || has_shards(*path))
+	int r = hub_resolve(name, ret_path, err);
+	if (r < 0 || has_shards(*ret_path) || folder_has(*ret_path, ADAPTER_CONFIG_FILE))
 		return r;
-	r = gguf_choose(*path, NULL, &file, err);
-	if (r <= 0)
-		return r;
-	free(*path);
-	*path = file;
-	return 0;
+	r = gguf_choose(*ret_path, NULL, &file, err);
+	if (r == 0)
+		return 0;
+	free(*ret_path);
+	*ret_path = r > 0 ? file : NULL;
+	return MIN(r, 0);
 }
 
 int checkpoint_open(const char *name, struct checkpoint **ret, struct error *err)
@@ -80,7 +110,7 @@ int checkpoint_open(const char *name, struct checkpoint **ret, struct error *err
 
 	if (!checkpoint)
 		return error_no_memory(err);
-	int r = find_path(name, &checkpoint->path, err);
+	int r = checkpoint_locate(name, &checkpoint->path, err);
 	if (r == 0)
 		r = is_gguf_file(checkpoint->path) ? open_gguf(checkpoint, err) : open_folder(checkpoint, err);
 	if (r < 0) {
@@ -96,6 +126,7 @@ void checkpoint_close(struct checkpoint *checkpoint)
 	if (!checkpoint)
 		return;
 	shards_close(&checkpoint->shards);
+	schemes_free(&checkpoint->storage.schemes);
 	free(checkpoint->path);
 	free(checkpoint);
 }
@@ -178,6 +209,9 @@ static int fill_layer(struct open_layer *open, const struct checkpoint *checkpoi
 	struct layer_block *block = &open->block;
 	int r = block_open(block, &checkpoint->config, &checkpoint->shards, "", number, mode, err);
 
+	block->schemes = &checkpoint->storage.schemes;
+	if (r == 0)
+		r = block_check_index(block, &checkpoint->shards, err);
 	if (r == 0)
 		r = describe_layer(&open->layer.desc, block, checkpoint->config.layers.kinds[number], err);
 	open->layer.desc.allow_integer_inputs = mode == LAYER_QUANTIZED_ACTIVATIONS;
@@ -228,4 +262,14 @@ int checkpoint_layer_identity(const struct checkpoint_layer *layer, uint64_t *re
 int checkpoint_layer_experts_digest(const struct checkpoint_layer *layer, uint64_t *ret, struct error *err)
 {
 	return layer_experts_digest(&container_of(layer, struct open_layer, layer)->block, ret, err);
+}
+
+int checkpoint_visit_remainder(const struct checkpoint *checkpoint, remainder_visitor *visit, void *context,
+			       struct error *err)
+{
+	if (checkpoint->config.is_gguf)
+		return error_set(err, -ENOTSUP, "%s is a GGUF file, and not a safetensors checkpoint",
+				 checkpoint->path);
+	return remainder_visit(&checkpoint->config, &checkpoint->storage.schemes, &checkpoint->shards, visit, context,
+			       err);
 }

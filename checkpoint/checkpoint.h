@@ -17,6 +17,10 @@
 
 struct checkpoint;
 
+/* Finds the folder or file that a path or a hub id stands for, as checkpoint_open() and adapter_open() do. Release
+ * *ret_path with free(). */
+int checkpoint_locate(const char *name, char **ret_path, struct error *err);
+
 /* Reads the config and the tensor headers, and no weights. `name` is a folder, a GGUF file or a hub id. */
 int checkpoint_open(const char *name, struct checkpoint **ret, struct error *err);
 void checkpoint_close(struct checkpoint *checkpoint);
@@ -100,6 +104,20 @@ struct layer_footprint {
 };
 
 struct layer_footprint layer_footprint(const struct layer_desc *desc);
+
+/* ---- What a client keeps ---- */
+
+struct kept_tensor {
+	const char *name;
+	const char *path;		/* of the file that has the tensor ready for use; NULL if it is quantized */
+	const struct matrices *decoded; /* one matrix of F32, if it is quantized */
+};
+
+/* Visits every tensor of a safetensors checkpoint but the routed experts'. The parts of a quantized matrix make one
+ * tensor, MODULE.weight. It stops at the first error. */
+typedef int remainder_visitor(void *context, const struct kept_tensor *tensor, struct error *err);
+int checkpoint_visit_remainder(const struct checkpoint *checkpoint, remainder_visitor *visit, void *context,
+			       struct error *err);
 
 /* ---- Adapters ---- */
 

@@ -67,6 +67,7 @@ subdir('moed-startup')
 moectl_sources = files(
   'moectl/bench.c',
   'moectl/change.c',
+  'moectl/decode.c',
   'moectl/doctor.c',
   'moectl/doctor_daemon.c',
   'moectl/doctor_findings.c',

@@ -6,10 +6,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/gguf_name.h"
 #include "common/text.h"
 #include "common/util.h"
-
-#define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
 
 static int refuse_name(struct error *err)
 {
@@ -24,9 +23,11 @@ static int refuse_length(struct error *err)
 /* Returns the length of a name without a GGUF file's suffix, and without the number of its part. */
 static size_t stem_length(const char *name)
 {
-	if (fnmatch("?*-" DIGITS "-of-" DIGITS ".gguf", name, 0) == 0)
-		return strlen(name) - strlen("-00001-of-00002.gguf");
-	return strlen(name) - (fnmatch("?*.gguf", name, 0) == 0 ? strlen(".gguf") : 0);
+	const char *tail = gguf_part_tail(name);
+
+	if (tail && tail > name + 1)
+		return tail - 1 - name;
+	return strlen(name) - (fnmatch("?*" GGUF_SUFFIX, name, 0) == 0 ? strlen(GGUF_SUFFIX) : 0);
 }
 
 /* Names the source after the last component of its folder, even if the path is "." or ends in a slash. */
@@ -77,7 +78,7 @@ int source_anchor(struct source *source, const char *base, struct error *err)
 {
 	const char *slash = strchr(source->folder, '/');
 	bool like_an_id = slash && slash[1] && source->folder[0] != '.' &&
-			  (!strchr(slash + 1, '/') || strchr(slash, '@') || fnmatch("*.gguf", slash, 0) == 0);
+			  (!strchr(slash + 1, '/') || strchr(slash, '@') || fnmatch("*" GGUF_SUFFIX, slash, 0) == 0);
 	char path[PATH_MAX];
 
 	if (slash == source->folder)

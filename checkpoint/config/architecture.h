@@ -8,9 +8,10 @@ struct architecture {
 	const char *model_type;		   /* of the family whose rules it has */
 	enum renormalize_rule renormalize; /* The key that decides is expert_weights_norm. */
 	const char *unbiased_model_type;   /* of the family instead, if the routers have no selection bias; or NULL */
+	bool averages;			   /* as in struct model_config, if there is a shared expert */
 };
 
-/* Returns -ENOTSUP, listing the architectures, for an unknown name. */
+/* Returns -ENOTSUP for an unknown name. */
 int architecture_find(const char *name, const struct architecture **ret, struct error *err);
 
 /* Finds the architecture that llama.cpp converts a family to. */

@@ -6,8 +6,6 @@
 #include "checkpoint/config/architecture.h"
 #include "common/util.h"
 
-#define NO_CLAMP 1e-6 /* llama.cpp takes a limit up to this for none. */
-
 const uint32_t gguf_gating_functions[] = { [ROUTER_SOFTMAX] = 1, [ROUTER_SIGMOID] = 2, [ROUTER_SQRT_SOFTPLUS] = 4 };
 
 /* Keys that llama.cpp can do without are missing from many files, so the tensors decide which layers have experts,
@@ -81,22 +79,6 @@ static void mark_hashed(const struct reader *reader)
 
 /* ---- Keys ---- */
 
-/* Replaces an array that has a value for each layer with the one value that the MoE layers share. */
-static void reduce_array(const struct reader *reader, const char *key)
-{
-	const struct layer_list *list = &reader->config->layers;
-	json_object *array = key_value(&reader->keys, key);
-
-	if (!json_object_is_type(array, json_type_array))
-		return;
-
-	json_object *value = json_object_array_get_idx(array, list->moe[0]);
-	for (uint32_t i = 0; i < list->n_moe; i++)
-		if (!value || !json_object_equal(value, json_object_array_get_idx(array, list->moe[i])))
-			refuse_value(&reader->keys, -ENOTSUP, key, "must be the same for every MoE layer");
-	json_object_object_add(reader->keys.json, key, json_object_get(value));
-}
-
 /* llama.cpp takes a zero in such a key for its absence. */
 static void drop_zero(const struct reader *reader, const char *key)
 {
@@ -125,35 +107,38 @@ static void read_router(const struct reader *reader)
 {
 	struct model_family *family = &reader->config->family;
 
-	reduce_array(reader, family->top_k_key);
 	drop_zero(reader, family->router_keys.scale);
 	drop_zero(reader, family->router_keys.groups);
 	drop_zero(reader, family->router_keys.top_groups);
 	family->score = read_score(reader, family->score);
-	family->select_bias.off = !find_typical(reader, family->select_bias.names[0]);
+	family->select_bias.off = !find_typical(reader, family->select_bias.names[0]) &&
+				  !find_typical(reader, family->select_bias.names[1]);
 	model_config_read_router(&reader->keys, reader->config);
 }
 
-static float read_clamp(const struct reader *reader, const char *key, float fallback)
+/* A file's clamps replace the family's. Where it has one only for the routed experts, the family says whether the
+ * shared expert follows them. */
+static void read_activation(const struct reader *reader)
 {
-	reduce_array(reader, key);
-	if (!key_present(&reader->keys, key))
-		return fallback;
+	struct model_config *config = reader->config;
+	const struct model_family *family = &config->family;
+	struct activation *activation = &config->layer.activation;
 
-	const double limit = key_real_or(&reader->keys, key, 0, CONFIG_MAX_REAL, NAN);
-	return limit > NO_CLAMP ? (float)limit : INFINITY;
-}
-
-static struct activation read_activation(const struct reader *reader)
-{
-	struct activation activation = reader->config->family.activation;
-
-	if (isfinite(activation.limit)) {
-		activation.limit = read_clamp(reader, "swiglu_clamp_exp", activation.limit);
-		if (read_clamp(reader, "swiglu_clamp_shexp", activation.limit) != activation.limit)
-			refuse(&reader->keys, -ENOTSUP, "swiglu_clamp_shexp differs from the routed experts' limit");
+	*activation = family->activation;
+	if (key_present(&reader->keys, "activation.situ_beta")) {
+		activation->kind = ACTIVATION_SITU;
+		activation->alpha = (float)key_real_or(&reader->keys, "activation.situ_beta", 1 / CONFIG_MAX_REAL,
+						       CONFIG_MAX_REAL, NAN);
+		model_config_read_limits(&reader->keys, &config->layers, "activation.situ_linear_beta", config->limits);
 	}
-	return activation;
+	if (isinf(activation->limit) && activation->kind != ACTIVATION_SWIGLU_STEP)
+		return;
+	if (family->shared.unclamped || activation->kind == ACTIVATION_SWIGLU_STEP)
+		config->layer.shared_limit = INFINITY;
+	if (key_present(&reader->keys, "swiglu_clamp_exp"))
+		model_config_read_limits(&reader->keys, &config->layers, "swiglu_clamp_exp", config->limits);
+	if (key_present(&reader->keys, "swiglu_clamp_shexp"))
+		model_config_read_limits(&reader->keys, &config->layers, "swiglu_clamp_shexp", config->shared_limits);
 }
 
 static void read_sizes(const struct reader *reader)
@@ -187,6 +172,7 @@ static int read_family(const struct reader *reader, const char *name, struct err
 	if (r < 0)
 		return r;
 	architecture_rename(architecture, &config->family);
+	config->averages = architecture->averages && find_typical(reader, config->family.shared.layouts[0]->down);
 	snprintf(config->model_type, sizeof config->model_type, GGUF_FAMILY_PREFIX "%s", architecture->name);
 	return 0;
 }
@@ -205,11 +191,12 @@ static int read_rules(const struct reader *reader, struct error *err)
 	mark_hashed(reader);
 	read_sizes(reader);
 	read_router(reader);
-	layer->activation = read_activation(reader);
+	read_activation(reader);
 	layer->weigh_inputs = family->weigh_inputs.on;
-	if (family->norms.router)
+	config->latent_norm = find_typical(reader, family->latent_norm.names[0]) != NULL;
+	if (family->norms.router || config->latent_norm)
 		layer->norm_epsilon = (float)key_real_or(&reader->keys, "attention.layer_norm_rms_epsilon", 0, 1, NAN);
-	config->expert_bias = family->expert_bias.on;
+	config->expert_bias = config->shared_bias = family->expert_bias.on;
 	config->shared_gate = layer->shared.count && family->shared.gate.names[0];
 	return err->code;
 }
@@ -227,7 +214,8 @@ static int read_model(struct model_config *config, json_object *keys, struct ten
 	if (err->code < 0)
 		return err->code;
 	if (config->layers.n_moe == 0)
-		return error_set(err, -EINVAL, "this %.80s model is dense: none of its %u layers has experts", name,
+		return error_set(err, -EINVAL,
+				 "this %.80s model is dense: none of its %u layers has experts; " DENSE_ADVICE, name,
 				 config->layers.count);
 	if (key_present(&prism, "hadamard.version"))
 		return error_set(err, -ENOTSUP,

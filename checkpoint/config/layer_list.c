@@ -1,5 +1,8 @@
 #include "checkpoint/config/layer_list.h"
 
+#include <ctype.h>
+#include <stdlib.h>
+
 #include "common/util.h"
 
 #define DEFAULT_SPARSE_LAYERS 3 /* in each stack of a Switch Transformer */
@@ -57,7 +60,7 @@ static uint32_t read_step(const struct json_reader *reader, const char *key)
 static const char *all(const struct json_reader *reader, const struct model_family *family, struct layer_list *list)
 {
 	mark(list, 0, list->count, 1, LAYER_ROUTED);
-	return "num_hidden_layers";
+	return family->layers_key;
 }
 
 static const char *sparse_step(const struct json_reader *reader, const struct model_family *family,
@@ -66,23 +69,76 @@ static const char *sparse_step(const struct json_reader *reader, const struct mo
 	uint32_t step = read_step(reader, "decoder_sparse_step");
 
 	mark(list, step - 1, list->count, step, LAYER_ROUTED);
+	if (!key_value(reader, "mlp_only_layers"))
+		mark(list, 0, family->default_dense_layers, 1, LAYER_DENSE);
 	mark_listed(reader, "mlp_only_layers", list, LAYER_DENSE);
 	return "decoder_sparse_step and mlp_only_layers";
+}
+
+/* The key has a list of numbers, or one string of them with commas between. */
+static void mark_enumerated(const struct json_reader *reader, const char *key, struct layer_list *list)
+{
+	if (!json_object_is_type(key_value(reader, key), json_type_string)) {
+		mark_listed(reader, key, list, LAYER_ROUTED);
+		return;
+	}
+
+	char *text = (char *)json_text(key_value(reader, key));
+	while (*(text += strspn(text, ", "))) {
+		if (!isdigit((unsigned char)*text)) {
+			refuse_value(reader, -EINVAL, key, "must list layer numbers");
+			return;
+		}
+
+		const unsigned long number = strtoul(text, &text, 10);
+		if (number < list->count)
+			list->kinds[number] = LAYER_ROUTED;
+	}
+}
+
+/* The makers' own code honours moe_layer_freq, which is a step or a flag for each layer. transformers mostly does not.
+ */
+static void apply_frequency(const struct json_reader *reader, struct layer_list *list)
+{
+	const char *key = "moe_layer_freq";
+	json_object *flags = key_value(reader, key);
+	const bool listed = json_object_is_type(flags, json_type_array);
+	const uint32_t step = flags && !listed ? read_step(reader, key) : 1;
+
+	if (listed && json_length(flags) < list->count)
+		refuse_value(reader, -EINVAL, key, "must have a flag for each of %u layers", list->count);
+	for (uint32_t i = 0; i < list->count; i++)
+		if (list->kinds[i] == LAYER_ROUTED &&
+		    (listed ? !json_object_get_boolean(json_object_array_get_idx(flags, i)) : i % step != 0))
+			list->kinds[i] = LAYER_UNDECIDED;
 }
 
 static const char *after_dense(const struct json_reader *reader, const struct model_family *family,
 			       struct layer_list *list)
 {
-	/* DeepSeek's own code honours this key, and transformers does not. */
-	if (read_step(reader, "moe_layer_freq") != 1)
-		refuse(reader, -ENOTSUP, "moe_layer_freq is served only as 1");
 	if (key_value(reader, "mlp_layer_types")) {
 		mark_by_type(reader, "mlp_layer_types", list);
 		return "mlp_layer_types";
 	}
-	mark(list, key_integer_or(reader, family->dense_key, 0, CHECKPOINT_MAX_LAYERS, family->default_dense_layers),
-	     list->count, 1, LAYER_ROUTED);
+	if (key_value(reader, "moe_layers_enum")) {
+		mark_enumerated(reader, "moe_layers_enum", list);
+		return "moe_layers_enum";
+	}
+
+	const uint32_t dense = json_length(key_value(reader, "moe_layer_freq")) ? 0 : family->default_dense_layers;
+	mark(list, key_integer_or(reader, family->dense_key, 0, CHECKPOINT_MAX_LAYERS, dense), list->count, 1,
+	     LAYER_ROUTED);
+	apply_frequency(reader, list);
 	return family->dense_key;
+}
+
+static const char *periodic(const struct json_reader *reader, const struct model_family *family,
+			    struct layer_list *list)
+{
+	const uint32_t period = key_integer_or(reader, "expert_layer_period", 1, CHECKPOINT_MAX_LAYERS, 2);
+
+	mark(list, key_integer_or(reader, "expert_layer_offset", 0, period - 1, 1), list->count, period, LAYER_ROUTED);
+	return "expert_layer_period and expert_layer_offset";
 }
 
 static const char *interleaved(const struct json_reader *reader, const struct model_family *family,
@@ -168,6 +224,7 @@ static const struct {
 	[LAYERS_ALL] = { all },
 	[LAYERS_SPARSE_STEP] = { sparse_step },
 	[LAYERS_AFTER_DENSE] = { after_dense },
+	[LAYERS_PERIODIC] = { periodic },
 	[LAYERS_INTERLEAVED] = { interleaved },
 	[LAYERS_RANGE] = { range },
 	[LAYERS_PATTERN] = { pattern, true },
@@ -189,19 +246,41 @@ static void mark_hashed(const struct json_reader *reader, const struct model_fam
 void layer_list_read(const struct json_reader *reader, const struct model_family *family, struct layer_list *list)
 {
 	if (!rules[family->layer_rule].counts)
-		list->count = list->first_decoder = key_integer(reader, "num_hidden_layers", 1, CHECKPOINT_MAX_LAYERS);
+		list->count = list->first_decoder = key_integer(reader, family->layers_key, 1, CHECKPOINT_MAX_LAYERS);
 
 	const char *keys = rules[family->layer_rule].apply(reader, family, list);
 	if (family->token_experts)
 		mark_hashed(reader, family, list);
+	layer_list_gather(list);
 	for (uint32_t number = 0; number < list->count; number++) {
-		if (list->kinds[number] != LAYER_DENSE)
-			list->moe[list->n_moe++] = number;
 		if (list->kinds[number] == LAYER_HASHED && !family->token_experts)
 			refuse(reader, -ENOTSUP, "%s has hash_moe, but this family has no hash routing", keys);
 		if (list->kinds[number] == LAYER_HASHED)
 			list->vocabulary = key_integer(reader, "vocab_size", 1, CONFIG_MAX_VOCABULARY);
 	}
 	if (list->n_moe == 0)
-		refuse(reader, -EINVAL, "%s: none of the %u layers has experts", keys, list->count);
+		refuse(reader, -EINVAL, "%s: none of the %u layers has experts, so the model is dense; " DENSE_ADVICE,
+		       keys, list->count);
+}
+
+void layer_list_gather(struct layer_list *list)
+{
+	list->n_moe = 0;
+	for (uint32_t number = 0; number < list->count; number++)
+		if (list->kinds[number] != LAYER_DENSE)
+			list->moe[list->n_moe++] = number;
+}
+
+void layer_list_reduce(const struct json_reader *reader, const struct layer_list *list, const char *key)
+{
+	json_object *array = key_value(reader, key);
+
+	if (!json_object_is_type(array, json_type_array))
+		return;
+
+	json_object *value = json_object_array_get_idx(array, list->moe[0]);
+	for (uint32_t i = 0; i < list->n_moe; i++)
+		if (!value || !json_object_equal(value, json_object_array_get_idx(array, list->moe[i])))
+			refuse_value(reader, -ENOTSUP, key, "must be the same for every MoE layer");
+	json_object_object_add(reader->json, key, json_object_get(value));
 }

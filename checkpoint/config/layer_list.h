@@ -6,11 +6,13 @@
 #include "common/json_reader.h"
 
 #define CONFIG_MAX_VOCABULARY (1 << 24)
+#define DENSE_ADVICE "moed serves only experts, so run this model without it"
 
 enum layer_kind {
 	LAYER_DENSE,
 	LAYER_ROUTED,
-	LAYER_HASHED, /* a token's id chooses its experts */
+	LAYER_HASHED,	 /* a token's id chooses its experts */
+	LAYER_UNDECIDED, /* implementations read the config differently, so the tensors must tell */
 };
 
 struct layer_list {
@@ -25,3 +27,9 @@ struct layer_list {
 
 /* *list starts zeroed. */
 void layer_list_read(const struct json_reader *reader, const struct model_family *family, struct layer_list *list);
+
+/* Fills in `moe` and `n_moe` from the kinds. An undecided layer counts as one with experts. */
+void layer_list_gather(struct layer_list *list);
+
+/* If the key has a list with a value for each layer, replaces that with the one value that the MoE layers share. */
+void layer_list_reduce(const struct json_reader *reader, const struct layer_list *list, const char *key);

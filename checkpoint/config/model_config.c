@@ -5,14 +5,17 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "checkpoint/config/text_model.h"
 #include "common/json_file.h"
+#include "common/util.h"
 
 #define DEFAULT_JITTER 0.01
 #define DEFAULT_NORM_EPSILON 1e-6
 
 static float read_positive(const struct json_reader *reader, const char *key, float fallback)
 {
-	return (float)key_real_or(reader, key, 1 / CONFIG_MAX_REAL, CONFIG_MAX_REAL, fallback);
+	return key_value(reader, key) ? (float)key_real_or(reader, key, 1 / CONFIG_MAX_REAL, CONFIG_MAX_REAL, fallback)
+				      : fallback;
 }
 
 static bool read_feature(const struct json_reader *reader, struct feature feature)
@@ -27,44 +30,50 @@ static bool read_optional(const struct json_reader *reader, const struct optiona
 
 /* ---- Sizes ---- */
 
-static uint32_t read_expert_count(const struct json_reader *reader, const struct model_family *family)
+static uint32_t read_expert_count(const struct json_reader *reader, const struct model_config *config)
 {
-	const char *key = family->experts_keys[0], *alias = family->experts_keys[1];
+	const char *const *keys = config->family.experts_keys, *found = NULL;
+	uint32_t count = 0;
 
-	if (!alias || !key_present(reader, alias))
-		return key_integer(reader, key, 1, LAYER_MAX_EXPERTS);
+	for (size_t i = 0; i < FAMILY_MAX_CHOICES && keys[i]; i++) {
+		if (!key_present(reader, keys[i]))
+			continue;
+		layer_list_reduce(reader, &config->layers, keys[i]);
 
-	uint32_t count = key_integer(reader, alias, 1, LAYER_MAX_EXPERTS);
-	if (key_integer_or(reader, key, 1, LAYER_MAX_EXPERTS, count) != count)
-		refuse(reader, -EINVAL, "%s and %s differ", key, alias);
-	return count;
+		const uint32_t given = key_integer(reader, keys[i], 1, LAYER_MAX_EXPERTS);
+		if (found && given != count)
+			refuse(reader, -EINVAL, "%s and %s differ", found, keys[i]);
+		found = keys[i];
+		count = given;
+	}
+	return found ? count : key_integer(reader, keys[0], 1, LAYER_MAX_EXPERTS);
 }
 
-static uint32_t read_shared_width(const struct json_reader *reader, const struct model_family *family,
-				  uint32_t routed_width)
+static uint32_t read_shared_width(const struct json_reader *reader, const struct shared_rule *rule, uint32_t width)
 {
-	const struct shared_rule *rule = &family->shared;
-
-	if (!rule->module || (family->generic && !key_value(reader, rule->width_key)))
+	if (!rule->modules[0] || (rule->optional && !key_value(reader, rule->width_key)))
 		return 0;
 	if (rule->width_key)
-		return key_integer(reader, rule->width_key, 0, CONFIG_MAX_DIMENSION);
-	if (!rule->count_key || !key_present(reader, rule->count_key))
-		return routed_width * rule->default_count;
-	if (!key_value(reader, rule->count_key))
+		width = key_integer(reader, rule->width_key, 0, CONFIG_MAX_DIMENSION);
+	if (!rule->count_key || width == 0)
+		return width;
+	if (key_present(reader, rule->count_key) && !key_value(reader, rule->count_key))
 		return 0;
-	return routed_width * key_integer(reader, rule->count_key, 0, CONFIG_MAX_DIMENSION / routed_width);
+	return width * key_integer_or(reader, rule->count_key, 0, CONFIG_MAX_DIMENSION / width, rule->default_count);
 }
 
-static void read_sizes(const struct json_reader *reader, const struct model_family *family, struct layer_desc *layer)
+static void read_sizes(const struct json_reader *reader, struct model_config *config)
 {
+	const struct model_family *family = &config->family;
+	struct layer_desc *layer = &config->layer;
+
 	layer->hidden = key_integer(reader, family->hidden_key, 1, CONFIG_MAX_DIMENSION);
-	layer->routed.count = read_expert_count(reader, family);
+	layer->routed.count = read_expert_count(reader, config);
 	layer->routed.width = key_integer(reader, family->width_key, 1, CONFIG_MAX_DIMENSION);
-	layer->shared.width = read_shared_width(reader, family, layer->routed.width);
+	layer->shared.width = read_shared_width(reader, &family->shared, layer->routed.width);
 	layer->shared.count = layer->shared.width > 0;
-	if (family->to_latent && key_value(reader, "moe_latent_size"))
-		layer->latent = key_integer(reader, "moe_latent_size", 1, CONFIG_MAX_DIMENSION);
+	if (family->to_latent && key_value(reader, family->latent_key))
+		layer->latent = key_integer(reader, family->latent_key, 1, CONFIG_MAX_DIMENSION);
 }
 
 /* ---- Activations ---- */
@@ -118,25 +127,53 @@ static struct activation read_generic_activation(const struct json_reader *reade
 	};
 }
 
+static struct activation read_situ(const struct json_reader *reader)
+{
+	return (struct activation){ ACTIVATION_SITU, read_positive(reader, "activation_situ_beta", 1),
+				    .limit = read_positive(reader, "activation_situ_linear_beta", INFINITY) };
+}
+
 static struct activation read_activation(const struct json_reader *reader, const struct model_family *family)
 {
-	static const char *const silu[] = { "silu", "swish" };
 	struct activation activation = family->activation;
+	const char *const silu[] = { "silu", "swish", activation.beta != 0 ? "swigluoai" : NULL };
 	const char *key = family->activation_key;
 
 	if (family->generic)
 		return read_generic_activation(reader, key);
-	if (isfinite(activation.limit)) {
+	if (activation.kind == ACTIVATION_SWIGLU_STEP) {
+		KEY_WORD(reader, key, silu, 0);
+	} else if (isfinite(activation.limit)) {
 		KEY_WORD(reader, key, silu, 0);
 		activation.limit = read_positive(reader, "swiglu_limit", activation.limit);
 		if (activation.alpha != 1)
 			activation.alpha = read_positive(reader, "swiglu_alpha", activation.alpha);
+	} else if (activation_is_gated(activation.kind) && strcmp(json_text(key_value(reader, key)), "situ") == 0) {
+		return read_situ(reader);
 	} else if (key_present(reader, key) && activation_is_gated(activation.kind)) {
 		activation.kind = gate_functions[KEY_ROW(reader, key, gate_functions, -1)].kind;
 	} else if (key_present(reader, key)) {
 		activation.kind = plain_functions[KEY_ROW(reader, key, plain_functions, -1)].kind;
 	}
 	return activation;
+}
+
+void model_config_read_limits(const struct json_reader *reader, const struct layer_list *layers, const char *key,
+			      float *limits)
+{
+	json_object *list = key_value(reader, key);
+	const bool listed = json_object_is_type(list, json_type_array);
+
+	for (const uint32_t *number = layers->moe; number < layers->moe + layers->n_moe; number++) {
+		json_object *item = listed ? json_object_array_get_idx(list, *number) : list;
+		const double limit = json_object_get_double(item);
+
+		if ((listed && *number >= json_length(list)) || !(limit >= 0 && limit <= CONFIG_MAX_REAL) ||
+		    (item && !json_object_is_type(item, json_type_int) && !json_object_is_type(item, json_type_double)))
+			refuse_value(reader, -EINVAL, key, "must give each layer a number from 0 to %g",
+				     CONFIG_MAX_REAL);
+		limits[*number] = limit > 1 / CONFIG_MAX_REAL && limit <= CONFIG_MAX_REAL ? (float)limit : INFINITY;
+	}
 }
 
 /* ---- Routing ---- */
@@ -188,7 +225,7 @@ static void read_groups(const struct json_reader *reader, const struct model_fam
 	uint32_t leaders = family->topk_methods[KEY_ROW(reader, "topk_method", family->topk_methods, 0)].group_leaders;
 
 	router->n_groups = router->top_groups = router->group_leaders = 1;
-	if (leaders == 0)
+	if (leaders == 0 || (family->default_groups == 1 && !key_value(reader, groups_key)))
 		return;
 
 	uint32_t groups = key_integer_or(reader, groups_key, 1, experts, family->default_groups);
@@ -216,8 +253,9 @@ void model_config_read_router(const struct json_reader *reader, struct model_con
 	struct router *router = &config->layer.router;
 
 	router->score = read_score(reader, family);
+	layer_list_reduce(reader, &config->layers, family->top_k_key);
 	router->top_k = read_top_k(reader, family, config->layer.routed.count);
-	router->renormalize = read_renormalize(reader, family);
+	router->renormalize = read_renormalize(reader, family) && !(family->keeps_single_weight && router->top_k == 1);
 	router->renormalize_epsilon = family->renormalize_epsilon;
 	router->scale =
 		family->default_scale ? read_positive(reader, family->router_keys.scale, family->default_scale) : 1;
@@ -232,6 +270,51 @@ void model_config_read_router(const struct json_reader *reader, struct model_con
 		refuse_value(reader, -EINVAL, "scoring_func", "that takes no selection bias, groups or hash routing");
 }
 
+/* ---- Keys under other names ---- */
+
+static void copy_key(const struct json_reader *reader, const char *key, json_object *value)
+{
+	if (!key_present(reader, key) && json_object_object_add(reader->json, key, json_object_get(value)) < 0) {
+		json_object_put(value);
+		refuse(reader, -ENOMEM, "%s does not fit in memory", key);
+	}
+}
+
+/* Gives each key the name and the place that the family's row has for it. */
+static void gather_keys(const struct json_reader *reader, const struct model_family *family)
+{
+	json_object *section = family->section ? json_reader_enter(reader, family->section).json : NULL;
+
+	if (section) {
+		json_object_object_foreach (section, key, value)
+			copy_key(reader, key, value);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(family->spellings) && family->spellings[i].key; i++) {
+		const struct spelling *spelling = &family->spellings[i];
+		json_object *value = key_value(reader, spelling->other);
+
+		if (!key_present(reader, spelling->other))
+			continue;
+		copy_key(reader, spelling->key, value);
+		if (!json_object_equal(value, key_value(reader, spelling->key)))
+			refuse(reader, -EINVAL, "%s and %s differ", spelling->key, spelling->other);
+	}
+}
+
+static void check_fixed_keys(const struct json_reader *reader, const struct model_family *family)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(family->fixed_keys) && family->fixed_keys[i].key; i++) {
+		const struct fixed_key *fixed = &family->fixed_keys[i];
+		json_object *value = key_value(reader, fixed->key);
+
+		if (value && json_object_get_double(value) != fixed->value)
+			refuse_value(reader, -ENOTSUP, fixed->key, "is served only as %s",
+				     !json_object_is_type(value, json_type_boolean) ? (fixed->value ? "1" : "0")
+				     : fixed->value				    ? "true"
+										    : "false");
+	}
+}
+
 /* ---- Files ---- */
 
 static void read_model(const struct json_reader *reader, struct model_config *config)
@@ -239,41 +322,64 @@ static void read_model(const struct json_reader *reader, struct model_config *co
 	const struct model_family *family = &config->family;
 	struct layer_desc *layer = &config->layer;
 
+	gather_keys(reader, family);
 	/* First, so that a dense model of the family is refused as such, and not for some key that it lacks. */
 	layer_list_read(reader, family, &config->layers);
-	read_sizes(reader, family, layer);
+	check_fixed_keys(reader, family);
+	read_sizes(reader, config);
 	model_config_read_router(reader, config);
 	layer->activation = read_activation(reader, family);
+	layer->shared_limit = family->shared.unclamped ? INFINITY : 0;
+	if (family->limits_key) {
+		model_config_read_limits(reader, &config->layers, family->limits_key, config->limits);
+		model_config_read_limits(reader, &config->layers, family->shared_limits_key, config->shared_limits);
+	}
 	layer->weigh_inputs = read_feature(reader, family->weigh_inputs);
-	if (family->norms.router)
+	config->latent_norm = layer->latent && read_optional(reader, &family->latent_norm);
+	if (family->norms.router || config->latent_norm)
 		layer->norm_epsilon = (float)key_real_or(reader, "rms_norm_eps", 0, 1, DEFAULT_NORM_EPSILON);
 	config->expert_bias = read_feature(reader, family->expert_bias);
+	config->shared_bias = read_feature(reader, (struct feature){ config->expert_bias, family->shared.bias_key });
 	config->shared_gate = layer->shared.count && read_optional(reader, &family->shared.gate);
+	if (family->read_rest)
+		family->read_rest(reader, config);
 }
 
-int model_config_parse(struct model_config *config, json_object *json, struct error *err)
+static void read_weights_file(const struct json_reader *top, struct storage *storage)
 {
-	struct json_reader top = json_reader_start(json, err);
-	const char *model_type = json_text(key_value(&top, "model_type"));
+	const char *key = "transformers_weights", *name = json_text(key_value(top, key));
+
+	if (key_value(top, key) && (!*name || strchr(name, '/') || strlen(name) >= sizeof storage->weights_file))
+		refuse_value(top, -EINVAL, key, "must name a file of the folder");
+	snprintf(storage->weights_file, sizeof storage->weights_file, "%s", name);
+}
+
+int model_config_parse(struct model_config *config, struct storage *storage, json_object *json, struct error *err)
+{
+	const struct json_reader top = json_reader_start(json, err);
+	struct json_reader text;
 
 	*config = (struct model_config){ 0 };
-	if (!*model_type)
-		return error_set(err, -EINVAL, "model_type is missing or not a string");
-	int r = family_find(model_type, &config->family, err);
+
+	int r = find_text_model(&top, &text, config);
 	if (r < 0)
 		return r;
-	snprintf(config->model_type, sizeof config->model_type, "%s", model_type);
-
-	/* A multimodal model nests its language keys, and perhaps its quantization too. */
-	struct json_reader text = key_value(&top, "text_config") ? json_reader_enter(&top, "text_config") : top;
 	read_model(&text, config);
-	schemes_read(key_value(&top, "quantization_config") ? &top : &text, &config->schemes);
+	schemes_read(&top, &text, &storage->schemes);
+	read_weights_file(&top, storage);
 	return err->code;
 }
 
-static int parse_model(void *config, json_object *json, struct error *err)
+struct parse_target {
+	struct model_config *config;
+	struct storage *storage;
+};
+
+static int parse_model(void *context, json_object *json, struct error *err)
 {
-	return model_config_parse(config, json, err);
+	const struct parse_target *target = context;
+
+	return model_config_parse(target->config, target->storage, json, err);
 }
 
 static int parse_modelopt(void *schemes, json_object *json, struct error *err)
@@ -301,14 +407,14 @@ static int check_folder(const char *folder, struct error *err)
 	return 0;
 }
 
-int model_config_load(struct model_config *config, const char *folder, struct error *err)
+int model_config_load(struct model_config *config, struct storage *storage, const char *folder, struct error *err)
 {
 	int r = check_folder(folder, err);
 
 	if (r == 0)
-		r = json_file_parse(folder, CONFIG_FILE, parse_model, config, err);
-	if (r == 0 && config->schemes.count == 0 && folder_has(folder, MODELOPT_FILE))
-		r = json_file_parse(folder, MODELOPT_FILE, parse_modelopt, &config->schemes, err);
+		r = json_file_parse(folder, CONFIG_FILE, parse_model, &(struct parse_target){ config, storage }, err);
+	if (r == 0 && !storage->schemes.has_modelopt && folder_has(folder, MODELOPT_FILE))
+		r = json_file_parse(folder, MODELOPT_FILE, parse_modelopt, &storage->schemes, err);
 	return r;
 }
 

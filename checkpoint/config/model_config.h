@@ -1,6 +1,8 @@
 /* What config.json, or the header of a GGUF, says about a model's MoE layers. */
 #pragma once
 
+#include <limits.h>
+
 #include "checkpoint/config/family.h"
 #include "checkpoint/config/layer_list.h"
 #include "checkpoint/quant/scheme.h"
@@ -15,16 +17,30 @@ struct model_config {
 	struct model_family family;
 	struct layer_desc layer; /* common to every MoE layer: sizes and rules, but no weights */
 	bool logit_bias, select_bias, expert_bias, shared_gate; /* which of the family's optional tensors there are */
+	bool shared_bias, latent_norm;
+	bool averages;		   /* the output is half the sum of the routed and the shared experts' */
+	uint32_t identity_experts; /* the router also scores so many experts that return their input */
 	struct layer_list layers;
-	struct schemes schemes;
+
+	/* Where they are not 0, these replace a layer's limits for its routed and its shared experts. */
+	float limits[CHECKPOINT_MAX_LAYERS], shared_limits[CHECKPOINT_MAX_LAYERS];
 };
 
-/* Reads the object of a config.json. An error names the key. */
-int model_config_parse(struct model_config *config, json_object *json, struct error *err);
+/* What a folder's config says beyond struct model_config. It starts zeroed. Free its schemes whatever the result. */
+struct storage {
+	struct schemes schemes;
+	char weights_file[NAME_MAX + 1]; /* empty unless the config names the file of the weights or of their index */
+};
+
+/* Reads the object of a config.json, and may add keys to it. An error names the key. */
+int model_config_parse(struct model_config *config, struct storage *storage, json_object *json, struct error *err);
+
+/* Reads a list with a limit for each layer into `limits`. A limit of 0 is none, as is an absent key. */
+void model_config_read_limits(const struct json_reader *reader, const struct layer_list *layers, const char *key,
+			      float *limits);
 
 /* Reads the router's rules by the family's keys, once the config has the sizes and the layers. */
 void model_config_read_router(const struct json_reader *reader, struct model_config *config);
 
-/* Reads a folder's config.json, and ModelOpt's own file if config.json names no quantization. An error names the file
- * and the key. */
-int model_config_load(struct model_config *config, const char *folder, struct error *err);
+/* Reads a folder's config.json, and ModelOpt's own file if there is one. An error names the file and the key. */
+int model_config_load(struct model_config *config, struct storage *storage, const char *folder, struct error *err);

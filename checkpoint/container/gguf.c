@@ -7,8 +7,6 @@
 
 #include "common/json_reader.h"
 
-#define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
-
 /* ---- Names ---- */
 
 bool is_gguf_file(const char *path)
@@ -26,17 +24,9 @@ bool is_gguf_file(const char *path)
 	return strcmp(magic, GGUF_MAGIC) == 0;
 }
 
-/* Returns where the part's number starts, or NULL. */
-static const char *part_tail(const char *path)
-{
-	return fnmatch("*-" DIGITS "-of-" DIGITS GGUF_SUFFIX, path, 0) == 0
-		       ? path + strlen(path) - GGUF_PART_TAIL_LENGTH
-		       : NULL;
-}
-
 struct gguf_part_name gguf_part_name(const char *path)
 {
-	const char *tail = part_tail(path);
+	const char *tail = gguf_part_tail(path);
 
 	if (!tail)
 		return (struct gguf_part_name){ 1, 1 };
@@ -45,7 +35,7 @@ struct gguf_part_name gguf_part_name(const char *path)
 
 void gguf_part_path(char out[PATH_MAX], const char *path, uint32_t number)
 {
-	const char *tail = part_tail(path);
+	const char *tail = gguf_part_tail(path);
 
 	if (tail)
 		snprintf(out, PATH_MAX, "%.*s%05u%s", (int)(tail - path), path, number, strchr(tail, '-'));

@@ -4,9 +4,8 @@
 #include <limits.h>
 
 #include "checkpoint/container/gguf_header.h"
+#include "common/gguf_name.h"
 
-#define GGUF_SUFFIX ".gguf"
-#define GGUF_PART_TAIL_LENGTH (sizeof "00001-of-00002" GGUF_SUFFIX - 1)
 #define GGUF_MAX_PARTS 512
 
 struct gguf {

@@ -1,5 +1,6 @@
 #include "checkpoint/container/hub.h"
 
+#include <dirent.h>
 #include <fnmatch.h>
 #include <limits.h>
 #include <pwd.h>
@@ -10,7 +11,9 @@
 
 #include "checkpoint/container/gguf.h"
 #include "checkpoint/container/gguf_choice.h"
+#include "checkpoint/container/shards.h"
 #include "common/file.h"
+#include "common/log.h"
 #include "common/util.h"
 
 #define ID_SIZE 200		    /* the hub allows 96 bytes for each half */
@@ -41,6 +44,24 @@ static const char *home(void)
 	return user ? user->pw_dir : folder ? folder : "";
 }
 
+/* Replaces $NAME and ${NAME} as Python's expandvars() does, which leaves one that is not set as it is. */
+static void expand_variables(const char *text, char out[PATH_MAX])
+{
+	size_t used = 0;
+
+	for (*out = '\0'; *text && used < PATH_MAX;) {
+		char name[ID_SIZE / 2];
+		int length = 0;
+
+		if (sscanf(text, "$%99[A-Za-z0-9_]%n", name, &length) != 1)
+			sscanf(text, "${%99[^}]}%n", name, &length);
+
+		const char *value = length ? getenv(name) : NULL;
+		used += snprintf(out + used, PATH_MAX - used, "%.*s", value ? PATH_MAX : 1, value ? value : text);
+		text += value ? length : 1;
+	}
+}
+
 static void find_cache(char cache[PATH_MAX])
 {
 	const char *root = "~/.cache", *rest = "/huggingface/hub";
@@ -55,7 +76,10 @@ static void find_cache(char cache[PATH_MAX])
 	}
 
 	bool at_home = root[0] == '~' && (root[1] == '/' || root[1] == '\0');
-	snprintf(cache, PATH_MAX, "%s%s%s", at_home ? home() : "", root + at_home, rest);
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof path, "%s%s%s", at_home ? home() : "", root + at_home, rest);
+	expand_variables(path, cache);
 }
 
 /* Returns how many bytes the file or the tag takes, which is 0 if there is neither. */
@@ -152,6 +176,73 @@ static int find_in_snapshot(const struct hub_id *id, const char *snapshot, char 
 	return *ret ? 1 : error_no_memory(err);
 }
 
+/* Whether a snapshot has the weights that the id stands for, and their config. */
+static bool is_complete(const struct hub_id *id, const char *snapshot)
+{
+	char *path = NULL;
+
+	if (*id->file)
+		return folder_has(snapshot, id->file);
+	if (!*id->tag && folder_has(snapshot, "adapter_config.json") &&
+	    folder_has(snapshot, "adapter_model.safetensors"))
+		return true;
+	if (!*id->tag && has_shards(snapshot))
+		return folder_has(snapshot, "config.json") && has_all_shards(snapshot);
+
+	const int r = gguf_choose(snapshot, *id->tag ? id->tag : NULL, &path, NULL);
+	free(path);
+	return r != 0 && r != -ENOENT;
+}
+
+/* Whether a commit is that of some branch, tag or pull request. `ref` is "" or a folder of refs/ with its slash. */
+static bool is_referenced(const char *repository, const char *ref, const char *commit)
+{
+	char path[2 * PATH_MAX], found[COMMIT_LENGTH + 1];
+	bool referenced = false;
+
+	snprintf(path, sizeof path, "%s/refs/%s", repository, ref);
+
+	DIR *dir = opendir(path);
+	for (const struct dirent *entry; dir && !referenced && (entry = readdir(dir));) {
+		if (*entry->d_name == '.')
+			continue;
+		snprintf(path, sizeof path, "%s%s", ref, entry->d_name);
+		referenced = find_commit(repository, path, found) && strcmp(found, commit) == 0;
+		snprintf(path, sizeof path, "%s%s/", ref, entry->d_name);
+		referenced = referenced || (!*ref && is_referenced(repository, path, commit));
+	}
+	if (dir)
+		closedir(dir);
+	return referenced;
+}
+
+/* Fetching any file, such as a tokenizer, moves refs/main to the hub's newest commit, whose snapshot then has no
+ * weights. This finds the snapshot that was completed last, other than those of other branches. */
+static bool find_complete(const struct hub_id *id, const char *repository, char commit[COMMIT_LENGTH + 1])
+{
+	char path[2 * PATH_MAX];
+	struct stat status;
+	double newest = -1;
+
+	snprintf(path, sizeof path, "%s/snapshots", repository);
+
+	DIR *dir = opendir(path);
+	for (const struct dirent *entry; dir && (entry = readdir(dir));) {
+		snprintf(path, sizeof path, "%s/snapshots/%s", repository, entry->d_name);
+		if (!is_commit(entry->d_name) || stat(path, &status) < 0)
+			continue;
+
+		const double time = (double)status.st_mtim.tv_sec + (double)status.st_mtim.tv_nsec / NS_PER_S;
+		if (time > newest && !is_referenced(repository, "", entry->d_name) && is_complete(id, path)) {
+			newest = time;
+			memcpy(commit, entry->d_name, COMMIT_LENGTH + 1);
+		}
+	}
+	if (dir)
+		closedir(dir);
+	return newest >= 0;
+}
+
 static int find_in_cache(const char *name, const struct hub_id *id, const char *cache, char **ret, struct error *err)
 {
 	char repository[PATH_MAX + 2 * ID_SIZE], commit[COMMIT_LENGTH + 1], snapshot[sizeof repository + ID_SIZE];
@@ -163,6 +254,13 @@ static int find_in_cache(const char *name, const struct hub_id *id, const char *
 	if (!find_commit(repository, id->revision ? id->revision : "main", commit))
 		return refuse_absent(name, id, cache, err);
 	snprintf(snapshot, sizeof snapshot, "%s/snapshots/%s", repository, commit);
+	if (!id->revision && !is_complete(id, snapshot) && find_complete(id, repository, commit)) {
+		if (err)
+			log_warning("the cached snapshot of %s's main branch lacks weights, so its newest complete one "
+				    "is used: %s",
+				    name, commit);
+		snprintf(snapshot, sizeof snapshot, "%s/snapshots/%s", repository, commit);
+	}
 
 	int r = find_in_snapshot(id, snapshot, ret, err);
 	return r == 0 ? refuse_absent(name, id, cache, err) : MIN(r, 0);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/json_file.h"
+#include "common/json_reader.h"
 #include "common/util.h"
 
 /* What a folder without weights may hold instead, most telling first. */
@@ -88,57 +89,29 @@ static int list_entries(const char *path, json_object *map, struct index_entry *
 	return 0;
 }
 
-static int open_entries(struct shards *shards, const char *folder, struct index_entry *entries, size_t count,
-			struct error *err)
+static int add_dispute(struct shards *shards, const char *name, const struct file *file, const struct file *other,
+		       struct error *err)
 {
-	qsort(entries, count, sizeof *entries, by_file);
-	for (size_t i = 0; i < count; i++) {
-		if (i == 0 || by_file(&entries[i - 1], &entries[i]) != 0) {
-			int r = add_file(shards, folder, entries[i].file, err);
+	struct dispute *disputes = reallocarray(shards->disputes, shards->n_disputes + 1, sizeof *disputes);
 
-			if (r == -ENOENT)
-				error_prefix(err, "a shard that the index lists was not downloaded");
-			if (r < 0)
-				return r;
-		}
-
-		const struct safetensors *file = shards->files[shards->n_files - 1];
-		if (!safetensors_find(file, entries[i].tensor))
-			return error_set(err, -EBADMSG,
-					 "%s lacks tensor %s, which the index puts there; the files may be from "
-					 "different revisions",
-					 file->file.path, entries[i].tensor);
-	}
+	if (!disputes)
+		return error_no_memory(err);
+	shards->disputes = disputes;
+	disputes[shards->n_disputes] = (struct dispute){ strdup(name), file, other };
+	if (!disputes[shards->n_disputes].name)
+		return error_no_memory(err);
+	shards->n_disputes++;
 	return 0;
 }
 
-static int open_weight_map(struct shards *shards, const char *folder, json_object *map, struct error *err)
+int dispute_refuse(const struct dispute *dispute, struct error *err)
 {
-	size_t count = json_object_is_type(map, json_type_object) ? json_object_object_length(map) : 0;
-
-	if (count == 0)
-		return error_set(err, -EBADMSG, "%s: weight_map is missing or lists no tensors", shards->path);
-
-	struct index_entry *entries = calloc(count, sizeof *entries);
-	if (!entries)
-		return error_no_memory(err);
-	int r = list_entries(shards->path, map, entries, err);
-	if (r == 0)
-		r = open_entries(shards, folder, entries, count, err);
-	free(entries);
-	return r;
-}
-
-static int open_index(struct shards *shards, const char *folder, struct error *err)
-{
-	json_object *index;
-	int r = json_file_load(shards->path, &index, err);
-
-	if (r < 0)
-		return r;
-	r = open_weight_map(shards, folder, json_object_object_get(index, "weight_map"), err);
-	json_object_put(index);
-	return r;
+	if (dispute->other)
+		return error_set(err, -EBADMSG, "tensor %s is in both %s and %s", dispute->name, dispute->file->path,
+				 dispute->other->path);
+	return error_set(err, -EBADMSG,
+			 "%s lacks tensor %s, which the index puts there; the files may be from different revisions",
+			 dispute->file->path, dispute->name);
 }
 
 static int by_name(const void *left, const void *right)
@@ -154,8 +127,53 @@ static void list_tensors(struct tensor_list *list, const struct tensor *tensors,
 		list->items[list->count++] = &tensors[i];
 }
 
+static bool is_where_indexed(const struct shards *shards, json_object *map, const struct tensor *tensor)
+{
+	const char *file = json_object_get_string(json_object_object_get(map, tensor->name));
+	const size_t folder = strrchr(shards->path, '/') + 1 - shards->path;
+
+	return file && strcmp(tensor->file->path + folder, file) == 0;
+}
+
+/* Whether the index names a file that has the tensor. */
+static bool index_settles(const struct shards *shards, json_object *map, const char *name)
+{
+	for (size_t i = 0; i < shards->n_files; i++) {
+		const struct tensor *tensor = safetensors_find(shards->files[i], name);
+
+		if (tensor && is_where_indexed(shards, map, tensor))
+			return true;
+	}
+	return false;
+}
+
+/* Of the copies of a tensor, this keeps the one that the index names. An overlay supersedes tensors in that way.
+ * `map` is the index's weight_map, or NULL. */
+static int drop_copies(struct shards *shards, json_object *map, struct error *err)
+{
+	struct tensor_list *list = &shards->tensors;
+	size_t kept = 0;
+	int r = 0;
+
+	for (size_t i = 0; r == 0 && i < list->count; i++) {
+		const struct tensor *tensor = list->items[i], **last = list->items + MAX(kept, 1) - 1;
+
+		if (kept == 0 || by_name(last, &tensor) != 0) {
+			list->items[kept++] = tensor;
+		} else if (!map) {
+			r = dispute_refuse(&(struct dispute){ tensor->name, (*last)->file, tensor->file }, err);
+		} else if (!is_where_indexed(shards, map, *last)) {
+			if (!index_settles(shards, map, tensor->name))
+				r = add_dispute(shards, tensor->name, (*last)->file, tensor->file, err);
+			*last = tensor;
+		}
+	}
+	list->count = kept;
+	return r;
+}
+
 /* Takes what the files hold rather than what the index lists, as transformers does. */
-static int merge_files(struct shards *shards, struct error *err)
+static int merge_files(struct shards *shards, json_object *map, struct error *err)
 {
 	const size_t n_parts = shards->gguf ? shards->gguf->n_parts : 0;
 	size_t count = 0;
@@ -175,11 +193,67 @@ static int merge_files(struct shards *shards, struct error *err)
 		list_tensors(&shards->tensors, shards->gguf->parts[i]->tensors, shards->gguf->parts[i]->count);
 
 	qsort(all, count, sizeof(struct tensor *), by_name);
-	for (size_t i = 1; i < count; i++)
-		if (by_name(&all[i - 1], &all[i]) == 0)
-			return error_set(err, -EBADMSG, "tensor %s is in both %s and %s", all[i]->name,
-					 all[i - 1]->file->path, all[i]->file->path);
-	return 0;
+	return drop_copies(shards, map, err);
+}
+
+/* The entries are sorted by file, as shards->files is. */
+static int find_lost(struct shards *shards, const struct index_entry *entries, size_t count, struct error *err)
+{
+	int r = 0;
+
+	for (size_t i = 0, file = 0; r == 0 && i < count; i++) {
+		file += i > 0 && by_file(&entries[i - 1], &entries[i]) != 0;
+		if (!tensors_find(shards->tensors, entries[i].tensor))
+			r = add_dispute(shards, entries[i].tensor, &shards->files[file]->file, NULL, err);
+	}
+	return r;
+}
+
+static int open_entries(struct shards *shards, const char *folder, struct index_entry *entries, size_t count,
+			struct error *err)
+{
+	int r = 0;
+
+	qsort(entries, count, sizeof *entries, by_file);
+	for (size_t i = 0; r == 0 && i < count; i++)
+		if (i == 0 || by_file(&entries[i - 1], &entries[i]) != 0)
+			r = add_file(shards, folder, entries[i].file, err);
+	if (r == -ENOENT)
+		error_prefix(err, "a shard that the index lists was not downloaded");
+	return r;
+}
+
+static int open_weight_map(struct shards *shards, const char *folder, json_object *map, struct error *err)
+{
+	size_t count = json_object_is_type(map, json_type_object) ? json_object_object_length(map) : 0;
+
+	if (count == 0)
+		return error_set(err, -EBADMSG, "%s: weight_map is missing or lists no tensors", shards->path);
+
+	struct index_entry *entries = calloc(count, sizeof *entries);
+	if (!entries)
+		return error_no_memory(err);
+	int r = list_entries(shards->path, map, entries, err);
+	if (r == 0)
+		r = open_entries(shards, folder, entries, count, err);
+	if (r == 0)
+		r = merge_files(shards, map, err);
+	if (r == 0)
+		r = find_lost(shards, entries, count, err);
+	free(entries);
+	return r;
+}
+
+static int open_index(struct shards *shards, const char *folder, struct error *err)
+{
+	json_object *index;
+	int r = json_file_load(shards->path, &index, err);
+
+	if (r < 0)
+		return r;
+	r = open_weight_map(shards, folder, json_object_object_get(index, "weight_map"), err);
+	json_object_put(index);
+	return r;
 }
 
 int shards_open_file(struct shards *shards, const char *folder, const char *name, struct error *err)
@@ -187,7 +261,7 @@ int shards_open_file(struct shards *shards, const char *folder, const char *name
 	shards->path = path_join(folder, name);
 
 	int r = shards->path ? add_file(shards, folder, name, err) : error_no_memory(err);
-	return r < 0 ? r : merge_files(shards, err);
+	return r < 0 ? r : merge_files(shards, NULL, err);
 }
 
 int shards_open_upload(struct shards *shards, const char *name, struct file_upload upload, struct error *err)
@@ -198,7 +272,7 @@ int shards_open_upload(struct shards *shards, const char *name, struct file_uplo
 	int r = shards->path && shards->files ? safetensors_open_upload(name, upload, shards->files, err)
 					      : error_no_memory(err);
 	shards->n_files = r == 0;
-	return r < 0 ? r : merge_files(shards, err);
+	return r < 0 ? r : merge_files(shards, NULL, err);
 }
 
 int shards_open_gguf(struct shards *shards, const char *path, struct error *err)
@@ -206,7 +280,7 @@ int shards_open_gguf(struct shards *shards, const char *path, struct error *err)
 	shards->path = strdup(path);
 
 	int r = shards->path ? gguf_open(path, &shards->gguf, err) : error_no_memory(err);
-	return r < 0 ? r : merge_files(shards, err);
+	return r < 0 ? r : merge_files(shards, NULL, err);
 }
 
 bool has_shards(const char *folder)
@@ -214,16 +288,40 @@ bool has_shards(const char *folder)
 	return folder_has(folder, WEIGHTS_FILE) || folder_has(folder, WEIGHTS_INDEX_FILE);
 }
 
-int shards_open(struct shards *shards, const char *folder, struct error *err)
+bool has_all_shards(const char *folder)
 {
-	if (folder_has(folder, WEIGHTS_FILE)) /* it wins over an index, as in transformers */
-		return shards_open_file(shards, folder, WEIGHTS_FILE, err);
-	if (!folder_has(folder, WEIGHTS_INDEX_FILE))
-		return explain_no_weights(folder, err);
-	shards->path = path_join(folder, WEIGHTS_INDEX_FILE);
+	char *path = path_join(folder, WEIGHTS_INDEX_FILE);
+	json_object *index = NULL;
 
-	int r = shards->path ? open_index(shards, folder, err) : error_no_memory(err);
-	return r < 0 ? r : merge_files(shards, err);
+	if (path && !folder_has(folder, WEIGHTS_FILE))
+		json_file_load(path, &index, NULL);
+	free(path);
+
+	json_object *map = json_object_object_get(index, "weight_map");
+	bool complete = json_object_is_type(map, json_type_object);
+	const char *last = "";
+
+	if (complete) {
+		json_object_object_foreach (map, tensor, file) {
+			complete = complete && tensor &&
+				   (strcmp(json_text(file), last) == 0 || folder_has(folder, json_text(file)));
+			last = json_text(file);
+		}
+	}
+	json_object_put(index);
+	return complete || folder_has(folder, WEIGHTS_FILE);
+}
+
+int shards_open(struct shards *shards, const char *folder, const char *name, struct error *err)
+{
+	if (!*name && !has_shards(folder))
+		return explain_no_weights(folder, err);
+	if (!*name) /* A single file wins over an index, as in transformers. */
+		name = folder_has(folder, WEIGHTS_FILE) ? WEIGHTS_FILE : WEIGHTS_INDEX_FILE;
+	if (fnmatch("*.json", name, 0) != 0)
+		return shards_open_file(shards, folder, name, err);
+	shards->path = path_join(folder, name);
+	return shards->path ? open_index(shards, folder, err) : error_no_memory(err);
 }
 
 void shards_close(struct shards *shards)
@@ -231,6 +329,9 @@ void shards_close(struct shards *shards)
 	for (size_t i = 0; i < shards->n_files; i++)
 		safetensors_close(shards->files[i]);
 	free(shards->files);
+	for (size_t i = 0; i < shards->n_disputes; i++)
+		free(shards->disputes[i].name);
+	free(shards->disputes);
 	gguf_close(shards->gguf);
 	free(shards->tensors.items);
 	free(shards->path);

@@ -12,19 +12,34 @@ struct tensor_list {
 	size_t count;
 };
 
+/* A tensor on which the index and the files disagree. That matters only if the tensor is needed. */
+struct dispute {
+	char *name;
+	const struct file *file;  /* the one that the index names, or the first that has the tensor */
+	const struct file *other; /* NULL if `file` lacks the tensor; else a second one that has it */
+};
+
 struct shards {
 	char *path; /* the index or the first file, which an error about a missing tensor names */
 	struct safetensors **files;
 	size_t n_files;
 	struct gguf *gguf; /* holds the files instead, if they are GGUF */
 	struct tensor_list tensors;
+	struct dispute *disputes;
+	size_t n_disputes;
 };
+
+int dispute_refuse(const struct dispute *dispute, struct error *err);
 
 /* Returns whether a folder has the safetensors file, or the index, that shards_open() looks for. */
 bool has_shards(const char *folder);
 
-/* *shards starts zeroed, and must be closed whatever the result. */
-int shards_open(struct shards *shards, const char *folder, struct error *err);
+/* Returns whether it also has every file that the index lists. */
+bool has_all_shards(const char *folder);
+
+/* *shards starts zeroed, and must be closed whatever the result. In shards_open(), `name` is that of the weights or of
+ * their index, or else empty. */
+int shards_open(struct shards *shards, const char *folder, const char *name, struct error *err);
 int shards_open_file(struct shards *shards, const char *folder, const char *name, struct error *err);
 int shards_open_upload(struct shards *shards, const char *name, struct file_upload upload, struct error *err);
 int shards_open_gguf(struct shards *shards, const char *path, struct error *err);

@@ -14,7 +14,12 @@ static const char *const stacks[] = {
 	"model.language_model.layers",
 	"language_model.model.layers",
 	"language_model.layers",
+	"language_model.model.blocks",
+	"language.model.layers",
+	"thinker.model.layers",
+	"thinker.model.language_model.layers",
 	"backbone.layers",
+	"language_model.backbone.layers",
 	"layers",
 };
 
@@ -23,42 +28,65 @@ struct tensor_name block_prefix(const char *root, const char *stack, uint32_t nu
 	return tensor_name("%s%s.%u.%s%s", root, stack, number, block, *block ? "." : "");
 }
 
-/* The published one, unless another has tensors. */
-static struct tensor_name find_prefix(const struct model_config *config, struct tensor_list all, const char *root,
-				      uint32_t number)
+static bool starts_with(const char *name, const char *start)
 {
-	const struct model_family *family = &config->family;
-
-	if (number >= config->layers.first_decoder)
-		return block_prefix(root, family->decoder_stack, number - config->layers.first_decoder,
-				    family->decoder_block);
-	for (size_t s = 0; s <= ARRAY_SIZE(stacks); s++) {
-		for (size_t b = 0; b < FAMILY_MAX_CHOICES && family->blocks[b]; b++) {
-			struct tensor_name prefix =
-				block_prefix(root, s ? stacks[s - 1] : family->stack, number, family->blocks[b]);
-
-			if (tensors_under(all, prefix.text).count > 0)
-				return prefix;
-		}
-	}
-	return block_prefix(root, family->stack, number, family->blocks[0]);
+	return strncmp(name, start, strlen(start)) == 0;
 }
 
-static bool is_member(const struct model_family *family, const char *name)
+/* `name` is that of any tensor. */
+static bool is_member(const struct layer_block *block, const char *name)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(family->members) && family->members[i]; i++)
-		if (strncmp(name, family->members[i], strlen(family->members[i])) == 0)
+	const struct model_family *family = &block->config->family;
+
+	if (!starts_with(name, block->prefix.text))
+		return false;
+	name += strlen(block->prefix.text);
+	if (family->image_bias && strcmp(name, family->image_bias) == 0)
+		return false;
+	for (size_t i = 0; block->has_members && i < ARRAY_SIZE(family->members) && family->members[i]; i++)
+		if (starts_with(name, family->members[i]))
 			return true;
-	return !family->members[0];
+	return !block->has_members;
 }
 
-int block_open(struct layer_block *block, const struct model_config *config, const struct shards *shards,
-	       const char *root, uint32_t number, enum layer_mode mode, struct error *err)
+/* Returns whether the block has any tensor there. */
+static bool try_place(struct layer_block *block, struct tensor_list all, const char *root, const char *stack,
+		      uint32_t number, const char *module)
 {
-	*block = (struct layer_block){ config, shards->path, find_prefix(config, shards->tensors, root, number),
-				       .mode = mode };
+	block->prefix = block_prefix(root, stack, number, module);
+	block->has_members = !*module;
 
-	struct tensor_list under = tensors_under(shards->tensors, block->prefix.text);
+	const struct tensor_list under = tensors_under(all, block->prefix.text);
+	for (size_t i = 0; i < under.count; i++)
+		if (is_member(block, under.items[i]->name))
+			return true;
+	return false;
+}
+
+/* Takes the published place, unless another has tensors. */
+static void find_place(struct layer_block *block, struct tensor_list all, const char *root)
+{
+	const struct model_family *family = &block->config->family;
+	const uint32_t number = block->number, first_decoder = block->config->layers.first_decoder;
+
+	if (family->decoder_stack && number >= first_decoder) {
+		try_place(block, all, root, family->decoder_stack, number - first_decoder, family->decoder_block);
+		return;
+	}
+	for (size_t s = 0; s <= ARRAY_SIZE(stacks); s++)
+		for (size_t b = 0; b < FAMILY_MAX_CHOICES && family->blocks[b]; b++)
+			if (try_place(block, all, root, s ? stacks[s - 1] : family->stack, number, family->blocks[b]))
+				return;
+	try_place(block, all, root, family->stack, number, family->blocks[0]);
+}
+
+static int list_members(struct layer_block *block, const struct shards *shards, struct error *err)
+{
+	static const struct schemes no_schemes;
+	const struct tensor_list under = tensors_under(shards->tensors, block->prefix.text);
+
+	block->schemes = &no_schemes;
+	block->path = shards->path;
 	block->tensors.items = calloc(under.count + 1, sizeof(struct tensor *));
 	block->taken = calloc(under.count + 1, sizeof *block->taken);
 	if (!block->tensors.items || !block->taken) {
@@ -66,8 +94,31 @@ int block_open(struct layer_block *block, const struct model_config *config, con
 		return error_no_memory(err);
 	}
 	for (size_t i = 0; i < under.count; i++)
-		if (is_member(&config->family, under.items[i]->name + strlen(block->prefix.text)))
+		if (is_member(block, under.items[i]->name))
 			block->tensors.items[block->tensors.count++] = under.items[i];
+	return 0;
+}
+
+int block_open(struct layer_block *block, const struct model_config *config, const struct shards *shards,
+	       const char *root, uint32_t number, enum layer_mode mode, struct error *err)
+{
+	*block = (struct layer_block){ config, .number = number, .mode = mode };
+	find_place(block, shards->tensors, root);
+	return list_members(block, shards, err);
+}
+
+int block_open_all(struct layer_block *block, const struct model_config *config, const struct shards *shards,
+		   struct error *err)
+{
+	*block = (struct layer_block){ config, .mode = LAYER_EXACT };
+	return list_members(block, shards, err);
+}
+
+int block_check_index(const struct layer_block *block, const struct shards *shards, struct error *err)
+{
+	for (size_t i = 0; i < shards->n_disputes; i++)
+		if (is_member(block, shards->disputes[i].name))
+			return dispute_refuse(&shards->disputes[i], err);
 	return 0;
 }
 
@@ -98,12 +149,16 @@ static int by_rest_of_name(const void *left, const void *right)
 	return strcmp(key->name, (*tensor)->name + key->prefix_length);
 }
 
-const struct tensor *block_find(const struct layer_block *block, const char *name)
+static const struct tensor **find_entry(const struct layer_block *block, const char *name)
 {
 	const struct name_key key = { name, strlen(block->prefix.text) };
-	const struct tensor *const *found = name ? bsearch(&key, block->tensors.items, block->tensors.count,
-							   sizeof(struct tensor *), by_rest_of_name)
-						 : NULL;
+
+	return bsearch(&key, block->tensors.items, block->tensors.count, sizeof(struct tensor *), by_rest_of_name);
+}
+
+const struct tensor *block_find(const struct layer_block *block, const char *name)
+{
+	const struct tensor **found = name ? find_entry(block, name) : NULL;
 
 	return found ? *found : NULL;
 }
@@ -111,11 +166,15 @@ const struct tensor *block_find(const struct layer_block *block, const char *nam
 const struct tensor *block_find_part(const struct layer_block *block, const char *weight)
 {
 	const struct tensor *whole = block_find(block, weight);
-	struct tensor_list parts = block_under(block, weight_part(weight, "").text);
 
-	for (size_t i = 0; !whole && i < parts.count; i++)
-		if (!dtype_is_float(parts.items[i]->dtype))
-			return parts.items[i];
+	for (int as_module = 0; !whole && as_module <= 1; as_module++) {
+		struct tensor_list parts =
+			block_under(block, (as_module ? tensor_name("%s.", weight) : weight_part(weight, "")).text);
+
+		for (size_t i = 0; i < parts.count; i++)
+			if (!dtype_is_float(parts.items[i]->dtype))
+				return parts.items[i];
+	}
 	return whole;
 }
 
@@ -125,6 +184,14 @@ const char *block_choose(const struct layer_block *block, const choices names)
 		if (block_find_part(block, names[i]))
 			return names[i];
 	return names[0];
+}
+
+const char *block_choose_module(const struct layer_block *block, const choices modules)
+{
+	for (size_t i = 0; i < FAMILY_MAX_CHOICES && modules[i]; i++)
+		if (block_under(block, tensor_name("%s.", modules[i]).text).count > 0)
+			return modules[i];
+	return modules[0];
 }
 
 bool belongs_to_one_expert(const char *name)
@@ -183,10 +250,20 @@ int tensor_check_extent(const struct tensor *tensor, struct tensor_shape shape, 
 	return shape_equal(&found, &wanted) ? 0 : tensor_check_shape(tensor, shape, err);
 }
 
+static bool *taken_flag(const struct layer_block *block, const struct tensor *tensor)
+{
+	return &block->taken[find_entry(block, tensor->name + strlen(block->prefix.text)) - block->tensors.items];
+}
+
 void block_take(struct layer_block *block, const struct tensor *tensor)
 {
 	if (tensor)
-		block->taken[tensors_under(block->tensors, tensor->name).items - block->tensors.items] = true;
+		*taken_flag(block, tensor) = true;
+}
+
+bool block_has_taken(const struct layer_block *block, const struct tensor *tensor)
+{
+	return *taken_flag(block, tensor);
 }
 
 static int check_value_type(const struct tensor *tensor, bool integers, struct error *err)
@@ -260,7 +337,8 @@ int block_read_integers(struct layer_block *block, const char *name, struct tens
 int block_check_all_taken(const struct layer_block *block, struct error *err)
 {
 	for (size_t i = 0; i < block->tensors.count; i++)
-		if (!block->taken[i])
+		if (!block->taken[i] &&
+		    block->tensors.items[i]->size > 0) /* A shared expert of no width is saved too. */
 			return tensor_refuse(block->tensors.items[i], -ENOTSUP, err,
 					     "is not expected in this family's MoE block, and ignoring it could change "
 					     "the result");

@@ -22,21 +22,29 @@ static const char *optional_name(const struct layer_block *block, const struct o
 	return present ? block_choose(block, tensor->names) : NULL;
 }
 
-/* Some quantizers give every matrix a bias of zeros. */
-static int drop_zero_bias(struct layer_block *block, const struct weight *weight, const struct matrix *matrix,
+/* Some quantizers give every matrix a bias of zeros. `format` is NULL for a matrix of floats. */
+static int drop_zero_bias(struct layer_block *block, const struct weight *weight, const struct format *format,
 			  struct error *err)
 {
+	if (!format || !format->zero_bias)
+		return 0;
+
 	struct tensor_name name = weight_part(weight->name.text, "bias");
 	const struct tensor *tensor = block_find(block, name.text);
 	float *bias;
 
-	if (!tensor || !matrix->scheme || !matrix->scheme->format->zero_bias)
+	if (!tensor || block_has_taken(block, tensor))
 		return 0;
 	int r = block_read_floats(block, name.text, SHAPE(weight->rows), &bias, err);
 	for (uint32_t i = 0; r == 0 && i < weight->rows; i++)
 		if (bias[i] != 0)
 			r = tensor_refuse(tensor, -ENOTSUP, err, "is not all zeros, but this family has no such bias");
 	return r;
+}
+
+static const struct format *format_of(const struct matrix *matrix)
+{
+	return matrix->scheme ? matrix->scheme->format : NULL;
 }
 
 /* A matrix that is not an expert's. */
@@ -48,10 +56,30 @@ static int take_matrix(struct layer_block *block, struct weight weight, struct m
 		return error_no_memory(err);
 	int r = bind_weight(block, &weight, matrix, err);
 	if (r == 0)
-		r = drop_zero_bias(block, &weight, matrix, err);
+		r = drop_zero_bias(block, &weight, format_of(matrix), err);
 	return r < 0 ? r
 		     : matrix_stack(matrix, 1, matrix_common_dtype(matrix, 1), weight.rows, weight.cols, &block->pool,
 				    ret, err);
+}
+
+static bool is_quantized(const struct layer_block *block, const char *weight)
+{
+	const struct tensor *part = block_find_part(block, weight);
+
+	return part && !part->gguf_type && !dtype_is_float(part->dtype);
+}
+
+/* A matrix that back ends take only as floats. */
+static int take_floats(struct layer_block *block, struct weight weight, struct matrices *ret, struct error *err)
+{
+	const struct format *format;
+
+	weight.as_floats = true;
+	if (!is_quantized(block, weight.name.text))
+		return take_matrix(block, weight, ret, err);
+
+	int r = bind_decoded(block, &weight, ret, &format, err);
+	return r != 0 ? r : drop_zero_bias(block, &weight, format, err);
 }
 
 /* ---- Experts ---- */
@@ -115,7 +143,7 @@ static int take_weight(void *context, const struct mlp_weight *piece, struct err
 	}
 	if (found->biases[ROLE_UP])
 		return take_bias(found, piece, err);
-	return drop_zero_bias(found->block, &piece->weight, first, err);
+	return drop_zero_bias(found->block, &piece->weight, format_of(first), err);
 }
 
 static int make_room(struct mlp_tensors *found, const struct mlps *mlps, struct error *err)
@@ -127,7 +155,7 @@ static int make_room(struct mlp_tensors *found, const struct mlps *mlps, struct 
 		return error_no_memory(err);
 	for (enum role role = mlps->gated ? ROLE_GATE : ROLE_UP; role < N_ROLES; role++) {
 		found->matrices[role] = matrices + role * mlps->count;
-		if (found->block->config->expert_bias)
+		if (mlps->biased)
 			found->biases[role] = pool_alloc(pool, mlps->count, mlp_outputs(mlps, role) * sizeof(float));
 	}
 	return pool->failed ? error_no_memory(err) : 0;
@@ -173,8 +201,11 @@ static int count_fit(void *context, const struct mlp_weight *piece, struct error
 	struct census *census = context;
 	const struct tensor *part = block_find_part(census->block, piece->weight.name.text);
 	struct tensor_shape shape = weight_values(&piece->weight, NULL).shape;
+	const uint32_t outputs = shape.rank - (piece->weight.transposed ? 1 : 2); /* an axis that is seldom packed */
 
-	census->fit += part ? 1 + shape_equal(&part->shape, &shape) : 0;
+	if (part)
+		census->fit +=
+			1 + shape_equal(&part->shape, &shape) + (part->shape.dims[outputs] == shape.dims[outputs]);
 	return ++census->seen == N_ROLES;
 }
 
@@ -216,34 +247,52 @@ static int describe_routed(struct layer_desc *desc, struct layer_block *block, s
 	if (r == 0 && desc->latent)
 		r = take_matrix(block, plain_weight(family->from_latent, desc->hidden, desc->latent),
 				&desc->from_latent, err);
+	if (r == 0 && block->config->latent_norm)
+		r = take_vector(block, family->latent_norm.names[0], desc->latent, &desc->routed.post_norm, err);
 	return r;
+}
+
+static int take_shared_gate(struct layer_desc *desc, struct layer_block *block, struct error *err)
+{
+	const char *name = block_choose(block, block->config->family.shared.gate.names);
+	struct matrices gate;
+
+	if (!is_quantized(block, name))
+		return take_vector(block, name, desc->hidden, &desc->shared_gate, err);
+
+	float *values = pool_alloc(&block->pool, desc->hidden, sizeof *values);
+	if (!values)
+		return error_no_memory(err);
+	desc->shared_gate = values;
+
+	int r = take_floats(block, plain_weight(name, 1, desc->hidden), &gate, err);
+	return r != 0 || block->mode == LAYER_HEADERS_ONLY ? r : gate.read(&gate, 0, 0, 1, values, err);
+}
+
+/* A gate of zeros weighs the shared expert by a half. */
+static int halve_output(struct layer_desc *desc, struct layer_block *block, struct error *err)
+{
+	desc->router.scale /= 2;
+	desc->shared_gate = pool_alloc(&block->pool, desc->hidden, sizeof(float));
+	return desc->shared_gate ? 0 : error_no_memory(err);
 }
 
 static int describe_shared(struct layer_desc *desc, struct layer_block *block, struct error *err)
 {
-	const struct model_family *family = &block->config->family;
-	struct mlps mlps = choose_layout(block, shared_mlps(block->config), family->shared.layouts);
+	const struct model_config *config = block->config;
+	const struct model_family *family = &config->family;
+	struct mlps mlps = shared_mlps(config);
+
+	mlps.module = block_choose_module(block, family->shared.modules);
+	mlps = choose_layout(block, mlps, family->shared.layouts);
 
 	int r = describe_experts(&desc->shared, block, &mlps, family->norms.shared_pre, family->norms.shared_post, err);
-	if (r == 0)
-		r = take_vector(block, optional_name(block, &family->shared.gate, block->config->shared_gate),
-				desc->hidden, &desc->shared_gate, err);
-	return r;
+	if (r == 0 && config->shared_gate)
+		r = take_shared_gate(desc, block, err);
+	return r == 0 && config->averages ? halve_output(desc, block, err) : r;
 }
 
 /* ---- The router ---- */
-
-static int take_router_weight(struct layer_desc *desc, struct layer_block *block, struct error *err)
-{
-	const char *name = block_choose(block, block->config->family.routers);
-	const struct tensor *part = block_find_part(block, name);
-	struct weight weight = plain_weight(name, desc->routed.count, desc->hidden);
-
-	if (part && !part->gguf_type && !dtype_is_float(part->dtype))
-		return tensor_refuse(part, -ENOTSUP, err, "is %s, but a router must be BF16, F16 or F32", part->type);
-	weight.as_floats = true;
-	return take_matrix(block, weight, &desc->router.weight, err);
-}
 
 static int take_router_norm(struct layer_desc *desc, struct layer_block *block, struct error *err)
 {
@@ -278,12 +327,15 @@ static int describe_router(struct layer_desc *desc, struct layer_block *block, b
 	const struct model_config *config = block->config;
 	const struct model_family *family = &config->family;
 	struct router *router = &desc->router;
-	uint32_t experts = desc->routed.count;
+	const uint32_t experts = desc->routed.count + config->identity_experts;
 
-	int r = take_router_weight(desc, block, err);
+	/* The bias comes first, so that it is not taken for a quantizer's bias of zeros. */
+	int r = take_vector(block, optional_name(block, &family->logit_bias, config->logit_bias), experts,
+			    &router->logit_bias, err);
 	if (r == 0)
-		r = take_vector(block, optional_name(block, &family->logit_bias, config->logit_bias), experts,
-				&router->logit_bias, err);
+		r = take_floats(block, plain_weight(block_choose(block, family->routers), experts, desc->hidden),
+				&router->weight, err);
+	router->weight.rows = desc->routed.count; /* With identity experts, it is never run. */
 	if (r == 0)
 		r = take_vector(block, optional_name(block, &family->select_bias, config->select_bias && !hashed),
 				experts, &router->select_bias, err);
@@ -298,7 +350,13 @@ static int describe_router(struct layer_desc *desc, struct layer_block *block, b
 
 int describe_layer(struct layer_desc *desc, struct layer_block *block, enum layer_kind kind, struct error *err)
 {
-	*desc = block->config->layer;
+	const struct model_config *config = block->config;
+
+	*desc = config->layer;
+	if (config->limits[block->number] != 0)
+		desc->activation.limit = config->limits[block->number];
+	if (config->shared_limits[block->number] != 0)
+		desc->shared_limit = config->shared_limits[block->number];
 
 	int r = describe_router(desc, block, kind == LAYER_HASHED, err);
 	if (r == 0)

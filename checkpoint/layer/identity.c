@@ -163,6 +163,8 @@ static uint64_t hash_arithmetic(uint64_t hash, const char *family, const struct 
 	hash = HASH_NUMBERS(hash, router->score, router->top_k, router->jitter, router->vocabulary);
 	hash = HASH_NUMBERS(hash, router->renormalize, router->renormalize_epsilon, router->scale);
 	hash = HASH_NUMBERS(hash, router->n_groups, router->top_groups, router->group_leaders);
+	if (desc->shared_limit != 0 && desc->shared_limit != activation->limit)
+		hash = HASH_NUMBERS(hash, desc->shared_limit);
 	return HASH_NUMBERS(hash, desc->weigh_inputs, desc->norm_epsilon);
 }
 
@@ -179,7 +181,7 @@ static uint64_t hash_scheme(const struct scheme *scheme)
 /* Only the schemes that the block uses count. They are summed, so that their order in the config does not. */
 static uint64_t hash_quantization(uint64_t hash, const struct layer_block *block)
 {
-	const struct schemes *schemes = &block->config->schemes;
+	const struct schemes *schemes = block->schemes;
 	uint64_t sum = 0;
 
 	for (size_t i = 0; i < schemes->count; i++)
@@ -230,6 +232,8 @@ int adapter_identity_add(uint64_t *identity, const struct layer_block *block, co
 {
 	uint64_t hash = HASH_NUMBERS(*identity, number, block->flips_updates);
 
+	if (block->grouped_roles)
+		hash = HASH_NUMBERS(hash, block->grouped_roles);
 	hash = hash_factors(hash, &desc->routed, block->config->layer.routed.count);
 	return finish(hash_factors(hash, &desc->shared, 1), block, identity, err);
 }

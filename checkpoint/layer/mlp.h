@@ -8,7 +8,7 @@ struct mlps {
 	const struct mlp_layout *layout;
 	const char *module; /* the module of a shared expert; NULL for the routed experts */
 	uint32_t count, hidden, width;
-	bool gated;
+	bool gated, biased;
 };
 
 /* These describe a model's experts in the family's published layout. */
@@ -32,6 +32,9 @@ struct mlp_weight {
 	uint32_t n_roles; /* 2 if it holds gate and up */
 	bool interleaved;
 };
+
+/* Returns whether a name within a block is that of a routed expert's tensor, in any of the family's layouts. */
+bool is_routed_tensor(const struct model_family *family, const char *name);
 
 struct row_choice {
 	uint32_t first, step;

@@ -45,6 +45,7 @@ static const char *const known_keys[] = {
 	"layers_pattern",
 	"layers_to_transform",
 	"loftq_config",
+	"lora_B_layout",
 	"lora_alpha",
 	"lora_dropout",
 	"lora_ga_config",
@@ -59,7 +60,9 @@ static const char *const known_keys[] = {
 	"target_modules",
 	"target_parameters",
 	"task_type",
+	"unsloth_fused_expert_lora",
 	"use_rslora",
+	"velora_config",
 };
 
 /* As Python's bool(). */
@@ -70,22 +73,84 @@ static bool is_on(json_object *value)
 	return json_length(value) > 0 || json_object_get_boolean(value);
 }
 
+/* These options of PEFT's change what an adapter computes. */
+static const char *const variant_keys[] = {
+	"alora_invocation_tokens",
+	"arrow_config",
+	"kasa_config",
+	"layer_replication",
+	"lora_bias",
+	"megatron_config",
+	"modules_to_save",
+	"monteclora_config",
+	"trainable_token_indices",
+	"use_bdlora",
+	"use_dora",
+	"use_qalora",
+};
+
+static bool is_among(const char *key, const char *const *keys, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		if (strcmp(keys[i], key) == 0)
+			return true;
+	return false;
+}
+
 static void refuse_variants(const struct json_reader *reader)
 {
 	json_object_object_foreach (reader->json, key, value) {
-		size_t i = 0;
-
-		while (i < ARRAY_SIZE(known_keys) && strcmp(known_keys[i], key) != 0)
-			i++;
-		if (i == ARRAY_SIZE(known_keys) && is_on(value))
-			refuse_value(reader, -ENOTSUP, key, "only plain LoRA and rsLoRA are served");
+		if (!is_on(value) || is_among(key, known_keys, ARRAY_SIZE(known_keys)))
+			continue;
+		if (is_among(key, variant_keys, ARRAY_SIZE(variant_keys)))
+			refuse_value(reader, -ENOTSUP, key,
+				     "only plain LoRA and rsLoRA are served; merge this adapter into its model");
+		refuse_value(reader, -ENOTSUP, key,
+			     "this key is unknown to moed, and could change the result; if it does not, remove it from "
+			     "the file");
 	}
 }
+
+/* ---- The order of B's columns in a fused adapter ---- */
+
+static bool read_grouped(const struct json_reader *reader, bool fallback)
+{
+	static const char *const layouts[] = { "rank_major", "grouped_by_expert" };
+
+	return key_value(reader, "lora_B_layout") ? KEY_WORD(reader, "lora_B_layout", layouts, -1) : fallback;
+}
+
+static void read_declared_layouts(const struct json_reader *reader, struct adapter_config *config)
+{
+	static const char *const grouped[] = { "grouped_by_expert" };
+	const struct json_reader detail = json_reader_enter(reader, "unsloth_fused_expert_lora");
+	const struct json_reader parameters = json_reader_enter(&detail, "parameters");
+	const struct json_reader gate_up = json_reader_enter(&parameters, "gate_up_proj");
+	const struct json_reader down = json_reader_enter(&parameters, "down_proj");
+
+	KEY_WORD(&detail, "lora_A_layout", grouped, 0);
+	config->grouped_gate_up =
+		read_grouped(&gate_up, read_grouped(&detail, read_grouped(reader, config->grouped_gate_up)));
+	config->grouped_down = read_grouped(&down, read_grouped(&detail, read_grouped(reader, config->grouped_down)));
+}
+
+/* Unsloth kept each expert's columns together until September 2026, and marked its files only as its own. Since then it
+ * names the layout, at the top and in auto_mapping. */
+static void read_layouts(const struct json_reader *reader, struct adapter_config *config)
+{
+	const struct json_reader mapping = json_reader_enter(reader, "auto_mapping");
+
+	config->grouped_gate_up = config->grouped_down = is_on(key_value(&mapping, "unsloth_fixed"));
+	read_declared_layouts(&mapping, config);
+	read_declared_layouts(reader, config);
+}
+
+/* ---- The file ---- */
 
 /* The other ways, such as PiSSA, also change the base model when PEFT loads the adapter. */
 static void check_initialization(const struct json_reader *reader)
 {
-	static const char *const harmless[] = { "gaussian", "eva", "orthogonal" };
+	static const char *const harmless[] = { "gaussian", "eva", "mica", "nora", "orthogonal" };
 
 	if (json_object_is_type(key_value(reader, "init_lora_weights"), json_type_string))
 		KEY_WORD(reader, "init_lora_weights", harmless, -1);
@@ -163,6 +228,7 @@ static int parse(void *context, json_object *json, struct error *err)
 	config->rslora = key_boolean_or(&reader, "use_rslora", false);
 	config->peft_version = read_version(&reader);
 	config->json = json_object_get(json);
+	read_layouts(&reader, config);
 	read_patterns(&reader, config);
 	return err->code;
 }

@@ -16,6 +16,8 @@ struct adapter_config {
 	double alpha;
 	bool rslora;
 	uint64_t peft_version; /* 0 if it is not recorded, as before 0.18 */
+	bool grouped_gate_up,
+		grouped_down; /* that fused B keeps each expert's columns together, where PEFT deals them out */
 	struct alpha_pattern *patterns;
 	size_t n_patterns;
 	json_object *json; /* the whole file, which holds the patterns' texts */

@@ -223,6 +223,8 @@ static int take_pair(struct mlp_updates *found, const struct mlp_weight *piece, 
 	const uint32_t count = MAX(weight->stacked, 1);
 	const enum side side = find_side(found, piece);
 	const bool flipped = side == SIDE_OUTPUTS;
+	const bool grouped = weight->stacked &&
+			     (piece->role == ROLE_DOWN ? found->config->grouped_down : found->config->grouped_gate_up);
 	struct factor all_a, all_b;
 	float factor;
 
@@ -230,6 +232,7 @@ static int take_pair(struct mlp_updates *found, const struct mlp_weight *piece, 
 		return tensor_refuse(pair->a, -ENOTSUP, err,
 				     "is for square matrices, so it may or may not be transposed");
 	found->block->flips_updates |= flipped;
+	found->block->grouped_roles |= (uint32_t)grouped << piece->role;
 
 	int r = adapter_factor(found->config, pair->target.text, rank, &factor, err);
 	if (r == 0)
@@ -239,10 +242,12 @@ static int take_pair(struct mlp_updates *found, const struct mlp_weight *piece, 
 		r = load_factor(found->block, pair->b, flipped ? weight->cols : weight->rows, count * rank, &all_b,
 				err);
 
-	/* An expert has consecutive rows of A, but every count-th column of B. */
+	/* An expert has consecutive rows of A, and in PEFT's own layout every count-th column of B. */
 	for (uint32_t i = 0; r == 0 && i < count; i++) {
 		struct factor a = some_rows(all_a, (struct row_choice){ i * rank, 1 }, rank);
-		struct factor b = some_rows(transposed(all_b), (struct row_choice){ i, count }, rank);
+		struct factor b =
+			some_rows(transposed(all_b),
+				  grouped ? (struct row_choice){ i * rank, 1 } : (struct row_choice){ i, count }, rank);
 
 		note_update(found, piece, piece->expert + i, flipped ? b : a, transposed(flipped ? a : b), factor);
 	}
@@ -319,6 +324,9 @@ int describe_updates(struct adapter_desc *desc, struct layer_block *block, const
 				 model->family.layouts, err);
 	if (r < 0 || model->layer.shared.count == 0)
 		return r;
-	return describe_experts(&desc->shared, (struct mlp_updates){ block, config, shared_mlps(model) },
+
+	struct mlps shared = shared_mlps(model);
+	shared.module = block_choose_module(block, model->family.shared.modules);
+	return describe_experts(&desc->shared, (struct mlp_updates){ block, config, shared },
 				model->family.shared.layouts, err);
 }

@@ -4,35 +4,14 @@
 #include <stdlib.h>
 
 #include "checkpoint/quant/columns.h"
+#include "checkpoint/quant/decode.h"
 #include "checkpoint/quant/gguf_rows.h"
+#include "checkpoint/quant/match.h"
 #include "common/util.h"
-
-/* A weight, on the supposition that it is stored under a scheme. */
-struct match {
-	const struct weight *weight;
-	const struct scheme *scheme;
-	const struct tensor *codes, *scales, *zeros;
-	enum scale_type scale_type;
-};
 
 static uint32_t count_of(const struct weight *weight)
 {
 	return MAX(weight->stacked, 1);
-}
-
-static const struct tensor *find_part(const struct layer_block *block, const struct weight *weight, const char *part)
-{
-	return part ? block_find(block, weight_part(weight->name.text, part).text) : NULL;
-}
-
-/* The first of the parts that exists, or else the first. */
-static const char *choose_part(const struct layer_block *block, const struct weight *weight, const char *const *parts,
-			       size_t count)
-{
-	for (size_t i = 0; i < count; i++)
-		if (find_part(block, weight, parts[i]))
-			return parts[i];
-	return parts[0];
 }
 
 static struct grid make_grid(const struct tensor *tensor, struct weight_extent extent, uint64_t index)
@@ -45,132 +24,13 @@ static struct grid make_grid(const struct tensor *tensor, struct weight_extent e
 	};
 }
 
-/* ---- Headers ---- */
-
-static int check_scale_type(struct match *match, struct error *err)
-{
-	static const struct {
-		const char *name;
-		enum scale_type type;
-		bool usual; /* allowed where the format names no type */
-	} types[] = {
-		{ "F32", SCALE_F32, true },	 { "F16", SCALE_F16, true }, { "BF16", SCALE_BF16, true },
-		{ "F8_E8M0", SCALE_E8M0, true }, { "F8_E4M3", SCALE_E4M3 },  { "U8", SCALE_E8M0 },
-	};
-	const char *wanted = match->scheme->format->scale_type, *found = match->scales->type;
-	bool e8m0 = wanted && strcmp(wanted, "F8_E4M3") != 0;
-
-	for (size_t i = 0; i < ARRAY_SIZE(types); i++) {
-		match->scale_type = types[i].type;
-		if (strcmp(found, types[i].name) == 0 &&
-		    (wanted ? types[i].type == (e8m0 ? SCALE_E8M0 : SCALE_E4M3) : types[i].usual))
-			return 0;
-	}
-	return tensor_refuse(match->scales, -ENOTSUP, err, "is %s, but must be %s", found,
-			     wanted ? wanted : "F32, F16, BF16 or F8_E8M0");
-}
-
-static int match_scales(const struct layer_block *block, struct match *match, struct error *err)
-{
-	const struct format *format = match->scheme->format;
-	const char *part = choose_part(block, match->weight, format->scales, ARRAY_SIZE(format->scales));
-	struct weight_extent extent = weight_scales(match->weight, match->scheme);
-
-	match->scales = find_part(block, match->weight, part);
-	if (!match->scales)
-		return tensor_refuse(match->codes, -ENOENT, err, "is quantized, but its scales (%s) are missing",
-				     weight_part(match->weight->name.text, part).text);
-	bool one_for_all = extent.rows * extent.cols == 1 && shape_elements(&match->scales->shape) == 1;
-	int r = one_for_all ? 0 : tensor_check_extent(match->scales, extent.shape, err);
-	return r < 0 ? r : check_scale_type(match, err);
-}
-
-static int match_zeros(const struct layer_block *block, struct match *match, struct error *err)
-{
-	struct tensor_name name = weight_part(match->weight->name.text, match->scheme->format->zeros);
-
-	match->zeros = block_find(block, name.text);
-	if (!match->zeros)
-		return block_missing(block, name.text, err);
-	if (match->zeros->dtype != DTYPE_I32)
-		return tensor_refuse(match->zeros, -ENOTSUP, err, "is %s, but must be I32", match->zeros->type);
-	return tensor_check_shape(match->zeros, weight_zeros(match->weight, match->scheme).shape, err);
-}
-
-/* Returns 0 if the codes are not this scheme's, and 1 if everything fits it. */
-static int try_scheme(const struct layer_block *block, struct match *match, struct error *err)
-{
-	const struct format *format = match->scheme->format;
-
-	match->codes = find_part(block, match->weight, format->codes);
-	if (!match->codes || strcmp(match->codes->type, format->code_type) != 0)
-		return 0;
-	if (match->weight->stacked && !format->stacks)
-		return tensor_refuse(match->codes, -ENOTSUP, err,
-				     "holds every expert, which is served only in FP8 and in gpt-oss's MXFP4");
-
-	int r = tensor_check_shape(match->codes, weight_values(match->weight, match->scheme).shape, err);
-	if (r == 0)
-		r = match_scales(block, match, err);
-	if (r == 0 && match->scheme->has_zeros)
-		r = match_zeros(block, match, err);
-	return r < 0 ? r : 1;
-}
-
-static bool mean_the_same(const struct layer_block *block, const struct weight *weight, const struct scheme *a,
-			  const struct scheme *b)
-{
-	if (a->format != b->format || a->block_rows != b->block_rows || a->has_zeros != b->has_zeros ||
-	    weight_group(weight, a) != weight_group(weight, b))
-		return false;
-	return block->mode != LAYER_QUANTIZED_ACTIVATIONS ||
-	       (a->rounding == b->rounding && a->rounding_group == b->rounding_group &&
-		a->other_rounding == b->other_rounding);
-}
-
-static int explain_no_scheme(const struct layer_block *block, const struct weight *weight, struct error *err)
-{
-	const struct tensor *part = block_find_part(block, weight->name.text);
-
-	if (!part)
-		return block_missing(block, weight->name.text, err);
-	return tensor_refuse(part, -ENOTSUP, err, "is %s, but " CONFIG_FILE " declares no quantization that has it so",
-			     part->type);
-}
-
-/* A config may list several schemes, by patterns of names that need not be those on disk. The tensors tell. */
-static int find_match(const struct layer_block *block, const struct weight *weight, struct match *ret,
-		      struct error *err)
-{
-	const struct schemes *schemes = &block->config->schemes;
-	int misfit = 0;
-
-	*ret = (struct match){ weight };
-	for (const struct scheme *scheme = schemes->items; scheme < schemes->items + schemes->count; scheme++) {
-		struct match match = { weight, scheme };
-		int r = try_scheme(block, &match, misfit ? NULL : err);
-
-		if (r < 0 && !misfit)
-			misfit = r;
-		if (r > 0 && ret->scheme && !mean_the_same(block, weight, ret->scheme, scheme))
-			return tensor_refuse(match.codes, -ENOTSUP, err, "fits two of the schemes in " CONFIG_FILE);
-		if (r > 0)
-			*ret = match;
-	}
-	if (ret->scheme)
-		return 0;
-	return misfit ? misfit : explain_no_scheme(block, weight, err);
-}
-
-/* ---- Values ---- */
-
 /* One for each matrix of the weight; the tensor may have one for all. */
 static int read_factors(struct layer_block *block, const struct match *match, const char *part, bool checked,
 			float **ret, struct error *err)
 {
-	struct tensor_name name = weight_part(match->weight->name.text, part);
+	struct tensor_name name = match_part_name(block, match, part);
 	const struct tensor *tensor = block_find(block, name.text);
-	uint32_t count = count_of(match->weight), stored = tensor && shape_elements(&tensor->shape) == 1 ? 1 : count;
+	uint32_t count = count_of(&match->weight), stored = tensor && shape_elements(&tensor->shape) == 1 ? 1 : count;
 	float *values;
 
 	int r = block_read_floats(block, name.text, SHAPE(stored), &values, err);
@@ -195,11 +55,11 @@ static int read_outer_scale(struct layer_block *block, const struct match *match
 	float *scales;
 	int r = read_factors(block, match, match->scheme->format->outer_scale, false, &scales, err);
 
-	for (uint32_t i = 0; r == 0 && block->mode != LAYER_HEADERS_ONLY && i < count_of(match->weight); i++) {
+	for (uint32_t i = 0; r == 0 && block->mode != LAYER_HEADERS_ONLY && i < count_of(&match->weight); i++) {
 		matrices[i].quantization.outer_scale = scales[i];
 		if (!isfinite(scales[i]))
-			r = tensor_refuse(find_part(block, match->weight, match->scheme->format->outer_scale), -EINVAL,
-					  err, "gives a scale of %g", scales[i]);
+			r = tensor_refuse(match_part(block, match, match->scheme->format->outer_scale), -EINVAL, err,
+					  "gives a scale of %g", scales[i]);
 	}
 	return r;
 }
@@ -208,16 +68,19 @@ static int read_rounding(struct layer_block *block, const struct match *match, s
 			 struct error *err)
 {
 	const struct scheme *scheme = match->scheme;
-	const char *part = choose_part(block, match->weight, scheme->format->activation_scales,
-				       ARRAY_SIZE(scheme->format->activation_scales));
+	const char *part = match_input_scale(block, match);
 	struct rounding rounding = { scheme->rounding,
-				     scheme->rounding_group ? scheme->rounding_group : match->weight->cols, 1 };
-	bool scaled = rounding.kind == ROUNDING_E4M3_STATIC || rounding.kind == ROUNDING_NVFP4;
+				     scheme->rounding_group ? scheme->rounding_group : match->weight.cols, 1,
+				     scheme->power_of_two };
+	const bool scaled = scheme_has_input_scale(scheme);
 	float *scales = NULL;
 
-	block_take(block, find_part(block, match->weight, part));
-	if (block->mode != LAYER_QUANTIZED_ACTIVATIONS)
+	block_take(block, match_part(block, match, part));
+	if (block->mode != LAYER_QUANTIZED_ACTIVATIONS || match->weight.as_floats)
 		return 0;
+	if (scaled && !part && scheme->format->activation_scales[0] && !scheme->other_rounding)
+		return block_missing(block, match_part_name(block, match, scheme->format->activation_scales[0]).text,
+				     err);
 	if (scheme->other_rounding || (scaled && !part))
 		return tensor_refuse(match->codes, -ENOTSUP, err,
 				     "is meant for activations that are rounded otherwise than to NVFP4, to dynamic "
@@ -225,7 +88,7 @@ static int read_rounding(struct layer_block *block, const struct match *match, s
 				     "static scale, per token or per 128 values; use --activations exact");
 
 	int r = scaled ? read_factors(block, match, part, true, &scales, err) : 0;
-	for (uint32_t i = 0; r == 0 && rounding.kind != ROUNDING_NONE && i < count_of(match->weight); i++) {
+	for (uint32_t i = 0; r == 0 && rounding.kind != ROUNDING_NONE && i < count_of(&match->weight); i++) {
 		matrices[i].quantization.rounding = rounding;
 		if (scales)
 			matrices[i].quantization.rounding.scale = scales[i];
@@ -259,8 +122,8 @@ static bool groups_are_in_order(const int32_t *groups, uint32_t cols, uint32_t g
 static int read_input_order(struct layer_block *block, const struct match *match, struct quantization *q,
 			    struct error *err)
 {
-	struct tensor_name name = weight_part(match->weight->name.text, match->scheme->format->group_index);
-	uint32_t cols = match->weight->cols;
+	struct tensor_name name = match_part_name(block, match, match->scheme->format->group_index);
+	uint32_t cols = match->weight.cols;
 	int32_t *groups;
 
 	int r = block_read_integers(block, name.text, SHAPE(cols), &groups, err);
@@ -279,24 +142,36 @@ static int read_input_order(struct layer_block *block, const struct match *match
 }
 
 /* Symmetric GPTQ and AWQ store their zeros all the same. A back end is smaller and faster without them. */
-static int drop_idle_zeros(const struct match *match, struct matrix *matrix, struct error *err)
+static int drop_idle_zeros(struct matrix *matrix, const struct weight *weight, struct error *err)
 {
-	const struct submatrix all = { 0, match->weight->rows, 0, weight_zeros(match->weight, match->scheme).cols };
-	const uint8_t middle = 1 << (coding_bits(match->scheme->format->coding) - 1);
+	const struct scheme *scheme = matrix->scheme;
+	const struct submatrix all = { 0, weight->rows, 0, weight_zeros(weight, scheme).cols };
+	const int middle = 1 << (coding_bits(scheme->format->coding) - 1);
 	struct buffers buffers = { 0 };
 	struct lines zeros;
 	uint8_t differences = 0;
 
 	int r = matrix_read_zeros(matrix, all, &buffers, &zeros, err);
+	const uint8_t first = r == 0 ? *zeros.data : 0;
 	for (size_t group = 0; r == 0 && group < all.n_cols; group++)
 		for (size_t row = 0; row < all.n_rows; row++)
-			differences |= line_at(zeros, group)[row] ^ middle;
-	matrix->quantization.asymmetric = differences != 0;
+			differences |= line_at(zeros, group)[row] ^ first;
 	buffers_free(&buffers);
+
+	/* A symmetric file may be labelled with either format, whichever it has. */
+	const int stored = first - scheme->zero_offset;
+	const bool is_middle = scheme->symmetric ? stored == middle || stored == middle - 1 : first == middle;
+
+	matrix->quantization.asymmetric = differences || !is_middle;
+	if (r == 0 && scheme->symmetric && !differences && !is_middle)
+		return tensor_refuse(matrix->zeros.tensor, -EINVAL, err,
+				     "makes every zero point %d, but " CONFIG_FILE
+				     " says that they are symmetric, and so %d",
+				     first, middle);
 	return r;
 }
 
-/* The formats that have these parts do not stack, so there is one matrix. */
+/* Each matrix would have its own of these parts, and no exporter stacks them. */
 static int read_input_parts(struct layer_block *block, const struct match *match, struct matrix *matrix,
 			    struct error *err)
 {
@@ -304,13 +179,13 @@ static int read_input_parts(struct layer_block *block, const struct match *match
 	float *smoothing = NULL;
 	int r = 0;
 
-	if (find_part(block, match->weight, format->group_index))
+	if (!match->weight.stacked && match_part(block, match, format->group_index))
 		r = read_input_order(block, match, &matrix->quantization, err);
 	else if (match->scheme->shuffled)
-		r = block_missing(block, weight_part(match->weight->name.text, format->group_index).text, err);
-	if (r == 0 && find_part(block, match->weight, format->smoothing))
-		r = block_read_floats(block, weight_part(match->weight->name.text, format->smoothing).text,
-				      SHAPE(match->weight->cols), &smoothing, err);
+		r = block_missing(block, match_part_name(block, match, format->group_index).text, err);
+	if (r == 0 && !match->weight.stacked && match_part(block, match, format->smoothing))
+		r = block_read_floats(block, match_part_name(block, match, format->smoothing).text,
+				      SHAPE(match->weight.cols), &smoothing, err);
 	matrix->quantization.input_scale = smoothing;
 	return r;
 }
@@ -318,7 +193,7 @@ static int read_input_parts(struct layer_block *block, const struct match *match
 static int bind_quantized(struct layer_block *block, const struct match *match, struct matrix *matrices,
 			  struct error *err)
 {
-	const struct weight *weight = match->weight;
+	const struct weight *weight = &match->weight;
 	const struct scheme *scheme = match->scheme;
 
 	for (uint32_t i = 0; i < count_of(weight); i++) {
@@ -334,19 +209,20 @@ static int bind_quantized(struct layer_block *block, const struct match *match, 
 		if (match->zeros)
 			matrices[i].zeros = make_grid(match->zeros, weight_zeros(weight, scheme), i);
 	}
-	block->uses_scheme[scheme - block->config->schemes.items] = true;
+	block->uses_scheme[scheme - block->schemes->items] = true;
 	block_take(block, match->codes);
 	block_take(block, match->scales);
 	block_take(block, match->zeros);
-	block_take(block, find_part(block, weight, scheme->format->redundant));
+	block_take(block, match_part(block, match, scheme->format->shape));
+	block_take(block, match_part(block, match, scheme->format->redundant));
 
 	int r = scheme->format->outer_scale ? read_outer_scale(block, match, matrices, err) : 0;
 	if (r == 0)
 		r = read_rounding(block, match, matrices, err);
 	if (r == 0)
 		r = read_input_parts(block, match, matrices, err);
-	if (r == 0 && match->zeros && block->mode != LAYER_HEADERS_ONLY)
-		r = drop_idle_zeros(match, matrices, err);
+	for (uint32_t i = 0; r == 0 && match->zeros && block->mode != LAYER_HEADERS_ONLY && i < count_of(weight); i++)
+		r = drop_idle_zeros(&matrices[i], weight, err);
 	return r;
 }
 
@@ -357,9 +233,9 @@ int bind_weight(struct layer_block *block, const struct weight *weight, struct m
 	struct match match;
 
 	if (!tensor || (!tensor->gguf_type && !dtype_is_float(tensor->dtype))) {
-		int r = find_match(block, weight, &match, err);
+		int r = match_find(block, weight, &match, err);
 
-		return match.scheme && r == 0 ? bind_quantized(block, &match, ret, err) : r;
+		return r != 0 ? r : bind_quantized(block, &match, ret, err);
 	}
 	block_take(block, tensor);
 	for (uint32_t i = 0; i < count_of(weight); i++) {
@@ -370,4 +246,26 @@ int bind_weight(struct layer_block *block, const struct weight *weight, struct m
 
 	int r = tensor_check_gguf_type(tensor, err);
 	return r < 0 ? r : tensor_check_shape(tensor, extent.shape, err);
+}
+
+int bind_decoded(struct layer_block *block, const struct weight *weight, struct matrices *ret,
+		 const struct format **ret_format, struct error *err)
+{
+	struct matrix *matrix = pool_alloc(&block->pool, 1, sizeof *matrix);
+	struct matrices *stored = pool_alloc(&block->pool, 1, sizeof *stored);
+	struct match match;
+
+	if (!matrix || !stored)
+		return error_no_memory(err);
+
+	int r = match_find(block, weight, &match, err);
+	if (r != 0)
+		return r;
+	match.weight.as_floats = true;
+	r = bind_quantized(block, &match, matrix, err);
+	if (r == 0)
+		r = matrix_stack(matrix, 1, DTYPE_F32, match.weight.rows, match.weight.cols, &block->pool, stored, err);
+	*ret = decoded_view(stored);
+	*ret_format = match.scheme->format;
+	return r;
 }

@@ -1,6 +1,7 @@
 #include "checkpoint/quant/columns.h"
 
 #include "checkpoint/quant/gguf_rows.h"
+#include "checkpoint/quant/zeros.h"
 #include "common/util.h"
 #include "common/vectorised.h"
 
@@ -80,6 +81,8 @@ static int read_across_rows(const struct matrix *matrix, const struct grid *grid
 	struct lines in;
 
 	int r = grid_read_columns(grid, stored, buffers, &in, err);
+	if (r == 0 && grid == &matrix->zeros && matrix->scheme->zero_offset)
+		r = zeros_restore(matrix, in, part.n_cols, stored.n_rows, err);
 	if (r < 0)
 		return r;
 	*ret = bits == 8 ? in : lines_take(buffers, part.n_cols, 2 * in.pitch);
@@ -165,31 +168,10 @@ static int read_scales(const struct matrix *matrix, struct submatrix groups, str
 		     : spread_to_rows(matrix, groups, height, tensor_type_size(own.tensor->type), buffers, ret, err);
 }
 
-/* Returns false if a sum does not fit in a byte. */
-static bool add_to_all(uint8_t *values, size_t n, uint8_t addend)
-{
-	uint8_t largest = 0;
-
-	for (size_t i = 0; i < n; i++) {
-		largest = MAX(largest, values[i]);
-		values[i] += addend;
-	}
-	return largest + addend <= UINT8_MAX;
-}
-
 int matrix_read_zeros(const struct matrix *matrix, struct submatrix groups, struct buffers *buffers, struct lines *ret,
 		      struct error *err)
 {
-	const struct tensor *tensor = matrix->zeros.tensor;
-	const uint8_t offset = matrix->scheme->zero_offset;
-
-	int r = read_across_rows(matrix, &matrix->zeros, groups, buffers, ret, err);
-	for (size_t i = 0; r == 0 && offset && i < groups.n_cols; i++)
-		if (!add_to_all(line_at(*ret, i), groups.n_rows, offset))
-			r = error_set(err, -ENOTSUP,
-				      "%s: tensor %s has a zero point of 256, on which decoders disagree",
-				      tensor->file->path, tensor->name);
-	return r;
+	return read_across_rows(matrix, &matrix->zeros, groups, buffers, ret, err);
 }
 
 int matrix_read_columns(const struct matrices *stack, uint32_t index, struct submatrix part, struct buffers *buffers,

@@ -7,7 +7,6 @@ const struct format format_fp8 = {
 	.coding = CODING_E4M3,
 	.codes = "weight",
 	.code_type = "F8_E4M3",
-	.stacks = true,
 	.scales = { "weight_scale", "weight_scale_inv", "scale_inv", "scale" }, /* each multiplies */
 	.activation_scales = { "input_scale", "activation_scale" },
 };
@@ -18,12 +17,13 @@ const struct format format_int8 = {
 	.code_type = "I8",
 	.flip = 0x80,
 	.scales = { "weight_scale" },
+	.smoothing = "pre_quant_scale",
 	.activation_scales = { "input_scale" },
 };
 
 #define PACKED_INTEGERS                                                                                                \
 	.codes = "weight_packed", .code_type = "I32", .scales = { "weight_scale" }, .zeros = "weight_zero_point",      \
-	.group_index = "weight_g_idx", .activation_scales = { "input_scale" }, .redundant = "weight_shape"
+	.group_index = "weight_g_idx", .activation_scales = { "input_scale" }, .shape = "weight_shape"
 
 const struct format format_packed_int4 = { CODING_UINT4, PACKED_INTEGERS };
 const struct format format_packed_int8 = { CODING_UINT8, PACKED_INTEGERS };
@@ -62,6 +62,15 @@ const struct format format_modelopt_nvfp4 = {
 	.activation_scales = { "input_scale" },
 };
 
+const struct format format_modelopt_mxfp4 = {
+	.coding = CODING_E2M1,
+	.codes = "weight",
+	.code_type = "U8",
+	.scales = { "weight_scale" },
+	.scale_type = "U8",
+	.activation_scales = { "input_scale" },
+};
+
 const struct format format_packed_nvfp4 = {
 	.coding = CODING_E2M1,
 	.codes = "weight_packed",
@@ -85,7 +94,6 @@ const struct format format_gpt_oss_mxfp4 = {
 	.coding = CODING_E2M1,
 	.codes = "blocks",
 	.code_type = "U8",
-	.stacks = true,
 	.in_blocks = true,
 	.scales = { "scales" },
 	.scale_type = "U8",

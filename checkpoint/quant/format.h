@@ -13,11 +13,10 @@ struct format {
 	const uint8_t *field_order; /* across rows: the field of each row in AWQ's order, or NULL for ascending */
 	uint8_t flip;		    /* XORed with a code, which turns two's complement into offset binary */
 	bool transposed;	    /* codes, scales and zeros are stored as [inputs][outputs] */
-	bool stacks;		    /* one tensor may hold every expert */
 	bool in_blocks; /* rows are cut into an axis for each scale, and are the outputs whatever the family's layout */
 
 	const char *scales[4];	/* the scales have any one of these names */
-	const char *scale_type; /* U8 stands for E8M0; NULL allows any float type, and F8_E8M0 */
+	const char *scale_type; /* U8 stands for E8M0; NULL allows any float type, and E8M0 */
 	const char *outer_scale;
 	bool outer_divides; /* the outer scale and the activation scale divide, where others multiply */
 	const char *zeros;  /* I32, packed across rows */
@@ -26,13 +25,14 @@ struct format {
 	const char *group_index;
 	const char *smoothing; /* a factor for each input */
 	const char *activation_scales[2];
+	const char *shape;     /* the matrix's rows and columns, before they were padded to whole elements */
 	const char *redundant; /* a part that only repeats what the other tensors say */
 	bool zero_bias;	       /* the exporter may add a bias of zeros */
 };
 
 extern const struct format format_fp8, format_int8, format_packed_int4, format_packed_int8, format_gptq4, format_gptq8,
-	format_awq, format_modelopt_int4, format_modelopt_nvfp4, format_packed_nvfp4, format_packed_mxfp4,
-	format_gpt_oss_mxfp4, format_deepseek_fp4;
+	format_awq, format_modelopt_int4, format_modelopt_mxfp4, format_modelopt_nvfp4, format_packed_nvfp4,
+	format_packed_mxfp4, format_gpt_oss_mxfp4, format_deepseek_fp4;
 
 struct tensor_name {
 	char text[TENSOR_NAME_SIZE];

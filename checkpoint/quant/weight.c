@@ -13,7 +13,8 @@ static struct weight_extent make_extent(const struct weight *weight, const struc
 		rows,
 		cols,
 		transposed,
-		weight->stacked ? SHAPE(weight->stacked, outer, inner) : SHAPE(outer, inner),
+		weight->stacked && !weight->flat ? SHAPE(weight->stacked, outer, inner)
+						 : SHAPE(MAX(weight->stacked, 1) * outer, inner),
 	};
 }
 

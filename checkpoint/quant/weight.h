@@ -9,7 +9,8 @@ struct weight {
 	uint32_t stacked; /* how many matrices lie along a leading axis; 0 if there is no such axis */
 	uint32_t rows, cols;
 	bool transposed;
-	bool as_floats; /* A quantized GGUF tensor is to be given as its values in F32. */
+	bool flat;	/* The matrices have no axis of their own, and follow one another along the first. */
+	bool as_floats; /* If it is quantized, its values will be used in F32, on inputs that are not rounded. */
 };
 
 /* How a tensor holds [rows][cols] elements of each matrix. */

@@ -59,13 +59,21 @@ static void add_layers(json_object *config, const struct model_family *family, u
 {
 	char pattern[CHECKPOINT_MAX_LAYERS + 1] = "";
 
-	json_add_count(config, family->layer_rule == LAYERS_ENCODER_DECODER ? "num_layers" : "num_hidden_layers",
+	json_add_count(config, family->layer_rule == LAYERS_ENCODER_DECODER ? "num_layers" : family->layers_key,
 		       layers);
 	if (family->token_experts)
 		json_add_count(config, "num_hash_layers", 0);
 	switch (family->layer_rule) {
 	case LAYERS_AFTER_DENSE:
 		json_add_count(config, family->dense_key, 0);
+		break;
+	case LAYERS_SPARSE_STEP:
+		if (family->default_dense_layers)
+			json_add(config, "mlp_only_layers", json_object_new_array());
+		break;
+	case LAYERS_PERIODIC:
+		json_add_count(config, "expert_layer_period", 1);
+		json_add_count(config, "expert_layer_offset", 0);
 		break;
 	case LAYERS_RANGE:
 		json_add_count(config, "moe_layer_start_index", 0);
@@ -97,7 +105,7 @@ static void add_sizes(json_object *config, const struct synth_shape *shape)
 	else if (family->shared.count_key)
 		json_add_count(config, family->shared.count_key, shape->shared);
 	if (shape->latent)
-		json_add_count(config, "moe_latent_size", shape->latent);
+		json_add_count(config, family->latent_key, shape->latent);
 }
 
 static void add_routing(json_object *config, const struct synth_shape *shape)
@@ -109,7 +117,7 @@ static void add_routing(json_object *config, const struct synth_shape *shape)
 	if (family->renormalize != RENORMALIZE_ALWAYS)
 		json_add(config, "norm_topk_prob", json_object_new_boolean(family->renormalize != RENORMALIZE_NEVER));
 	if (family->default_scale)
-		json_add_real(config, "routed_scaling_factor", shape->scale);
+		json_add_real(config, family->router_keys.scale, shape->scale);
 	if (method->group_leaders) {
 		json_add_text(config, "topk_method", method->name);
 		json_add_count(config, "n_group", MAX(shape->groups, 1));

@@ -131,7 +131,7 @@ static int write_adapter(const char *folder, uint32_t rank, const struct tensor_
 /* Makes the config.json of the options' shape, which the loader's own parser then judges. Release *ret_json whatever
  * the result. */
 static int make_config(const struct synth_options *options, const struct synth_format *format, struct model_config *ret,
-		       json_object **ret_json, struct error *err)
+		       struct storage *storage, json_object **ret_json, struct error *err)
 {
 	struct synth_shape shape;
 
@@ -139,7 +139,7 @@ static int make_config(const struct synth_options *options, const struct synth_f
 	if (r != 0)
 		return r;
 	*ret_json = synth_config(&shape, format, options->layers);
-	r = *ret_json ? model_config_parse(ret, *ret_json, err) : error_no_memory(err);
+	r = *ret_json ? model_config_parse(ret, storage, *ret_json, err) : error_no_memory(err);
 	if (r < 0)
 		error_prefix(err, "shape %s", options->shape);
 	return r;
@@ -151,6 +151,7 @@ static int synth_folder(const char *folder, const struct synth_options *options,
 	const uint32_t rank = options->lora_rank;
 	const struct synth_format *format;
 	struct model_config config;
+	struct storage storage = { 0 };
 	json_object *json = NULL;
 	struct gguf_mix mix;
 
@@ -163,14 +164,16 @@ static int synth_folder(const char *folder, const struct synth_options *options,
 	if (rank && format->quantization)
 		return error_set(err, -EINVAL, "an adapter is bf16, f16 or f32, and fits the model in any format");
 
-	r = make_config(options, format, &config, &json, err);
+	r = make_config(options, format, &config, &storage, &json, err);
 	if (r == 0)
-		r = synth_tensors(plan, &config, format->dtype, rank, err);
+		r = synth_tensors(plan, &config, storage.schemes.count ? storage.schemes.items : NULL, format->dtype,
+				  rank, err);
 	if (r == 0) {
 		*ret = (struct synth_result){ config.family.model_types[0], format->name, config.layer };
 		r = rank ? write_adapter(folder, rank, plan, &ret->bytes, err)
 			 : write_folder(folder, false, json, plan, &ret->bytes, err);
 	}
+	schemes_free(&storage.schemes);
 	json_object_put(json);
 	return r;
 }
@@ -227,7 +230,7 @@ static int synth_gguf(const char *path, const struct synth_options *options, str
 
 	int r = gguf_mix_find(options->format, &mix, err);
 	if (r == 0)
-		r = make_config(options, &plain, &config, &json, err);
+		r = make_config(options, &plain, &config, &(struct storage){ 0 }, &json, err);
 	json_object_put(json);
 	if (r != 0)
 		return r;

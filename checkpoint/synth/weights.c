@@ -16,9 +16,10 @@
 struct lister {
 	struct tensor_plan *plan;
 	const struct model_config *config;
-	const char *type;	    /* of floats */
-	uint32_t rank;		    /* of an adapter */
-	const struct gguf_mix *mix; /* NULL unless the model is a GGUF */
+	const struct scheme *scheme; /* of the experts, or NULL */
+	const char *type;	     /* of floats */
+	uint32_t rank;		     /* of an adapter */
+	const struct gguf_mix *mix;  /* NULL unless the model is a GGUF */
 	uint32_t layer;
 	struct tensor_name prefix;
 	struct error *err;
@@ -88,7 +89,7 @@ static void add_input_parts(struct lister *lister, const struct weight *weight, 
 			 (struct values){ "I32", .group = weight_group(weight, scheme), .stride = SHUFFLE_STRIDE });
 	if (format == &format_modelopt_int4)
 		add_part(lister, weight, format->smoothing, SHAPE(weight->cols), floats(lister, 1, SCALE_SPREAD));
-	if (scheme->rounding == ROUNDING_E4M3_STATIC || scheme->rounding == ROUNDING_NVFP4)
+	if (scheme_has_input_scale(scheme))
 		add_part(lister, weight, format->activation_scales[0], SHAPE(1),
 			 (struct values){ "F32", format->outer_divides ? 1 / scale : scale });
 }
@@ -130,9 +131,9 @@ static int add_weight(void *context, const struct mlp_weight *piece, struct erro
 {
 	struct lister *lister = context;
 	const struct weight *weight = &piece->weight;
-	const struct scheme *scheme = lister->config->schemes.count ? lister->config->schemes.items : NULL;
+	const struct scheme *scheme = lister->scheme;
 
-	if (scheme && weight->stacked && !scheme->format->stacks)
+	if (scheme && weight->stacked && (scheme->shuffled || scheme->format == &format_modelopt_int4))
 		return error_set(err, -ENOTSUP, "%s keeps every expert in one tensor, which this format cannot",
 				 lister->config->model_type);
 	if (lister->mix)
@@ -170,7 +171,8 @@ static void add_experts(struct lister *lister, mlp_visitor *visit)
 	struct mlps routed = routed_mlps(config), shared = shared_mlps(config);
 
 	/* Quantizers and PEFT prefer a module for each expert. */
-	for (size_t i = 1; (config->schemes.count || lister->rank) && i < FAMILY_MAX_CHOICES; i++)
+	for (size_t i = 1;
+	     ((lister->scheme && !lister->scheme->format->in_blocks) || lister->rank) && i < FAMILY_MAX_CHOICES; i++)
 		if (!routed.layout->numbered && config->family.layouts[i] && config->family.layouts[i]->numbered)
 			routed.layout = config->family.layouts[i];
 	if (lister->result == 0)
@@ -224,14 +226,14 @@ static int add_layers(struct lister lister)
 	return lister.result;
 }
 
-int synth_tensors(struct tensor_plan *plan, const struct model_config *config, enum dtype dtype, uint32_t rank,
-		  struct error *err)
+int synth_tensors(struct tensor_plan *plan, const struct model_config *config, const struct scheme *scheme,
+		  enum dtype dtype, uint32_t rank, struct error *err)
 {
-	return add_layers((struct lister){ plan, config, dtype_name(dtype), rank, .err = err });
+	return add_layers((struct lister){ plan, config, scheme, dtype_name(dtype), rank, .err = err });
 }
 
 int synth_gguf_tensors(struct tensor_plan *plan, const struct model_config *config, const struct gguf_mix *mix,
 		       struct error *err)
 {
-	return add_layers((struct lister){ plan, config, "F32", .mix = mix, .err = err });
+	return add_layers((struct lister){ plan, config, NULL, "F32", .mix = mix, .err = err });
 }

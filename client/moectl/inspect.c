@@ -1,5 +1,6 @@
 /* moectl inspect: what a daemon would make of a checkpoint, from its config, its tensor headers and samples. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "checkpoint/checkpoint.h"
 #include "client/moectl/document.h"
@@ -7,11 +8,12 @@
 #include "common/util.h"
 
 static const char *adapter_name;
-static bool with_plan;
+static bool only_path, with_plan;
 static long max_batch_tokens = 4096;
 
 static const struct flag flags[] = {
 	{ "adapter", "DIR", "also check a LoRA adapter against it", .text = &adapter_name },
+	{ "path", NULL, "only print the folder or file that PATH stands for", .on = &only_path },
 	{ "plan", NULL, "also show the tiles, pipelines and waves that a GPU would use", .on = &with_plan },
 	{ "max-batch-tokens", "N", "as the daemon is given it, for the plan (default 4096)",
 	  .integer = &max_batch_tokens, .min = 1, .max = 1 << 24 },
@@ -125,11 +127,26 @@ static void print_model(json_object *root)
 		print_plan(member(root, "plan"));
 }
 
+static int print_path(const char *name, struct error *err)
+{
+	char *path;
+
+	int r = checkpoint_locate(name, &path, err);
+	if (r < 0)
+		return r;
+	puts(path);
+	free(path);
+	return 0;
+}
+
 static int run(const struct globals *globals, char **operands, struct error *err)
 {
 	struct checkpoint *checkpoint;
-	int r = checkpoint_open(operands[0], &checkpoint, err);
 
+	if (only_path)
+		return print_path(operands[0], err);
+
+	int r = checkpoint_open(operands[0], &checkpoint, err);
 	if (r < 0)
 		return r;
 	json_object *root = json_object_new_object();

@@ -15,7 +15,7 @@
 static const struct command *const commands[] = {
 	&exec_command,	    &wait_command,     &doctor_command, &stats_command,	 &top_command,	  &models_command,
 	&clients_command,   &features_command, &load_command,	&unload_command, &reload_command, &tune_command,
-	&placement_command, &inspect_command,  &run_command,	&bench_command,	 &synth_command,
+	&placement_command, &inspect_command,  &decode_command, &run_command,	 &bench_command,  &synth_command,
 };
 
 static struct globals globals;

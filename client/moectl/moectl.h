@@ -36,6 +36,6 @@ struct command {
 	bool takes_program; /* its operands are a whole command line */
 };
 
-extern const struct command bench_command, clients_command, doctor_command, exec_command, features_command,
-	inspect_command, load_command, models_command, placement_command, reload_command, run_command, stats_command,
-	synth_command, top_command, tune_command, unload_command, wait_command;
+extern const struct command bench_command, clients_command, decode_command, doctor_command, exec_command,
+	features_command, inspect_command, load_command, models_command, placement_command, reload_command, run_command,
+	stats_command, synth_command, top_command, tune_command, unload_command, wait_command;

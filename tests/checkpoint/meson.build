@@ -20,3 +20,17 @@ test_checkpoint = executable('test_checkpoint',
 )
 
 test('checkpoint', test_checkpoint, env: test_env, depends: moectl, suite: 'cpu', timeout: 600)
+
+exported_env = test_env + {
+  'OPENBLAS_NUM_THREADS': '1',
+  'PYTHONPATH': ':'.join([meson.project_source_root() / 'tests/conformance', meson.project_source_root() / 'tests/gguf']),
+}
+exported_pytest = ['-B', '-m', 'pytest', '-q', '-p', 'no:cacheprovider']
+
+test('exporters', find_program('python3'), args: exported_pytest + files('test_folders.py', 'test_formats.py', 'test_makers.py'),
+  env: exported_env + {'DEVICE': 'cpu'}, depends: [moed, moectl], suite: 'cpu', timeout: 600)
+if have_cuda
+  test('exporters', find_program('python3'), args: exported_pytest + files('test_formats.py', 'test_makers.py'),
+    env: exported_env + gpusim_env + {'DEVICE': 'cuda'}, depends: [moed, moectl, gpusim_libs],
+    suite: ['cuda', 'slowest'], timeout: 900)
+endif

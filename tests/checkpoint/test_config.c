@@ -153,7 +153,7 @@ static const struct {
 	enum form form;
 	const char *patch, *cause;
 } refusals[] = {
-	{ FORM_QWEN3, "{'model_type': 'llama'}", "model_type \"llama\" is not served; these are: deepseek_v2, " },
+	{ FORM_QWEN3, "{'model_type': 'llama'}", "model_type \"llama\" is not served" },
 	{ FORM_QWEN3, "{'model_type': 'absent'}", "model_type is missing" },
 	{ FORM_QWEN3, "{'model_type': 3}", "model_type is missing or not a string" },
 	{ FORM_QWEN3, "{'hidden_act': 'mish'}", "hidden_act is \"mish\", but is served only as silu, swish, gelu" },
@@ -164,9 +164,9 @@ static const struct {
 	{ FORM_DEEPSEEK_V3, "{'topk_method': 'greedy'}", "topk_method is \"greedy\"" },
 	{ FORM_DEEPSEEK_V2, "{'topk_method': 'noaux_tc'}", "topk_method is \"noaux_tc\"" },
 	{ FORM_DEEPSEEK_V2, "{'norm_topk_prob': true}", "norm_topk_prob is true" },
-	{ FORM_DEEPSEEK_V2, "{'moe_layer_freq': 2}", "moe_layer_freq" },
+	{ FORM_DEEPSEEK_V2, "{'moe_layer_freq': 0}", "moe_layer_freq" },
 	{ FORM_QWEN3, "{'quantization_config': {'quant_method': 'hqq'}}",
-	  "quantization_config.quant_method is \"hqq\", but is served only as awq, " },
+	  "quantization_config.quant_method is \"hqq\", but that format is not served; download" },
 	{ FORM_QWEN3, "{'quantization_config': 4}", "quantization_config is 4, but must be an object" },
 	{ FORM_QWEN3, "{'hidden_size': 'absent'}", "hidden_size is missing" },
 	{ FORM_QWEN3, "{'hidden_size': '19'}", "hidden_size is \"19\", but must be an integer from 1" },

@@ -59,7 +59,8 @@ static const struct {
 	{ 3, INDEX, "{}", INDEX ": weight_map is missing" },
 	{ 3, INDEX, "{\"weight_map\": [1]}", INDEX ": weight_map is missing" },
 	{ 3, INDEX, "{\"weight_map\": {\"a\": null}}", INDEX ": the file of tensor a is null" },
-	{ 3, INDEX, "{\"weight_map\": {\"a\": \"shard-1.safetensors\"}}", SHARD " lacks tensor a" },
+	{ 3, INDEX, "{\"weight_map\": {\"model.layers.0.mlp.a\": \"shard-1.safetensors\"}}",
+	  SHARD " lacks tensor model.layers.0.mlp.a" },
 	{ 3, INDEX, "{\"weight_map\": {\"a\": \"../" SHARD "\"}}", "not a file within the folder" },
 	{ 3, INDEX, "{\"weight_map\": {\"a\": \"..\"}}", "not a file within the folder" },
 	{ 3, INDEX, "{\"weight_map\": {\"a\": \"b/..\"}}", "not a file within the folder" },
@@ -166,7 +167,7 @@ END_TEST
 START_TEST(tensor_in_two_shards)
 {
 	const struct tensor_out both[] = {
-		{ "a", DTYPE_F32, SHAPE(1), &(float){ 1 } },
+		{ "model.layers.0.mlp.a", DTYPE_F32, SHAPE(1), &(float){ 1 } },
 		{ "b", DTYPE_F32, SHAPE(1), &(float){ 2 } },
 	};
 	struct error err;
@@ -175,7 +176,7 @@ START_TEST(tensor_in_two_shards)
 	assert_ok(safetensors_write(FOLDER "/shard-0.safetensors", both, 1, &err));
 	assert_ok(safetensors_write(SHARD, both, 2, &err));
 	write_text(INDEX, "{\"weight_map\": {\"a\": \"shard-0.safetensors\", \"b\": \"shard-1.safetensors\"}}");
-	assert_fails(open_all(FOLDER, &err), "tensor a is in both");
+	assert_fails(open_all(FOLDER, &err), "tensor model.layers.0.mlp.a is in both");
 }
 END_TEST
 

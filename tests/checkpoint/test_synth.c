@@ -171,7 +171,7 @@ START_TEST(every_listed_name_is_a_shape)
 	for (const char *name; (name = strtok_r(NULL, ", ", &rest)) && strcmp(name, "or") != 0; count++) {
 		assert_ok(synth_shape_parse(name, &shape, &err));
 		ck_assert_uint_eq(shape.experts % MAX(shape.groups, 1), 0);
-		ck_assert_int_eq(shape.shared > 0, shape.family.shared.module != NULL);
+		ck_assert_int_eq(shape.shared > 0, shape.family.shared.modules[0] != NULL);
 		ck_assert_int_eq(shape.scale > 0, shape.family.default_scale > 0);
 	}
 	ck_assert_int_gt(count, 10);
@@ -230,8 +230,9 @@ START_TEST(bad_request_writes_nothing)
 	assert_fails(SYNTH("--shape", "olmoe:0,8,8,2", FOLDER), "hidden_size is 0");
 	assert_fails(SYNTH("--shape", "olmoe:8,8,8,9", FOLDER), "only 8 experts");
 	assert_fails(SYNTH("--shape", "tiny", "--format", "i32", FOLDER), "choose one of bf16, f16, f32, fp8");
-	assert_fails(SYNTH("--shape", "granite-1b", "--format", "awq", FOLDER), "every expert in one tensor");
-	assert_fails(SYNTH("--shape", "gpt-oss-20b", "--lora", "4", FOLDER), "every expert in one tensor");
+	assert_fails(SYNTH("--shape", "dbrx:64,64,4,2", "--format", "gptq-act-order", FOLDER),
+		     "every expert in one tensor");
+	assert_fails(SYNTH("--shape", "dbrx:64,64,4,2", "--lora", "4", FOLDER), "every expert in one tensor");
 	assert_fails(SYNTH("--shape", "tiny", "--format", "fp8", "--lora", "4", FOLDER), "an adapter is bf16");
 	assert_fails(SYNTH("--shape", "olmoe:1,1,8192,2", "--layers", "32", FOLDER), "ask for fewer layers");
 	ck_assert_int_ne(access(FOLDER, F_OK), 0);

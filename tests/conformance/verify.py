@@ -21,9 +21,12 @@ import numpy as np
 Array = np.ndarray
 LIMIT = 1e-5  # the expected values were computed in float32
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+SIGMOID_FAMILIES = {"cohere2_moe", "deepseek_v3", "glm4_moe", "hy_v4", "lfm2_moe", "llama4", "minimax_m2"}
+SIGMOID_FAMILIES |= {"minimax_m3_vl", "nemotron_h", "step3p7"}
 MISTAKES = [
     "swap_gate_up",
     "flip_renorm",
+    "one_limit",
     "no_groups",
     "group_max",
     "no_select_bias",
@@ -114,7 +117,7 @@ class Checkpoint:
     def __init__(self, directory: Path, mistake: str = "", adapter: Path | None = None) -> None:
         top = json.loads((directory / "config.json").read_text())
         self.kind: str = top["model_type"]
-        self.config: dict[str, Any] = top.get("text_config", top)
+        self.config: dict[str, Any] = top.get("text_config", top) | top.get("ffn_config", {})
         self.quant: dict[str, Any] = top.get("quantization_config") or self.config.get("quantization_config") or {}
         self.mistake = mistake
         index = directory / "model.safetensors.index.json"
@@ -134,12 +137,16 @@ class Checkpoint:
 
     def layers(self) -> dict[int, str]:
         """Layer number -> tensor prefix. Layers past the configured count are MTP layers."""
-        count = self.key("num_hidden_layers") or len(self.key("layers_block_type", default=[]))
+        count = self.key("num_hidden_layers", "n_layers") or len(self.key("layers_block_type", default=[]))
         found = {}
         for name in self.t:
             if m := re.match(r"(encoder|decoder)\.block\.(\d+)\.layer\.\d\.mlp(?=\.experts\.)", name):
                 found[int(m[2]) + (self.config["num_layers"] if m[1] == "decoder" else 0)] = m[0]
-            elif m := re.match(r"(?!mtp).*layers\.(\d+)(\.(?!shared_mlp)\w+)??(?=\.(experts|input_linear)\.)", name):
+            elif m := re.match(r".*layers\.(\d+)\.moe(?=\.)", name):
+                found[int(m[1])] = m[0]
+            elif m := re.match(
+                r"(?!mtp).*(?:layers|blocks)\.(\d+)(\.(?!shared_mlp)\w+)??(?=\.(experts|input_linear)\.)", name
+            ):
                 if int(m[1]) < count:
                     found[int(m[1])] = m[0]
         return found
@@ -230,6 +237,14 @@ class Checkpoint:
     def expert(self, p: str, e: int) -> tuple[Array | None, Array, Array]:
         if p + ".input_linear.weight" in self.t:
             both, down = self.t[p + ".input_linear.weight"][e], self.t[p + ".output_linear.weight"][e]
+        elif p + ".down_proj.weight" in self.t:
+            both = np.concatenate([self.t[f"{p}.{role}_proj.weight"][e] for role in ("gate", "up")])
+            down = self.t[p + ".down_proj.weight"][e]
+        elif self.kind == "dbrx":
+            w1, v1, w2 = (
+                np.split(self.t[f"{p}.experts.mlp.{n}"], self.key("moe_num_experts"))[e] for n in ("w1", "v1", "w2")
+            )
+            both, down = np.concatenate((w1, v1)), w2.T
         elif p + ".experts.down_proj_blocks" in self.t:
             both, down = (
                 (self.fp4(self.t[n + "_blocks"][e]) * 2.0 ** (self.t[n + "_scales"][e, ..., None] - 127.0))
@@ -258,6 +273,7 @@ class Block:
     def __init__(self, ckpt: Checkpoint, prefix: str, bf16: bool = False) -> None:
         self.c, self.p, self.kind, self.mistake = ckpt, prefix, ckpt.kind, ckpt.mistake
         self.wide: type[np.floating] = np.float32 if bf16 else np.float64
+        self.share = 0.5 if ckpt.key("shared_expert_combination_strategy") == "average" else 1.0
         self.round = to_bf16 if bf16 else lambda a: a
 
     def first(self, *suffixes: str) -> Array | None:
@@ -290,7 +306,7 @@ class Block:
 
         if kind == "deepseek_v4":
             scores = np.sqrt(np.logaddexp(0, logits))
-        elif kind in ("deepseek_v3", "glm4_moe", "nemotron_h", "minimax_m2", "lfm2_moe", "llama4"):
+        elif kind in SIGMOID_FAMILIES:
             scores = sigmoid(logits)
         else:
             scores = softmax(logits)
@@ -299,6 +315,7 @@ class Block:
             "e_score_correction_bias",
             "gate.bias",
             "expert_bias",
+            "router_bias",
             "moe_statics.e_score_correction_bias",
         )
         rank = scores
@@ -314,13 +331,13 @@ class Block:
         if (table := self.first("gate.tid2eid")) is not None:
             ids = table[token_ids]
         else:
-            ids = np.argsort(-rank)[:, : c.key("num_experts_per_tok", "moe_k", "top_k_experts", default=1)]
+            ids = np.argsort(-rank)[:, : c.key("num_experts_per_tok", "moe_k", "moe_top_k", "top_k_experts", default=1)]
         weights = np.take_along_axis(scores, ids, 1)
         renorm = kind not in ("deepseek_v2", "llama4", "switch_transformers") and c.key("norm_topk_prob", default=True)
         if renorm != (self.mistake == "flip_renorm"):
             weights = weights / (weights.sum(1, keepdims=True) + (1e-6 if kind == "lfm2_moe" else 0))
         if self.mistake != "no_route_scale":
-            weights = weights * c.key("routed_scaling_factor", default=1.0)
+            weights = weights * c.key("routed_scaling_factor", "moe_router_scaling_factor", default=self.share)
             weights = weights * self.need("router.per_expert_scale")[ids] if kind == "gemma4" else weights
         return logits, ids, weights
 
@@ -334,16 +351,35 @@ class Block:
             left[np.arange(len(left)), ids[-1]] = -np.inf
         return np.stack(ids, 1), np.stack(weights, 1)
 
-    def ffn(self, x: Array, gate: Array | None, up: Array, down: Array, biases: tuple = (0.0, 0.0, 0.0)) -> Array:
+    def limit(self, shared: bool) -> float:
+        """0 is none."""
+        shared = shared and self.mistake != "one_limit"
+        if self.mistake == "no_clamp" or (shared and self.kind == "hy_v4"):
+            return 0
+        if limits := self.c.key("swiglu_limits_shared" if shared else "swiglu_limits"):
+            return float(limits[int(self.p.split(".")[-2])])
+        return float(self.c.key("swiglu_limit", default=0))
+
+    def ffn(
+        self,
+        x: Array,
+        gate: Array | None,
+        up: Array,
+        down: Array,
+        biases: tuple = (0.0, 0.0, 0.0),
+        shared: bool = False,
+    ) -> Array:
         if gate is None:
             h = np.maximum(self.linear(x, up), 0) ** (2 if self.kind == "nemotron_h" else 1)
             return self.linear(self.round(h), down)
         g, u = self.linear(x, gate, biases[0]), self.linear(x, up, biases[1])
         if self.mistake == "swap_gate_up":
             g, u = u, g
-        if (limit := self.c.key("swiglu_limit")) and self.mistake != "no_clamp":
+        if (limit := self.limit(shared)) and self.kind != "step3p7":
             g, u = np.minimum(g, limit), np.clip(u, -limit, limit)
-        if self.kind == "gpt_oss":
+        if limit and self.kind == "step3p7":
+            h = np.minimum(g * sigmoid(g), limit) * np.clip(u, -limit, limit)
+        elif self.kind in ("gpt_oss", "minimax_m3_vl"):
             h = g * sigmoid(1.702 * g) * (u + 1)
         elif self.kind == "gemma4":
             h = 0.5 * g * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))) * u
@@ -373,11 +409,14 @@ class Block:
         if self.kind == "gemma4":
             dense = self.ffn(self.norm(x, "pre_feedforward_layernorm"), *c.mlp(p + ".mlp"))
             y = self.norm(y, "post_feedforward_layernorm_2") + self.norm(dense, "post_feedforward_layernorm_1")
-        for shared in (p + ".shared_expert", p + ".shared_experts", p.rpartition(".")[0] + ".shared_mlp"):
+        layer = p.rpartition(".")[0]
+        for shared in (p + ".shared_expert", p + ".shared_experts", layer + ".shared_mlp", layer + ".share_expert"):
             if c.has(shared + ".") and self.mistake != "no_shared":
                 gate = self.first("shared_expert_gate.weight")
-                share = 1.0 if gate is None or self.mistake == "no_shared_gate" else sigmoid(self.linear(x, gate))
-                y = y + share * self.ffn(x, *c.mlp(shared))
+                share = (
+                    self.share if gate is None or self.mistake == "no_shared_gate" else sigmoid(self.linear(x, gate))
+                )
+                y = y + share * self.ffn(x, *c.mlp(shared), shared=True)
         order = np.argsort(ids)
         return {
             "output": self.round(y),

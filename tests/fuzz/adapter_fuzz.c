@@ -17,7 +17,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 	require(models = calloc(n_replicas, sizeof *models));
 	for (size_t i = 0; i < n_replicas; i++) {
 		snprintf(folder, sizeof folder, "%s/../model", replicas[i].original);
-		require(model_config_load(&models[i], folder, &(struct error){ 0 }) == 0);
+		require(model_config_load(&models[i], &(struct storage){ 0 }, folder, &(struct error){ 0 }) == 0);
 	}
 	return 0;
 }

@@ -22,4 +22,10 @@ if get_option('torch_python') != ''
   test('gguf architectures', gguf_python, args: gguf_pytest + files('test_architectures.py'),
     env: gguf_env + {'MOED_BUILD': meson.project_build_root(), 'TORCH_PYTHON': get_option('torch_python')},
     depends: [libmoe, moed, moectl], suite: 'python', timeout: 900)
+  test('gguf families', find_program('env'), args: [get_option('torch_python')] + gguf_pytest + files('test_families.py'),
+    env: {
+      'MOED_BUILD': meson.project_build_root(),
+      'PYTHONPATH': ':'.join(gguf_paths + [meson.project_source_root() / 'tests/python']),
+    },
+    depends: [libmoe, moed, moectl], suite: ['python', 'slow'], timeout: 900)
 endif

@@ -12,6 +12,7 @@ Shapes = dict[str, tuple[int, ...]]
 class Changes:
     config: dict[str, object] = field(default_factory=dict)  # keys to set in config.json
     dropped: list[str] = field(default_factory=list)  # tensors to leave out
+    kept: str = ""  # a regular expression; tensors whose names lack it are left out too
     renamed: dict[str, str] = field(default_factory=dict)  # the converter's names for some tensors
     random: Shapes = field(default_factory=dict)  # tensors to add or replace
     floats: dict[str, float] = field(default_factory=dict)  # GGUF keys that the converter no longer writes

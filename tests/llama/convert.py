@@ -7,6 +7,7 @@ import argparse
 import importlib
 import json
 import logging
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -24,9 +25,8 @@ def import_converter(module: str) -> Any:
     return importlib.import_module(module)
 
 
-def link_checkpoint(case: str, changes: Changes, folder: Path) -> dict[str, Any]:
-    """Makes a checkpoint in `folder` that shares the case's tensors, and returns its config."""
-    original = CASES_FOLDER / case / "model"
+def link_checkpoint(original: Path, changes: Changes, folder: Path) -> dict[str, Any]:
+    """Makes a checkpoint in `folder` that shares the original's tensors, and returns its config."""
     for path in original.glob("*.safetensors*"):
         (folder / path.name).symlink_to(path)
 
@@ -46,7 +46,7 @@ def change_tensors(tensors: dict[str, Any], changes: Changes) -> None:
     torch = importlib.import_module("torch")
     generator = torch.Generator().manual_seed(0)
 
-    for name in changes.dropped:
+    for name in [*changes.dropped, *(name for name in tensors if not re.search(changes.kept, name))]:
         del tensors[name]
     for old, new in changes.renamed.items():
         tensors[new] = tensors.pop(old)
@@ -66,17 +66,21 @@ def write_tokenizer(model: Any) -> None:
 
 def convert(case: str, output: Path, outtype: str = "f32", **options: object) -> Path:
     """`options` are those of the converter's model classes, such as fuse_gate_up_exps and split_max_tensors."""
+    changes = (CASES | PARTIAL_CASES).get(case, Changes())
+    return convert_folder(CASES_FOLDER / case / "model", changes, output, outtype, model_name=case, **options)
+
+
+def convert_folder(original: Path, changes: Changes, output: Path, outtype: str = "f32", **options: object) -> Path:
     gguf, conversion = import_converter("gguf"), import_converter("conversion")
     file_type = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
-    changes = (CASES | PARTIAL_CASES).get(case, Changes())
 
     with tempfile.TemporaryDirectory() as folder:
-        config = link_checkpoint(case, changes, Path(folder))
+        config = link_checkpoint(original, changes, Path(folder))
         base = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
         members = {"model_arch": base.model_arch, "set_vocab": write_tokenizer, "no_mtp": base.supports_mtp_export}
         converter = type(base.__name__, (base,), members)
 
-        model = converter(Path(folder), file_type, output, hparams=config, model_name=case, eager=True, **options)
+        model = converter(Path(folder), file_type, output, hparams=config, eager=True, **options)
         change_tensors(model.model_tensors, changes)
         for key, value in changes.floats.items():
             model.gguf_writer.add_float32(key, value)

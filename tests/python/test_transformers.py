@@ -11,11 +11,9 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from torch.testing import assert_close
 
 import moed
 import verify
-from moed.transformers import _decode
 from support import CASES, Daemon, synth
 
 DESCRIPTIONS = {path.parent.name: json.loads(path.read_text()) for path in sorted(CASES.glob("*/case.json"))}
@@ -119,27 +117,6 @@ def test_a_quantized_checkpoint_generates_as_its_decoded_form(case, tmp_path):
         assert_generates_alike(model, plain(decoded_copy(case, tmp_path / "decoded")))
 
 
-@pytest.mark.parametrize("form", ["fp8-tensor", "fp8-channel", "int4-asym", "gptq-act-order", "mxfp4", "nvfp4-ct"])
-def test_the_daemon_and_the_client_decode_alike(form, tmp_path):
-    """Each has a decoder of its own, and no conformance case has some of these."""
-    folder = synth(tmp_path, "qwen3_moe:256,128,2,1", 1, form=form)
-    config = json.loads((folder / "config.json").read_text())["quantization_config"]
-    stored = safetensors.torch.load_file(folder / "model.safetensors")
-
-    def matrix(name, shape):
-        prefix = f"model.layers.0.mlp.experts.1.{name}_proj."
-        parts = {
-            key.removeprefix(prefix): a for key, a in stored.items() if key.startswith(prefix) and "input" not in key
-        }
-        return _decode.decode(prefix, parts | ({"weight_shape": torch.tensor(shape)} if "int4" in form else {}), config)
-
-    x = torch.randn(5, 256)
-    want = torch.nn.functional.silu(x @ matrix("gate", (128, 256)).T) * (x @ matrix("up", (128, 256)).T)
-    with Daemon("--model", folder) as daemon:
-        got = moed.connect(daemon.socket).model().experts(0, x, torch.ones(5, 1, dtype=torch.int64))
-    assert_close(got, want @ matrix("down", (256, 128)).T, rtol=1e-4, atol=1e-4)
-
-
 @pytest.fixture(scope="module")
 def qwen():
     with Daemon("--model", folder_of("qwen2_moe")) as running:
@@ -173,13 +150,14 @@ def test_a_record_follows_the_steps_of_generation(qwen):
         mixed.ids()
 
 
+def counter(file, name):
+    return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self", file).read_text())[0])
+
+
 def test_the_experts_are_neither_read_nor_allocated(tmp_path):
     config = transformers.AutoConfig.from_pretrained(folder_of("qwen3_moe_norm"), moe_intermediate_size=16384)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     assert (tmp_path / "model.safetensors").stat().st_size > 100e6
-
-    def counter(file, name):
-        return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self", file).read_text())[0])
 
     with Daemon("--model", tmp_path) as daemon:
         with Daemon("--model", folder_of("qwen3_moe_norm")) as small:
@@ -189,6 +167,28 @@ def test_the_experts_are_neither_read_nor_allocated(tmp_path):
         served(daemon, tmp_path)
         assert counter("status", "VmHWM") - peak < 10_000
         assert counter("io", "rchar") - read < 1e6
+
+
+def test_a_quantized_matrix_is_decoded_in_little_more_memory_than_it_keeps(tmp_path):
+    shutil.copytree(folder_of("fp8_tensor"), tmp_path, dirs_exist_ok=True)
+    tensors, config = (
+        safetensors.torch.load_file(tmp_path / "model.safetensors"),
+        json.loads((tmp_path / "config.json").read_text()),
+    )
+    shape = (1 << 18, config["hidden_size"])
+    for module in ("lm_head", "model.embed_tokens"):
+        tensors[f"{module}.weight"] = torch.full(shape, 0x38, dtype=torch.uint8).view(torch.float8_e4m3fn)
+        tensors[f"{module}.weight_scale"] = torch.tensor(0.5)
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": shape[0]}))
+
+    with Daemon("--model", tmp_path) as daemon:
+        first = served(daemon, tmp_path, dtype=torch.bfloat16)  # so that everything is imported
+        Path("/proc/self/clear_refs").write_text("5")
+        peak = counter("status", "VmHWM")
+        second = served(daemon, tmp_path, dtype=torch.bfloat16)
+        assert counter("status", "VmHWM") - peak < 1.1 * 2 * first.lm_head.weight.nbytes / 1024
+        assert (second.lm_head.weight == 0.5).all()
 
 
 def test_other_weights_of_the_same_shape_are_an_error(qwen, tmp_path):
@@ -260,6 +260,24 @@ def test_what_would_lose_the_experts_is_refused(qwen, tmp_path):
 def test_peft_cannot_drop_an_update_to_the_experts(case):
     with Daemon("--model", folder_of(case)) as daemon, pytest.raises(moed.UnsupportedError, match="load_adapter"):
         peft.PeftModel.from_pretrained(served(daemon, folder_of(case)), CASES / case / "adapter")
+
+
+def test_a_wrapper_and_its_text_model_stand_in_for_each_other(tmp_path):
+    folder = shutil.copytree(folder_of("qwen3_5_moe"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["ItsMakersOwnClass"]}))
+    torch.manual_seed(0)
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    text_model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tuned = peft.get_peft_model(text_model, peft.LoraConfig(r=4, init_lora_weights=False, **targets)).eval()
+    tuned.save_pretrained(tmp_path / "tuned")
+
+    with Daemon("--model", folder, "--adapter", tmp_path / "tuned") as daemon:
+        for model_class in (None, transformers.AutoModelForCausalLM):
+            model = served(daemon, folder, model_class=model_class)
+            assert hasattr(model.model, "visual") == (model_class is None)
+            model.load_adapter(tmp_path / "tuned")
+            assert_generates_alike(model, tuned)
 
 
 def test_an_adapter_with_a_module_for_each_expert(tmp_path):

@@ -180,6 +180,26 @@ CASES = [
         D(44, 26, 18, 5),
         "input is the un-normalised residual; normed router; per_expert_scale; GELU; dense branch; four norms",
     ),
+    Case("cohere2_moe", "cohere2_moe", D(64, 24, 8, 3), D(44, 26, 13, 5), "the mean of the routed and shared outputs"),
+    Case("dbrx", "dbrx", D(64, 24, 8, 2), D(44, 26, 13, 5), "ffn_config; [E*I,H] tensors, with down transposed"),
+    Case(
+        "hy_v4", "hy_v4", D(64, 24, 8, 3), D(44, 26, 13, 5), "the routed experts are clamped, and the shared one is not"
+    ),
+    Case(
+        "minimax_m3_vl",
+        "minimax_m3_vl",
+        D(64, 24, 8, 3),
+        D(44, 26, 13, 5),
+        "gpt-oss's activation with a sigmoid router and a shared expert",
+    ),
+    Case("mistral4", "mistral4", D(64, 16, 16, 4, 4, 2), D(36, 12, 54, 7, 6, 3), "softmax with top-2-sum groups"),
+    Case(
+        "step3p7",
+        "step3p7",
+        D(64, 24, 8, 3),
+        D(44, 26, 13, 5),
+        "stacked, with gate and up apart; a clamp after SiLU, with limits for each layer and for the shared expert",
+    ),
     Case("fp8_block", "qwen3_moe", D(256, 256, 4, 2), D(384, 128, 5, 3), "whole 128x128 blocks", "fp8_block", ONE),
     Case(
         "fp8_block_ragged",

@@ -41,6 +41,7 @@ class Family:
     score: str = "softmax"  # softmax | sigmoid | sqrtsoftplus | sparsemixer
     transposed: bool = False  # fused experts are [E, in, out] in memory
     gain: float = 1.5  # standard deviation of the gate and up pre-activations
+    late_scale: float = 1.0  # the block, and not its router, multiplies the weights by this
     fused_on_disk: bool = False  # transformers would un-fuse on save, but the hub is fused
     respell: Callable[[Json], None] | None = None  # saved config keys -> published keys
     relayout: Callable[[Tensors], Tensors] | None = None  # saved tensors -> published tensors
@@ -131,6 +132,8 @@ _LLAMA_VISION = {
     "projector_input_dim": 8,
     "projector_output_dim": 8,
 }
+_TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+_TOWER |= {"image_size": 8, "patch_size": 2}
 _OLD_LAYER_NAMES = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
@@ -169,6 +172,11 @@ def _respell_deepseek_v4(config: Json) -> None:
 def _transpose_fused(tensors: Tensors) -> Tensors:
     """Qwen3-VL was published with [E, in, out] experts; transformers 5 saves [E, out, in]."""
     return {k: v.mT.contiguous() if ".mlp.experts." in k else v for k, v in tensors.items()}
+
+
+def _name_mlp_gates(tensors: Tensors) -> Tensors:
+    """transformers saves them under the name that attention's gate was published with."""
+    return {k.replace("linear_gate", "gate_proj") if ".mlp." in k else k: v for k, v in tensors.items()}
 
 
 def _strip_model_prefix(tensors: Tensors) -> Tensors:
@@ -402,6 +410,78 @@ FAMILIES: dict[str, Family] = {
         router="router",
         in_v4=False,
     ),
+    "cohere2_moe": Family(
+        "Cohere2MoeForCausalLM",
+        lambda d: _base(
+            d, intermediate_size=d.inter, num_experts=d.experts, num_shared_experts=2, expert_selection_fn="sigmoid"
+        ),
+        _GATE_PROJ,
+        score="sigmoid",
+        late_scale=0.5,
+        in_v4=False,
+    ),
+    "dbrx": Family(
+        "DbrxForCausalLM",
+        lambda d: {
+            "vocab_size": VOCAB,
+            "d_model": d.hidden,
+            "n_layers": 2,
+            "n_heads": 2,
+            "attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8.0},
+            "ffn_config": {"ffn_hidden_size": d.inter, "moe_num_experts": d.experts, "moe_top_k": d.top_k},
+        },
+        "experts.mlp.w1",
+        router="router",
+        in_v4=False,
+    ),
+    "hy_v4": Family(
+        "HYV4ForCausalLM",
+        lambda d: _without(
+            _routed(d, swiglu_limit=2.0, index_n_heads=2, index_head_dim=16, **_MLA),
+            "first_k_dense_replace",
+            "head_dim",
+        ),
+        _FUSED,
+        score="sigmoid",
+        relayout=_name_mlp_gates,
+        in_v4=False,
+    ),
+    "minimax_m3_vl": Family(
+        "MiniMaxM3SparseForConditionalGeneration",
+        lambda d: _local(
+            d, layers=3, moe_layer_freq=[0, 1, 1], dense_intermediate_size=16, shared_intermediate_size=40
+        ),
+        _W1,
+        wrapper={"vision_config": _TOWER, "projector_hidden_size": 8},
+        rename=(r"^model\.language_model\.(.*)\.mlp$", r"language_model.model.\1.block_sparse_moe"),
+        score="sigmoid",
+        gain=5.0,
+        late_scale=2.0,
+        in_v4=False,
+    ),
+    "mistral4": Family("Mistral4ForCausalLM", lambda d: _without(_routed(d, **_MLA), "head_dim"), _FUSED, in_v4=False),
+    "step3p7": Family(
+        "Step3p7ForConditionalGeneration",
+        lambda d: _base(
+            d,
+            layers=3,
+            moe_layers_enum="1,2",
+            intermediate_size=16,
+            moe_intermediate_size=d.inter,
+            n_routed_experts=d.experts,
+            share_expert_dim=40,
+            moe_router_scaling_factor=3.0,
+            swiglu_limits=[0, 0.5, 0],
+            swiglu_limits_shared=[0, 2.0, 1.0],
+            sliding_window=8,
+        ),
+        "gate_proj.weight",
+        wrapper={"vision_config": _TOWER},
+        rename=(r"language_model\.(.*)\.mlp$", r"\1.moe"),
+        score="sigmoid",
+        late_scale=3.0,
+        in_v4=False,
+    ),
 }
 
 
@@ -446,7 +526,10 @@ def run_block(name: str, model: nn.Module, path: str, x: Tensor, token_ids: Tens
     for hook in hooks:
         hook.remove()
 
-    if name.startswith("granitemoe"):
+    if name == "dbrx":
+        logits = seen["router"]
+        weights, ids = block.route_tokens_to_experts(logits)
+    elif name.startswith("granitemoe"):
         ids, weights, logits = seen["router"]
     elif name == "llama4":
         scores, logits = seen["router"]
@@ -464,5 +547,5 @@ def run_block(name: str, model: nn.Module, path: str, x: Tensor, token_ids: Tens
         "output": output.reshape(x.shape),
         "router_logits": logits,
         "expert_ids": ids.int(),
-        "expert_weights": weights.gather(-1, order),
+        "expert_weights": weights.gather(-1, order) * FAMILIES[name].late_scale,
     }

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Generate tiny MoE checkpoints with golden outputs from the reference implementation.
 
-Run with transformers 5.17 and peft 0.18. A second interpreter (--legacy-python) must have
-transformers 4.57, peft 0.18 and compressed-tensors 0.14. FORMATS.md describes the output.
+Run with transformers 5.17, or 5.27 for the families that it lacks, and peft 0.18. A second interpreter
+(--legacy-python) must have transformers 4.57, peft 0.18 and compressed-tensors 0.14. FORMATS.md describes the output.
 """
 
 from __future__ import annotations
@@ -159,6 +159,8 @@ def golden_layer(case: Case, d: Dims, model: nn.Module, path: str) -> Tensors:
         usable = torch.ones(POOL, dtype=torch.bool)
     else:
         bias = next((t.flatten() for k, t in state.items() if k.endswith(SELECTION_BIAS)), None)
+        if case.family in ("cohere2_moe", "mistral4"):  # they rank experts as if they had a bias of zeros
+            bias = torch.zeros(d.experts)
         jitter = getattr(model.config, "router_jitter_noise", 0.0)
         usable = tokens.stable(FAMILIES[case.family].score, trial["router_logits"], bias, d, jitter)
     rows = tokens.pick(usable, trial["expert_ids"], TOKENS)

@@ -10,7 +10,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
 
 from .. import _native
@@ -25,48 +24,64 @@ _SAFETENSORS_ONLY = "moed.transformers needs the daemon and transformers to shar
 
 
 def locate(
-    path_or_hub_id: str | os.PathLike[str],
-    marker: str,
-    revision: str | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
+    path_or_hub_id: str | os.PathLike[str], revision: str | None = None, cache_dir: str | os.PathLike[str] | None = None
 ) -> Path:
-    """Downloads nothing: the daemon has read these very files, and a newer revision would not match it."""
+    """Finds a model or an adapter as the daemon does. It downloads nothing, since a newer revision would not match."""
     name = os.fspath(path_or_hub_id)
     if os.path.isdir(name):
         return Path(name).absolute()
     if name.endswith(".gguf"):
         raise unsupported(f"{name} is a GGUF file, but {_SAFETENSORS_ONLY}")
-    try:
-        found = huggingface_hub.try_to_load_from_cache(name, marker, Path(cache_dir) if cache_dir else None, revision)
-    except ValueError:
-        raise error(errno.ENOENT, f"{name} is neither a folder nor a hub id") from None
-    if not isinstance(found, str):
-        advice = f"hf download {name}" + (f" --revision {revision}" if revision else "")
-        raise error(errno.ENOENT, f"{name} is not a folder, and not in the Hugging Face cache; to get it: {advice}")
-    return Path(found).parent
+
+    environment = os.environ | ({"HF_HUB_CACHE": os.fspath(cache_dir)} if cache_dir else {})
+    hub_id = f"{name}@{revision}" if revision not in (None, "main") else name
+    done = _run("inspect", "--path", "--", hub_id, environment=environment)
+    if done.returncode != 0:
+        raise error(errno.ENOENT, message_of(done.stderr))
+    if done.stderr:
+        warnings.warn(message_of(done.stderr), stacklevel=3)
+    return Path(os.fsdecode(done.stdout).removesuffix("\n")).absolute()
 
 
 def inspect(folder: Path, *flags: str | Path) -> Json:
     """The daemon's own loader reads the headers, and the samples for fingerprints and identities."""
-    command = [_native.path_of("moectl"), "inspect", "--json", *flags, folder]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    done = _run("inspect", "--json", *flags, folder)
     if done.returncode != 0:
-        raise unsupported(done.stderr.strip().removeprefix("moectl: ") or f"moectl could not inspect {folder}")
-    description: Json = json.loads(done.stdout)
+        raise unsupported(message_of(done.stderr) or f"moectl could not inspect {folder}")
+    description: Json = json.loads(done.stdout.decode(errors="replace"))
     if description["family"].startswith(_GGUF_FAMILY):
         raise unsupported(f"{folder} holds a GGUF model, but {_SAFETENSORS_ONLY}")
     return description
 
 
+def _run(*words: str | Path, environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[bytes]:
+    command = [_native.path_of("moectl"), *words]
+    return subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=environment)
+
+
+def message_of(stderr: bytes) -> str:
+    return stderr.decode(errors="replace").strip().removeprefix("moectl: ")
+
+
 def architecture(folder: Path) -> type[transformers.PreTrainedModel]:
-    config = json.loads((folder / "config.json").read_text())
+    """The class that the config names. If that was the makers' own, it is the one that an Auto class would choose."""
+    config = json.loads((folder / "config.json").read_bytes())
     model_type = config.get("model_type")
-    causal = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
-    for name in [*(config.get("architectures") or ()), causal]:
+    auto = transformers.models.auto.modeling_auto
+    mappings = (auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    for name in [*(config.get("architectures") or ()), *(mapping.get(model_type) for mapping in mappings)]:
         if name and hasattr(transformers, name):
             found: type[transformers.PreTrainedModel] = getattr(transformers, name)
             return found
     raise unsupported(f"transformers {transformers.__version__} has no model for the model_type {model_type}")
+
+
+def config_class(model_class: type[Any], folder: Path) -> Any:
+    """Some model types have a config of their own, which renames keys, for the class of another type."""
+    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if model_type in transformers.CONFIG_MAPPING and not transformers.CONFIG_MAPPING[model_type].sub_configs:
+        return transformers.CONFIG_MAPPING[model_type]
+    return model_class.config_class
 
 
 def open_same_weights(client: Client, name: str | None, folder: Path, description: Json) -> Model:

@@ -62,17 +62,17 @@ def from_pretrained(
     )
     dtype = keywords.pop("torch_dtype", None) or dtype
 
-    folder = _checkpoint.locate(path_or_hub_id, "config.json", revision, cache_dir)
+    folder = _checkpoint.locate(path_or_hub_id, revision, cache_dir)
     description = _checkpoint.inspect(folder)
     model_class = _concrete_class(model_class, folder)
     remote = open_model(client or settings.connect(), settings.name, folder, description)
 
     asked_quantization = keywords.pop("quantization_config", None)
-    config, keywords = _read_config(model_class.config_class, folder, keywords)
+    config, keywords = _read_config(_checkpoint.config_class(model_class, folder), folder, keywords)
     quantization = _weights.take_quantization(config)
     _refuse_other_quantization(asked_quantization, quantization)
-    local = _weights.read_local(folder, quantization, _decoded_dtype(dtype, config))
-    keywords["generation_config"] = keywords.get("generation_config") or _generation_config(folder)
+    local = _weights.read_local(folder, _decoded_dtype(dtype, config))
+    keywords["generation_config"] = keywords.get("generation_config") or _generation_config(model_class, folder)
 
     loaded = served_class(model_class, remote, folder, local.needless).from_pretrained(
         None, config=config, state_dict=local.tensors, dtype=dtype, **keywords
@@ -140,8 +140,8 @@ def _decoded_dtype(asked: torch.dtype | str | None, config: Any) -> torch.dtype:
     return dtype
 
 
-def _generation_config(folder: Path) -> Any:
+def _generation_config(model_class: type[Any], folder: Path) -> Any:
     """transformers reads this only when it is given the folder, and here it is given tensors."""
     if (folder / "generation_config.json").exists():
-        return transformers.GenerationConfig.from_pretrained(folder)
+        return getattr(model_class, "generation_config_class", transformers.GenerationConfig).from_pretrained(folder)
     return None

@@ -16,6 +16,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from .._errors import invalid, unsupported
 from ._weights import is_expert
 
+_DEFAULT_ALPHA = 8
+_WRAPPERS = re.compile(r"^((model|language_model|thinker)\.)+")
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 
 
@@ -106,11 +108,14 @@ def read(
         factors.setdefault(match[1], {})[match[2]] = tensors[name].to(torch.float32, copy=True)
 
     renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
+    unwrapped = {_WRAPPERS.sub("", name): name for name in shapes}
     updates = {}
     for target, pair in factors.items():
         name = f"{target}.weight"
         if name not in shapes:  # the adapter may use the checkpoint's names, as transformers 4 did
             name, _ = rename_source_key(name, renamings, [], model.base_model_prefix, shapes)
+        if name not in shapes:  # or it may have been trained with or without a multimodal model's wrapper
+            name = unwrapped.get(_WRAPPERS.sub("", name), name)
         if name not in shapes:
             raise invalid(f"{file} changes {target}, and the model has no such matrix")
         a, b = pair.get("A"), pair.get("B")
@@ -122,7 +127,7 @@ def read(
 
 
 def _scale(config: dict[str, Any], target: str, rank: int) -> float:
-    alpha: float = config["lora_alpha"]
+    alpha: float = config.get("lora_alpha", _DEFAULT_ALPHA)
     as_parameter = any(f".{target}.weight".endswith(f".{name}") for name in config.get("target_parameters") or ())
     for pattern, value in (config.get("alpha_pattern") or {}).items():
         if re.fullmatch(rf"(.*\.)?({pattern})", f"{target}.weight" if as_parameter else target):

@@ -94,7 +94,7 @@ class ServedModel(nn.Module):
         name = adapter_name or "default"
         source: Any = adapter_state_dict
         if path_or_hub_id is not None:
-            source = _checkpoint.locate(path_or_hub_id, "adapter_config.json")
+            source = _checkpoint.locate(path_or_hub_id)
         if hotswap:
             self._swap_adapter(self._known(name)[0], _adapter_files.read(source, peft_config))
             return name

@@ -12,6 +12,17 @@ from torch import Tensor, nn
 from .._errors import unsupported, wrong_weights
 from .._model import Model
 from ._routing import BlockExperts, keep_logits
+from ._weights import is_expert
+
+# The daemon has the language model's experts. Those of these parts stay in the client.
+_OTHER_MODEL = re.compile(r"(^|\.)(talker|visual|(audio|vision)_\w+)\.")
+
+
+class _FlatChoiceExperts(BlockExperts):
+    """DBRX gives its input as [batch, tokens, hidden], but its choice with one axis for both."""
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor | None = None, logits: Tensor | None = None) -> Tensor:
+        return super().forward(x.flatten(0, -2), ids, weights, logits).view(x.shape)
 
 
 class _OneHotExperts(BlockExperts):
@@ -37,24 +48,28 @@ def _sparse_llama4(dense: type[nn.Module]) -> type[nn.Module]:
 
 def split(model: Any, remote: Model) -> None:
     """Called while the model is on the meta device, so its own experts never get memory."""
-    blocks = {
-        _layer_number(path, model.config): block
+    blocks = [
+        (_layer_number(path, model.config), block)
         for path, block in model.named_modules()
-        if isinstance(getattr(block, "experts", None), nn.Module)
-    }
+        if isinstance(getattr(block, "experts", None), nn.Module) and not _OTHER_MODEL.search(path)
+    ]
     if not blocks:
         raise unsupported(f"{type(model).__name__} has no modules named experts, so moed cannot split it")
-    if missing := blocks.keys() - remote.layers.keys():
+    if missing := {number for number, _ in blocks} - remote.layers.keys():
         raise wrong_weights(
             f"transformers has experts in layer {min(missing)} of {remote.name}, and the daemon has not"
         )
-    for number, block in blocks.items():
+    for number, block in blocks:
         _replace_experts(block, remote, number)
         keep_logits(block)
+    for module in model.modules():  # DiffusionGemma's encoder and decoder share their experts
+        tied = vars(module).get("all_tied_weights_keys", {})
+        for name in [name for name in tied if is_expert(name)]:
+            del tied[name]
 
 
 def _layer_number(path: str, config: Any) -> int:
-    match = re.search(r"(?:^|\.)(?:layers|(encoder|decoder)\.block)\.(\d+)(\.|$)", path)
+    match = re.search(r"(?:^|\.)(?:layers|blocks|(encoder|decoder)\.block)\.(\d+)(\.|$)", path)
     if not match:
         raise unsupported(f"moed cannot tell which layer of {config.model_type} {path} is")
     return int(match[2]) + (config.num_layers if match[1] == "decoder" else 0)
@@ -64,13 +79,16 @@ def _replace_experts(block: Any, remote: Model, number: int) -> None:
     kind = type(block.experts).__name__
     if hasattr(block.experts, "has_gate"):  # the mark of transformers' common interface: (x, ids, weights) -> y
         block.experts = BlockExperts(remote, number)
+    elif kind == "DbrxExperts":
+        block.experts = _FlatChoiceExperts(remote, number)
     elif kind == "Llama4TextExperts":
         block.experts = BlockExperts(remote, number)
         block.__class__ = _sparse_llama4(block.__class__)
     elif kind == "SwitchTransformersExperts":
         block.experts = _OneHotExperts(remote, number)
-        block._is_hf_initialized = True  # its initialiser would look for the experts' weights
     else:
         raise unsupported(
             f"moed cannot split {remote.family} in transformers, whose {kind} has an interface of its own"
         )
+    if kind in ("Qwen3OmniMoeThinkerTextExperts", "SwitchTransformersExperts"):
+        block._is_hf_initialized = True  # its initialiser would look for the experts' weights

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import io
 import json
+import os
 import re
+import subprocess
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
 
-from . import _decode
+from .. import _native
+from .._errors import unsupported
+from ._checkpoint import message_of
+
+_DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 _EXPERT = re.compile(r"(^|\.)experts\.|\.block_sparse_moe\.(input|output)_linear\.")
 
 # The client quantizes neither activations nor the KV cache.
-_UNUSED = re.compile(r"\.(input_(global_)?scale|input_zero_point|activation_scale|(k|v|kv|q|prob)_scale)$")
+_UNUSED = re.compile(r"\.(input_(global_)?scale|input_zero_point|activation_scale|(k|v|kv|q|prob)_(scale|zero_point))$")
 
 
 def is_expert(name: str) -> bool:
+    """Whether a name in an adapter or a state dict is that of a routed expert's tensor."""
     return bool(_EXPERT.search(name))
 
 
@@ -38,33 +46,43 @@ def take_quantization(config: Any) -> dict[str, Any]:
     return found
 
 
-def read_local(folder: Path, quantization: dict[str, Any], dtype: torch.dtype) -> Local:
-    """Tensors stay mapped from their files, but for quantized matrices, which are decoded to `dtype`."""
-    modules: dict[str, dict[str, torch.Tensor]] = collections.defaultdict(dict)
-    for path in _shards(folder):
-        with safetensors.safe_open(path, "pt") as shard:
-            for name in shard.keys():
-                if not is_expert(name):
-                    module, dot, part = name.rpartition(".")
-                    modules[module + dot][part] = shard.get_tensor(name)
+def read_local(folder: Path, dtype: torch.dtype) -> Local:
+    """Tensors stay mapped from their files, but for quantized matrices, which moectl decodes to `dtype`.
 
-    local = Local({}, set())
-    for prefix, parts in modules.items():
-        local.needless.update(prefix + part for part in parts if _UNUSED.search(prefix + part))
-        if _decode.is_quantized(parts):
-            parts = {part: tensor for part, tensor in parts.items() if prefix + part not in local.needless}
-            bias = parts.pop("bias", None)
-            parts = {"weight": _decode.decode(prefix, parts, quantization).to(dtype).contiguous()}
-            if bias is not None:
-                parts["bias"] = bias
-                if not bias.any():  # some exporters give every matrix one
-                    local.needless.add(prefix + "bias")
-        local.tensors.update({prefix + part: tensor for part, tensor in parts.items()})
+    Those are a small part of a model. Holding them decoded needs no GPU and no quantization library, where
+    transformers' own quantizers need one or both.
+    """
+    decoded, stored = _run_decoder(folder, dtype)
+    local = Local(dict(decoded), set())
+    for file, names in stored.items():
+        with safetensors.safe_open(file, "pt") as shard:
+            for name in names:
+                local.tensors[name] = tensor = shard.get_tensor(name)
+                module, _, part = name.rpartition(".")
+                if _UNUSED.search(name):
+                    local.needless.add(name)
+                elif f"{module}.weight" in decoded and part != "bias":
+                    raise unsupported(f"cannot decode {module}.weight: its {part} is not understood")
+                elif f"{module}.weight" in decoded and not tensor.any():  # some exporters give every matrix a bias
+                    local.needless.add(name)
     return local
 
 
-def _shards(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-    return sorted({folder / file for name, file in files.items() if not is_expert(name)})
+def _run_decoder(folder: Path, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], dict[str, list[str]]]:
+    """Returns the decoded matrices, and for each file the names of the tensors to take from it as they are."""
+    decoded, stored = {}, collections.defaultdict(list)
+    command: list[str | Path] = [_native.path_of("moectl"), "decode", "--dtype", _DTYPE_NAMES[dtype], folder]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe) as decoder:
+        assert isinstance(decoder.stdout, io.BufferedReader) and decoder.stderr
+        while (line := decoder.stdout.readline()).endswith(b"\n"):
+            entry = json.loads(os.fsdecode(line))
+            if "file" in entry:
+                stored[entry["file"]].append(entry["name"])
+            else:
+                decoded[entry["name"]] = matrix = torch.empty(entry["shape"], dtype=dtype, device="cpu")
+                decoder.stdout.readinto(matrix.view(torch.uint8).numpy().data)
+        message = message_of(decoder.stderr.read())
+    if decoder.returncode != 0:
+        raise unsupported(message or f"moectl could not decode {folder}")
+    return decoded, stored

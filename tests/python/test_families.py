@@ -1,0 +1,121 @@
+"""Every MoE model type of the installed transformers is served rightly, or is listed here with the reason why not."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import moed
+from moed.transformers import _split
+from support import Daemon
+from tiny_models import moe_types, tiny_model
+
+REFUSED = {
+    "axk1": "a norm follows the sum of the routed and the shared experts",
+    "doge": "its experts are rows of an embedding, found by product keys",
+    "ergo": "its block has a structure of its own",
+    "ernie4_5_vl_moe": "text and image tokens have different experts",
+    "inkling_text": "its shared experts are routed too",
+    "inkling2": "its shared experts are routed too",
+    "inkling2_loop": "its shared experts are routed too",
+    "jetmoe": "its attention has experts too",
+    "kolibri1": "its selection bias is added to the logits",
+    "kolibri1_1": "its selection bias is added to the logits",
+    "muse_spark": "its block has a structure of its own",
+    "nllb-moe": "it drops tokens beyond an expert's capacity",
+    "vitpose_backbone": "the data set chooses the expert, and no router",
+    "zaya": "its router is a network with a state",
+}
+
+# These have no experts of their own, and take any language model.
+WRAPPERS = [
+    ("kimi_k25", {"model_type": "deepseek_v3"}),
+    ("llava", {"model_type": "qwen3_moe"}),
+    ("mistral3", {"model_type": "mistral4"}),
+]
+
+# Values of a config that change the arithmetic, or the tensors that are saved.
+VARIANTS = [
+    ("cohere2_moe", {"expert_selection_fn": "sigmoid", "shared_expert_combination_strategy": "sum"}),
+    ("cohere2_moe", {"expert_selection_fn": "sigmoid", "norm_topk_prob": False, "num_shared_experts": 0}),
+    ("deepseek_v2", {"mlp_bias": True}),
+    ("deepseek_v3", {"n_shared_experts": 0, "moe_layer_freq": 2}),
+    ("dots3_note", {"moe_layer_freq": 2}),
+    ("ernie4_5_moe", {"use_bias": True}),
+    ("granitemoeshared", {"shared_intermediate_size": 0}),
+    ("longcat_flash", {"zero_expert_num": 0}),
+]
+
+SERVED = [(name, {}) for name in moe_types() if name not in REFUSED] + WRAPPERS + VARIANTS
+TOKENS = torch.tensor([[5, 9, 14, 3, 7, 11, 8, 12]])
+
+
+def logits(model):
+    keywords = {"decoder_input_ids": TOKENS} if "decoder" in dict(model.base_model.named_children()) else {}
+    return getattr(model, "thinker", model)(input_ids=TOKENS, use_cache=False, **keywords).logits
+
+
+def assert_near(got, want):
+    assert (got - want).norm() < 1e-4 * want.norm()
+
+
+def watch_blocks(model):
+    """Returns a dict that a forward pass fills with the input and the output of each layer's MoE block."""
+    seen = {}
+
+    def watch(path, block):
+        entry = seen.setdefault(_split._layer_number(path, model.config), {})
+        if hasattr(block, "pre_feedforward_layernorm_2"):  # Gemma's block is a part of its layer
+            block.pre_feedforward_layernorm.register_forward_pre_hook(lambda _, x: entry.update(x=x[0]))
+            block.post_feedforward_layernorm.register_forward_pre_hook(lambda _, y: entry.update(y=y[0]))
+            return
+        block.register_forward_pre_hook(lambda _, x: entry.update(x=x[0].clone()))
+        block.register_forward_hook(lambda _, x, y: entry.update(y=(y[0] if isinstance(y, tuple) else y).clone()))
+        if shared := getattr(model.get_submodule(path.rpartition(".")[0]), "shared_mlp", None):
+            shared.register_forward_hook(lambda _, x, y: entry.update(y=entry["y"] + y))
+
+    for path, block in model.named_modules():
+        if "experts" in block._modules and not _split._OTHER_MODEL.search(path):
+            watch(path, block)
+    return seen
+
+
+def assert_same_layers(remote, seen):
+    assert sorted(remote.layers) == sorted(seen)
+    for number, entry in seen.items():
+        x = entry["x"].flatten(0, -2)
+        keywords = {"token_ids": TOKENS[0]} if remote.layers[number].vocabulary else {}
+        assert_near(remote.layer(number, x, **keywords), entry["y"].reshape(x.shape))
+
+
+@pytest.mark.parametrize(("model_type", "keys"), SERVED, ids=[" ".join([name, *keys]) for name, keys in SERVED])
+@torch.no_grad()
+def test_a_saved_model_is_served_as_transformers_runs_it(model_type, keys, tmp_path):
+    model = tiny_model(model_type, keys)
+    seen = watch_blocks(model)
+    want = logits(model)
+    model.save_pretrained(tmp_path / "published")
+    model.save_pretrained(tmp_path / "fused", save_original_format=False)
+
+    with Daemon("--model", tmp_path / "published", "--model", tmp_path / "fused") as daemon:
+        client = moed.connect(daemon.socket)
+        for name in ("published", "fused"):
+            if getattr(model.config, "zero_expert_num", 0):
+                with pytest.raises(moed.UnsupportedError, match="use the experts operation"):
+                    assert_same_layers(client.model(name), seen)
+            else:
+                assert_same_layers(client.model(name), seen)
+
+        served, report = moed.transformers.from_pretrained(
+            tmp_path / "published", client=client, name="published", output_loading_info=True
+        )
+        assert not report["missing_keys"]
+        assert_near(logits(served), want)
+
+
+@pytest.mark.parametrize("model_type", REFUSED)
+def test_any_other_type_is_refused_by_name(model_type, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(transformers.CONFIG_MAPPING[model_type]().to_dict(), default=str))
+    with pytest.raises(moed.UnsupportedError, match=f'model_type "{model_type}\\w*" is not served'):
+        moed.transformers.from_pretrained(tmp_path)
