@@ -22,6 +22,7 @@ enum reason {
 	REASON_BAD_ID,
 	REASON_CONNECTION_LIMIT,
 	REASON_DAEMON_LIMIT,
+	REASON_NO_PATH,
 };
 
 /* libmoe casts its caller's struct moe_error to this struct, so the two have the same size. The public struct cannot

@@ -73,6 +73,7 @@ enum moe_reason {
 	MOE_REASON_BAD_ID = 10,		  /* -ERANGE: an expert or token id is outside the layer */
 	MOE_REASON_CONNECTION_LIMIT = 11, /* -EAGAIN, -ENOSPC: this connection holds too much */
 	MOE_REASON_DAEMON_LIMIT = 12,	  /* -EAGAIN, -ENOSPC: all clients together do */
+	MOE_REASON_NO_PATH = 13,	  /* -ENOENT, -EACCES: the daemon cannot find or open what it is to load */
 };
 
 /* Gives the reason of an error that this library filled in, or of a copy of that whole struct. Since 0.2. */

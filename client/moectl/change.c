@@ -55,15 +55,6 @@ static int order(const struct globals *globals, const struct moe_source *source,
 	return r;
 }
 
-/* Returns whether the daemon could not see a folder or a file that this process can read. */
-static bool is_hidden_from_daemon(const char *path, const struct error *err)
-{
-	const char *named = strstr(err->message, path);
-	const bool missing = named && strcmp(named + strlen(path), " is missing") == 0;
-
-	return (missing || strstr(err->message, "cannot open")) && access(path, R_OK) == 0;
-}
-
 static int load_run(const struct globals *globals, char **operands, struct error *err)
 {
 	struct source source;
@@ -80,7 +71,7 @@ static int load_run(const struct globals *globals, char **operands, struct error
 		  &(struct moe_source){ sizeof(struct moe_source), 0, model, of_adapter ? source.name : NULL,
 					source.folder },
 		  err);
-	if ((r == -ENOENT || r == -EACCES) && is_hidden_from_daemon(source.folder, err))
+	if (r < 0 && err->reason == REASON_NO_PATH && access(source.folder, R_OK) == 0)
 		error_append(err, "; the daemon opens it as its own user, and the service has a private /tmp");
 	return r;
 }

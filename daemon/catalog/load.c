@@ -1,6 +1,7 @@
 #include "daemon/catalog/load.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "checkpoint/checkpoint.h"
 #include "common/log.h"
@@ -11,6 +12,14 @@
 #include "daemon/ranks/placement.h"
 
 #define LOG_INTERVAL_NS NS_PER_S
+
+/* Passes on the result of opening a source. An operator may well see a path that the daemon does not. */
+static int mark_unreachable(int r, const struct source *source, struct error *err)
+{
+	if (r == -EACCES || (r == -ENOENT && access(source->folder, F_OK) < 0))
+		error_set_reason(err, REASON_NO_PATH);
+	return r;
+}
 
 /* Pairs a model or an adapter that is being loaded with its open files. */
 struct opened {
@@ -212,7 +221,7 @@ static int open_model(struct load *load, const struct source *source, const stru
 	meter_init(&model->meter, load->config->recent_ms * NS_PER_MS, now_ns());
 	TAILQ_INSERT_TAIL(&load->loaded.models, model, link);
 
-	int r = checkpoint_open(source->folder, &opened->checkpoint, err);
+	int r = mark_unreachable(checkpoint_open(source->folder, &opened->checkpoint, err), source, err);
 	if (r < 0)
 		return r;
 	model->config = model_config_copy(checkpoint_config(opened->checkpoint));
@@ -329,7 +338,7 @@ static int open_adapter(struct load *load, struct model *model, const struct sou
 		r = upload ? adapter_open_upload(model->config, &upload->files, &opened->updates, err)
 			   : adapter_open(model->config, source->folder, &opened->updates, err);
 	if (r != 0)
-		return r;
+		return upload ? r : mark_unreachable(r, source, err);
 	adapter->rank = opened->updates->rank;
 	adapter->fingerprint = opened->updates->fingerprint;
 	adapter->identity = opened->updates->identity;

@@ -332,6 +332,9 @@ def test_a_file_that_only_the_client_sees_is_explained(tmp_path):
     path = MODEL.write(tmp_path / "m.gguf")
     with serve(None, path, "--device", "cpu") as daemon:
         message = run(*daemon.moectl, "load", "/proc/self/cwd/m.gguf", status=1, cwd=tmp_path)
+        (tmp_path / "empty").mkdir()
+        for visible_to_both_or_neither in (tmp_path / "empty", tmp_path / "absent.gguf"):
+            assert "its own user" not in run(*daemon.moectl, "load", visible_to_both_or_neither, status=1)
     assert "m.gguf is missing; the daemon opens it as its own user" in message
 
 

@@ -20,6 +20,7 @@ class Reason(enum.IntEnum):
     BAD_ID = 10
     CONNECTION_LIMIT = 11
     DAEMON_LIMIT = 12
+    NO_PATH = 13
 
 
 class Error(OSError):
