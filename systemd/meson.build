@@ -1,3 +1,10 @@
+# Under /usr, the distribution says where units go: Debian 12 wants /lib, and its successors /usr/lib.
+unit_folder = 'lib/systemd/system'
+systemd_dep = dependency('systemd', method: 'pkg-config', required: false)
+if get_option('prefix') == '/usr' and systemd_dep.found()
+  unit_folder = systemd_dep.get_variable(pkgconfig: 'systemdsystemunitdir')
+endif
+
 # Each unit is made twice: for one daemon, and as a template for one daemon per GPU.
 variants = {
   '': {'instance': '', 'on_gpu': '', 'folder': '', 'config': 'moed', 'flags': ''},
@@ -10,7 +17,7 @@ foreach mark, words : variants
       input: unit[0] + unit[1] + '.in',
       output: unit[0] + mark + unit[1],
       configuration: words + {'bindir': get_option('prefix') / get_option('bindir')},
-      install_dir: 'lib/systemd/system',
+      install_dir: unit_folder,
       install_tag: 'service',
     )
   endforeach

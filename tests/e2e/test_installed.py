@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from programs import BUILD, MOECTL, MOED, run, serving
+from programs import BUILD, MOECTL, MOED, ROOT, run, serving
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +44,12 @@ def test_systemd_accepts_the_units_and_rates_them_well(units, instance):
     rating = run("systemd-analyze", "security", "--offline=true", names[0])
     assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", rating)[1]) <= 3.0
     assert "Service potentially has access to hardware devices" in rating and "char-nvidia*:rw" in rating
+
+
+def test_the_debian_source_declares_what_the_build_needs():
+    (declared,) = re.findall(r"^Build-Depends:(.*(?:\n .*)*)", (ROOT / "packaging/debian/control").read_text(), re.M)
+    needed = run("bash", "-c", '. scripts/setup.sh; need_packages() { echo "$@"; }; need_build_packages', cwd=ROOT)
+    assert set(needed.split()) - set(re.split(r"[\s,]+", declared)) == {"build-essential"}  # Debian implies it
 
 
 def test_the_example_config_has_every_option_with_a_valid_value(stage, model, tmp_path):
