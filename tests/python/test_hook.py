@@ -118,7 +118,7 @@ def test_a_model_that_the_daemon_lacks_is_an_error(qwen, tmp_path):
     moed.transformers.install(qwen.socket)
     with pytest.raises(moed.WrongWeightsError, match=f"to load them, run: moectl load {MIXTRAL}$"):
         AutoModelForCausalLM.from_pretrained(MIXTRAL)
-    with pytest.raises(moed.NotFoundError, match="hf download org/name.*; then run: moectl load org/name"):
+    with pytest.raises(moed.NotFoundError, match="hf download org/name.*: moectl load org/name"):
         AutoModelForCausalLM.from_pretrained("org/name", config=AutoConfig.from_pretrained(MIXTRAL), cache_dir=tmp_path)
 
     AutoModelForCausalLM.from_config(transformers.JetMoeConfig(**SMALL)).save_pretrained(tmp_path)

@@ -36,6 +36,23 @@ def hook_transformers(modeling_utils: ModuleType) -> None:
     modeling_utils.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
 
 
+def vllm_plugin() -> None:
+    """The entry point. vLLM calls it in every program, and only logs an import error that it meets on the way here."""
+    if os.environ.get(SWITCH):
+        import moed.vllm
+
+        moed.vllm.register()
+
+
+def _insist_on_the_plugin(plugins: ModuleType) -> None:
+    from importlib.metadata import entry_points
+
+    if not entry_points(group=plugins.DEFAULT_PLUGINS_GROUP, name="moed"):
+        raise SystemExit(f"moed: vLLM finds plugins only in installed packages; install moed for {sys.executable}")
+    if "moed" not in os.environ.get("VLLM_PLUGINS", "moed").split(","):
+        os.environ["VLLM_PLUGINS"] += ",moed"
+
+
 class _Watcher:
     """An import hook that calls a function once a module has been imported."""
 
@@ -60,4 +77,6 @@ class _Watcher:
 
 
 if os.environ.get(SWITCH):
-    sys.meta_path.insert(0, _Watcher({"transformers.modeling_utils": hook_transformers}))
+    sys.meta_path.insert(
+        0, _Watcher({"transformers.modeling_utils": hook_transformers, "vllm.plugins": _insist_on_the_plugin})
+    )

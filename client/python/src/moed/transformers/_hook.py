@@ -17,7 +17,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 import _moed_startup
 
 from .. import _native, _settings
-from .._errors import NotFoundError, unsupported
+from .._errors import unsupported
 from .._values import Priority
 from ._load import from_pretrained
 from ._model import ServedModel
@@ -76,11 +76,7 @@ def load_any(
     adapter_name = keywords.pop("adapter_name", "default")
     for spent in ("adapter_kwargs", "trust_remote_code"):
         keywords.pop(spent, None)
-    try:
-        loaded = from_pretrained(base, model_class=model_class, **keywords)
-    except NotFoundError as absent:
-        absent.strerror = f"{absent}; then run: moectl load {base}"
-        raise
+    loaded = from_pretrained(base, model_class=model_class, **keywords)
     if adapter:
         (loaded[0] if keywords.get("output_loading_info") else loaded).load_adapter(adapter, adapter_name)
     return loaded

@@ -13,7 +13,7 @@ import transformers
 
 from .. import _settings
 from .._client import Client
-from .._errors import WrongWeightsError, invalid, unsupported, wrong_weights
+from .._errors import NotFoundError, WrongWeightsError, invalid, unsupported, wrong_weights
 from .._model import Model
 from .._values import Priority
 from ..torch import Experts
@@ -62,7 +62,7 @@ def from_pretrained(
     )
     dtype = keywords.pop("torch_dtype", None) or dtype
 
-    folder = _checkpoint.locate(path_or_hub_id, revision, cache_dir)
+    folder = locate_model(path_or_hub_id, revision, cache_dir)
     description = _checkpoint.inspect(folder)
     model_class = _concrete_class(model_class, folder)
     remote = open_model(client or settings.connect(), settings.name, folder, description)
@@ -85,6 +85,16 @@ def from_pretrained(
     return loaded
 
 
+def locate_model(
+    source: str | os.PathLike[str], revision: str | None, cache_dir: str | os.PathLike[str] | None = None
+) -> Path:
+    try:
+        return _checkpoint.locate(source, revision, cache_dir)
+    except NotFoundError as absent:
+        absent.strerror = f"{absent}; the daemon needs it too: moectl load {shlex.quote(os.fspath(source))}"
+        raise
+
+
 def open_model(client: Client, name: str | None, folder: Path, description: _checkpoint.Json) -> Model:
     """Opens the daemon's model that has the folder's experts, or says how to load it."""
     try:
@@ -92,6 +102,16 @@ def open_model(client: Client, name: str | None, folder: Path, description: _che
     except WrongWeightsError as mismatch:
         source = shlex.quote(f"{name}={folder}" if name else str(folder))
         raise wrong_weights(f"{mismatch}; to load them, run: moectl load {source}") from None
+
+
+def refuse_other_arithmetic(config: Any, stored: Any) -> None:
+    for key in _ARITHMETIC:
+        value, wanted = (getattr(each.get_text_config(), key, None) for each in (config, stored))
+        if value != wanted:
+            raise unsupported(
+                f"{key} cannot be used to change the experts, which moed holds: it is {value!r}, and the checkpoint "
+                f"has {wanted!r}"
+            )
 
 
 def _concrete_class(asked: type[Any] | None, folder: Path) -> type[Any]:
@@ -111,15 +131,9 @@ def _read_config(config_class: Any, folder: Path, keywords: dict[str, Any]) -> t
         config = copy.deepcopy(given)
     else:
         config, keywords = config_class.from_pretrained(given or folder, return_unused_kwargs=True, **keywords)
-
-    ours, stored = config.get_text_config(), config_class.from_pretrained(folder).get_text_config()
-    for key in _ARITHMETIC:
-        value, wanted = keywords.pop(key, getattr(ours, key, None)), getattr(stored, key, None)
-        if value != wanted:
-            raise unsupported(
-                f"{key} cannot be used to change the experts, which moed holds: it is {value!r}, and the checkpoint "
-                f"has {wanted!r}"
-            )
+    for key in keywords.keys() & _ARITHMETIC:
+        setattr(config.get_text_config(), key, keywords.pop(key))
+    refuse_other_arithmetic(config, config_class.from_pretrained(folder))
     return config, keywords
 
 
