@@ -11,7 +11,8 @@ from programs import BUILD, MOECTL, MOED, ROOT
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 # test_readme_model.py runs the README's blocks that start with these words.
-START_THE_DAEMON, LOAD_THE_MODEL = "export MOED_SOCKET=~/moed.sock\nhf ", "import moed"
+START_THE_DAEMON = "export MOED_SOCKET=~/moed.sock\nMODEL="
+RUN_PROGRAMS = "moectl exec -- vllm"  # Of this one it runs the last line. tests/vllm has the other programs.
 RUN_LLAMA_CPP = "export MOED_SOCKET=~/moed.sock\nmoed "  # tests/llama/test_manual.py runs this one.
 
 

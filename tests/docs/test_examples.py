@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pages import LOAD_THE_MODEL, RUN_LLAMA_CPP, START_THE_DAEMON, block, blocks, paste
+from pages import RUN_LLAMA_CPP, RUN_PROGRAMS, START_THE_DAEMON, block, blocks, paste
 from programs import BUILD, ROOT, run, serving, synth
 
 # These start the README's other blocks. The tests below check what they can of them.
@@ -16,7 +16,7 @@ SCRIPTS = "scripts/demo"  # These would build moed and run this very test. CI ru
 
 
 def test_every_block_of_the_readme_is_run_or_has_a_reason_not_to_be():
-    known = (RUN_LLAMA_CPP, START_THE_DAEMON, LOAD_THE_MODEL, INSTALL, SCRIPTS)
+    known = (RUN_LLAMA_CPP, START_THE_DAEMON, RUN_PROGRAMS, INSTALL, SCRIPTS)
     assert [each.text for each in blocks("README.md") if not each.text.startswith(known)] == []
     assert len(blocks("README.md")) == len(known)
 
@@ -38,7 +38,8 @@ def test_ci_runs_the_scripts_that_the_readme_names():
     for line in block("README.md", SCRIPTS).splitlines():
         (script,) = shlex.split(line, comments=True)
         assert os.access(ROOT / script, os.X_OK)
-        assert re.search(rf"^{script}\b", (ROOT / ".ci/run").read_text(), re.MULTILINE)
+        caller = "tests/python/test_package.py" if script == "scripts/wheel" else ".ci/run"
+        assert re.search(rf'(^|"){script}\b', (ROOT / caller).read_text(), re.MULTILINE)
 
 
 def test_the_first_steps_work_and_print_what_the_page_shows(tmp_path):
