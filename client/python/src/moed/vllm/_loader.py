@@ -6,7 +6,7 @@ import copy
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm.logger import init_logger
@@ -55,10 +55,8 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
 
     def get_all_weights(self, model_config: Any, model: Any) -> Weights:
         """vLLM also calls this to reload a model, perhaps from another checkpoint."""
-        weights: Weights
         if not (takeover := getattr(model, "_moed_takeover", None)):
-            weights = super().get_all_weights(model_config, model)
-            return weights
+            return cast(Weights, super().get_all_weights(model_config, model))
         checked = copy.copy(model_config)
         checked.model = str(takeover.check_folder(model_config))
         return ((name, tensor) for name, tensor in super().get_all_weights(checked, model) if not is_expert(name))
