@@ -21,9 +21,10 @@ class _Refusal:
 
 def _run_the_hidden_sitecustomize() -> None:
     """Python imports only the first module of this name, and the system or the user may have another."""
-    folders = [os.path.abspath(folder) for folder in sys.path]
-    later = folders[folders.index(os.path.dirname(os.path.abspath(__file__))) + 1 :]
-    spec = importlib.machinery.PathFinder.find_spec(__name__, later)
+    names, ours = [os.path.basename(folder) for folder in sys.path], os.path.basename(os.path.dirname(__file__))
+    later = sys.path[names.index(ours) :]
+    others = [folder for folder in later if os.path.basename(folder) != ours]  # a nested moectl exec adds one again
+    spec = importlib.machinery.PathFinder.find_spec(__name__, others)
     if spec and spec.loader:
         sys.modules[__name__] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[__name__])

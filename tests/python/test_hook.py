@@ -215,8 +215,9 @@ def test_only_moectl_exec_turns_the_hook_on(qwen, stand_ins):
     script = "import _moed_startup, transformers.modeling_utils as m; print(vars(m.PreTrainedModel.from_pretrained))"
     path = f"{stand_ins}:{os.environ['PYTHONPATH']}"
     assert python(script, PYTHONPATH=path) == (0, "theirs\n{}\n")
-    status, output = python(script, path_of("moectl"), "--socket", qwen.socket, "exec", "--", PYTHONPATH=path)
-    assert status == 0 and output.startswith("theirs\n") and "_through_moed" in output
+    for depth in (1, 2):
+        status, output = python(script, *[path_of("moectl"), "--socket", qwen.socket, "exec"] * depth, PYTHONPATH=path)
+        assert status == 0 and output.startswith("theirs\n{") and "_through_moed" in output
 
 
 @pytest.mark.parametrize("module", ["transformers.modeling_utils", "vllm.plugins"])
