@@ -60,12 +60,11 @@ def main(name: str, steps: int) -> None:
     trainer = Trainer(name)
     worker = moed.transformers.from_pretrained(name, dtype=torch.float32, reconnect_timeout=120)
     prompts = torch.randint(worker.config.vocab_size, (2, 6))
+    policy = {"adapter_name": "policy", "peft_config": trainer.config}
+    worker.load_adapter(adapter_state_dict=trainer.step(), **policy)
 
     for step in range(1, steps + 1):
-        tensors = trainer.step()
-        worker.load_adapter(
-            adapter_name="policy", adapter_state_dict=tensors, peft_config=trainer.config, hotswap=step > 1
-        )
+        worker.load_adapter(adapter_state_dict=trainer.step(), hotswap=True, **policy)
         with worker.record_routing() as record:
             tokens, logits = roll_out(worker, prompts)
 
