@@ -123,18 +123,21 @@ struct adapter_upload {
 	const struct adapter_desc *desc;
 };
 
+/* `twin` is an earlier update with the same A, or NULL. */
 static struct device_update upload_update(struct uploader *up, image_offset table, const struct update *update,
-					  uint32_t count, enum dtype compute)
+					  const struct device_update *twin, uint32_t count, enum dtype compute)
 {
 	const uint64_t rank = ROUND_UP(update->rank, FRAGMENT);
 	const uint64_t cols = ROUND_UP(update->a.cols, PACK_TILE), rows = ROUND_UP(update->b.rows, PACK_TILE);
 	const uint64_t a_bytes = rank * cols * sizeof(uint16_t), b_bytes = rows * rank * sizeof(uint16_t);
-	const image_offset a = upload_reserve(up, count * a_bytes), b = upload_reserve(up, count * b_bytes);
+	const image_offset a = twin ? table + twin->a : upload_reserve(up, count * a_bytes);
+	const image_offset b = upload_reserve(up, count * b_bytes);
 
 	for (uint32_t i = 0; i < count && upload_is_live(up); i++) {
 		if (update->factor[i] == 0) /* no kernel reads it */
 			continue;
-		upload_plain(up, a + i * a_bytes, &update->a, i, compute, rank, cols);
+		if (!twin)
+			upload_plain(up, a + i * a_bytes, &update->a, i, compute, rank, cols);
 		upload_plain(up, b + i * b_bytes, &update->b, i, compute, rows, rank);
 	}
 	return (struct device_update){ a - table, b - table, upload_floats(up, update->factor, count) - table, rank };
@@ -151,9 +154,13 @@ static void upload_adapter(struct uploader *up, void *context)
 	const image_offset table = upload->adapter->table = upload_reserve(up, sizeof device);
 
 	for (enum target i = 0; i < TARGET_COUNT; i++) {
+		const bool shares_a = (updates[i] == &routed->up && routed->up_shares_a) ||
+				      (updates[i] == &shared->up && shared->up_shares_a);
+
 		if (updates[i]->rank)
-			device.updates[i] = upload_update(up, table, updates[i],
-							  i < TARGET_SHARED_GATE ? shape->experts : 1, shape->compute);
+			device.updates[i] =
+				upload_update(up, table, updates[i], shares_a ? &device.updates[i - 1] : NULL,
+					      i < TARGET_SHARED_GATE ? shape->experts : 1, shape->compute);
 		upload->adapter->ranks[i] = device.updates[i].rank;
 	}
 	upload_copy(up, table, &device, sizeof device);

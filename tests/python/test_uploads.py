@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import pickle
+import resource
 import shutil
 import signal
 import subprocess
@@ -170,6 +171,33 @@ def test_the_quota_counts_memory_and_not_the_files(tmp_path):
         kept[0].close()
         models[0].client.stats()  # the daemon takes a connection's commands in order
         assert models[2].upload_adapter(padded, config).weight_bytes == kept[1].weight_bytes
+
+
+def test_small_adapters_cannot_take_all_mappings_or_descriptors(tiny, folders, wanted):
+    nothing = safetensors.numpy.save({}), CONFIG
+    with Daemon("--model", tiny) as daemon:
+        model = moed.connect(daemon.socket).model()
+        kept = [model.upload_adapter(*nothing) for _ in range(1024)]
+        with pytest.raises(moed.Error, match="a connection may have 2048 layers of uploaded adapters"):
+            model.upload_adapter(*nothing)
+
+    with Daemon("--model", tiny, "--direct", "cpu") as daemon:
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (128, 128))
+        model, kept = moed.connect(daemon.socket).model(), []
+        with pytest.raises(moed.Error, match="descriptor") as caught:
+            while True:
+                kept.append(model.upload_adapter(folders[0]))
+        assert caught.value.errno in (errno.EMFILE, errno.EBADF)
+        operator = moed.connect_admin(f"{daemon.socket}.admin")
+        operator.load(folders[1], adapter="a")
+        assert outputs(operator.model(), operator.model().adapter("a")) == wanted[1]
+
+
+def test_patterns_that_are_slow_to_match_cannot_hold_up_other_loads(tiny, folders):
+    patterns = {f"(.?){{4}}.*.*.*(?!){i}|[!]": 1 for i in range(1000)}
+    with Daemon("--model", tiny) as daemon, pytest.raises(moed.Error, match="alpha_pattern takes too long to match"):
+        weights = (folders[0] / "adapter_model.safetensors").read_bytes()
+        moed.connect(daemon.socket).model().upload_adapter(weights, CONFIG | {"alpha_pattern": patterns})
 
 
 def test_the_operator_can_refuse_uploads(tiny, folders):
