@@ -17,8 +17,7 @@ struct admin_request {
 	/* The model or adapter to load, unload or tune. An empty model name selects the only model, or tunes all. */
 	struct source_list_entry subject;
 
-	/* These are for an upload, which has no summary. begin() is called on the event loop just before the job runs.
-	 */
+	/* These are for an upload, which has no summary. The event loop calls begin() just before the job runs. */
 	struct upload *upload;
 	void (*begin)(const struct admin_request *request);
 

@@ -1,5 +1,4 @@
-/* An upload is an adapter that a client has sent as bytes. It is loaded as the operator's adapters are, within limits.
- */
+/* An upload is an adapter that a client has sent as bytes. It is loaded as the operator's are, within limits. */
 #pragma once
 
 #include "daemon/catalog/catalog.h"

@@ -130,6 +130,7 @@ def test_clients_notice_nothing_and_operators_see_each_rank(socket, model, tmp_p
         ]
         assert sum(rank["weight_bytes"] for rank in now["ranks"]) == now["memory"][0]["bytes"]
         assert "load / mean" in run(MOECTL, "stats") and "--parallel" in run(MOECTL, "tune", status=1)
+        assert "uploads" not in json.loads(run(MOECTL, "features", "--json"))["features"]
 
         url = re.search(r"http://127\.0\.0\.1:\d+/metrics", (tmp_path / "log").read_text())[0]
         page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read().decode()
