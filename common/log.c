@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -126,13 +125,10 @@ static bool await_writer(uint64_t patience_ns)
 int log_start_writer(struct error *err)
 {
 	pthread_t thread;
-	sigset_t all, before;
 
-	/* Signals are for the program's own threads, which may be holding them back. */
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
+	const sigset_t before = signals_block_all(); /* The program's own threads may be holding them back. */
 	int r = thread_start(&thread, "moed-log", write_queue, NULL, err);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	signals_restore(&before);
 	if (r < 0)
 		return r;
 	pthread_detach(thread);

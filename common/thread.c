@@ -1,7 +1,6 @@
 #include "common/thread.h"
 
 #include <sched.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -22,6 +21,20 @@ int thread_start(pthread_t *ret, const char *name, void *(*run)(void *argument),
 		return error_set(err, -code, "cannot start the thread %s: %s; " LIMITS, name, strerror(code));
 	pthread_setname_np(*ret, name);
 	return 0;
+}
+
+sigset_t signals_block_all(void)
+{
+	sigset_t all, before;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
+	return before;
+}
+
+void signals_restore(const sigset_t *before)
+{
+	pthread_sigmask(SIG_SETMASK, before, NULL);
 }
 
 static void *wait_for_release(void *argument)

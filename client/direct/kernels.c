@@ -1,24 +1,18 @@
 #include "client/direct/kernels.h"
 
-#include <pthread.h>
-#include <signal.h>
-
+#include "common/thread.h"
 #include "kernels/cpu/adapter.h"
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/pages.h"
 #include "proto/build_id.h"
 
-/* New threads inherit the mask, and must not take the signals that the program expects on its own. */
 static int open_without_signals(const struct family *family, uint32_t threads, team_lender *lender,
 				struct context **ret, struct error *err)
 {
-	sigset_t all, before;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
+	const sigset_t before = signals_block_all();
 
 	int r = cpu_context_open(family, threads, lender, ret, err);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	signals_restore(&before);
 	return r;
 }
 

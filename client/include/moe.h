@@ -512,8 +512,8 @@ int moe_enqueue(struct moe_mailbox *mailbox, uint32_t id, void *stream, struct m
  * stream may be capturing. */
 int moe_join(struct moe_mailbox *mailbox, void *stream, struct moe_error *err);
 
-/* Tells the daemon that calls are about to come. Without this before a replay, an idle daemon takes a millisecond
- * longer to notice the first. moe_enqueue() does it for you, and any thread may do it at any time. */
+/* Tells the daemon that calls are about to come. Without this before a replay, an idle daemon notices the first
+ * 1 to 100 ms later, by how long the pause was. moe_enqueue() does it for you, and any thread may do it at any time. */
 void moe_mailbox_wake(struct moe_mailbox *mailbox);
 
 /* Returns the first error of the calls that have ended since the last check, as moe_wait() would. Call it once the

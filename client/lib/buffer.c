@@ -40,14 +40,14 @@ int map_shared_memory(int fd, size_t size, void **ret, struct error *err)
 	struct stat status;
 
 	if (fstat(fd, &status) < 0)
-		return error_errno(err, "cannot examine the buffer's descriptor");
+		return error_errno(err, "cannot examine the daemon's descriptor");
 	if ((size_t)status.st_size < size)
 		return error_set(err, -EPROTO, "the daemon reports a buffer of %zu bytes, but its memory has %zu", size,
 				 (size_t)status.st_size);
 
 	void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	if (data == MAP_FAILED)
-		return error_errno(err, "cannot map the buffer");
+		return error_errno(err, "cannot map shared memory");
 	*ret = data;
 	return 0;
 }

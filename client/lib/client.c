@@ -1,8 +1,6 @@
 /* What every part of libmoe uses: the lock, the list of handles, and structs that carry their size. */
 #include "client/lib/client.h"
 
-#include <unistd.h>
-
 /* Features and reasons pass between the daemon, the wire and the caller without translation. */
 #define SAME_FEATURE(name) _Static_assert((int)MOE_FEATURE_##name == MOE__FEATURE__FEATURE_##name, #name)
 #define SAME_REASON(name)                                                                                              \
@@ -64,7 +62,7 @@ int copy_sized(void *out, size_t size, size_t first_release_size, const void *in
 
 int client_check_process(const struct moe_client *client, struct error *err)
 {
-	if (client->owner != getpid())
+	if (client->owner != own_pid())
 		return error_set(err, -ECHILD, "this connection was inherited through fork(); make a new one");
 	return 0;
 }

@@ -7,6 +7,7 @@
 #include <sys/queue.h>
 
 #include "client/lib/gpu.h"
+#include "client/lib/own_pid.h"
 #include "common/spin.h"
 #include "proto/channel.h"
 #include "proto/messages.h"
@@ -206,10 +207,16 @@ void rpc_clear(struct moe_client *client, struct rpc *rpc);
 int rpc_call(struct moe_client *client, Moe__Command *command, int fd, Moe__Reply__BodyCase expected, struct rpc *ret,
 	     struct error *err);
 
-/* As rpc_call(), for a reply with a descriptor that the daemon will not hold back for later. It sends none while
- * earlier replies are unread, and so gives -EAGAIN if this connection is busy. */
-int rpc_call_for_fd(struct moe_client *client, Moe__Command *command, Moe__Reply__BodyCase expected, struct rpc *ret,
-		    struct error *err);
+/* As rpc_call(), for a reply with a descriptor. The daemon sends none while earlier replies are unread, so this tries
+ * again for `patience_ms`, and at least once, before it gives -EAGAIN. */
+int rpc_call_for_fd(struct moe_client *client, Moe__Command *command, Moe__Reply__BodyCase expected,
+		    int32_t patience_ms, struct rpc *ret, struct error *err);
+
+/* Clears an RPC that has succeeded, and returns its descriptor. */
+int rpc_take_fd(struct moe_client *client, struct rpc *rpc, struct error *err);
+
+/* Sends a command whose reply does not matter, and does not wait. */
+void rpc_notify(struct moe_client *client, Moe__Command *command);
 
 /* ---- topic.c ---- */
 

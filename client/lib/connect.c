@@ -114,7 +114,7 @@ int moe_connect(const char *path, const struct moe_connect_options *options, str
 		return error_no_memory(as_error(err));
 	}
 	*client = (struct moe_client){
-		.owner = getpid(),
+		.owner = own_pid(),
 		.timeout_ms = settings.timeout_ms,
 		.direct_lock = PTHREAD_MUTEX_INITIALIZER,
 		.gpu_lock = PTHREAD_MUTEX_INITIALIZER,

@@ -184,7 +184,7 @@ static bool run_batch(struct direct *direct, const struct local_call *call, uint
 					    .ends_call = first_row + rows == call->whole.rows,
 					    .compute_ns = now_ns() - start };
 	if (call_log_append(direct->log, record, &segment))
-		direct_notify(direct, COMMAND(READ_LOG, read_log, &(Moe__ReadLog)MOE__READ_LOG__INIT));
+		rpc_notify(direct->client, COMMAND(READ_LOG, read_log, &(Moe__ReadLog)MOE__READ_LOG__INIT));
 	result->compute_ns += record.compute_ns;
 	result->batches++;
 	result->batch_rows = MAX(result->batch_rows, rows);

@@ -64,9 +64,6 @@ void direct_close(struct moe_client *client);
 struct lease *lease_get(struct direct *direct, const struct moe_model *model, uint64_t adapter, uint32_t index);
 void lease_give_back(struct direct *direct, struct lease *lease);
 
-/* Sends a command whose reply does not matter. */
-void direct_notify(struct direct *direct, Moe__Command *command);
-
 static inline uint32_t lease_number(const struct direct *direct, const struct lease *lease)
 {
 	return (uint32_t)(lease - direct->leases);

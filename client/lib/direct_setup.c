@@ -1,12 +1,12 @@
 /* Sets a connection up for direct calls, and takes that down again. */
 #include <dlfcn.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
+#include <unistd.h>
 
 #include "client/lib/direct.h"
+#include "common/beside.h"
 #include "proto/build_id.h"
 
 #define POLICY_VARIABLE "MOED_DIRECT"
@@ -20,13 +20,8 @@ static struct error load_failure;
 static void load_kernels(void)
 {
 	char path[PATH_MAX];
-	Dl_info self;
 
-	dladdr(&loaded_kernels, &self);
-
-	const char *slash = strrchr(self.dli_fname, '/');
-	snprintf(path, sizeof path, "%.*s" DIRECT_KERNELS_FILE, slash ? (int)(slash + 1 - self.dli_fname) : 0,
-		 self.dli_fname);
+	path_beside_library(&loaded_kernels, DIRECT_KERNELS_FILE, path);
 
 	void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
 	const struct direct_kernels *kernels = library ? dlsym(library, DIRECT_KERNELS_SYMBOL) : NULL;
@@ -41,16 +36,6 @@ static void load_kernels(void)
 
 /* ---- Opening ---- */
 
-static int map_log(struct direct *direct, int fd, struct error *err)
-{
-	struct stat status;
-
-	if (fstat(fd, &status) < 0 || (size_t)status.st_size < sizeof *direct->log)
-		return error_set(err, -EMFILE, "cannot take the call log's descriptor");
-	direct->log = mmap(NULL, sizeof *direct->log, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-	return direct->log == MAP_FAILED ? error_errno(err, "cannot map the call log") : 0;
-}
-
 static int open_log(struct direct *direct, struct error *err)
 {
 	Moe__OpenLog open = MOE__OPEN_LOG__INIT;
@@ -58,13 +43,17 @@ static int open_log(struct direct *direct, struct error *err)
 
 	open.build = MOED_BUILD_ID;
 
-	int r = rpc_call_for_fd(direct->client, COMMAND(OPEN_LOG, open_log, &open), MOE__REPLY__BODY_CALL_LOG, &rpc,
-				err);
+	int r = rpc_call_for_fd(direct->client, COMMAND(OPEN_LOG, open_log, &open), MOE__REPLY__BODY_CALL_LOG,
+				MOE_NO_WAIT, &rpc, err);
 	if (r < 0)
 		return r;
 	snprintf(direct->family, sizeof direct->family, "%s", rpc.reply->call_log->kernels);
-	r = map_log(direct, rpc.fd, err);
-	rpc_clear(direct->client, &rpc);
+
+	const int fd = rpc_take_fd(direct->client, &rpc, err);
+	if (fd < 0)
+		return fd;
+	r = map_shared_memory(fd, sizeof *direct->log, (void **)&direct->log, err);
+	close(fd);
 	return r;
 }
 

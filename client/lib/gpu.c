@@ -46,7 +46,7 @@ static int open_device(CUdevice device, struct client_gpu **ret, struct error *e
 	struct client_gpu *gpu = malloc(sizeof *gpu);
 	if (!gpu)
 		return error_no_memory(err);
-	*gpu = (struct client_gpu){ .owner = getpid(), .references = 1, .device = device };
+	*gpu = (struct client_gpu){ .owner = own_pid(), .references = 1, .device = device };
 
 	int r = CUDA_CALL(err, DevicePrimaryCtxRetain, &gpu->context, device);
 	if (r == 0)
@@ -101,7 +101,7 @@ void client_gpu_close(struct client_gpu *gpu)
 		return;
 	if (gpu->stream)
 		IN_CONTEXT(gpu, NULL, CUDA_CALL(NULL, StreamDestroy, gpu->stream));
-	if (gpu->context && gpu->owner == getpid())
+	if (gpu->context && gpu->owner == own_pid())
 		cu.DevicePrimaryCtxRelease(gpu->device);
 	free(gpu);
 }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "client/lib/gpu.h"
+#include "client/lib/own_pid.h"
 #include "common/cuda_driver.h"
 
 struct client_gpu {
@@ -17,7 +18,7 @@ struct client_gpu {
 
 static inline int client_gpu_enter(const struct client_gpu *gpu, struct error *err)
 {
-	if (gpu->owner != getpid())
+	if (gpu->owner != own_pid())
 		return error_set(err, -ECHILD, "CUDA cannot be used after fork()");
 	return CUDA_CALL(err, CtxPushCurrent, gpu->context);
 }

@@ -3,15 +3,6 @@
 
 #include "client/lib/direct.h"
 
-void direct_notify(struct direct *direct, Moe__Command *command)
-{
-	if (client_lock(direct->client, NULL) < 0)
-		return;
-	pump_catch_up(direct->client); /* This takes in the replies to earlier ones. */
-	pump_send(direct->client, command, -1, NULL);
-	client_unlock(direct->client);
-}
-
 void lease_give_back(struct direct *direct, struct lease *lease)
 {
 	Moe__GiveBack give_back = MOE__GIVE_BACK__INIT;
@@ -25,7 +16,7 @@ void lease_give_back(struct direct *direct, struct lease *lease)
 	free(lease->layers);
 	*lease = (struct lease){ 0 };
 	give_back.lease = lease_number(direct, lease);
-	direct_notify(direct, COMMAND(GIVE_BACK, give_back, &give_back));
+	rpc_notify(direct->client, COMMAND(GIVE_BACK, give_back, &give_back));
 }
 
 static struct lease *find_or_begin(struct direct *direct, const struct moe_model *model, uint64_t adapter)
@@ -72,7 +63,8 @@ static void borrow(struct direct *direct, struct lease *lease, uint32_t number, 
 	wanted.adapter = lease->adapter;
 	wanted.layer = number;
 
-	int r = rpc_call_for_fd(direct->client, COMMAND(BORROW, borrow, &wanted), MOE__REPLY__BODY_IMAGE, &rpc, NULL);
+	int r = rpc_call_for_fd(direct->client, COMMAND(BORROW, borrow, &wanted), MOE__REPLY__BODY_IMAGE, MOE_NO_WAIT,
+				&rpc, NULL);
 	if (r == -ENOTSUP)
 		borrowed->state = BORROWED_NEVER;
 	if (r < 0)

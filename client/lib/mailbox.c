@@ -27,14 +27,10 @@ struct moe_mailbox {
 /* It does not wait for the answer, since the daemon may be what has failed. */
 static void send_close(const struct moe_mailbox *mailbox)
 {
-	struct moe_client *client = mailbox->handle.client;
 	Moe__CloseMailbox command = MOE__CLOSE_MAILBOX__INIT;
 
-	if (client_lock(client, NULL) < 0)
-		return;
 	command.mailbox = mailbox->id;
-	pump_send(client, COMMAND(CLOSE_MAILBOX, close_mailbox, &command), -1, NULL);
-	client_unlock(client);
+	rpc_notify(mailbox->handle.client, COMMAND(CLOSE_MAILBOX, close_mailbox, &command));
 }
 
 /* A page that the GPU knows stays mapped, because a stream or a graph may still name it. */
@@ -67,23 +63,13 @@ static void destroy_mailbox(struct client_handle *handle)
 	moe_mailbox_close(container_of(handle, struct moe_mailbox, handle));
 }
 
-/* Returns the descriptor that answers the command. Other threads' replies can keep the daemon from passing one for a
- * while. */
+/* Returns the descriptor that answers the command. */
 static int fetch_descriptor(struct moe_client *client, Moe__Command *command, struct error *err)
 {
-	const uint64_t deadline = deadline_after(client->timeout_ms);
 	struct rpc rpc;
-	int r;
 
-	while ((r = rpc_call(client, command, -1, MOE__REPLY__BODY_DONE, &rpc, err)) == -EAGAIN && now_ns() < deadline)
-		continue;
-	if (r < 0)
-		return r;
-
-	const int fd = rpc.fd;
-	rpc.fd = -1;
-	rpc_clear(client, &rpc);
-	return fd >= 0 ? fd : error_set(err, -EMFILE, "cannot take the mailbox's descriptor: too many files are open");
+	int r = rpc_call_for_fd(client, command, MOE__REPLY__BODY_DONE, client->timeout_ms, &rpc, err);
+	return r < 0 ? r : rpc_take_fd(client, &rpc, err);
 }
 
 static int open_page(struct moe_mailbox *mailbox, struct error *err)

@@ -14,7 +14,9 @@ struct mailbox_watch {
 	uint32_t timeout_ms; /* How long a call may make no progress. */
 
 	pthread_t thread;
-	atomic_int verdict; /* The negative errno for which the thread has set `dead`, or 0. */
+	atomic_bool is_dozing; /* The thread's ticks have grown longer than a millisecond. */
+	int hint;	       /* This eventfd makes them short again. */
+	atomic_int verdict;    /* The negative errno for which the thread has set `dead`, or 0. */
 };
 
 int mailbox_watch_start(struct mailbox_watch *watch, struct error *err);
@@ -22,8 +24,8 @@ int mailbox_watch_start(struct mailbox_watch *watch, struct error *err);
 /* Releases the streams for good, hangs up the bell and ends the thread. The caller closes the descriptor. */
 void mailbox_watch_stop(struct mailbox_watch *watch);
 
-/* Rings the bell if the daemon is asleep. */
-void mailbox_watch_wake(const struct mailbox_watch *watch);
+/* Rings the bell if the daemon is asleep, and has the thread look each millisecond again. */
+void mailbox_watch_wake(struct mailbox_watch *watch);
 
 /* Returns 0 while the mailbox works, and afterwards why it does not. */
 int mailbox_watch_check(const struct mailbox_watch *watch, struct error *err);

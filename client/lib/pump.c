@@ -174,7 +174,7 @@ static void close_watchers(struct moe_client *client)
 
 void pump_close(struct moe_client *client)
 {
-	if (client->owner == getpid()) /* a forked child's copy of the descriptor would keep the connection open */
+	if (client->owner == own_pid()) /* a forked child's copy of the descriptor would keep the connection open */
 		shutdown(client->channel.socket, SHUT_RDWR);
 	close_watchers(client);
 	channel_close(&client->channel);

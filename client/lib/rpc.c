@@ -124,13 +124,33 @@ int rpc_call(struct moe_client *client, Moe__Command *command, int fd, Moe__Repl
 }
 
 /* The first refusal has come after all earlier replies, so those have been read by the second try. */
-int rpc_call_for_fd(struct moe_client *client, Moe__Command *command, Moe__Reply__BodyCase expected, struct rpc *ret,
-		    struct error *err)
+int rpc_call_for_fd(struct moe_client *client, Moe__Command *command, Moe__Reply__BodyCase expected,
+		    int32_t patience_ms, struct rpc *ret, struct error *err)
 {
-	struct error first;
+	const uint64_t deadline = deadline_after(patience_ms);
+	struct error refusal;
+	int r, tries = 0;
 
-	int r = rpc_call(client, command, -1, expected, ret, &first);
-	if (r == -EAGAIN)
-		return rpc_call(client, command, -1, expected, ret, err);
-	return r < 0 ? error_because(err, r, first.reason, "%s", first.message) : 0;
+	do
+		r = rpc_call(client, command, -1, expected, ret, &refusal);
+	while (r == -EAGAIN && (++tries < 2 || now_ns() < deadline));
+	return r < 0 ? error_because(err, r, refusal.reason, "%s", refusal.message) : 0;
+}
+
+int rpc_take_fd(struct moe_client *client, struct rpc *rpc, struct error *err)
+{
+	const int fd = rpc->fd;
+
+	rpc->fd = -1;
+	rpc_clear(client, rpc);
+	return fd >= 0 ? fd : error_set(err, -EMFILE, "cannot take the daemon's descriptor: too many files are open");
+}
+
+void rpc_notify(struct moe_client *client, Moe__Command *command)
+{
+	if (client_lock(client, NULL) < 0)
+		return;
+	pump_catch_up(client); /* This takes in the replies to earlier ones. */
+	pump_send(client, command, -1, NULL);
+	client_unlock(client);
 }

@@ -1,5 +1,4 @@
 /* exec: becomes a program, in an environment that makes it use the daemon. */
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +7,7 @@
 #include "checkpoint/checkpoint.h"
 #include "client/ggml/names.h"
 #include "client/moectl/session.h"
+#include "common/beside.h"
 #include "common/log.h"
 #include "common/util.h"
 
@@ -40,10 +40,8 @@ static int set_default(const char *name, const char *value, struct error *err)
 static struct path beside_libmoe(const char *name)
 {
 	struct path path;
-	Dl_info libmoe;
-	const char *library = dladdr(moe_version(), &libmoe) ? libmoe.dli_fname : "";
 
-	snprintf(path.text, sizeof path.text, "%.*s%s", (int)(basename(library) - library), library, name);
+	path_beside_library(moe_version(), name, path.text);
 	return path;
 }
 

@@ -20,6 +20,22 @@ int memfd_make(uint64_t size, struct error *err)
 	return fd;
 }
 
+int memfd_make_mapped(uint64_t size, void **ret, struct error *err)
+{
+	const int fd = memfd_make(size, err);
+	if (fd < 0)
+		return fd;
+
+	void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (data == MAP_FAILED) {
+		int r = error_errno(err, "cannot map a memfd");
+		close(fd);
+		return r;
+	}
+	*ret = data;
+	return fd;
+}
+
 int memfd_check(int fd, uint64_t *ret_size, struct error *err)
 {
 	struct statfs system;

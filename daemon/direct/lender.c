@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "daemon/buffers/memfd.h"
 
@@ -165,17 +164,13 @@ void lender_revoke(struct lender *lender, const struct catalog_entry *entry)
 int borrower_open(struct lender *lender, struct requester *requester, struct borrower **ret, int *ret_fd,
 		  struct error *err)
 {
-	const int fd = memfd_make(sizeof(struct call_log), err);
-	if (fd < 0)
-		return fd;
-
 	struct borrower *borrower = malloc(sizeof *borrower);
-	struct call_log *log =
-		borrower ? mmap(NULL, sizeof *log, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
-	if (log == MAP_FAILED) {
+	struct call_log *log;
+
+	const int fd = borrower ? memfd_make_mapped(sizeof *log, (void **)&log, err) : error_no_memory(err);
+	if (fd < 0) {
 		free(borrower);
-		close(fd);
-		return error_no_memory(err);
+		return fd;
 	}
 	log->asleep = true;
 	*borrower = (struct borrower){ lender, .requester = requester, .log = log,

@@ -258,25 +258,6 @@ int mailbox_find(const struct connection *connection, uint64_t id, struct mailbo
 	return error_because(err, -ENOENT, REASON_NO_RESOURCE, "this connection has no mailbox %" PRIu64, id);
 }
 
-/* Returns the page's descriptor. */
-static int make_page(struct mailbox_page **ret, struct error *err)
-{
-	int fd = memfd_make(MAILBOX_BYTES, err);
-	if (fd < 0)
-		return fd;
-
-	struct mailbox_page *page = mmap(NULL, MAILBOX_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-	if (page == MAP_FAILED) {
-		int r = error_errno(err, "cannot map a mailbox");
-		close(fd);
-		return r;
-	}
-	page->done = true;
-	page->asleep = true;
-	*ret = page;
-	return fd;
-}
-
 int mailbox_open(struct connection *connection, struct mailbox_poller *poller, uint64_t id, struct mailbox **ret,
 		 int *ret_fd, struct error *err)
 {
@@ -295,11 +276,13 @@ int mailbox_open(struct connection *connection, struct mailbox_poller *poller, u
 		connection, .id = id, .references = 1, .poller = poller, .polled.on_request = start_call, .bell = -1,
 	};
 
-	const int fd = make_page(&mailbox->polled.page, err);
+	const int fd = memfd_make_mapped(MAILBOX_BYTES, (void **)&mailbox->polled.page, err);
 	if (fd < 0) {
 		free(mailbox);
 		return fd;
 	}
+	mailbox->polled.page->done = true;
+	mailbox->polled.page->asleep = true;
 	quota_take(&connection->quota, QUOTA_MAILBOXES, 1);
 	connection_get(connection);
 	LIST_INSERT_HEAD(&connection->mailboxes, mailbox, link);

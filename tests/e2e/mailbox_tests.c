@@ -121,6 +121,12 @@ START_TEST(the_watch_rings_for_a_call_that_a_sleeping_daemon_has_missed)
 
 	start_watch(caller, UINT32_MAX);
 	assert_ok(wire_join(&caller->mailbox, &err));
+
+	/* It does so too once its ticks have grown longer. */
+	while (!caller->mailbox.watch.is_dozing || !caller->page->asleep)
+		usleep(1000);
+	mailbox_page_post(caller->page, caller->id);
+	assert_ok(wire_join(&caller->mailbox, &err));
 	mailbox_watch_stop(&caller->mailbox.watch);
 }
 END_TEST
