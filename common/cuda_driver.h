@@ -67,6 +67,8 @@
 	X(MemcpyHtoDAsync, 3020)                                                                                       \
 	X(MemcpyDtoHAsync, 3020)                                                                                       \
 	X(MemcpyDtoDAsync, 3020)                                                                                       \
+	X(MemcpyAsync, 4000)                                                                                           \
+	X(MemsetD32Async, 3020)                                                                                        \
 	X(MemsetD8Async, 3020)                                                                                         \
 	X(MemsetD2D8Async, 3020)                                                                                       \
 	X(IpcGetMemHandle, 4010)                                                                                       \

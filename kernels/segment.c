@@ -27,6 +27,11 @@ static const struct tensor_role {
 	[TENSOR_LOGITS] = { "logits", KIND_FLOAT },
 };
 
+const char *segment_tensor_name(int tensor)
+{
+	return roles[tensor].name;
+}
+
 static int locate(const struct segment *whole, const struct layer_sizes *sizes, int which,
 		  const struct call_tensor *tensor, struct view *ret, struct error *err)
 {

@@ -24,6 +24,8 @@ int segment_of_call(const struct layer_sizes *sizes, int op, uint64_t rows, uint
  * before the call runs. */
 int segment_check_y_apart(struct segment whole, const struct layer_sizes *sizes, struct error *err);
 
+const char *segment_tensor_name(int tensor);
+
 struct segment segment_slice(struct segment whole, uint32_t first_row, uint32_t rows);
 
 /* Returns the first of a segment's used_ids that is outside the layer, or NULL. */

@@ -9,6 +9,7 @@
 #define ASSERT_OFFSET(field, offset) _Static_assert(offsetof(struct mailbox_page, field) == (offset), #field)
 
 ASSERT_OFFSET(request, 0);
+ASSERT_OFFSET(rows, 4);
 ASSERT_OFFSET(done, 64);
 ASSERT_OFFSET(dead, 68);
 ASSERT_OFFSET(asleep, 128);

@@ -25,6 +25,7 @@ struct mailbox_failure {
 struct mailbox_page {
 	/* The stream writes a call's id here, and the daemon exchanges it for 0. */
 	alignas(64) atomic_uint request;
+	atomic_uint rows; /* The stream writes this first. Unless it is 0, the call runs at most so many of its rows. */
 
 	/* The stream waits until these two, read as one 64-bit gate, are at least 1. It clears `done` before it posts a
 	 * call, and the daemon sets it again. Either process may set `dead`, which then lets every wait pass. */

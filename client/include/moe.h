@@ -512,6 +512,18 @@ int moe_enqueue(struct moe_mailbox *mailbox, uint32_t id, void *stream, struct m
  * stream may be capturing. */
 int moe_join(struct moe_mailbox *mailbox, void *stream, struct moe_error *err);
 
+/* Addresses that the mailbox's GPU can reach. A tensor that is NULL stays where the prepared call has it. */
+struct moe_arguments {
+	uint32_t size;
+	uint32_t rows; /* at most those of the prepared call; may be 0 */
+	void *x, *y, *ids, *weights, *token_ids, *logits;
+};
+
+/* As moe_enqueue() and moe_join() together, for the call's first rows and on tensors in any memory. Those have dense
+ * rows, and the dtypes that were prepared. The stream copies them through the call's buffers. */
+int moe_launch(struct moe_mailbox *mailbox, uint32_t id, const struct moe_arguments *arguments, void *stream,
+	       struct moe_error *err);
+
 /* Tells the daemon that calls are about to come. Without this before a replay, an idle daemon notices the first
  * 1 to 100 ms later, by how long the pause was. moe_enqueue() does it for you, and any thread may do it at any time. */
 void moe_mailbox_wake(struct moe_mailbox *mailbox);
@@ -519,7 +531,7 @@ void moe_mailbox_wake(struct moe_mailbox *mailbox);
 /* Returns the first error of the calls that have ended since the last check, as moe_wait() would. Call it once the
  * stream has finished a step, and before you rely on that step's output. It does not block.
  *
- * After these errors the mailbox is dead. Its streams no longer wait, and every check fails:
+ * After these errors the mailbox is dead. It takes no new call, and one in a replay fails without waiting:
  *
  *   -ECONNRESET, -ESHUTDOWN  the daemon has gone
  *   -ETIMEDOUT               a call made no progress for the connection's timeout, or for 30 s if that is MOE_FOREVER

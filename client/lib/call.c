@@ -148,3 +148,24 @@ void prepared_call_destroy(struct prepared_call *call)
 {
 	free(call->submit.adapters);
 }
+
+int prepared_call_locate(const struct prepared_call *call, const struct layer_sizes *sizes,
+			 const uint64_t addresses[N_TENSORS], struct segment *ret, struct error *err)
+{
+	const Moe__Submit *submit = &call->submit;
+	struct call_tensor tensors[N_TENSORS] = { 0 };
+	struct memory memories[N_TENSORS];
+
+	for (int i = 0; i < N_TENSORS; i++) {
+		const struct moe_buffer *buffer = call->buffers[i];
+		const Moe__Tensor *tensor = &call->tensors[i];
+
+		if (!buffer)
+			continue;
+		memories[i] = (struct memory){ addresses[i], MAX(buffer->size, buffer->mapped) };
+		tensors[i] = (struct call_tensor){ true,	   (enum dtype)tensor->dtype, tensor->buffer,
+						   tensor->offset, tensor->row_stride,	      tensor->scale,
+						   &memories[i] };
+	}
+	return segment_of_call(sizes, (int)submit->op, submit->rows, submit->top_k, tensors, ret, err);
+}

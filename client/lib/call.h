@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/lib/client.h"
-#include "kernels/op.h"
+#include "kernels/segment.h"
 
 /* It points into itself, so it cannot move. */
 struct prepared_call {
@@ -19,3 +19,7 @@ struct prepared_call {
 int prepared_call_init(struct prepared_call *call, const struct moe_client *client, const struct moe_call *given,
 		       struct error *err);
 void prepared_call_destroy(struct prepared_call *call);
+
+/* Checks the call's tensors as the daemon does, and finds them in buffers that start at `addresses`. */
+int prepared_call_locate(const struct prepared_call *call, const struct layer_sizes *sizes,
+			 const uint64_t addresses[N_TENSORS], struct segment *ret, struct error *err);

@@ -3,8 +3,6 @@
 
 #include <stdlib.h>
 
-#include "kernels/segment.h"
-
 #define CHECK_INTERVAL_NS (100 * NS_PER_MS)
 
 /* The kernels keep about 300 KiB on the stack. */
@@ -82,25 +80,16 @@ struct local_call {
 
 static bool resolve_tensors(struct local_call *call)
 {
-	const Moe__Submit *submit = &call->given->submit;
-	struct call_tensor tensors[N_TENSORS] = { 0 };
-	struct memory memories[N_TENSORS];
+	uint64_t addresses[N_TENSORS];
 
 	for (int i = 0; i < N_TENSORS; i++) {
 		const struct moe_buffer *buffer = call->given->buffers[i];
-		const Moe__Tensor *tensor = &call->given->tensors[i];
 
-		if (!buffer)
-			continue;
-		if (buffer->kind != MOE_BUFFER_HOST)
+		if (buffer && buffer->kind != MOE_BUFFER_HOST)
 			return false;
-		memories[i] = (struct memory){ (uintptr_t)buffer->data, buffer->mapped };
-		tensors[i] = (struct call_tensor){ true,	   (enum dtype)tensor->dtype, tensor->buffer,
-						   tensor->offset, tensor->row_stride,	      tensor->scale,
-						   &memories[i] };
+		addresses[i] = buffer ? (uintptr_t)buffer->data : 0;
 	}
-	return segment_of_call(&call->layer->sizes, (int)submit->op, submit->rows, submit->top_k, tensors, &call->whole,
-			       NULL) == 0;
+	return prepared_call_locate(call->given, &call->layer->sizes, addresses, &call->whole, NULL) == 0;
 }
 
 static bool resolve_adapters(struct direct *direct, struct local_call *call)

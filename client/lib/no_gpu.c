@@ -89,7 +89,12 @@ void client_gpu_event_destroy(struct client_gpu *gpu, void *event)
 {
 }
 
-int stream_link_post(const struct stream_link *link, uint32_t call, const struct device_rows *y, void *stream,
+int stream_link_post(const struct stream_link *link, const struct stream_post *post, void *stream, struct error *err)
+{
+	return unsupported(err);
+}
+
+int stream_link_copy(const struct stream_link *link, uint64_t to, uint64_t from, size_t bytes, void *stream,
 		     struct error *err)
 {
 	return unsupported(err);

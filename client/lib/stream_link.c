@@ -18,11 +18,13 @@ static CUstreamBatchMemOpParams write_word(const struct stream_link *link, size_
 }
 
 /* Each write is fenced, so the daemon that sees the request also sees the inputs and the closed gate. */
-static int post_by_writing(const struct stream_link *link, uint32_t call, CUstream stream, struct error *err)
+static int post_by_writing(const struct stream_link *link, const struct stream_post *post, CUstream stream,
+			   struct error *err)
 {
 	CUstreamBatchMemOpParams writes[] = {
 		write_word(link, offsetof(struct mailbox_page, done), false),
-		write_word(link, offsetof(struct mailbox_page, request), call),
+		write_word(link, offsetof(struct mailbox_page, rows), post->rows),
+		write_word(link, offsetof(struct mailbox_page, request), post->call),
 	};
 
 	return CUDA_CALL(err, StreamBatchMemOp, stream, ARRAY_SIZE(writes), writes, 0);
@@ -57,11 +59,14 @@ static void post_and_wait(void *argument)
 			usleep(POLL_INTERVAL_US);
 }
 
-static int post_by_host_function(const struct stream_link *link, uint32_t call, CUstream stream, struct error *err)
+static int post_by_host_function(const struct stream_link *link, const struct stream_post *post, CUstream stream,
+				 struct error *err)
 {
-	const uintptr_t argument = (uintptr_t)link->page / MAILBOX_BYTES << CALL_BITS | call;
+	const uintptr_t argument = (uintptr_t)link->page / MAILBOX_BYTES << CALL_BITS | post->call;
 
-	return CUDA_CALL(err, LaunchHostFunc, stream, post_and_wait, (void *)argument);
+	int r = CUDA_CALL(err, MemsetD32Async, link->device_page + offsetof(struct mailbox_page, rows), post->rows, 1,
+			  stream);
+	return r < 0 ? r : CUDA_CALL(err, LaunchHostFunc, stream, post_and_wait, (void *)argument);
 }
 
 /* ---- Either way ---- */
@@ -75,19 +80,24 @@ static int fill(const struct device_rows *y, CUstream stream, struct error *err)
 	return CUDA_CALL(err, MemsetD2D8Async, y->address, y->stride, NAN_BYTE, y->row_bytes, y->count, stream);
 }
 
-static int post(const struct stream_link *link, uint32_t call, const struct device_rows *y, CUstream stream,
-		struct error *err)
+static int fill_and_post(const struct stream_link *link, const struct stream_post *post, CUstream stream,
+			 struct error *err)
 {
-	int r = fill(y, stream, err);
+	int r = fill(&post->y, stream, err);
 	if (r < 0)
 		return r;
-	return (link->uses_host_function ? post_by_host_function : post_by_writing)(link, call, stream, err);
+	return (link->uses_host_function ? post_by_host_function : post_by_writing)(link, post, stream, err);
 }
 
-int stream_link_post(const struct stream_link *link, uint32_t call, const struct device_rows *y, void *stream,
+int stream_link_post(const struct stream_link *link, const struct stream_post *post, void *stream, struct error *err)
+{
+	return IN_CONTEXT(link->gpu, err, fill_and_post(link, post, stream, err));
+}
+
+int stream_link_copy(const struct stream_link *link, uint64_t to, uint64_t from, size_t bytes, void *stream,
 		     struct error *err)
 {
-	return IN_CONTEXT(link->gpu, err, post(link, call, y, stream, err));
+	return IN_CONTEXT(link->gpu, err, CUDA_CALL(err, MemcpyAsync, to, from, bytes, stream));
 }
 
 /* The host function has done the waiting too, since a second one would double the cost. */

@@ -17,8 +17,16 @@ struct device_rows {
 	uint64_t address, stride, row_bytes, count;
 };
 
-/* Queues the filling of `y` with NaN, and then the posting of the call. */
-int stream_link_post(const struct stream_link *link, uint32_t call, const struct device_rows *y, void *stream,
+struct stream_post {
+	uint32_t call, rows;
+	struct device_rows y;
+};
+
+/* Queues the filling of y with NaN, and then the posting of the call. */
+int stream_link_post(const struct stream_link *link, const struct stream_post *post, void *stream, struct error *err);
+
+/* Queues a copy between any two addresses of the GPU. */
+int stream_link_copy(const struct stream_link *link, uint64_t to, uint64_t from, size_t bytes, void *stream,
 		     struct error *err);
 
 /* Queues the wait for the call that was posted last. */

@@ -4,6 +4,7 @@
 #include "common/util.h"
 
 #define CALL 1
+#define ROWS 2
 #define POLL_INTERVAL_US 50
 #define HOLD_US 1000 /* A wait that does not hold the stream has this long to show it. */
 #define Y_BYTES 64
@@ -44,7 +45,7 @@ static int capture(const struct stream_probe *probe, CUgraphExec *ret, struct er
 	int r = CUDA_CALL(err, StreamBeginCapture, probe->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
 	if (r < 0)
 		return r;
-	r = stream_link_post(probe->link, CALL, &y, probe->stream, err);
+	r = stream_link_post(probe->link, &(struct stream_post){ CALL, ROWS, y }, probe->stream, err);
 	if (r == 0)
 		r = stream_link_wait(probe->link, probe->stream, err);
 
@@ -65,12 +66,13 @@ static int replay(const struct stream_probe *probe, CUgraphExec graph, atomic_ui
 	volatile uint8_t *y = (uint8_t *)page + MAILBOX_CLIENT_OFFSET;
 
 	*y = 0;
+	page->rows = 0;
 	int r = CUDA_CALL(err, GraphLaunch, graph, probe->stream);
 	if (r == 0)
 		r = wait_while(is_about_to_post, probe, err);
 	if (r < 0)
 		return r;
-	if (atomic_exchange(&page->request, 0) != CALL || page->done || *y == 0)
+	if (atomic_exchange(&page->request, 0) != CALL || page->rows != ROWS || page->done || *y == 0)
 		return error_set(err, -ENOTSUP, "a stream's writes do not reach shared memory in order");
 	usleep(HOLD_US);
 	if (!is_busy(probe))

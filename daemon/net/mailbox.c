@@ -136,10 +136,25 @@ static void finish(const struct request_sink *sink, const struct request_result 
 	put(mailbox);
 }
 
+/* Runs the call's first rows, or all of them. Fewer rows lie within whatever all of them do. */
+static int submit_rows(struct mailbox *mailbox, struct layer_call call, uint32_t rows, struct error *err)
+{
+	const struct request_sink sink = { admit, note_progress, finish, mailbox, mailbox->id };
+	struct call_adapter adapters[CALL_MAX_ADAPTER_RANGES];
+
+	call.rows = rows ? MIN(rows, call.rows) : call.rows;
+	for (size_t i = 0; i < call.n_adapters; i++) {
+		adapters[i] = call.adapters[i];
+		adapters[i].first_row = MIN(adapters[i].first_row, call.rows);
+		adapters[i].rows = MIN(adapters[i].rows, call.rows - adapters[i].first_row);
+	}
+	call.adapters = adapters;
+	return executor_submit(&mailbox->connection->requester, &call, &sink, err);
+}
+
 static void start_call(struct polled_page *polled, uint32_t id)
 {
 	struct mailbox *mailbox = container_of(polled, struct mailbox, polled);
-	const struct request_sink sink = { admit, note_progress, finish, mailbox, mailbox->id };
 	struct error err;
 
 	if (id > mailbox->n_calls) {
@@ -151,7 +166,7 @@ static void start_call(struct polled_page *polled, uint32_t id)
 	polled->page->asleep = false;
 	mailbox->running = id;
 	mailbox->references++;
-	if (executor_submit(&mailbox->connection->requester, &mailbox->calls[id - 1]->call, &sink, &err) < 0) {
+	if (submit_rows(mailbox, mailbox->calls[id - 1]->call, polled->page->rows, &err) < 0) {
 		mailbox->running = 0;
 		mailbox->references--;
 		end_call(mailbox, id, &err);

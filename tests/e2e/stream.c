@@ -100,3 +100,33 @@ void assert_same_as_socket(struct streamer *streamer, struct problem *problem)
 	assert_ok(finish_step(streamer));
 	ck_assert_mem_eq(problem_snapshot(problem), expected, problem->size);
 }
+
+void assert_launch_same_as_socket(struct streamer *streamer, struct problem *problem, uint32_t id, uint32_t rows)
+{
+	struct moe_call first = problem->call;
+	struct moe_adapter_range ranges[16];
+
+	ck_assert_uint_le(first.n_adapter_ranges, ARRAY_SIZE(ranges));
+	for (uint32_t i = 0; i < first.n_adapter_ranges; i++) {
+		ranges[i] = first.adapter_ranges[i];
+		ranges[i].first_row = MIN(ranges[i].first_row, rows);
+		ranges[i].rows = MIN(ranges[i].rows, rows - ranges[i].first_row);
+	}
+	first.adapter_ranges = ranges;
+	first.rows = rows;
+	problem_upload(problem);
+
+	char *own = memcpy(pinned_memory(problem->size), problem_snapshot(problem), problem->size);
+	const struct moe_arguments arguments = {
+		sizeof arguments,	rows,
+		own + first.x.offset,	first.y.buffer ? own + first.y.offset : NULL,
+		own + first.ids.offset, own + first.weights.offset,
+	};
+
+	assert_ok(moe_run(problem->peer->client, &first, &err));
+	const uint8_t *expected = problem_snapshot(problem);
+	assert_ok(moe_buffer_write(problem->buffer, 0, scratch(problem->size), problem->size, &err));
+	assert_ok(moe_launch(streamer->mailbox, id, &arguments, streamer->stream, &err));
+	assert_ok(finish_step(streamer));
+	ck_assert_mem_eq(own, expected, problem->size);
+}

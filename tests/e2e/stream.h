@@ -40,6 +40,9 @@ void await_flag(const atomic_uint *flag);
 /* Runs the problem through the socket and then through the mailbox, and expects the same bytes in the whole buffer. */
 void assert_same_as_socket(struct streamer *streamer, struct problem *problem);
 
+/* The same for the problem's first rows, with moe_launch() and tensors that are in no buffer. */
+void assert_launch_same_as_socket(struct streamer *streamer, struct problem *problem, uint32_t id, uint32_t rows);
+
 extern unsigned n_replays;
 
 void add_replay_tests(Suite *suite);

@@ -133,7 +133,7 @@ START_TEST(streams_drain_when_the_daemon_is_stopped)
 	assert_all_drain(victims, -ETIMEDOUT, "no progress");
 	resume_daemon();
 	await_statistic("requests_in_flight", 0);
-	assert_fails(finish_step(victims->streamer), -ETIMEDOUT, "open a new mailbox");
+	assert_fails(moe_enqueue(victims->streamer->mailbox, 1, NULL, &err), -ETIMEDOUT, "open a new mailbox");
 	assert_same_as_socket(new_streamer(victims->streamer->peer), victims->problem);
 }
 END_TEST
@@ -185,6 +185,9 @@ START_TEST(a_wait_ends_with_its_mailbox_and_so_do_later_replays)
 	if (is_killed) {
 		kill(daemon_under_test.pid, SIGKILL);
 		ck_assert_int_eq(daemon_exit_status(), 128 + SIGKILL);
+		assert_fails(finish_step(streamer), -ECONNRESET, "lost the daemon");
+		assert_ok(finish_step(streamer)); /* No call has been lost since. */
+		assert_cuda(GraphLaunch, graph, streamer->stream);
 		assert_fails(finish_step(streamer), -ECONNRESET, "lost the daemon");
 	}
 	moe_mailbox_close(streamer->mailbox);
@@ -253,7 +256,9 @@ START_TEST(a_client_that_never_joins_holds_up_nobody)
 	assert_daemon_works();
 	ck_assert_int_eq(test_daemon_stop(&daemon_under_test), 0);
 	daemon_under_test.pid = 0;
-	assert_fails(finish_step(streamer), -ESHUTDOWN, "shutting down");
+	assert_ok(finish_step(streamer)); /* Its one call has run. */
+	assert_ok(moe_join(streamer->mailbox, streamer->stream, &err));
+	assert_fails(moe_enqueue(streamer->mailbox, id, streamer->stream, &err), -ESHUTDOWN, "shutting down");
 }
 END_TEST
 

@@ -39,6 +39,51 @@ START_TEST(every_operation_gives_the_bits_of_the_socket)
 }
 END_TEST
 
+/* The second time, the stream posts by a host function. */
+START_TEST(a_launch_runs_the_first_rows_of_tensors_in_any_memory)
+{
+	serve_with(SHAPE_OF_MOST, "bf16", 1, (const char *[]){ NULL });
+	if (_i)
+		setenv("GPUSIM_FAIL", "cuStreamWaitValue64:1:801", 1);
+	use_gpu(0);
+	struct streamer *streamer = new_streamer(new_peer());
+	struct moe_adapter_range range = { .first_row = 2, .rows = 2 };
+
+	assert_ok(moe_adapter_open(streamer->peer->model, "0", &range.adapter, &err));
+	for (enum moe_op op = MOE_OP_EXPERTS; op <= MOE_OP_ROUTE; op++) {
+		struct problem *problem = new_problem(streamer->peer, op, .rows = 4, .kind = buffer_kind((int)op));
+
+		problem->call.adapter_ranges = &range;
+		problem->call.n_adapter_ranges = 1;
+		const uint32_t id = prepare_call(streamer, &problem->call);
+		for (uint32_t rows = 0; rows <= 4; rows += rows == 1 ? 2 : 1)
+			assert_launch_same_as_socket(streamer, problem, id, rows);
+	}
+}
+END_TEST
+
+START_TEST(bad_arguments_are_refused)
+{
+	serve();
+	use_gpu(0);
+	struct streamer *streamer = new_streamer(new_peer());
+	const uint32_t dense = prepare_call(streamer, &new_problem(streamer->peer, MOE_OP_ROUTE, .rows = 2)->call);
+	const uint32_t padded = prepare_call(streamer, &new_problem(streamer->peer, .rows = 2, .padding = 1)->call);
+	char *own = pinned_memory(sizeof(float[2][HIDDEN]));
+
+#define launch(id, ...)                                                                                                \
+	moe_launch(streamer->mailbox, id, &(struct moe_arguments){ sizeof(struct moe_arguments), __VA_ARGS__ },        \
+		   streamer->stream, &err)
+	assert_fails(launch(dense, .rows = 3), -ERANGE, "3 rows are more than the 2");
+	assert_fails(launch(dense, .rows = 1, .y = own), -EINVAL, "y: it has an address, but");
+	assert_fails(launch(dense, .rows = 1, .x = own + 2), -EINVAL, "x: its address is not aligned for F32");
+	assert_fails(launch(padded, .rows = 1, .x = own), -EINVAL, "dense rows");
+	assert_ok(launch(dense, .rows = 2, .x = own, .token_ids = own));
+#undef launch
+	assert_ok(finish_step(streamer));
+}
+END_TEST
+
 /* The call fails, so only the stream writes y. */
 START_TEST(the_stream_fills_the_rows_of_y_and_nothing_else)
 {
@@ -174,12 +219,14 @@ void add_stream_library_tests(Suite *suite)
 	const bool on_gpu = strcmp(device, "cpu") != 0;
 
 	tcase_add_loop_test(tests, every_operation_gives_the_bits_of_the_socket, 0, 1 + on_gpu);
+	tcase_add_loop_test(tests, a_launch_runs_the_first_rows_of_tensors_in_any_memory, 0, 2 - on_gpu);
 	tcase_add_test(tests, the_stream_fills_the_rows_of_y_and_nothing_else);
 	if (on_gpu) {
 		tcase_add_test(tests, a_client_on_another_gpu_needs_host_buffers);
 		return; /* The rest never reach the daemon's device. */
 	}
 	tcase_add_test(tests, bad_calls_are_refused);
+	tcase_add_test(tests, bad_arguments_are_refused);
 	tcase_add_loop_test(tests, libmoe_unregisters_only_the_buffers_that_it_has_registered, 0, 2);
 	tcase_add_test(tests, opening_says_what_is_missing);
 	tcase_add_test(tests, a_forked_child_cannot_use_or_end_the_mailbox);

@@ -1,4 +1,5 @@
 /* Device allocations, their IPC handles, pinned host memory and copies. */
+#include <algorithm>
 #include <cstring>
 #include <sys/mman.h>
 
@@ -267,6 +268,26 @@ CUresult api::MemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CU
 		return CUDA_SUCCESS;
 	return find_accessible(to, bytes) && find_accessible(from, bytes) ? enqueue(stream, { move })
 									  : CUDA_ERROR_INVALID_VALUE;
+}
+
+/* Pageable memory is not modelled. */
+CUresult api::MemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
+{
+	return MemcpyDtoDAsync(to, from, bytes, stream);
+}
+
+CUresult api::MemsetD32Async(CUdeviceptr address, unsigned value, size_t count, CUstream stream)
+{
+	auto fill = [=](AddressSpace &memory) {
+		CUresult result = reach(memory, address, count * sizeof value);
+		if (result == CUDA_SUCCESS)
+			std::fill_n(static_cast<unsigned *>(pointer_to(address)), count, value);
+		return result;
+	};
+
+	if (address % sizeof value || !find_accessible(address, count * sizeof value))
+		return CUDA_ERROR_INVALID_VALUE;
+	return enqueue(stream, { fill });
 }
 
 CUresult api::MemsetD2D8Async(CUdeviceptr address, size_t pitch, unsigned char value, size_t width, size_t height,
