@@ -32,6 +32,22 @@ def check_stream_order(model: moed.Model) -> None:
                     assert got.is_cuda and torch.equal(got.cpu(), want), f"{rows} rows differ from the host's"
 
 
+def check_graph(model: moed.Model) -> None:
+    experts = moed.torch.Experts(model, 0)
+    x = torch.randn(3, 64, dtype=torch.bfloat16, device="cuda")
+    ids = torch.arange(6, device="cuda").view(3, 2)
+    assert torch.equal(experts(late(x), ids).cpu(), experts(x.cpu(), ids.cpu())), "a stream-ordered call differs"
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = experts(x, ids)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y.cpu(), experts(x.cpu(), ids.cpu())), "a replay differs"
+        moed.torch.check(model)
+
+
 def microseconds_per_call(model: moed.Model) -> float:
     x = torch.randn(1, 64, device="cuda")
     start = time.perf_counter()
@@ -47,6 +63,7 @@ def main(folder: Path, tactic: str = "auto") -> None:
         with daemon, moed.connect(daemon.socket) as client:
             model = client.model()
             check_stream_order(model)
+            check_graph(model)
             print(f"daemon on {' '.join(flags)}: right; {microseconds_per_call(model):.0f} us a call", flush=True)
 
 

@@ -16,8 +16,10 @@ foreach name : [
     env: python_env, depends: python_needs, suite: name == 'package' ? ['python', 'slow'] : 'python', timeout: 900)
 endforeach
 if have_cuda
-  test('python cuda', runner, args: pytest + files('test_cuda.py'),
-    env: python_env + gpusim_env, depends: python_needs + gpusim_libs, suite: 'python', timeout: 900)
+  foreach name : ['cuda', 'graphs']
+    test('python ' + name, runner, args: pytest + files('test_@0@.py'.format(name)),
+      env: python_env + gpusim_env, depends: python_needs + gpusim_libs, suite: 'python', timeout: 900)
+  endforeach
 endif
 
 test('python grouped_mm', runner, args: [python, files('bench_grouped_mm.py'), '--device', 'cpu', '--tiny'],

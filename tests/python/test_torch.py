@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import moed
@@ -59,10 +61,26 @@ def test_inference_mode_comes_and_goes(model):
     assert_same(model.layer(0, X), want)
 
 
-def test_the_operator_is_well_formed_and_keeps_out_of_cuda_graphs(model):
+def test_the_operator_is_well_formed_and_may_be_in_cuda_graphs(model):
     experts = Experts(model, 0)
     torch.library.opcheck(torch.ops.moed.experts, (X, IDS, WEIGHTS, experts._key))
-    assert torch.Tag.cudagraph_unsafe in torch.ops.moed.experts.default.tags
+    assert torch.Tag.cudagraph_unsafe not in torch.ops.moed.experts.default.tags
+
+
+def test_a_trace_on_cuda_differs_by_the_options(model):
+    """Otherwise torch.compile would replay a CUDA graph with those that it had at first."""
+    experts = Experts(model, 0)
+
+    def traced(device):
+        with FakeTensorMode():
+            inputs = torch.empty(X.shape, device=device), torch.empty(IDS.shape, dtype=IDS.dtype, device=device)
+            return make_fx(lambda x, ids: experts(x, ids))(*inputs).code
+
+    before = traced("cpu"), traced("cuda")
+    experts.priority = moed.Priority.HIGH
+    assert (traced("cpu"), traced("cuda") != before[1]) == (before[0], True)
+    experts.priority = moed.Priority.NORMAL
+    assert traced("cuda") == before[1]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

@@ -17,6 +17,7 @@ from . import _lib
 from ._connection import Connection
 from ._errors import DisconnectedError, NoAnswerError, error, invalid
 from ._model import Model
+from ._streams import Streams
 from ._values import DaemonInfo, Feature
 
 if TYPE_CHECKING:
@@ -85,12 +86,14 @@ class Client:
         self._reconnect_timeout = reconnect_timeout
         self._deadline = deadline
         self._closed = False
+        self._streams = Streams()
         self._connection: Connection | None = _lib.interruptibly(self._open)
 
     def close(self) -> None:
         """Refuses new calls. The connection ends once the calls and futures in flight have."""
         self._closed = True
         self._connection = None
+        self._streams = Streams()
 
     def __reduce__(self) -> tuple[Callable[[], Client], tuple[()]]:
         return self._connect_again, ()

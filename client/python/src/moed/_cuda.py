@@ -10,6 +10,7 @@ import errno
 import functools
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from . import _lib
@@ -21,7 +22,13 @@ from ._slot import Slot
 class Gpu(Protocol):
     """What an array library provides for one GPU. Its copies are queued on the current stream."""
 
+    def current(self) -> AbstractContextManager[object]:
+        """Makes the GPU's context the calling thread's current one."""
+
     def current_stream(self) -> int: ...
+    def follow(self, stream: int) -> None:
+        """Has the current stream wait for what the other has been given so far."""
+
     def is_capturing(self) -> bool: ...
     def synchronize(self, stream: int | None) -> None:
         """Waits for a stream, or for all of them."""
@@ -31,6 +38,11 @@ class Gpu(Protocol):
     def view(self, slot: CudaSlot, region: Region) -> Any: ...
     def copy_in(self, view: Any, array: Any) -> None: ...
     def copy_out(self, view: Any) -> Any: ...
+    def dense(self, array: Any) -> Any:
+        """The array or a copy of it, on this GPU and without gaps."""
+
+    def empty_like(self, array: Any) -> Any: ...
+    def address(self, array: Any) -> int: ...
 
 
 class CudaSlot(Slot):
@@ -61,7 +73,10 @@ class CudaSlot(Slot):
 
     def _enter_stream(self) -> int:
         if self.gpu.is_capturing():
-            raise unsupported("the stream is capturing a CUDA graph, and a replay would not reach the daemon")
+            raise unsupported(
+                "the stream is capturing a CUDA graph, and a replay would not reach the daemon; only "
+                "moed.torch.Experts can be captured, and only if the daemon and the driver have mailboxes"
+            )
         stream = self.gpu.current_stream()
         if stream != self._stream:
             self.settle()

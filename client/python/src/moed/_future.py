@@ -24,17 +24,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Request:
-    """Holds a slot while it is in flight. Used by one thread at a time.
-
-    Every operation is a pure function, and the slot keeps a copy of the inputs. So a request that was in flight when
-    the daemon died is sent once more, to its successor; but not twice, in case the request is what kills it. A request
-    that meets a stale handle has not started, and is sent again if the daemon has loaded the same weights anew.
-    """
-
-    binding: Binding
-    connection: Connection
-    slot: Slot
+class Operands:
+    """The arrays and keywords of one call, once their shapes and names have been checked."""
 
     def __init__(
         self,
@@ -73,9 +64,32 @@ class Request:
         routing = routing or op == _lib.OP_ROUTE
         self.layout = lay_out(self.place, op, model._sizes[layer], tuple(specs), y_dtype, routing)
         self.model, self.layer, self.options, self.blocking = model, layer, options, blocking
+
+    def replace_handles(self, connection: Connection) -> _lib.Handle:
+        """Returns the model's new handle."""
+        model = self.model._replace_handle(connection)
+        for adapter in _options.adapters_in(self.options):
+            adapter._replace_handle(connection)
+        return model
+
+
+class Request(Operands):
+    """Holds a slot while it is in flight. Used by one thread at a time.
+
+    Every operation is a pure function, and the slot keeps a copy of the inputs. So a request that was in flight when
+    the daemon died is sent once more, to its successor; but not twice, in case the request is what kills it. A request
+    that meets a stale handle has not started, and is sent again if the daemon has loaded the same weights anew.
+    """
+
+    binding: Binding
+    connection: Connection
+    slot: Slot
+
+    def __init__(self, *operands: Any) -> None:
+        super().__init__(*operands)
         self.cancelled = self.resent = False
         self.lease = weakref.ref(self)
-        model.client._persist(self._send)
+        self.model.client._persist(self._send)
 
     def _send(self, connection: Connection, arrays: Sequence[Any] | None = None) -> None:
         model = self.model._handle(connection)
@@ -93,10 +107,7 @@ class Request:
         slot.submit(_options.with_options(call, self.options, self.model, connection) if self.options else call)
 
     def _submit_with_new_handles(self) -> None:
-        model = self.model._replace_handle(self.connection)
-        for adapter in _options.adapters_in(self.options):
-            adapter._replace_handle(self.connection)
-        self._submit(self.connection, self.slot, self.binding.call, model)
+        self._submit(self.connection, self.slot, self.binding.call, self.replace_handles(self.connection))
 
     def _resend(self, until: float) -> None:
         if self.cancelled:

@@ -98,6 +98,10 @@ class Call(ctypes.Structure):
     ]
 
 
+class Arguments(ctypes.Structure):
+    _fields_ = [*_fields(c_uint32, "size rows"), *_fields(c_void_p, "x y ids weights token_ids logits")]
+
+
 class RoutingReport(ctypes.Structure):
     _fields_ = [
         *_fields(c_uint32, "n_experts most_loaded least_loaded"),
@@ -169,6 +173,12 @@ request_result = _function("request_result", POINTER(Result), _p, quick=True)
 submit = _function("submit", c_int, _p, _p)
 cancel = _function("cancel", c_int, _p, _p)
 wait = _function("wait", c_int, _p, c_int32, _p)
+mailbox_open = _function("mailbox_open", c_int, _p, _p, _p)
+mailbox_close = _function("mailbox_close", None, _p)
+mailbox_wake = _function("mailbox_wake", None, _p, quick=True)
+mailbox_check = _function("mailbox_check", c_int, _p, _p)
+prepare = _function("prepare", c_int, _p, _p, _p, _p)
+launch = _function("launch", c_int, _p, c_uint32, _p, _p, _p)
 free = ctypes.CFUNCTYPE(None, _p)(("free", ctypes.CDLL(None)))
 
 # A wait goes in slices of this length, because a signal wakes only one of the threads that wait in libmoe.

@@ -5,10 +5,13 @@ from __future__ import annotations
 import abc
 import ctypes
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _lib
 from ._layout import Layout, Region
+
+if TYPE_CHECKING:
+    from ._cuda import Gpu
 
 _MAX_BINDINGS = 64
 
@@ -53,9 +56,7 @@ class Slot(abc.ABC):
         return (ctypes.c_uint8 * self.size).from_address(self.address)
 
     def bind(self, layout: Layout) -> Binding:
-        call = _lib.Call(size=ctypes.sizeof(_lib.Call), op=layout.op, rows=layout.rows, top_k=layout.top_k)
-        for region in layout.inputs + layout.outputs:
-            setattr(call, region.field, _lib.Tensor(buffer=self.buffer, offset=region.offset, dtype=region.code))
+        call = call_in(self, layout)
         binding = Binding([*map(self.view, layout.inputs)], [*map(self.view, layout.outputs)], call)
         if len(self.bindings) >= _MAX_BINDINGS:
             self.bindings.clear()
@@ -81,7 +82,16 @@ class Slot(abc.ABC):
         _lib.interruptibly(lambda: _lib.check(_lib.buffer_release, self.buffer))
 
 
+def call_in(slot: Slot, layout: Layout) -> _lib.Call:
+    call = _lib.Call(size=ctypes.sizeof(_lib.Call), op=layout.op, rows=layout.rows, top_k=layout.top_k)
+    for region in layout.inputs + layout.outputs:
+        setattr(call, region.field, _lib.Tensor(buffer=slot.buffer, offset=region.offset, dtype=region.code))
+    return call
+
+
 class Place(abc.ABC):
+    gpu: Gpu | None = None
+
     @abc.abstractmethod
     def dtype(self, name: str) -> Any: ...
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,15 @@ class _Gpu:
         self.device = device
         self._streams: dict[int, torch.cuda.Stream] = {}  # torch has a small, fixed pool of them
 
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        with torch.cuda.device(self.device):
+            torch.cuda.current_stream().query()  # A new thread has no context before it calls the runtime.
+            yield
+
+    def follow(self, stream: int) -> None:
+        torch.cuda.current_stream(self.device).wait_stream(self._streams[stream])
+
     def current_stream(self) -> int:
         stream = torch.cuda.current_stream(self.device)
         self._streams[stream.cuda_stream] = stream
@@ -103,6 +113,15 @@ class _Gpu:
     def copy_out(self, view: Any) -> Any:
         return view.to(self.device, non_blocking=True, copy=True)
 
+    def dense(self, array: Any) -> Any:
+        return (array if array.device == self.device else array.to(self.device)).contiguous()
+
+    def empty_like(self, array: Any) -> Any:
+        return array.new_empty(array.shape)
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
 
 class _CpuPlace(Place):
     def dtype(self, name: str) -> Any:
@@ -128,12 +147,14 @@ class _CpuPlace(Place):
 
 
 class _CudaPlace(_CpuPlace):
+    gpu: _Gpu
+
     def __init__(self, device: torch.device, daemon_uuid: str | None) -> None:
-        self._gpu = _Gpu(device)
+        self.gpu = _Gpu(device)
         self._shares_gpu = daemon_uuid == f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
     def new_slot(self, client: _lib.Handle, size: int) -> Slot:
-        return _cuda.new_slot(self._gpu, self._shares_gpu, client, size)
+        return _cuda.new_slot(self.gpu, self._shares_gpu, client, size)
 
 
 _CPU = _CpuPlace()

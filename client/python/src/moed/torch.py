@@ -1,31 +1,59 @@
-"""The daemon's experts as a torch module, which `torch.compile` keeps in its graph."""
+"""The daemon's experts as a torch module, which `torch.compile` keeps in its graph and a CUDA graph can capture."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from . import _lib
 from ._derivatives import refuse_backward, refuse_forward_mode, refuse_tangents
+from ._future import Operands
 from ._model import Model
 from ._values import Options, Priority
 
 if TYPE_CHECKING:
     from ._values import Adapters
 
-__all__ = ["Experts"]
+__all__ = ["Experts", "check", "wake"]
 
 # An operator takes only tensors and numbers, so it finds its module by a key.
 _modules: weakref.WeakValueDictionary[int, Experts] = weakref.WeakValueDictionary()
 _keys = itertools.count()
 
 
+def check(model: Model) -> None:
+    """Raises the first failure of the calls on CUDA tensors that have ended, among all of the model's client.
+
+    Call it once the stream has finished a step, and before you use the step's output. It does not wait for the stream.
+    """
+    model.client._streams.check()
+
+
+def wake(model: Model) -> None:
+    """Tells an idle daemon that a graph is about to be replayed. It is optional, and saves up to 100 ms."""
+    model.client._streams.wake()
+
+
+def _describe(adapters: Any) -> Any:
+    """A hashable value that is equal for the same adapters on the same rows."""
+    if isinstance(adapters, Mapping):
+        return tuple((rows, _describe(adapter)) for rows, adapter in adapters.items())
+    if isinstance(adapters, list):
+        return tuple(map(_describe, adapters))
+    return tuple(getattr(adapters, name, None) for name in ("name", "fingerprint", "identity"))
+
+
 class Experts(torch.nn.Module):
     """The routed experts of one layer. It has no parameters, and taking a derivative through it fails.
 
-    `adapter` and `priority` may be changed between calls, which does not recompile a graph.
+    `adapter` and `priority` may be assigned between calls. On the CPU that does not recompile a graph. On CUDA it does,
+    since a CUDA graph keeps those that it was captured with.
+
+    On a CUDA tensor a call returns before it has run, and its failure is raised by a later call or by `check`.
     """
 
     def __init__(self, model: Model, layer: int) -> None:
@@ -38,6 +66,11 @@ class Experts(torch.nn.Module):
         self.adapter: Adapters = None
         self.priority = Priority.NORMAL
         self._register()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("adapter", "priority"):
+            self._variant = hash((_describe(self.adapter), getattr(self, "priority", None)))
 
     def _register(self) -> None:
         self._key = next(_keys)
@@ -61,25 +94,48 @@ class Experts(torch.nn.Module):
         if not traced and type(x) is torch.Tensor:
             return self._call(x, ids, weights, logits)  # the operator's dispatch would cost as much again
         refuse_tangents((x, weights))  # the operator would drop them
-        y: torch.Tensor = _experts(x, ids, weights, self._key, logits)
+        y: torch.Tensor = _experts(x, ids, weights, self._key, logits, self._variant if x.is_cuda else 0)
         return y
+
+    def prepare(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None = None,
+        logits: torch.Tensor | None = None,
+    ) -> None:
+        """Lets a CUDA graph capture calls like this one, of up to as many rows. Making the call does that too."""
+        if x.is_cuda:
+            self.model.client._streams.prepare(self._operands(x, ids, weights, logits))
+
+    def _options(self) -> Options:
+        return {"adapter": self.adapter, "priority": self.priority} if self.adapter or self.priority else {}
+
+    def _operands(self, *arrays: torch.Tensor | None) -> Operands:
+        inputs = dict(zip(("x", "ids", "weights", "logits"), arrays, strict=True))
+        return Operands(self.model, _lib.OP_EXPERTS, self.layer, inputs, self._options())
 
     def _call(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, logits: torch.Tensor | None
     ) -> torch.Tensor:
-        options: Options = {}
-        if self.adapter or self.priority:
-            options = {"adapter": self.adapter, "priority": self.priority}
-        return self.model.experts(self.layer, x, ids, weights, logits=logits, **options)
+        y: torch.Tensor | None = None
+        if x.is_cuda:
+            y = self.model.client._streams.launch(self._operands(x, ids, weights, logits))
+        return self.model.experts(self.layer, x, ids, weights, logits=logits, **self._options()) if y is None else y
 
     def extra_repr(self) -> str:
         return f"model={self.model.name!r}, layer={self.layer}"
 
 
-# A graph's replay would skip the call, and transformers turns graphs on by itself for a static cache.
-@torch.library.custom_op("moed::experts", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+# `variant` keeps torch.compile from replaying a CUDA graph after the module's adapter or priority has changed.
+@torch.library.custom_op("moed::experts", mutates_args=())
 def _experts(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, key: int, logits: torch.Tensor | None = None
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor | None,
+    key: int,
+    logits: torch.Tensor | None = None,
+    variant: int = 0,
 ) -> torch.Tensor:
     refuse_forward_mode()
     return _modules[key]._call(x, ids, weights, logits)
@@ -87,7 +143,12 @@ def _experts(
 
 @_experts.register_fake
 def _(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor | None, key: int, logits: torch.Tensor | None = None
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor | None,
+    key: int,
+    logits: torch.Tensor | None = None,
+    variant: int = 0,
 ) -> torch.Tensor:
     return x.new_empty(x.shape)
 
@@ -110,7 +171,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> Non
 
 def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     x, weights = ctx.saved_tensors
-    return _backward(gradient, x), None, None if weights is None else _backward(gradient, weights), None, None
+    return _backward(gradient, x), None, None if weights is None else _backward(gradient, weights), None, None, None
 
 
 _experts.register_autograd(_gradients, setup_context=_save_inputs)
