@@ -26,7 +26,7 @@ libmoe = shared_library('moe',
   'lib/rpc.c',
   'lib/topic.c',
   mailbox_watch,
-  have_cuda ? ['lib/gpu.c', 'lib/stream_link.c', 'lib/stream_probe.c'] : 'lib/no_gpu.c',
+  have_cuda ? ['lib/direct_gpu.c', 'lib/gpu.c', 'lib/stream_link.c', 'lib/stream_probe.c'] : 'lib/no_gpu.c',
   dependencies: [direct_dep, dl_dep, proto_dep, have_cuda ? cuda_driver_dep : []],
   include_directories: libmoe_inc,
   link_args: '-Wl,--version-script=' + libmoe_symbols,
@@ -36,9 +36,16 @@ libmoe = shared_library('moe',
 )
 libmoe_dep = declare_dependency(link_with: libmoe, include_directories: libmoe_inc)
 
-# libmoe loads this from its own folder.
+# libmoe loads these from its own folder.
 libmoe_cpu = shared_module('moe-cpu', 'direct/kernels.c', build_id,
   dependencies: cpu_backend_dep,
+  link_args: '-Wl,--exclude-libs,ALL',
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_tag: 'runtime',
+)
+libmoe_cuda = not have_cuda ? [] : shared_module('moe-cuda', 'direct/gpu_kernels.c', build_id,
+  dependencies: cuda_backend_dep,
   link_args: '-Wl,--exclude-libs,ALL',
   gnu_symbol_visibility: 'hidden',
   install: true,

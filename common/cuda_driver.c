@@ -92,11 +92,12 @@ int cuda_check(CUresult result, const char *what, struct error *err)
 			 name ? name : "?", (int)result);
 }
 
-int cuda_map_vmm(CUmemGenericAllocationHandle handle, size_t size, CUdevice device, CUdeviceptr *ret, struct error *err)
+int cuda_map_vmm(CUmemGenericAllocationHandle handle, size_t size, CUdevice device, bool is_writable, CUdeviceptr *ret,
+		 struct error *err)
 {
 	const CUmemAccessDesc access = {
 		.location = { .type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device },
-		.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+		.flags = is_writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ,
 	};
 	CUdeviceptr address;
 
@@ -121,4 +122,24 @@ void cuda_unmap_vmm(CUdeviceptr address, size_t size)
 {
 	cu.MemUnmap(address, size);
 	cu.MemAddressFree(address, size);
+}
+
+int cuda_capture(CUstream stream, int (*queue)(void *context, CUstream stream, struct error *err), void *context,
+		 CUgraphExec *ret, struct error *err)
+{
+	CUgraph graph = NULL;
+
+	int r = CUDA_CALL(err, StreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+	if (r < 0)
+		return r;
+	r = queue(context, stream, err);
+
+	const CUresult ended = cu.StreamEndCapture(stream, &graph);
+	if (r == 0)
+		r = cuda_check(ended, "cuStreamEndCapture", err);
+	if (r == 0)
+		r = CUDA_CALL(err, GraphInstantiateWithFlags, ret, graph, 0);
+	if (graph)
+		cu.GraphDestroy(graph);
+	return r;
 }

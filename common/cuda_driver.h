@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 #include <cudaTypedefs.h>
+#include <stdbool.h>
 
 #include "common/error.h"
 
@@ -105,7 +106,11 @@ int cuda_check(CUresult result, const char *what, struct error *err);
 
 #define CUDA_CALL(err, name, ...) cuda_check(cu.name(__VA_ARGS__), "cu" #name, err)
 
-/* Maps all of a VMM allocation for reading and writing by `device`. The mapping outlives the handle. */
-int cuda_map_vmm(CUmemGenericAllocationHandle handle, size_t size, CUdevice device, CUdeviceptr *ret,
+/* Maps all of a VMM allocation for `device`. The mapping outlives the handle. */
+int cuda_map_vmm(CUmemGenericAllocationHandle handle, size_t size, CUdevice device, bool is_writable, CUdeviceptr *ret,
 		 struct error *err);
 void cuda_unmap_vmm(CUdeviceptr address, size_t size);
+
+/* Captures what `queue` gives the stream, and makes a graph of it that can be launched. */
+int cuda_capture(CUstream stream, int (*queue)(void *context, CUstream stream, struct error *err), void *context,
+		 CUgraphExec *ret, struct error *err);

@@ -34,7 +34,8 @@ struct backend {
 	const char *kernels;   /* Name of the CPU's kernel family, by which another process can run its images. */
 	/* Number of rows at which an expert takes about as long to compute as to read its weights. */
 	uint32_t knee;
-	bool time_sliced; /* Clients most likely use the device too, and it runs one process at a time. */
+	bool shares_weights; /* Other processes can map its images, which are MEMORY_OWN_SHARED. GPUs only. */
+	bool time_sliced;    /* Clients most likely use the device too, and it runs one process at a time. */
 	/* A bit for each tactic that use_tactics() accepts; 0 if there is no choice. */
 	unsigned tactics;
 	uint64_t driver; /* Hash that identifies the GPU driver, if there is a choice of tactics. */
@@ -49,6 +50,11 @@ struct context {
 	const struct context_ops *ops;
 	uint64_t scratch_bytes; /* Device memory that the context holds; reserve() changes it. */
 	uint32_t threads;	/* Number of the CPU threads that run its batches; 0 on a GPU. */
+
+	/* A GPU's context has a twin that shares its scratch memory. One of them can queue all stages of a batch while
+	 * the other's runs, and the GPU goes straight on to it. Only one at a time may be in enqueue(). The twin is
+	 * reserved and closed with its context. */
+	struct context *twin;
 };
 
 /* The memory that a layer would take if it were loaded, in bytes. */
@@ -110,7 +116,7 @@ struct backend_options {
 	const char *isa;    /* CPU: name of a kernel family; NULL selects the best that this machine runs. */
 	uint32_t nodes;	    /* CPU: number of NUMA nodes to spread weights over; 0 selects all usable ones. */
 	bool self_check;    /* CPU: whether to test the family first, and take the next best if it is wrong. */
-	bool share_weights; /* CPU: whether to put images in sealed memory that other processes can map. */
+	bool share_weights; /* Whether to put images in memory that other processes can map. */
 	uint32_t ordinal;   /* CUDA: the GPU's number. */
 	const char *tactic; /* CUDA: a name that tactics_named() accepts; NULL stands for mma-sync. */
 };

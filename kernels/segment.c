@@ -176,3 +176,17 @@ const int32_t *segment_find_bad_id(const struct segment *segment, uint32_t n_exp
 			return id;
 	return NULL;
 }
+
+int segment_refuse_id(const struct segment *whole, const struct layer_sizes *sizes, size_t row, size_t slot, int32_t id,
+		      struct error *err)
+{
+	const bool saturated = whole->ids.dtype == DTYPE_I64 && (id == INT32_MIN || id == INT32_MAX);
+
+	if (op_table[whole->op].routes)
+		return error_because(err, -ERANGE, REASON_BAD_ID,
+				     "token_ids[%zu] is outside the vocabulary, which has 0 to %u", row,
+				     sizes->vocabulary - 1);
+	return error_because(err, -ERANGE, REASON_BAD_ID,
+			     "ids[%zu][%zu] names expert %d%s, but the layer has 0 to %u, and -1 for none", row, slot,
+			     id, saturated ? " or beyond" : "", sizes->experts - 1);
+}

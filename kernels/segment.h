@@ -30,3 +30,7 @@ struct segment segment_slice(struct segment whole, uint32_t first_row, uint32_t 
 
 /* Returns the first of a segment's used_ids that is outside the layer, or NULL. */
 const int32_t *segment_find_bad_id(const struct segment *segment, uint32_t n_experts);
+
+/* Fills *err for such an id, in that slot of that row of a whole call. */
+int segment_refuse_id(const struct segment *whole, const struct layer_sizes *sizes, size_t row, size_t slot, int32_t id,
+		      struct error *err);

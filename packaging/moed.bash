@@ -7,7 +7,7 @@ _moed() {
 	case $previous in
 	--device) choices='auto cpu cuda' ;;
 	--parallel) choices='expert tensor' ;;
-	--direct) choices='none cpu' ;;
+	--direct) choices='none cpu all' ;;
 	--activations) choices='auto exact quantized bf16' ;;
 	--log-level) choices='error warning info debug' ;;
 	--cpu-kernels) choices='avx512-bf16 avx512-vnni avx512 avx-vnni avx2 neon-i8mm neon portable' ;;

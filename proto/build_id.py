@@ -7,11 +7,12 @@ import hashlib
 import sys
 from pathlib import Path
 
-PATTERNS = ("client/direct/*", "common/*", "kernels/*", "kernels/cpu/**/*", "proto/call_log.*")
+PATTERNS = ("client/direct/*", "common/*", "kernels/*", "kernels/cpu/**/*", "kernels/cuda/*", "proto/call_log.*")
+SUFFIXES = (".c", ".h", ".cu", ".cuh")
 
 
 def main(root: Path, architecture: str, output: Path, depfile: Path) -> None:
-    sources = sorted(path for pattern in PATTERNS for path in root.glob(pattern) if path.suffix in (".c", ".h"))
+    sources = sorted(path for pattern in PATTERNS for path in root.glob(pattern) if path.suffix in SUFFIXES)
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     output.write_text(f'#pragma once\n#define MOED_BUILD_ID "{architecture}-{digest[:16]}"\n')
     depfile.write_text(f"{output}: " + " ".join(str(path).replace(" ", "\\ ") for path in sources) + "\n")

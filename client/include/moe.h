@@ -111,6 +111,7 @@ enum moe_feature {
 	MOE_FEATURE_MAILBOX = 1 << 6,	    /* moe_mailbox_open() */
 	MOE_FEATURE_UPLOADS = 1 << 7,	    /* moe_adapter_upload() */
 	MOE_FEATURE_EXPERT_COUNTS = 1 << 8, /* moe_model_expert_counts() */
+	MOE_FEATURE_DIRECT_GPU = 1 << 9,    /* it lets a mailbox run its layers on the GPU itself */
 };
 
 /* These give the daemon's version, valid until the client is freed, and the mask of the features that both it and this
@@ -495,12 +496,15 @@ int moe_run(struct moe_client *client, const struct moe_call *call, struct moe_e
 int moe_mailbox_open(struct moe_client *client, struct moe_mailbox **ret, struct moe_error *err);
 
 /* Releases every stream that waits for the mailbox, now or in a later replay. A call in flight may write its outputs
- * until its buffers are released. One page stays mapped for good, since a graph may still name it. */
+ * until its buffers are released. One page stays mapped for good, since a graph may still name it. If the
+ * mailbox has direct calls, this waits for the GPU and unmaps their weights: destroy their graphs first. */
 void moe_mailbox_close(struct moe_mailbox *mailbox);
 
 /* Checks a call, and gives it an id that lasts as long as the mailbox. The call can have no event and no report, and no
  * input may lie between the first and the last byte of y. Its buffers must outlive their use, also by graphs. A host
- * buffer is registered with CUDA until it is released, unless you have registered it already. */
+ * buffer is registered with CUDA until it is released, unless you have registered it already. It may wait for the GPU.
+ *
+ * With MOE_FEATURE_DIRECT_GPU a call is direct if it can be: the stream then runs the daemon's kernels itself. */
 int moe_prepare(struct moe_mailbox *mailbox, const struct moe_call *call, uint32_t *ret_id, struct moe_error *err);
 
 /* Has `stream`, a CUstream or cudaStream_t, fill y with NaN and start the call once its earlier work is complete. Other
@@ -520,7 +524,8 @@ struct moe_arguments {
 };
 
 /* As moe_enqueue() and moe_join() together, for the call's first rows and on tensors in any memory. Those have dense
- * rows, and the dtypes that were prepared. The stream copies them through the call's buffers. */
+ * rows, and the dtypes that were prepared. The stream copies them through the call's buffers, unless the call is
+ * direct. */
 int moe_launch(struct moe_mailbox *mailbox, uint32_t id, const struct moe_arguments *arguments, void *stream,
 	       struct moe_error *err);
 
@@ -529,7 +534,8 @@ int moe_launch(struct moe_mailbox *mailbox, uint32_t id, const struct moe_argume
 void moe_mailbox_wake(struct moe_mailbox *mailbox);
 
 /* Returns the first error of the calls that have ended since the last check, as moe_wait() would. Call it once the
- * stream has finished a step, and before you rely on that step's output. It does not block.
+ * stream has finished a step, and before you rely on that step's output. It also passes the figures of direct calls
+ * on to the daemon. It does not block, except once after the daemon has revoked their weights.
  *
  * After these errors the mailbox is dead. It takes no new call, and one in a replay fails without waiting:
  *
@@ -568,6 +574,10 @@ int moe_direct_configure(struct moe_client *client, const struct moe_direct_opti
 
 /* Returns 0 if this connection can make direct calls, and otherwise says why not. */
 int moe_direct_check(struct moe_client *client, struct moe_error *err);
+
+/* The same for a prepared call, which is direct on a GPU unless the policy was MOE_DIRECT_NEVER when it was prepared.
+ */
+int moe_direct_check_call(struct moe_mailbox *mailbox, uint32_t id, struct moe_error *err);
 
 #ifdef __cplusplus
 }

@@ -60,7 +60,8 @@ static int map_shared(struct moe_buffer *buffer, int fd, struct error *err)
 		return error_set(err, -EPROTO, "the daemon made a buffer of %zu bytes, but %zu were asked for",
 				 buffer->mapped, buffer->size);
 	if (buffer->kind == MOE_BUFFER_CUDA_VMM)
-		return client_gpu_map(buffer->resource.handle.client->gpu, fd, buffer->mapped, &buffer->data, err);
+		return client_gpu_map(buffer->resource.handle.client->gpu, fd, buffer->mapped, true, &buffer->data,
+				      err);
 	return map_shared_memory(fd, buffer->mapped, &buffer->data, err);
 }
 

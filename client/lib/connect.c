@@ -11,7 +11,7 @@
 #define KNOWN_FEATURES                                                                                                 \
 	(MOE_FEATURE_CUDA_IPC | MOE_FEATURE_CUDA_VMM | MOE_FEATURE_REASONS | MOE_FEATURE_IDENTITY |                    \
 	 MOE_FEATURE_EXPERTS_INFO | MOE_FEATURE_DIRECT_CPU | MOE_FEATURE_MAILBOX | MOE_FEATURE_UPLOADS |               \
-	 MOE_FEATURE_EXPERT_COUNTS)
+	 MOE_FEATURE_EXPERT_COUNTS | MOE_FEATURE_DIRECT_GPU)
 
 static int connect_socket(const char *path, int32_t timeout_ms, struct error *err)
 {

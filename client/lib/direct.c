@@ -1,4 +1,4 @@
-/* Decides whether a call runs in this process, and runs it. */
+/* Decides whether a call runs on this process's CPU threads, and runs it. */
 #include "client/lib/direct.h"
 
 #include <stdlib.h>
@@ -10,8 +10,7 @@
 
 /* ---- Choosing ---- */
 
-/* The daemon alone orders calls, waits for events and makes reports. */
-static bool needs_daemon(const Moe__Submit *submit)
+bool direct_needs_daemon(const Moe__Submit *submit)
 {
 	return submit->rows == 0 || submit->ready_event || submit->report || submit->priority || submit->deadline_us ||
 	       submit->alpha_case != MOE__SUBMIT__ALPHA__NOT_SET;
@@ -39,8 +38,9 @@ static bool has_room_on_stack(void)
 
 /* Mapped weights outlive a daemon that was killed, so calls go on. But a new daemon needs the memory, and has to learn
  * of this client. So then the weights are let go, and calls fail until the caller reconnects. */
-static void check_daemon(struct direct *direct, uint64_t now)
+void direct_look_at_daemon(struct direct *direct)
 {
+	const uint64_t now = now_ns();
 	const bool is_due = now - direct->checked_ns >= CHECK_INTERVAL_NS;
 
 	pthread_mutex_lock(&direct->client->lock);
@@ -48,13 +48,17 @@ static void check_daemon(struct direct *direct, uint64_t now)
 		pump_catch_up(direct->client);
 	direct->is_orphan = direct->client->failure.code != 0;
 	client_unlock(direct->client);
-	if (!is_due)
-		return;
-	direct->checked_ns = now;
+	if (is_due) {
+		direct->checked_ns = now;
+		direct->is_replaced |= direct->is_orphan && !direct->is_replaced && client_finds_daemon(direct->client);
+	}
+}
 
-	const bool is_replaced = direct->is_orphan && client_finds_daemon(direct->client);
+static void let_go_if_revoked(struct direct *direct)
+{
+	direct_look_at_daemon(direct);
 	for (struct lease *lease = direct->leases; lease < direct->leases + direct->n_leases; lease++)
-		if (is_replaced || lease_is_revoked(direct, lease))
+		if (lease->mapper == &direct->cpu_mapper && lease_is_revoked(direct, lease))
 			lease_give_back(direct, lease);
 }
 
@@ -71,11 +75,9 @@ static bool is_faster_here(struct moe_client *client)
 
 struct local_call {
 	const struct prepared_call *given;
-	uint32_t index; /* of the layer, among the model's */
-	const struct lease *lease;
-	const struct backend_layer *layer;
+	struct call_weights weights;
 	struct segment whole;
-	const struct backend_adapter *adapters[MAX_ADAPTER_RANGES]; /* for each of the call's ranges */
+	struct range_weights ranges[MAX_ADAPTER_RANGES];
 };
 
 static bool resolve_tensors(struct local_call *call)
@@ -89,92 +91,67 @@ static bool resolve_tensors(struct local_call *call)
 			return false;
 		addresses[i] = buffer ? (uintptr_t)buffer->data : 0;
 	}
-	return prepared_call_locate(call->given, &call->layer->sizes, addresses, &call->whole, NULL) == 0;
+	return prepared_call_locate(call->given, &call->weights.layer->sizes, addresses, &call->whole, NULL) == 0;
 }
 
-static bool resolve_adapters(struct direct *direct, struct local_call *call)
+static bool has_sound_ranges(const Moe__Submit *submit)
 {
-	const Moe__Submit *submit = &call->given->submit;
-	const struct op_info *op = &op_table[call->whole.op];
 	uint64_t first_free_row = 0;
 
-	if (submit->n_adapters && !direct->adapters)
-		direct->adapters = calloc(CALL_LOG_MAX_SLOTS, sizeof(struct backend_adapter *));
 	for (size_t i = 0; i < submit->n_adapters; i++) {
-		const Moe__AdapterRange *range = submit->adapters[i];
-		size_t same = 0;
-
-		/* A second lookup could find the lease revoked, and unmap what the first one gave. */
-		while (submit->adapters[same]->adapter != range->adapter)
-			same++;
-		if (same == i) {
-			const struct lease *lease = lease_get(direct, call->given->model, range->adapter, call->index);
-
-			if (!lease || (lease->experts_only && op->routes))
-				return false;
-			call->adapters[i] = op->runs_experts ? lease->layers[call->index].weights : NULL;
-		}
-		call->adapters[i] = call->adapters[same];
-		if (range->first_row < first_free_row)
+		if (submit->adapters[i]->first_row < first_free_row)
 			return false;
-		first_free_row = range->first_row + range->rows;
+		first_free_row = submit->adapters[i]->first_row + submit->adapters[i]->rows;
 	}
-	return first_free_row <= submit->rows && (direct->adapters || !submit->n_adapters);
+	return first_free_row <= submit->rows;
 }
 
 static bool resolve(struct direct *direct, struct local_call *call)
 {
-	const struct moe_model *model = call->given->model;
-	const struct moe_layer_info *info = moe_model_layer(model, (uint32_t)call->given->submit.layer);
+	const Moe__Submit *submit = &call->given->submit;
 
-	if (!info)
+	if (submit->n_adapters && !direct->adapters)
+		direct->adapters = calloc(CALL_LOG_MAX_SLOTS, sizeof(struct backend_adapter *));
+	if ((submit->n_adapters && !direct->adapters) || !has_sound_ranges(submit) || (int)submit->op < OP_EXPERTS ||
+	    (int)submit->op >= OP_END)
 		return false;
-	call->index = (uint32_t)(info - model->layers);
-	call->lease = lease_get(direct, model, 0, call->index);
-	if (!call->lease)
-		return false;
-	call->layer = call->lease->layers[call->index].weights;
-	return resolve_tensors(call) && resolve_adapters(direct, call) &&
-	       direct->context->ops->reserve(direct->context, call->layer, NULL) == 0;
+	call->weights = (struct call_weights){ &direct->cpu_mapper, submit, call->ranges };
+	return layer_name_find(call->given->model, (uint32_t)submit->layer, &call->weights.name) &&
+	       call_weights_borrow(direct, &call->weights, NULL) == 0 && resolve_tensors(call) &&
+	       direct->context->ops->reserve(direct->context, call->weights.layer, NULL) == 0;
 }
 
 /* ---- Running ---- */
 
-static void list_adapters(const struct local_call *call, uint32_t first_row, uint32_t rows,
-			  const struct backend_adapter **out)
+void direct_log(struct direct *direct, const struct call_weights *weights, const struct segment *segment,
+		bool ends_call, uint64_t compute_ns)
 {
-	const Moe__Submit *submit = &call->given->submit;
+	const struct call_record record = { lease_number(direct, weights->lease), weights->name.index,
+					    .experts = weights->layer->sizes.experts, .ends_call = ends_call,
+					    .compute_ns = compute_ns };
 
-	memset(out, 0, rows * sizeof(struct backend_adapter *));
-	for (size_t i = 0; i < submit->n_adapters; i++) {
-		const Moe__AdapterRange *range = submit->adapters[i];
-		const uint64_t end = MIN(range->first_row + range->rows, (uint64_t)first_row + rows);
-
-		for (uint64_t row = MAX(range->first_row, first_row); row < end; row++)
-			out[row - first_row] = call->adapters[i];
-	}
+	if (call_log_append(direct->log, record, segment))
+		rpc_notify(direct->client, COMMAND(READ_LOG, read_log, &(Moe__ReadLog)MOE__READ_LOG__INIT));
 }
 
 static bool run_batch(struct direct *direct, const struct local_call *call, uint32_t first_row, uint32_t rows,
 		      struct moe_result *result)
 {
+	const struct backend_layer *layer = call->weights.layer;
 	struct segment segment = segment_slice(call->whole, first_row, rows);
-	const uint32_t experts = call->layer->sizes.experts;
 	const uint64_t start = now_ns();
 
 	if (call->given->submit.n_adapters) {
-		list_adapters(call, first_row, rows, direct->adapters);
+		call_weights_list_adapters(&call->weights, first_row, rows, direct->adapters);
 		segment.adapters = direct->adapters;
 	}
-	if (context_run(direct->context, call->layer, &segment, 1, NULL) < 0 || segment_find_bad_id(&segment, experts))
+	if (context_run(direct->context, layer, &segment, 1, NULL) < 0 ||
+	    segment_find_bad_id(&segment, layer->sizes.experts))
 		return false;
 
-	const struct call_record record = { lease_number(direct, call->lease), call->index, .experts = experts,
-					    .ends_call = first_row + rows == call->whole.rows,
-					    .compute_ns = now_ns() - start };
-	if (call_log_append(direct->log, record, &segment))
-		rpc_notify(direct->client, COMMAND(READ_LOG, read_log, &(Moe__ReadLog)MOE__READ_LOG__INIT));
-	result->compute_ns += record.compute_ns;
+	const uint64_t compute_ns = now_ns() - start;
+	direct_log(direct, &call->weights, &segment, first_row + rows == call->whole.rows, compute_ns);
+	result->compute_ns += compute_ns;
 	result->batches++;
 	result->batch_rows = MAX(result->batch_rows, rows);
 	return true;
@@ -188,8 +165,8 @@ static bool run(struct direct *direct, const struct prepared_call *given, struct
 	if (!resolve(direct, &call))
 		return false;
 
-	const uint32_t most =
-		MIN(call.layer->max_rows, MIN(call.layer->max_slots, CALL_LOG_MAX_SLOTS) / call.whole.top_k);
+	const struct backend_layer *layer = call.weights.layer;
+	const uint32_t most = MIN(layer->max_rows, MIN(layer->max_slots, CALL_LOG_MAX_SLOTS) / call.whole.top_k);
 	*result = (struct moe_result){ .batch_clients = 1 };
 	for (uint32_t done = 0, rows; done < call.whole.rows; done += rows) {
 		rows = MIN(call.whole.rows - done, most);
@@ -206,9 +183,9 @@ bool direct_run(struct moe_client *client, const struct prepared_call *call, str
 	    pthread_mutex_trylock(&client->direct_lock) != 0)
 		return false;
 	if (client->direct)
-		check_daemon(client->direct, now_ns());
+		let_go_if_revoked(client->direct);
 
-	const bool has_run = call->is_blocking && !needs_daemon(&call->submit) && has_room_on_stack() &&
+	const bool has_run = call->is_blocking && !direct_needs_daemon(&call->submit) && has_room_on_stack() &&
 			     is_faster_here(client) && run(client->direct, call, ret);
 	pthread_mutex_unlock(&client->direct_lock);
 	return has_run;

@@ -11,27 +11,72 @@
 
 #define POLICY_VARIABLE "MOED_DIRECT"
 
-/* ---- The kernels' library ---- */
+/* ---- The kernels' libraries ---- */
 
-static const struct direct_kernels *loaded_kernels;
-static struct error load_failure;
+/* A library is installed beside this one. It is never unloaded, since its threads may outlive any one user. */
+struct kernel_library {
+	const char *file, *symbol;
+	pthread_once_t once;
+	const void *kernels; /* The struct starts with the name of its build. */
+	struct error failure;
+};
 
-/* The library is installed beside this one. It is never unloaded, since its threads may outlive any one user. */
-static void load_kernels(void)
+static struct kernel_library cpu_library = { DIRECT_KERNELS_FILE, DIRECT_KERNELS_SYMBOL, PTHREAD_ONCE_INIT };
+static struct kernel_library gpu_library = { GPU_KERNELS_FILE, GPU_KERNELS_SYMBOL, PTHREAD_ONCE_INIT };
+
+static void load_library(struct kernel_library *library)
 {
 	char path[PATH_MAX];
 
-	path_beside_library(&loaded_kernels, DIRECT_KERNELS_FILE, path);
+	path_beside_library(library, library->file, path);
 
-	void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-	const struct direct_kernels *kernels = library ? dlsym(library, DIRECT_KERNELS_SYMBOL) : NULL;
-	if (!kernels)
-		error_format(&load_failure, -ENOTSUP, "cannot load the kernels: %s", dlerror());
-	else if (strcmp(kernels->build, MOED_BUILD_ID) != 0)
-		error_format(&load_failure, -ENOTSUP, "%s is of build %s, and libmoe of " MOED_BUILD_ID, path,
-			     kernels->build);
+	void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+	const char *const *build = handle ? dlsym(handle, library->symbol) : NULL;
+	if (!build)
+		error_format(&library->failure, -ENOTSUP, "cannot load the kernels: %s", dlerror());
+	else if (strcmp(*build, MOED_BUILD_ID) != 0)
+		error_format(&library->failure, -ENOTSUP, "%s is of build %s, and libmoe of " MOED_BUILD_ID, path,
+			     *build);
 	else
-		loaded_kernels = kernels;
+		library->kernels = build;
+}
+
+static void load_cpu_library(void)
+{
+	load_library(&cpu_library);
+}
+
+static void load_gpu_library(void)
+{
+	load_library(&gpu_library);
+}
+
+static int need_library(struct kernel_library *library, void (*load)(void), struct error *err)
+{
+	pthread_once(&library->once, load);
+	return library->kernels ? 0 : error_set(err, library->failure.code, "%s", library->failure.message);
+}
+
+/* ---- The CPU's weights ---- */
+
+static int map_for_cpu(struct image_mapper *mapper, int fd, const Moe__Image *image, bool is_adapter,
+		       struct borrowed *ret, struct error *err)
+{
+	const struct direct_kernels *kernels = container_of(mapper, struct direct, cpu_mapper)->kernels;
+
+	int r = kernels->map(fd, &ret->image, err);
+	if (r < 0)
+		return r;
+	if (is_adapter)
+		ret->weights = kernels->attach_adapter(&ret->image);
+	else
+		ret->weights = kernels->attach_layer(&ret->image);
+	return ret->weights ? 0 : error_no_memory(err);
+}
+
+static void unmap_for_cpu(struct image_mapper *mapper, const struct memory *image)
+{
+	container_of(mapper, struct direct, cpu_mapper)->kernels->unmap(image);
 }
 
 /* ---- Opening ---- */
@@ -57,22 +102,16 @@ static int open_log(struct direct *direct, struct error *err)
 	return r;
 }
 
-static int open_direct(struct moe_client *client, struct error *err)
+static int need_log(struct moe_client *client, struct error *err)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-	if (!(client->features & MOE_FEATURE_DIRECT_CPU))
-		return error_set(err, -ENOTSUP,
-				 "the daemon lends no weights; it needs --direct, and layers on the CPU");
-	pthread_once(&once, load_kernels);
-	if (!loaded_kernels)
-		return error_set(err, load_failure.code, "%s", load_failure.message);
+	if (client->direct)
+		return 0;
 
 	struct direct *direct = calloc(1, sizeof *direct);
 	if (!direct)
 		return error_no_memory(err);
 	direct->client = client;
-	direct->kernels = loaded_kernels;
+	direct->cpu_mapper = (struct image_mapper){ map_for_cpu, unmap_for_cpu };
 
 	int r = open_log(direct, err);
 	if (r < 0)
@@ -82,10 +121,24 @@ static int open_direct(struct moe_client *client, struct error *err)
 	return r;
 }
 
-static int open_context(struct direct *direct, const struct moe_direct_options *options, struct error *err)
+static int open_context(struct moe_client *client, struct error *err)
 {
-	int r = direct->kernels->open_context(direct->family, options->threads, options->parallel, &direct->context,
-					      err);
+	const struct moe_direct_options *options = &client->direct_options;
+
+	if (!(client->features & MOE_FEATURE_DIRECT_CPU))
+		return error_set(
+			err, -ENOTSUP,
+			"the daemon lends no weights; it needs --direct, and layers on a device that this covers");
+
+	int r = need_library(&cpu_library, load_cpu_library, err);
+	if (r == 0)
+		r = need_log(client, err);
+	if (r != 0)
+		return r;
+
+	struct direct *direct = client->direct;
+	direct->kernels = cpu_library.kernels;
+	r = direct->kernels->open_context(direct->family, options->threads, options->parallel, &direct->context, err);
 	if (r == 0)
 		direct->log->threads = direct->context->threads;
 	return r;
@@ -97,11 +150,17 @@ int direct_prepare(struct moe_client *client, struct error *err)
 
 	if (!client->direct && (failure->code == -EAGAIN || failure->code == -ETIMEDOUT)) /* These may pass. */
 		failure->code = 0;
-	if (!failure->code && !client->direct)
-		open_direct(client, failure);
-	if (!failure->code && client->direct && !client->direct->context)
-		open_context(client->direct, &client->direct_options, failure);
+	if (!failure->code && !(client->direct && client->direct->context))
+		open_context(client, failure);
 	return failure->code ? error_set(err, failure->code, "%s", failure->message) : 0;
+}
+
+int direct_prepare_gpu(struct moe_client *client, const struct gpu_kernels **ret, struct error *err)
+{
+	int r = need_library(&gpu_library, load_gpu_library, err);
+
+	*ret = gpu_library.kernels;
+	return r < 0 ? r : need_log(client, err);
 }
 
 int moe_direct_check(struct moe_client *client, struct moe_error *err)
@@ -110,7 +169,10 @@ int moe_direct_check(struct moe_client *client, struct moe_error *err)
 	if (r < 0)
 		return r;
 	pthread_mutex_lock(&client->direct_lock);
-	r = direct_prepare(client, as_error(err));
+	if (client->features & MOE_FEATURE_DIRECT_GPU && !(client->features & MOE_FEATURE_DIRECT_CPU))
+		r = direct_prepare_gpu(client, &(const struct gpu_kernels *){ NULL }, as_error(err));
+	else
+		r = direct_prepare(client, as_error(err));
 	pthread_mutex_unlock(&client->direct_lock);
 	return r;
 }
@@ -133,13 +195,15 @@ void direct_forget(struct moe_client *client, uint64_t handle)
 	for (uint32_t i = 0; client->direct && i < client->direct->n_leases; i++) {
 		struct lease *lease = &client->direct->leases[i];
 
-		if (lease->model == handle || lease->adapter == handle)
+		if (lease->mapper == &client->direct->cpu_mapper &&
+		    (lease->model == handle || lease->adapter == handle))
 			lease_give_back(client->direct, lease);
 	}
 	pthread_mutex_unlock(&client->direct_lock);
 }
 
-/* Closing the models has given the leases back. A forked child has neither the threads nor the weights. */
+/* Closing the models and the mailboxes has given the leases back. A forked child has neither the threads nor the
+ * weights. */
 void direct_close(struct moe_client *client)
 {
 	if (!client->direct)

@@ -191,7 +191,7 @@ int client_gpu_export(struct client_gpu *gpu, void *data, size_t size, uint8_t r
 	return IN_CONTEXT(gpu, err, export_range(gpu, (CUdeviceptr)data, size, ret_handle, ret_offset, err));
 }
 
-static int map_fd(const struct client_gpu *gpu, int fd, size_t size, void **ret, struct error *err)
+static int map_fd(const struct client_gpu *gpu, int fd, size_t size, bool is_writable, void **ret, struct error *err)
 {
 	CUmemGenericAllocationHandle handle;
 	CUdeviceptr address;
@@ -200,16 +200,16 @@ static int map_fd(const struct client_gpu *gpu, int fd, size_t size, void **ret,
 			  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
 	if (r < 0)
 		return r;
-	r = cuda_map_vmm(handle, size, gpu->device, &address, err);
+	r = cuda_map_vmm(handle, size, gpu->device, is_writable, &address, err);
 	cu.MemRelease(handle);
 	if (r == 0)
 		*ret = (void *)address;
 	return r;
 }
 
-int client_gpu_map(struct client_gpu *gpu, int fd, size_t size, void **ret, struct error *err)
+int client_gpu_map(struct client_gpu *gpu, int fd, size_t size, bool is_writable, void **ret, struct error *err)
 {
-	return IN_CONTEXT(gpu, err, map_fd(gpu, fd, size, ret, err));
+	return IN_CONTEXT(gpu, err, map_fd(gpu, fd, size, is_writable, ret, err));
 }
 
 void client_gpu_unmap(struct client_gpu *gpu, void *data, size_t size)

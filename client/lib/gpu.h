@@ -31,7 +31,7 @@ void client_gpu_free(struct client_gpu *gpu, void *data);
 int client_gpu_export(struct client_gpu *gpu, void *data, size_t size, uint8_t ret_handle[GPU_HANDLE_SIZE],
 		      uint64_t *ret_offset, struct error *err);
 
-int client_gpu_map(struct client_gpu *gpu, int fd, size_t size, void **ret, struct error *err);
+int client_gpu_map(struct client_gpu *gpu, int fd, size_t size, bool is_writable, void **ret, struct error *err);
 void client_gpu_unmap(struct client_gpu *gpu, void *data, size_t size);
 
 /* Registers host memory with the driver, unless someone has done so, and gives its address on the GPU. Only the caller

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "client/lib/direct_gpu.h"
 #include "common/util.h"
 
 /* ---- Opening and closing ---- */
@@ -22,6 +23,8 @@ static void mailbox_free(struct moe_mailbox *mailbox)
 {
 	if (mailbox->is_watched && client_check_process(mailbox->handle.client, NULL) == 0)
 		mailbox_watch_stop(&mailbox->watch);
+	if (mailbox->direct)
+		gpu_direct_close(mailbox->direct);
 	mailbox_free_calls(mailbox);
 	if (mailbox->id)
 		send_close(mailbox);
@@ -95,6 +98,8 @@ static int set_up(struct moe_mailbox *mailbox, struct error *err)
 		return error_no_memory(err);
 
 	int r = client_gpu_open_current(&mailbox->link.gpu, err);
+	if (r == 0 && mailbox->handle.client->features & MOE_FEATURE_DIRECT_GPU)
+		r = gpu_direct_open(mailbox->handle.client, mailbox->link.gpu, &mailbox->direct, err);
 	if (r == 0)
 		r = open_page(mailbox, err);
 	if (r == 0)
@@ -153,6 +158,8 @@ int moe_mailbox_check(struct moe_mailbox *mailbox, struct moe_error *err)
 {
 	int r = client_check_process(mailbox->handle.client, as_error(err));
 
+	if (r == 0 && mailbox->direct)
+		r = gpu_direct_check(mailbox->direct, as_error(err));
 	if (r == 0)
 		r = mailbox_page_take_failure(mailbox->link.page, as_error(err));
 	return r < 0 ? r : take_lost_call(mailbox, as_error(err));

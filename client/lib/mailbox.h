@@ -5,6 +5,12 @@
 #include "client/lib/mailbox_watch.h"
 #include "client/lib/stream_link.h"
 
+struct stream_call {
+	uint32_t id;
+	struct layer_sizes sizes;
+	struct segment whole; /* Its views have the addresses at which the mailbox's GPU sees the buffers. */
+};
+
 struct moe_mailbox {
 	struct client_handle handle;
 	uint64_t id; /* This is 0 until the daemon has been asked for the mailbox. */
@@ -16,7 +22,14 @@ struct moe_mailbox {
 	/* The call with the id N is at N - 1. It is NULL if this process never learnt of the call. */
 	struct stream_call **calls;
 	uint32_t n_calls;
-	const struct stream_call *unjoined; /* The call that moe_enqueue() has started, until moe_join(). */
+	struct gpu_direct *direct; /* This is NULL unless the daemon lends weights on a GPU. */
+
+	/* What moe_enqueue() has started, until moe_join(). */
+	enum {
+		UNJOINED_NONE,
+		UNJOINED_POSTED,
+		UNJOINED_DIRECT,
+	} unjoined;
 };
 
 void mailbox_free_calls(struct moe_mailbox *mailbox);

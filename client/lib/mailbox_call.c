@@ -1,14 +1,8 @@
 /* Prepares a mailbox's calls, and puts them on a stream. */
 #include <stdlib.h>
 
-#include "client/lib/mailbox.h"
+#include "client/lib/direct_gpu.h"
 #include "common/util.h"
-
-struct stream_call {
-	uint32_t id;
-	struct layer_sizes sizes;
-	struct segment whole; /* Its views have the addresses at which the mailbox's GPU sees the buffers. */
-};
 
 void mailbox_free_calls(struct moe_mailbox *mailbox)
 {
@@ -78,6 +72,8 @@ static int prepare(struct moe_mailbox *mailbox, struct prepared_call *given, uin
 	struct stream_call *call = calloc(1, sizeof *call);
 
 	int r = call ? describe(mailbox, given, call, err) : error_no_memory(err);
+	if (r == 0 && mailbox->direct)
+		r = gpu_direct_add(mailbox->direct, call, given, err);
 	if (r != 0) {
 		free(call);
 		return r;
@@ -103,9 +99,6 @@ int moe_prepare(struct moe_mailbox *mailbox, const struct moe_call *call, uint32
 	return r;
 }
 
-/* ---- Running a call in its buffers ---- */
-
-/* A second call could take the first one's place in the page before the daemon saw that, so it is refused here. */
 static int find_call(const struct moe_mailbox *mailbox, uint32_t id, struct stream_call **ret, struct error *err)
 {
 	int r = client_check_process(mailbox->handle.client, err);
@@ -113,10 +106,38 @@ static int find_call(const struct moe_mailbox *mailbox, uint32_t id, struct stre
 		return r;
 	if (id == 0 || id > mailbox->n_calls || !mailbox->calls[id - 1])
 		return error_set(err, -EINVAL, "the mailbox has no prepared call %u", id);
-	if (mailbox->unjoined)
-		return error_set(err, -EBUSY, "a mailbox carries one call at a time; call moe_join() first");
 	*ret = mailbox->calls[id - 1];
 	return 0;
+}
+
+int moe_direct_check_call(struct moe_mailbox *mailbox, uint32_t id, struct moe_error *err)
+{
+	int r = find_call(mailbox, id, &(struct stream_call *){ NULL }, as_error(err));
+	if (r < 0)
+		return r;
+	if (!mailbox->direct)
+		return error_set(as_error(err), -ENOTSUP,
+				 "the daemon lends no weights on a GPU; it needs --direct all");
+	return gpu_direct_check_call(mailbox->direct, id, as_error(err));
+}
+
+/* ---- Running a call in its buffers ---- */
+
+/* A second call could take the first one's place in the page before the daemon saw that, so it is refused here. */
+static int begin_call(const struct moe_mailbox *mailbox, uint32_t id, struct stream_call **ret, struct error *err)
+{
+	int r = find_call(mailbox, id, ret, err);
+
+	if (r == 0 && mailbox->unjoined)
+		return error_set(err, -EBUSY, "a mailbox carries one call at a time; call moe_join() first");
+	return r;
+}
+
+/* Returns as gpu_direct_run() does. */
+static int try_direct(const struct moe_mailbox *mailbox, uint32_t id, const struct segment *whole, void *stream,
+		      struct error *err)
+{
+	return mailbox->direct ? gpu_direct_run(mailbox->direct, id, whole, stream, err) : 0;
 }
 
 static int post(struct moe_mailbox *mailbox, struct stream_call *call, uint32_t rows, void *stream, struct error *err)
@@ -137,18 +158,24 @@ int moe_enqueue(struct moe_mailbox *mailbox, uint32_t id, void *stream, struct m
 {
 	struct stream_call *call;
 
-	int r = find_call(mailbox, id, &call, as_error(err));
-	if (r == 0 && (r = post(mailbox, call, call->whole.rows, stream, as_error(err))) == 0)
-		mailbox->unjoined = call;
-	return r;
+	int r = begin_call(mailbox, id, &call, as_error(err));
+	if (r != 0)
+		return r;
+	r = try_direct(mailbox, id, &call->whole, stream, as_error(err));
+	if (r > 0)
+		mailbox->unjoined = UNJOINED_DIRECT;
+	else if (r == 0 && (r = post(mailbox, call, call->whole.rows, stream, as_error(err))) == 0)
+		mailbox->unjoined = UNJOINED_POSTED;
+	return MIN(r, 0);
 }
 
 int moe_join(struct moe_mailbox *mailbox, void *stream, struct moe_error *err)
 {
+	const bool is_direct = mailbox->unjoined == UNJOINED_DIRECT;
 	int r = client_check_process(mailbox->handle.client, as_error(err));
 
-	mailbox->unjoined = NULL;
-	return r < 0 ? r : stream_link_wait(&mailbox->link, stream, as_error(err));
+	mailbox->unjoined = UNJOINED_NONE;
+	return r < 0 || is_direct ? r : stream_link_wait(&mailbox->link, stream, as_error(err));
 }
 
 /* ---- Running a call on the caller's own tensors ---- */
@@ -222,10 +249,11 @@ int moe_launch(struct moe_mailbox *mailbox, uint32_t id, const struct moe_argume
 	struct stream_call *call;
 	struct segment own;
 
-	int r = find_call(mailbox, id, &call, as_error(err));
+	int r = begin_call(mailbox, id, &call, as_error(err));
 	if (r == 0)
 		r = apply_arguments(call, arguments, &own, as_error(err));
 	if (r != 0 || own.rows == 0)
 		return r;
-	return run_in_daemon(mailbox, call, &own, stream, as_error(err));
+	r = try_direct(mailbox, id, &own, stream, as_error(err));
+	return r == 0 ? run_in_daemon(mailbox, call, &own, stream, as_error(err)) : MIN(r, 0);
 }

@@ -1,5 +1,6 @@
 /* Takes the place of the files that call the driver, in a build without CUDA. No GPU can be opened, so nothing reaches
  * the other functions. */
+#include "client/lib/direct_gpu.h"
 #include "client/lib/stream_link.h"
 
 static int unsupported(struct error *err)
@@ -46,7 +47,7 @@ int client_gpu_export(struct client_gpu *gpu, void *data, size_t size, uint8_t r
 	return unsupported(err);
 }
 
-int client_gpu_map(struct client_gpu *gpu, int fd, size_t size, void **ret, struct error *err)
+int client_gpu_map(struct client_gpu *gpu, int fd, size_t size, bool is_writable, void **ret, struct error *err)
 {
 	return unsupported(err);
 }
@@ -106,6 +107,36 @@ int stream_link_wait(const struct stream_link *link, void *stream, struct error 
 }
 
 int stream_link_probe(struct stream_link *link, uint32_t timeout_ms, struct error *err)
+{
+	return unsupported(err);
+}
+
+int gpu_direct_open(struct moe_client *client, struct client_gpu *gpu, struct gpu_direct **ret, struct error *err)
+{
+	return unsupported(err);
+}
+
+void gpu_direct_close(struct gpu_direct *direct)
+{
+}
+
+int gpu_direct_add(struct gpu_direct *direct, const struct stream_call *call, struct prepared_call *given,
+		   struct error *err)
+{
+	return unsupported(err);
+}
+
+int gpu_direct_check_call(const struct gpu_direct *direct, uint32_t id, struct error *err)
+{
+	return unsupported(err);
+}
+
+int gpu_direct_run(struct gpu_direct *direct, uint32_t id, const struct segment *whole, void *stream, struct error *err)
+{
+	return unsupported(err);
+}
+
+int gpu_direct_check(struct gpu_direct *direct, struct error *err)
 {
 	return unsupported(err);
 }

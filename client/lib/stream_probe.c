@@ -10,7 +10,7 @@
 #define Y_BYTES 64
 
 struct stream_probe {
-	const struct stream_link *link;
+	struct stream_link *link;
 	CUstream stream;
 	uint32_t timeout_ms;
 };
@@ -37,26 +37,13 @@ static int wait_while(bool (*holds)(const struct stream_probe *), const struct s
 	return 0;
 }
 
-static int capture(const struct stream_probe *probe, CUgraphExec *ret, struct error *err)
+static int queue_call(void *context, CUstream stream, struct error *err)
 {
-	const struct device_rows y = { probe->link->device_page + MAILBOX_CLIENT_OFFSET, Y_BYTES, Y_BYTES, 1 };
-	CUgraph graph = NULL;
+	const struct stream_link *link = context;
+	const struct device_rows y = { link->device_page + MAILBOX_CLIENT_OFFSET, Y_BYTES, Y_BYTES, 1 };
 
-	int r = CUDA_CALL(err, StreamBeginCapture, probe->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
-	if (r < 0)
-		return r;
-	r = stream_link_post(probe->link, &(struct stream_post){ CALL, ROWS, y }, probe->stream, err);
-	if (r == 0)
-		r = stream_link_wait(probe->link, probe->stream, err);
-
-	const CUresult ended = cu.StreamEndCapture(probe->stream, &graph);
-	if (r == 0)
-		r = cuda_check(ended, "cuStreamEndCapture", err);
-	if (r == 0)
-		r = CUDA_CALL(err, GraphInstantiateWithFlags, ret, graph, 0);
-	if (graph)
-		cu.GraphDestroy(graph);
-	return r;
+	int r = stream_link_post(link, &(struct stream_post){ CALL, ROWS, y }, stream, err);
+	return r < 0 ? r : stream_link_wait(link, stream, err);
 }
 
 /* Replays the graph, and releases its wait by setting one half of the gate. */
@@ -88,7 +75,7 @@ static int try_link(const struct stream_probe *probe, struct error *err)
 	struct mailbox_page *page = probe->link->page;
 	CUgraphExec graph = NULL;
 
-	int r = capture(probe, &graph, err);
+	int r = cuda_capture(probe->stream, queue_call, probe->link, &graph, err);
 	if (r < 0)
 		return r;
 	r = replay(probe, graph, &page->done, err);

@@ -68,7 +68,7 @@ static void examine_direct_calls(struct examination *examination, struct moe_cli
 {
 	struct error err;
 
-	if (!(moe_daemon_features(client) & MOE_FEATURE_DIRECT_CPU))
+	if (!(moe_daemon_features(client) & (MOE_FEATURE_DIRECT_CPU | MOE_FEATURE_DIRECT_GPU)))
 		return;
 	if (moe_direct_check(client, MOE_ERROR(&err)) < 0)
 		add_finding(examination, "direct calls", SEVERITY_WARNING,

@@ -17,6 +17,7 @@ static const struct {
 	{ MOE_FEATURE_MAILBOX, "mailbox", "takes calls from CUDA streams and graphs" },
 	{ MOE_FEATURE_UPLOADS, "uploads", "takes adapters from clients" },
 	{ MOE_FEATURE_EXPERT_COUNTS, "expert_counts", "counts each client's use of the experts" },
+	{ MOE_FEATURE_DIRECT_GPU, "direct_gpu", "lets CUDA streams run its layers on the GPU themselves" },
 };
 
 static void print_table(const char *version, uint64_t offered)

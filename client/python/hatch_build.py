@@ -18,7 +18,7 @@ IN_SDIST = HERE / "native"
 SOURCE = IN_SDIST if IN_SDIST.exists() else HERE.parents[1]
 NOT_BUILT = {"docs", "python", "scripts", "tests"}
 PROGRAMS = ("bin/moed", "bin/moectl", "lib/libmoe.so.0", "lib/libmoe-cpu.so", "lib/moed-startup/sitecustomize.py")
-OPTIONAL = ("lib/libggml-moed.so",)  # -Dllama_cpp builds it
+OPTIONAL = ("lib/libggml-moed.so", "lib/libmoe-cuda.so")  # These need -Dllama_cpp, and nvcc.
 ADVICE = "moed's C parts did not build. README.md lists the system packages that they need"
 
 

@@ -57,7 +57,9 @@ static int add_device(struct devices *devices, const struct config *config, stru
 	struct backend_options options = config_backend_options(config, name.ordinal);
 	struct backend *backend;
 
-	options.share_weights = config->direct != DIRECT_NONE;
+	/* Of the GPUs only home lends its weights, since a prepared call's buffers are there. */
+	options.share_weights =
+		is_gpu(name) ? config->direct == DIRECT_ALL && devices->count == 0 : config->direct != DIRECT_NONE;
 	if (devices_find(devices, name) < devices->count)
 		return 0;
 	if (devices->count == MAX_DEVICES)

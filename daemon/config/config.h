@@ -35,7 +35,8 @@ enum {
 
 enum {
 	DIRECT_NONE,
-	DIRECT_CPU
+	DIRECT_CPU,
+	DIRECT_ALL
 };
 
 enum {

@@ -63,7 +63,8 @@ static void on_tick(struct timeout *tick)
 		if (!borrower->is_awake)
 			continue;
 		borrower_read_log(borrower, &lender->entry, now_ns());
-		path_of(borrower)->has_fewer_threads = borrower->log->threads < lender->device->context->threads;
+		path_of(borrower)->has_fewer_threads =
+			lender->cpu && borrower->log->threads < lender->cpu->context->threads;
 		sleep_if_idle(borrower, now_ns());
 	}
 	path_choice_update(&lender->choice, now_ns());
@@ -89,6 +90,7 @@ static int find_image(const struct borrower *borrower, struct borrowing wanted, 
 		      struct adapter **adapter, struct layer **layer, struct error *err)
 {
 	const struct lender *lender = borrower->lender;
+	const struct served_device *lent = wanted.on_gpu ? lender->gpu : lender->cpu;
 
 	int r = catalog_find_handle(lender->loans.stats->catalog, wanted.model, model, err);
 	if (r == 0)
@@ -96,9 +98,12 @@ static int find_image(const struct borrower *borrower, struct borrowing wanted, 
 	if (r == 0 && wanted.adapter)
 		r = model_find_adapter_handle(*model, wanted.adapter, &borrower->requester->adapter_owner, adapter,
 					      err);
-	if (r == 0 && (*layer)->backend != lender->device->backend)
-		r = error_set(err, -ENOTSUP, "layer %u is on %s, and --direct does not lend it", (*layer)->number,
-			      (*layer)->backend->device->name);
+	if (r == 0 && (!lent || (*layer)->backend != lent->backend))
+		r = error_set(err, -ENOTSUP, "layer %u is on %s, and --direct does not lend it to a client's %s",
+			      (*layer)->number, (*layer)->backend->device->name, wanted.on_gpu ? "GPU" : "CPU");
+	if (r == 0 && wanted.on_gpu && *adapter && (*adapter)->owner)
+		r = error_set(err, -ENOTSUP,
+			      "an uploaded adapter is not lent on a GPU, where a graph would miss its replacement");
 	return r;
 }
 
@@ -128,8 +133,12 @@ int borrower_borrow(struct borrower *borrower, struct borrowing wanted, struct l
 	const struct memory *image = !adapter ? &layer->weights->image : part ? &part->image : NULL;
 
 	if (image)
-		loan_add_layer(*loan, index, part ? part->bytes : layer->weights->bytes);
+		loan_add_layer(*loan, index, wanted.on_gpu, part ? part->bytes : layer->weights->bytes);
 	*ret = (struct lent_image){ image ? (int)image->origin : -1, adapter && *adapter->unapplied };
+	if (wanted.on_gpu && part)
+		cuda_describe_adapter(part, &ret->description);
+	else if (wanted.on_gpu && image)
+		cuda_describe_layer(layer->weights, &ret->description);
 	return 0;
 }
 
@@ -206,5 +215,7 @@ void lender_init(struct lender *lender, struct stats *stats, struct timeouts *ti
 	path_choice_init(&lender->choice);
 	for (size_t i = 0; i < stats->devices->count; i++)
 		if (stats->devices->items[i].backend->device == &cpu_sharing_device)
-			lender->device = &stats->devices->items[i];
+			lender->cpu = &stats->devices->items[i];
+	if (stats->devices->items->backend->shares_weights)
+		lender->gpu = stats->devices->items;
 }

@@ -3,9 +3,10 @@
 #pragma once
 
 #include "daemon/direct/borrower.h"
+#include "kernels/cuda/description.h"
 
 struct lender {
-	const struct served_device *device; /* This is the device whose weights are lent, or NULL if there is none. */
+	const struct served_device *cpu, *gpu; /* Each is NULL unless its weights are lent. */
 	struct timeouts *timeouts;
 	struct loans loans;
 	TAILQ_HEAD(, borrower) borrowers;
@@ -34,11 +35,13 @@ void borrower_wake(struct borrower *borrower);
 struct borrowing {
 	uint64_t model, adapter, layer; /* `adapter` is 0 for the model's own weights. */
 	uint32_t lease;
+	bool on_gpu;
 };
 
 struct lent_image {
 	int fd;		   /* This remains the daemon's. It is -1 if the adapter changes nothing in that layer. */
 	bool experts_only; /* The adapter is refused for the operations that route. */
+	struct image_description description; /* This is set for weights on a GPU. */
 };
 
 int borrower_borrow(struct borrower *borrower, struct borrowing wanted, struct lent_image *ret, struct error *err);

@@ -32,16 +32,18 @@ void loans_put(struct loans *loans, struct loan *loan)
 {
 	if (--loan->leases)
 		return;
-	if (loan->entry)
+	if (loan->entry) {
 		LIST_REMOVE(loan, link);
-	else
-		loans->stats->lent_bytes -= loan->bytes;
+	} else {
+		loans->stats->lent_cpu_bytes -= loan->cpu_bytes;
+		loans->stats->lent_gpu_bytes -= loan->gpu_bytes;
+	}
 	free(loan);
 }
 
-void loan_add_layer(struct loan *loan, size_t index, uint64_t bytes)
+void loan_add_layer(struct loan *loan, size_t index, bool on_gpu, uint64_t bytes)
 {
-	loan->bytes += loan->is_lent[index] ? 0 : bytes;
+	*(on_gpu ? &loan->gpu_bytes : &loan->cpu_bytes) += loan->is_lent[index] ? 0 : bytes;
 	loan->is_lent[index] = true;
 }
 
@@ -50,5 +52,6 @@ void loans_revoke(struct loans *loans, struct loan *loan)
 	LIST_REMOVE(loan, link);
 	loan->entry = NULL;
 	loan->model = NULL;
-	loans->stats->lent_bytes += loan->bytes;
+	loans->stats->lent_cpu_bytes += loan->cpu_bytes;
+	loans->stats->lent_gpu_bytes += loan->gpu_bytes;
 }

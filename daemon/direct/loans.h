@@ -10,8 +10,8 @@ struct loan {
 	const struct catalog_entry *entry; /* This is NULL once the loan is revoked, and so is the next. */
 	struct model *model;		   /* For an adapter, this is the model that it belongs to. */
 	unsigned leases;
-	uint64_t bytes; /* Size of the layers that have been lent. */
-	bool is_lent[]; /* This has an element for each of the model's layers. */
+	uint64_t cpu_bytes, gpu_bytes; /* Size of the layers that have been lent. */
+	bool is_lent[];		       /* This has an element for each of the model's layers. */
 };
 
 struct loans {
@@ -23,7 +23,7 @@ struct loans {
 struct loan *loans_get(struct loans *loans, const struct catalog_entry *entry, struct model *model);
 void loans_put(struct loans *loans, struct loan *loan);
 
-void loan_add_layer(struct loan *loan, size_t index, uint64_t bytes);
+void loan_add_layer(struct loan *loan, size_t index, bool on_gpu, uint64_t bytes);
 
 /* Returns the entry's loan, or NULL if nobody has a lease on it. */
 struct loan *loans_find(const struct loans *loans, const struct catalog_entry *entry);

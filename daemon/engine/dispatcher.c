@@ -44,19 +44,11 @@ static void fill_batch(struct dispatcher *dispatcher)
 
 static void refuse_id(struct request *request, const struct sched_part *part, size_t slot, int32_t id)
 {
-	uint32_t top_k = request->whole.top_k;
-	bool saturated = request->whole.ids.dtype == DTYPE_I64 && (id == INT32_MIN || id == INT32_MAX);
+	const uint32_t top_k = request->whole.top_k;
 	struct error err;
 
-	if (op_table[request->whole.op].routes)
-		error_format(&err, -ERANGE, "token_ids[%zu] is outside the vocabulary, which has 0 to %u",
-			     part->first_row + slot / top_k, request->layer->weights->sizes.vocabulary - 1);
-	else
-		error_format(&err, -ERANGE,
-			     "ids[%zu][%zu] names expert %d%s, but the layer has 0 to %u, and -1 for none",
-			     part->first_row + slot / top_k, slot % top_k, id, saturated ? " or beyond" : "",
-			     request->layer->weights->sizes.experts - 1);
-	err.reason = REASON_BAD_ID;
+	segment_refuse_id(&request->whole, &request->layer->weights->sizes, part->first_row + slot / top_k,
+			  slot % top_k, id, &err);
 	request_finish(request, &err);
 }
 

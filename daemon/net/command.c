@@ -89,8 +89,10 @@ static int greet(struct connection *connection, uint64_t id, const Moe__Hello *h
 			   MOE__FEATURE__FEATURE_EXPERT_COUNTS;
 	if (adapters_check_uploads(net->stats, NULL) == 0)
 		welcome.features |= MOE__FEATURE__FEATURE_UPLOADS;
-	if (net->lender->device)
+	if (net->lender->cpu)
 		welcome.features |= MOE__FEATURE__FEATURE_DIRECT_CPU;
+	if (net->lender->gpu)
+		welcome.features |= MOE__FEATURE__FEATURE_DIRECT_GPU;
 	if (*net->stats->gpu_uuid) {
 		welcome.features |= MOE__FEATURE__FEATURE_CUDA_VMM;
 		if (!net->config->no_cuda_ipc)

@@ -20,7 +20,8 @@ static int open_log(struct connection *connection, uint64_t id, const char *buil
 	int r = borrower_open(lender, &connection->requester, &connection->borrower, &fd, err);
 	if (r < 0)
 		return r;
-	out.kernels = (char *)lender->device->backend->kernels;
+	if (lender->cpu)
+		out.kernels = (char *)lender->cpu->backend->kernels;
 	r = connection_pass_fd(connection, REPLY(id, CALL_LOG, call_log, &out), fd, err);
 	close(fd);
 	if (r < 0)
@@ -30,7 +31,7 @@ static int open_log(struct connection *connection, uint64_t id, const char *buil
 
 static int borrow(struct connection *connection, uint64_t id, const Moe__Borrow *asked, struct error *err)
 {
-	const struct borrowing wanted = { asked->model, asked->adapter, asked->layer, asked->lease };
+	const struct borrowing wanted = { asked->model, asked->adapter, asked->layer, asked->lease, asked->on_gpu };
 	Moe__Image out = MOE__IMAGE__INIT;
 	struct lent_image image;
 
@@ -39,6 +40,8 @@ static int borrow(struct connection *connection, uint64_t id, const Moe__Borrow 
 		return r;
 	out.is_empty = image.fd < 0;
 	out.experts_only = image.experts_only;
+	if (wanted.on_gpu)
+		out.description = (ProtobufCBinaryData){ sizeof image.description, (uint8_t *)&image.description };
 	if (!out.is_empty)
 		return connection_pass_fd(connection, REPLY(id, IMAGE, image, &out), image.fd, err);
 	connection_reply(connection, REPLY(id, IMAGE, image, &out));
@@ -47,8 +50,12 @@ static int borrow(struct connection *connection, uint64_t id, const Moe__Borrow 
 
 int lend_command(struct connection *connection, const Moe__Command *command, struct error *err)
 {
-	if (!net_of(connection)->lender->device)
-		return error_set(err, -EPERM, "the daemon lends no weights; it needs --direct, and layers on the CPU");
+	const struct lender *lender = net_of(connection)->lender;
+
+	if (!lender->cpu && !lender->gpu)
+		return error_set(
+			err, -EPERM,
+			"the daemon lends no weights; it needs --direct, and layers on a device that this covers");
 	if (command->body_case == MOE__COMMAND__BODY_OPEN_LOG)
 		return open_log(connection, command->id, command->open_log->build, err);
 	if (!connection->borrower)

@@ -16,6 +16,8 @@ struct memory_uses stats_memory(const struct stats *stats)
 	if (*stats->gpu_uuid)
 		uses.items[uses.count++] = (struct memory_use){ stats_home(stats), "buffers", stats->gpu_buffer_bytes };
 	if (stats->config->direct != DIRECT_NONE)
-		uses.items[uses.count++] = (struct memory_use){ "cpu", "lent", stats->lent_bytes };
+		uses.items[uses.count++] = (struct memory_use){ "cpu", "lent", stats->lent_cpu_bytes };
+	if (stats->devices->items->backend->shares_weights)
+		uses.items[uses.count++] = (struct memory_use){ stats_home(stats), "lent", stats->lent_gpu_bytes };
 	return uses;
 }

@@ -17,7 +17,8 @@ struct stats {
 	uint64_t uploads_made, uploads_failed;
 	/* The connections and buffers that exist now. */
 	uint64_t clients, buffers, host_buffer_bytes, gpu_buffer_bytes;
-	uint64_t lent_bytes; /* Size of the weights that are no longer served, but that clients still map. */
+	/* Size of the weights that are no longer served, but that clients still map. */
+	uint64_t lent_cpu_bytes, lent_gpu_bytes;
 	uint64_t last_batch; /* Serial number of the batch that ended last, on any device. */
 
 	/* The share clock runs at 1/n of real time while n devices are busy. How far it moves during a batch is that
@@ -37,7 +38,7 @@ struct memory_uses {
 	struct memory_use {
 		const char *device, *kind;
 		uint64_t bytes;
-	} items[3 * MAX_DEVICES + 3];
+	} items[3 * MAX_DEVICES + 4];
 };
 
 struct memory_uses stats_memory(const struct stats *stats);

@@ -226,6 +226,10 @@ int cuda_backend_open(const struct backend_options *options, struct backend **re
 		cuda_close(base);
 		return r;
 	}
+	base->shares_weights = options->share_weights && gpu_device_share(&cuda->device, err) == 0;
+	if (options->share_weights && !base->shares_weights)
+		log_warning("%s cannot lend its weights, so its calls go through the daemon: %s", base->device->name,
+			    err->message);
 	base->driver = base->tactics ? identify_driver() : 0;
 	snprintf(base->description, sizeof base->description, "%s (sm_%d%d), %s", gpu->properties.name,
 		 gpu->properties.major, gpu->properties.minor,

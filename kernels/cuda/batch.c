@@ -131,24 +131,35 @@ static int upload_segments(struct cuda_batch *b)
 			 (size_t)((char *)end - (char *)table), b->stream);
 }
 
+struct health_chunks cuda_batch_health(const struct cuda_batch *b, size_t index)
+{
+	const struct device_segment *table =
+		b->device.uploaded ? on_host(b, b->at->host_upload.offset) : b->device.segments;
+	const size_t first = table[index].first_chunk;
+
+	return (struct health_chunks){
+		chunks_of(b->segments[index]),
+		(uint32_t *)on_host(b, b->at->scored.offset) + first,
+		(double *)on_host(b, b->at->squared_logsumexp.offset) + first,
+		(float *)on_host(b, b->at->probability.offset) + first * b->device.experts,
+	};
+}
+
 /* Adds each segment's chunks up into its first. */
 void cuda_batch_collect(const struct cuda_batch *b)
 {
-	struct segment *const *segments = b->segments;
-	const uint32_t *scored = on_host(b, b->at->scored.offset);
-	const double *squared_logsumexp = on_host(b, b->at->squared_logsumexp.offset);
-	float *probability = on_host(b, b->at->probability.offset);
+	const size_t experts = b->device.experts;
 
 	for (size_t i = 0; i < b->device.n_segments; i++) {
-		struct router_health *health = &segments[i]->health;
-		float *sums = probability;
+		const struct health_chunks chunks = cuda_batch_health(b, i);
+		struct router_health *health = &b->segments[i]->health;
 
-		*health = (struct router_health){ .scored = scored, .probability = sums };
-		for (uint32_t c = 0; c < chunks_of(segments[i]); c++, probability += b->device.experts) {
-			health->rows += (uint32_t)__builtin_popcount(*scored++);
-			health->squared_logsumexp += *squared_logsumexp++;
-			for (uint32_t e = 0; c > 0 && e < b->device.experts; e++)
-				sums[e] += probability[e];
+		*health = (struct router_health){ .scored = chunks.scored, .probability = chunks.probability };
+		for (uint32_t c = 0; c < chunks.count; c++) {
+			health->rows += (uint32_t)__builtin_popcount(chunks.scored[c]);
+			health->squared_logsumexp += chunks.squared_logsumexp[c];
+			for (size_t e = 0; c > 0 && e < experts; e++)
+				chunks.probability[e] += chunks.probability[c * experts + e];
 		}
 	}
 }

@@ -15,6 +15,17 @@ int cuda_batch_begin(struct cuda_batch *b, const struct gpu *gpu, const struct c
 /* This is context_ops.enqueue(). */
 int cuda_batch_enqueue(struct cuda_batch *b, unsigned stages, struct error *err);
 
+/* A segment's part of the pinned scratch memory, with an element or a row for each chunk of its rows. */
+struct health_chunks {
+	uint32_t count;
+	const uint32_t *scored;
+	const double *squared_logsumexp;
+	float *probability;
+};
+
+/* `index` is into b->segments. */
+struct health_chunks cuda_batch_health(const struct cuda_batch *b, size_t index);
+
 /* Completes the segments' results, once STAGE_FINISH has run. */
 void cuda_batch_collect(const struct cuda_batch *b);
 

@@ -128,7 +128,7 @@ static int map_and_export(const struct gpu *gpu, CUmemGenericAllocationHandle ha
 {
 	CUdeviceptr address;
 
-	int r = cuda_map_vmm(handle, size, gpu->properties.device, &address, err);
+	int r = cuda_map_vmm(handle, size, gpu->properties.device, true, &address, err);
 	if (r < 0)
 		return r;
 	r = CUDA_CALL(err, MemsetD8Async, address, 0, size, gpu->side_stream);
@@ -182,6 +182,18 @@ static int allocate(struct device *device, uint64_t size, struct memory *ret, st
 	return r < 0 ? r : gpu_alloc(size, ret, err);
 }
 
+static int allocate_shared(struct device *device, uint64_t size, struct memory *ret, struct error *err)
+{
+	int fd = -1;
+
+	int r = create_vmm(device, size, ret, &fd, err);
+	if (r != 0)
+		return r;
+	ret->kind = MEMORY_OWN_SHARED;
+	ret->origin = (uint64_t)fd;
+	return 0;
+}
+
 static int allocate_host(struct device *device, uint64_t size, struct memory *ret, struct error *err)
 {
 	int r = gpu_enter(device_gpu(device), err);
@@ -204,9 +216,12 @@ static void release(struct device *device, const struct memory *memory)
 	case MEMORY_CUDA_VMM:
 		cuda_unmap_vmm(memory->address, memory->size);
 		break;
+	case MEMORY_OWN_SHARED:
+		cuda_unmap_vmm(memory->address, memory->size);
+		close((int)memory->origin);
+		break;
 	case MEMORY_OWN:
 	case MEMORY_OWN_HOST:
-	case MEMORY_OWN_SHARED:
 		gpu_free(memory);
 		break;
 	}
@@ -282,6 +297,23 @@ static const struct device_ops gpu_device_ops = {
 	allocate, allocate_host, share_host, import_ipc,  create_vmm,
 	release,  copy_rows,	 event_open, event_ready, event_close,
 };
+
+static const struct device_ops sharing_ops = {
+	allocate_shared, allocate_host, share_host, import_ipc,	 create_vmm,
+	release,	 copy_rows,	event_open, event_ready, event_close,
+};
+
+int gpu_device_share(struct gpu_device *device, struct error *err)
+{
+	struct memory trial;
+
+	int r = allocate_shared(&device->base, 1, &trial, err);
+	if (r != 0)
+		return r;
+	release(&device->base, &trial);
+	device->base.ops = &sharing_ops;
+	return 0;
+}
 
 int gpu_device_open(struct gpu_device *device, uint32_t ordinal, struct error *err)
 {

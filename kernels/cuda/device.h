@@ -19,3 +19,6 @@ static inline const struct gpu *device_gpu(struct device *device)
 
 /* *device starts zeroed, and needs gpu_close(&device->gpu) even if this fails. */
 int gpu_device_open(struct gpu_device *device, uint32_t ordinal, struct error *err);
+
+/* Has allocate() give MEMORY_OWN_SHARED from now on, if the driver can export such memory. */
+int gpu_device_share(struct gpu_device *device, struct error *err);

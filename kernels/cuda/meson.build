@@ -37,9 +37,17 @@ if have_cuda
   )
 
   cuda_backend_sources = [
-    'backend.c', 'batch.c', 'context.c', 'device.c', 'gpu.c', 'guards.c', 'layer.c', 'mlp.c', 'probe.c', 'projection.c',
+    'backend.c', 'batch.c', 'context.c', 'description.c',
+    'device.c', 'gpu.c', 'guards.c', 'layer.c', 'mlp.c', 'probe.c', 'projection.c',
     'self_check.c', 'stages.c', 'trials.c', 'upload.c', 'weights.c', cuda_module_image,
   ]
+
+  # Only a client that runs layers itself needs these.
+  cuda_kernel_sources += files('report.cu')
+  report_fatbin = custom_target(input: 'report.cu', output: 'report.fatbin', depfile: 'report.d', command: fatbin_command)
+  cuda_backend_sources += ['launcher.c', 'reporter.c', custom_target(
+    input: report_fatbin, output: 'report_image.c', capture: true, command: [embed_command, 'cuda_report_image', '@INPUT@'],
+  )]
 
   have_hopper = '90' in gpu_archs
   if have_hopper

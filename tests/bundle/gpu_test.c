@@ -93,7 +93,7 @@ CUdeviceptr vmm_map(CUmemGenericAllocationHandle handle, size_t size)
 	struct error err;
 	CUdeviceptr address = 0;
 
-	if (cuda_map_vmm(handle, size, 0, &address, &err) < 0)
+	if (cuda_map_vmm(handle, size, 0, true, &address, &err) < 0)
 		ck_abort_msg("%s", err.message);
 	OK(cu.MemRelease(handle));
 	return address;

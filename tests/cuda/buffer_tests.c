@@ -196,7 +196,7 @@ START_TEST(a_vmm_buffer_is_zeroed_and_its_fd_names_the_same_bytes)
 
 	assert_ok(CUDA_CALL(&error, MemImportFromShareableHandle, &handle, (void *)(intptr_t)fd,
 			    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
-	assert_ok(cuda_map_vmm(handle, memory.size, 0, &second_view, &error));
+	assert_ok(cuda_map_vmm(handle, memory.size, 0, true, &second_view, &error));
 	cu.MemRelease(handle);
 	close(fd);
 	assert_ok(CUDA_CALL(&error, MemsetD8Async, memory.address, 7, memory.size, NULL));

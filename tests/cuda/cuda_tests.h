@@ -9,6 +9,7 @@
 /* The first two need no driver. */
 TCase *plan_tests(void);
 TCase *pack_tests(void);
+TCase *report_tests(void);
 TCase *scratch_tests(void);
 TCase *tile_tests(void);
 TCase *tactic_tests(void);

@@ -1,7 +1,8 @@
 on_stand_in = {'suite': 'cuda', 'env': gpusim_env, 'depends': gpusim_libs, 'timeout': 900}
 
 cuda_tests = executable('cuda_tests',
-  'buffer_tests.c', 'cuda_tests.c', 'fault_tests.c', 'pack_tests.c', 'plan_tests.c', 'scratch_tests.c',
+  'buffer_tests.c', 'cuda_tests.c', 'fault_tests.c', 'pack_tests.c', 'plan_tests.c', 'report_tests.c',
+  'scratch_tests.c',
   'tactic_tests.c', 'tile_tests.c',
   dependencies: [check_dep, cuda_backend_dep, reference_dep],
 )

@@ -23,10 +23,12 @@ if have_cuda
   endforeach
 
   stream_calls = executable('stream_calls',
-    'replay_tests.c', 'stream.c', 'stream_failure_tests.c', 'stream_library_tests.c', 'stream_main.c',
-    dependencies: [harness_dep, cuda_driver_dep],
+    'direct_gpu_tests.c', 'replay_tests.c', 'stream.c', 'stream_failure_tests.c', 'stream_library_tests.c',
+    'stream_main.c',
+    dependencies: [harness_dep, cuda_driver_dep, hopper_dep],
   )
-  stream_options = {'env': test_env + gpusim_env, 'depends': [moed, moectl, gpusim_libs], 'timeout': 3600}
+  stream_options = {'env': test_env + gpusim_env, 'depends': [libmoe_cpu, libmoe_cuda, moed, moectl, gpusim_libs],
+                    'timeout': 3600}
   test('stream calls to the CPU', stream_calls, args: ['cpu', '1000'], suite: 'cuda', kwargs: stream_options)
   test('stream calls to a GPU', stream_calls, args: ['cuda', '10'], suite: 'cuda', kwargs: stream_options)
   benchmark('replays on cuda', stream_calls, args: ['cuda', '1000'], kwargs: stream_options)

@@ -130,12 +130,14 @@ static void replay_all(struct step *step)
 	}
 }
 
+/* The second time the calls are direct, and the daemon is stopped throughout. */
 START_TEST(a_graph_of_48_layers_gives_the_bits_of_the_socket)
 {
+	const bool is_direct = _i;
 	char folder[PATH_MAX];
 	struct moe_model *deep;
 
-	serve("--threads", "1");
+	serve("--threads", "1", "--direct", is_direct ? "all" : "none");
 	snprintf(folder, sizeof folder, "%s/deep", model_folder);
 	assert_ok(test_synth((const char *[]){ "--shape", "qwen3_moe:32,16,4,2", "--layers", "48", folder, NULL },
 			     (struct error *)&err));
@@ -147,8 +149,14 @@ START_TEST(a_graph_of_48_layers_gives_the_bits_of_the_socket)
 	use_gpu(0);
 	struct step *step = new_step(new_streamer(peer), DEEP_LAYERS, 1, n_replays, buffer_kind(2), deep);
 	ck_assert_double_eq(statistic("requests_completed"), DEEP_LAYERS); /* The capture has run nothing. */
+	if (is_direct)
+		pause_daemon();
 	replay_all(step);
-	ck_assert_double_eq(statistic("requests_completed"), DEEP_LAYERS * (1.0 + n_replays));
+	resume_daemon();
+	if (is_direct) /* The log has room for only so many records. */
+		ck_assert_double_ge(statistic("requests_direct"), DEEP_LAYERS * MIN(n_replays, 10.0));
+	else
+		ck_assert_double_eq(statistic("requests_completed"), DEEP_LAYERS * (1.0 + n_replays));
 }
 END_TEST
 
@@ -267,7 +275,8 @@ void add_replay_tests(Suite *suite)
 	TCase *deep = add_tests(suite, "deep"), *tests = add_tests(suite, "replay");
 
 	tcase_set_timeout(deep, LONG_TEST_TIMEOUT_S);
-	tcase_add_test(deep, a_graph_of_48_layers_gives_the_bits_of_the_socket);
+	tcase_add_loop_test(deep, a_graph_of_48_layers_gives_the_bits_of_the_socket, 0,
+			    strcmp(device, "cpu") == 0 ? 1 : 2);
 	tcase_add_test(tests, graphs_of_several_sizes_replay_in_any_order);
 	tcase_add_test(tests, eight_replaying_clients_merge);
 	tcase_add_test(tests, a_replay_needs_no_hint_and_the_daemon_sleeps_again);

@@ -45,6 +45,7 @@ void assert_launch_same_as_socket(struct streamer *streamer, struct problem *pro
 
 extern unsigned n_replays;
 
+void add_direct_gpu_tests(Suite *suite);
 void add_replay_tests(Suite *suite);
 void add_stream_failure_tests(Suite *suite);
 void add_stream_library_tests(Suite *suite);

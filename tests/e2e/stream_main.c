@@ -17,5 +17,7 @@ int main(int argc, char **argv)
 	add_replay_tests(suite);
 	add_stream_failure_tests(suite);
 	add_stream_library_tests(suite);
+	if (strcmp(device, "cpu") != 0)
+		add_direct_gpu_tests(suite);
 	return run_suite(suite);
 }

@@ -58,7 +58,7 @@ def microseconds_per_call(model: moed.Model) -> float:
 
 
 def main(folder: Path, tactic: str = "auto") -> None:
-    for flags in ["cuda"], ["cuda", "--no-cuda-ipc"], ["cpu"]:
+    for flags in ["cuda"], ["cuda", "--no-cuda-ipc"], ["cuda", "--direct", "all"], ["cpu"]:
         daemon = Daemon("--model", folder, "--tactic", tactic, "--device", *flags)
         with daemon, moed.connect(daemon.socket) as client:
             model = client.model()

@@ -5,7 +5,7 @@ python_env = {
   'PYTHONPATH': meson.project_source_root() / 'client/python/src',
   'PYTHONDONTWRITEBYTECODE': '1',
 }
-python_needs = [libmoe, libmoe_cpu, moectl, moed]
+python_needs = [libmoe, libmoe_cpu, libmoe_cuda, moectl, moed]
 pytest = [python, '-m', 'pytest', '-q', '-p', 'no:cacheprovider']
 
 foreach name : [

@@ -12,7 +12,7 @@ import moed
 import toy_gpu
 from moed._native import path_of
 from moed.torch import Experts, check, wake
-from support import Daemon, synth
+from support import Daemon, eventually, synth
 
 X = np.random.default_rng(0).standard_normal((70, 64)).astype("float32")
 IDS = np.arange(140).reshape(70, 2) % 8
@@ -21,6 +21,7 @@ WEIGHTS = np.linspace(0.1, 1, 140, dtype="float32").reshape(70, 2)
 DAEMONS = {
     "cpu": [],
     "gpu": ["--device", "cuda"],
+    "direct": ["--device", "cuda", "--direct", "all"],
 }
 
 
@@ -38,6 +39,12 @@ def wanted(model, layer, rows, scale=1, **options):
     return model.experts(layer, X[:rows] * scale, IDS[:rows], WEIGHTS[:rows], **options)
 
 
+def synth_adapter(folder, seed):
+    flags = ["--shape", "tiny", "--layers", "2", "--lora", "8", "--seed", str(seed)]
+    subprocess.run([path_of("moectl"), "synth", *flags, folder], check=True, stdout=subprocess.DEVNULL)
+    return folder
+
+
 def administer(daemon, *words):
     command = [path_of("moectl"), "--socket", daemon.socket, *words]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -48,15 +55,15 @@ def test_calls_never_wait_for_their_streams(gpu, tiny, kind):
     with Daemon("--model", tiny, *DAEMONS[kind]) as daemon, moed.connect(daemon.socket) as client:
         experts = Experts(client.model(), 1)
         experts.prepare(*inputs(gpu, 1))
-        flag = gpu.hold()
-        got = [experts._call(*inputs(gpu, rows, rows)) for rows in (3, 70, 0, 1)]
-        gpu.new_stream()  # The calls before have not even started, and share the mailbox.
-        got.append(experts._call(*inputs(gpu, 2, 2)))
+        with gpu.held():
+            got = [experts._call(*inputs(gpu, rows, rows)) for rows in (3, 70, 0, 1)]
+            gpu.new_stream()  # The calls before have not even started, and share the mailbox.
+            got.append(experts._call(*inputs(gpu, 2, 2)))
         assert gpu.waits == 0
-        flag[0] = 1
         for y in got:
             assert_array_equal(gpu.consume(y), wanted(experts.model, 1, y.shape[0], y.shape[0]))
         check(experts.model)
+        assert client.stats()["requests_direct"] == (4 if kind == "direct" else 0)
 
 
 @pytest.mark.parametrize("kind", DAEMONS)
@@ -88,9 +95,8 @@ def test_a_bad_id_is_raised_once_by_the_check_or_by_a_later_call(gpu, tiny, kind
         experts = Experts(client.model(), 0)
         experts.prepare(*inputs(gpu, 2))
         for find_out in (lambda: check(experts.model), lambda: experts._call(*inputs(gpu, 2))):
-            flag = gpu.hold()
-            y = experts._call(gpu.produce(X[:2]), gpu.produce(IDS[:2] * 3), gpu.produce(WEIGHTS[:2]), None)
-            flag[0] = 1
+            with gpu.held():
+                y = experts._call(gpu.produce(X[:2]), gpu.produce(IDS[:2] * 3), gpu.produce(WEIGHTS[:2]), None)
             gpu.consume(y)
             with pytest.raises(moed.InvalidError, match=r"ids\[1\]\[1\] names expert 9") as caught:
                 find_out()
@@ -100,8 +106,7 @@ def test_a_bad_id_is_raised_once_by_the_check_or_by_a_later_call(gpu, tiny, kind
 
 @pytest.mark.parametrize("kind", DAEMONS)
 def test_each_call_has_the_adapters_of_its_time(gpu, tiny, tmp_path, kind):
-    lora = tmp_path / "lora"
-    subprocess.run([path_of("moectl"), "synth", "--shape", "tiny", "--layers", "2", "--lora", "8", lora], check=True)
+    lora = synth_adapter(tmp_path / "lora", 1)
     with Daemon("--model", tiny, "--adapter", lora, *DAEMONS[kind]) as daemon, moed.connect(daemon.socket) as client:
         experts = Experts(client.model(), 0)
         adapter = experts.model.adapter("lora")
@@ -113,6 +118,19 @@ def test_each_call_has_the_adapters_of_its_time(gpu, tiny, tmp_path, kind):
             assert_array_equal(gpu.consume(y), wanted(experts.model, 0, rows, adapter=choice))
 
 
+def test_a_graph_follows_an_uploaded_adapter_that_is_replaced(gpu, tiny, tmp_path):
+    with Daemon("--model", tiny, *DAEMONS["direct"]) as daemon, moed.connect(daemon.socket) as client:
+        experts, given = Experts(client.model(), 0), inputs(gpu, 2)
+        experts.adapter = experts.model.upload_adapter(synth_adapter(tmp_path / "first", 1))
+        before = gpu.consume(experts._call(*given))
+        with gpu.capture() as replay:
+            y = experts._call(*given)
+        experts.adapter.replace(synth_adapter(tmp_path / "second", 2))
+        replay()
+        assert_array_equal(gpu.consume(y), wanted(experts.model, 0, 2, adapter=experts.adapter))
+        assert (gpu.consume(y) != before).any()
+
+
 @pytest.mark.parametrize("kind", DAEMONS)
 def test_a_restart_between_calls_goes_unnoticed(gpu, tiny, kind):
     with Daemon("--model", tiny, *DAEMONS[kind]) as daemon, moed.connect(daemon.socket) as client:
@@ -122,6 +140,17 @@ def test_a_restart_between_calls_goes_unnoticed(gpu, tiny, kind):
         daemon.start()
         assert_array_equal(gpu.consume(experts._call(*inputs(gpu, 2))), want)
         check(experts.model)
+
+
+def test_direct_calls_move_on_to_a_killed_daemons_successor(gpu, tiny):
+    with Daemon("--model", tiny, *DAEMONS["direct"]) as daemon, moed.connect(daemon.socket) as client:
+        experts, given = Experts(client.model(), 0), inputs(gpu, 2)
+        want = gpu.consume(experts._call(*given))
+        daemon.stop(signal.SIGKILL)
+        assert_array_equal(gpu.consume(experts._call(*given)), want)
+        daemon.start()
+        with moed.connect(daemon.socket) as observer:
+            eventually(lambda: (gpu.consume(experts._call(*given)) == want).all() and observer.stats()["tokens"])
 
 
 def test_a_graph_of_a_lost_daemon_fails_every_check_after_a_replay(gpu, daemon, model):

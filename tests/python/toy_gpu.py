@@ -63,7 +63,8 @@ class Gpu(_numpy._NumpyPlace):
         """An array that is complete only once the current stream gets there."""
         source, array = self.empty(values.shape, values.dtype), self.empty(values.shape, values.dtype)
         source.host()[...] = values
-        self.copy_in(array, source)
+        if values.size:
+            self.copy_in(array, source)
         return array
 
     def consume(self, array):
@@ -135,12 +136,16 @@ class Gpu(_numpy._NumpyPlace):
             cu("StreamEndCapture", self.streams.pop(), byref(graph))
         cu("GraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
 
-    def hold(self):
-        """The current stream stands still until the array that this returns is set to 1."""
+    @contextlib.contextmanager
+    def held(self):
+        """The current stream stands still meanwhile."""
         flag = self.empty((1,), "uint32")
         flag.host()[0] = 0
         cu("StreamWaitValue32", self.streams[-1], c_uint64(flag.address), 1, 0)
-        return flag.host()
+        try:
+            yield
+        finally:
+            flag.host()[0] = 1
 
     def is_capturing(self):
         return self.capturing

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <type_traits>
 #include <unistd.h>
 #include <utility>
@@ -146,29 +147,44 @@ struct Operation {
 	std::function<bool()> may_start = nullptr;
 };
 
-/* What a capturing stream has been given so far. Each operation holds copies of its arguments, and none has run. */
+/* What the streams of one capture have been given so far. Each operation holds copies of its arguments, and none has
+ * run. */
 struct Capture {
-	std::vector<Operation> operations;
-	bool is_valid = true;
+	struct Node {
+		Operation operation;
+		std::set<size_t> after;
+	};
+
+	CUstream origin;
+	std::vector<Node> nodes = {};
+	bool is_valid = true, has_ended = false;
+};
+
+/* Where a stream stands in a capture, or where it stood when it recorded an event. */
+struct CapturePoint {
+	std::shared_ptr<Capture> capture;
+	std::set<size_t> after = {};
 
 	CUresult add(Operation operation)
 	{
-		operations.push_back(std::move(operation));
-		return is_valid ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+		capture->nodes.push_back({ std::move(operation), std::exchange(after, { capture->nodes.size() }) });
+		return capture->is_valid ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 	}
 
 	/* Answers a call that is not allowed during a capture. */
-	CUresult invalidate()
+	CUresult invalidate(CUresult why = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
 	{
-		is_valid = false;
-		return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+		capture->is_valid = false;
+		return why;
 	}
 };
 
 /* Queues the operation, or adds it to the stream's capture. */
 CUresult enqueue(CUstream handle, Operation operation);
 /* Returns null if there is no such stream. */
-std::optional<Capture> *capture_of(CUstream handle);
+std::optional<CapturePoint> *capture_of(CUstream handle);
+/* Takes every stream out of the capture. */
+void end_capture(Capture &capture);
 /* Gives up if the context is lost. Ask to `poll` for what another process may bring about. */
 CUresult wait_until(const std::function<bool()> &done, bool poll = false);
 CUresult wait_for_all_streams();
@@ -179,6 +195,8 @@ void wait_for_running_operation();
 
 /* For a call that the stand-in cannot capture. If the stream is capturing, that fails. */
 CUresult refuse_capture(CUstream handle);
+/* Has the stream wait for a point in a capture, which it joins if it has not yet. */
+CUresult join_capture(CUstream handle, const CapturePoint &point);
 
 /* host_function.cpp */
 

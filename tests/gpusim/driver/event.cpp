@@ -21,6 +21,7 @@ struct Event {
 	std::shared_ptr<Progress> progress;
 	Fd file; /* only in the process that created a shared event */
 	Ticket ticket = {};
+	std::optional<CapturePoint> captured; /* Its latest record was in a capture. */
 };
 
 Handles<CUevent, Event> &events()
@@ -93,8 +94,12 @@ CUresult api::EventRecord(CUevent handle, CUstream stream)
 
 	if (!progress)
 		return CUDA_ERROR_INVALID_HANDLE;
-	if (CUresult result = refuse_capture(stream))
-		return result;
+	const std::optional<CapturePoint> *capture = capture_of(stream);
+	if (!capture)
+		return CUDA_ERROR_INVALID_HANDLE;
+	events().find(handle)->captured = *capture;
+	if (*capture)
+		return CUDA_SUCCESS;
 	auto reach = [progress, record = progress->recorded + 1](AddressSpace &) {
 		progress->reached_at = std::chrono::steady_clock::now().time_since_epoch();
 		if (progress->reached < record)
@@ -113,6 +118,8 @@ CUresult api::EventQuery(CUevent handle)
 
 	if (!progress)
 		return CUDA_ERROR_INVALID_HANDLE;
+	if (events().find(handle)->captured)
+		return CUDA_ERROR_CAPTURED_EVENT;
 	uint64_t record = progress->recorded;
 	return progress->reached >= record ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
@@ -144,8 +151,10 @@ CUresult api::StreamWaitEvent(CUstream stream, CUevent handle, unsigned flags)
 
 	if (!progress || flags)
 		return progress ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_INVALID_HANDLE;
-	if (CUresult result = refuse_capture(stream))
-		return result;
+	if (const std::optional<CapturePoint> &point = events().find(handle)->captured)
+		return join_capture(stream, *point);
+	if (refuse_capture(stream))
+		return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
 	return enqueue(stream,
 		       { [](AddressSpace &) { return CUDA_SUCCESS; },
 			 [progress, record = progress->recorded.load()] { return progress->reached >= record; } });

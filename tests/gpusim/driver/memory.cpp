@@ -55,7 +55,7 @@ CUresult check_copy(CUdeviceptr device, const void *host, size_t bytes, bool &re
 Operation copy(void *to, const void *from, CUdeviceptr device, size_t bytes, std::shared_ptr<void> staging = nullptr)
 {
 	return { [=, staging = std::move(staging)](AddressSpace &memory) {
-		CUresult result = reach(memory, device, bytes);
+		CUresult result = (device == address_of(to) ? reach_to_write : reach)(memory, device, bytes);
 		if (result == CUDA_SUCCESS)
 			memcpy(to, from, bytes);
 		return result;
@@ -279,7 +279,7 @@ CUresult api::MemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstre
 CUresult api::MemsetD32Async(CUdeviceptr address, unsigned value, size_t count, CUstream stream)
 {
 	auto fill = [=](AddressSpace &memory) {
-		CUresult result = reach(memory, address, count * sizeof value);
+		CUresult result = reach_to_write(memory, address, count * sizeof value);
 		if (result == CUDA_SUCCESS)
 			std::fill_n(static_cast<unsigned *>(pointer_to(address)), count, value);
 		return result;
@@ -295,7 +295,7 @@ CUresult api::MemsetD2D8Async(CUdeviceptr address, size_t pitch, unsigned char v
 {
 	const size_t bytes = (height - 1) * pitch + width;
 	auto fill = [=](AddressSpace &memory) {
-		CUresult result = reach(memory, address, bytes);
+		CUresult result = reach_to_write(memory, address, bytes);
 		for (size_t row = 0; result == CUDA_SUCCESS && row < height; row++)
 			memset(pointer_to(address + row * pitch), value, width);
 		return result;

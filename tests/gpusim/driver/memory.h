@@ -74,5 +74,7 @@ std::vector<Range> accessible_ranges(CUdevice device);
 
 /* For the device thread: the memory of a queued operation may have been unmapped since. */
 CUresult reach(AddressSpace &memory, uintptr_t address, size_t bytes);
+/* As reach(), and a mapping that is read-only faults. */
+CUresult reach_to_write(AddressSpace &memory, uintptr_t address, size_t bytes);
 
 } // namespace gpusim

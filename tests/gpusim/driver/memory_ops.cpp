@@ -52,7 +52,7 @@ CUresult wait_for_word(const char *name, CUstream stream, CUdeviceptr address, W
 Operation write_word(CUdeviceptr address, uint32_t value)
 {
 	return { [=](AddressSpace &memory) {
-		CUresult result = reach(memory, address, sizeof value);
+		CUresult result = reach_to_write(memory, address, sizeof value);
 		if (result == CUDA_SUCCESS)
 			__atomic_store_n(reinterpret_cast<uint32_t *>(address), value, __ATOMIC_RELEASE);
 		return result;

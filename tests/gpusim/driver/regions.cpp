@@ -138,4 +138,14 @@ CUresult reach(AddressSpace &memory, uintptr_t address, size_t bytes)
 	return CUDA_ERROR_ILLEGAL_ADDRESS;
 }
 
+CUresult reach_to_write(AddressSpace &memory, uintptr_t address, size_t bytes)
+{
+	const std::optional<Range> range = memory.reach(address, bytes);
+
+	if (!range || range->writable)
+		return reach(memory, address, bytes);
+	fprintf(stderr, "gpusim: a stream wrote to read-only memory at %#" PRIxPTR "\n", address);
+	return CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
 } // namespace gpusim

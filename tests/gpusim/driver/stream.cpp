@@ -28,7 +28,7 @@ struct Stream {
 	bool blocking; /* ordered with the legacy default stream */
 	std::deque<Queued> queue;
 	CUdevice owner = current_device();
-	std::optional<Capture> capture = std::nullopt;
+	std::optional<CapturePoint> capture = std::nullopt;
 
 	bool finished(uint64_t serial) const
 	{
@@ -170,11 +170,19 @@ CUresult enqueue(CUstream handle, Operation operation)
 	return CUDA_SUCCESS;
 }
 
-std::optional<Capture> *capture_of(CUstream handle)
+std::optional<CapturePoint> *capture_of(CUstream handle)
 {
 	StreamPtr stream = find_stream(handle);
 
 	return stream ? &stream->capture : nullptr;
+}
+
+void end_capture(Capture &capture)
+{
+	capture.has_ended = true;
+	for (const auto &[handle, stream] : device().streams.objects)
+		if (stream->capture && stream->capture->capture.get() == &capture)
+			stream->capture.reset();
 }
 
 CUresult wait_until(const std::function<bool()> &done, bool poll)

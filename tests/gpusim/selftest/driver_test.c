@@ -218,8 +218,8 @@ START_TEST(there_may_be_no_device)
 }
 END_TEST
 
-/* A real driver can capture these, and nothing of moed's does. */
-START_TEST(what_is_not_modelled_fails_a_capture)
+/* A real driver can capture the copy, and nothing of moed's does. */
+START_TEST(a_capture_takes_nothing_from_outside)
 {
 	uint32_t pageable = 0;
 	CUgraph graph;
@@ -228,14 +228,83 @@ START_TEST(what_is_not_modelled_fails_a_capture)
 	start();
 	CUdeviceptr word = device_alloc(sizeof pageable);
 	OK(cu.EventCreate(&event, 0));
-	for (int i = 0; i < 3; i++) {
+	for (int i = 0; i < 2; i++) {
 		OK(cu.StreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-		EXPECT(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-		       i == 0	? cu.EventRecord(event, stream)
-		       : i == 1 ? cu.StreamWaitEvent(stream, event, 0)
-				: cu.MemcpyHtoDAsync(word, &pageable, sizeof pageable, stream));
+		if (i == 0)
+			EXPECT(CUDA_ERROR_STREAM_CAPTURE_ISOLATION, cu.StreamWaitEvent(stream, event, 0));
+		else
+			EXPECT(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+			       cu.MemcpyHtoDAsync(word, &pageable, sizeof pageable, stream));
 		EXPECT(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, cu.StreamEndCapture(stream, &graph));
 	}
+}
+END_TEST
+
+/* Two branches fill the same byte, so either may come last. */
+START_TEST(the_branches_of_a_graph_run_in_any_order)
+{
+	CUgraphExec executable;
+	CUdeviceptr address;
+	CUstream other;
+	CUgraph graph;
+	CUevent event;
+	unsigned seen = 0;
+
+	start();
+	const uint8_t *byte = (uint8_t *)pinned_alloc(1, &address);
+	OK(cu.StreamCreate(&other, CU_STREAM_NON_BLOCKING));
+	OK(cu.EventCreate(&event, 0));
+	OK(cu.StreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+	OK(cu.EventRecord(event, stream));
+	OK(cu.StreamWaitEvent(other, event, 0));
+	OK(cu.MemsetD8Async(address, 1, 1, stream));
+	OK(cu.MemsetD8Async(address, 2, 1, other));
+	OK(cu.EventRecord(event, other));
+	OK(cu.StreamWaitEvent(stream, event, 0));
+	OK(cu.StreamEndCapture(stream, &graph));
+	OK(cu.GraphInstantiateWithFlags(&executable, graph, 0));
+	for (int i = 0; i < 32; i++) {
+		OK(cu.GraphLaunch(executable, stream));
+		OK(cu.StreamSynchronize(stream));
+		seen |= *byte;
+	}
+	ck_assert_uint_eq(seen, 3);
+}
+END_TEST
+
+static void write_to_read_only_memory(int how)
+{
+	CUdeviceptr words, pinned;
+	struct error err;
+
+	start();
+	ck_assert_int_eq(cuda_map_vmm(vmm_create(BLOCK_BYTES), BLOCK_BYTES, 0, false, &words, &err), 0);
+	uint32_t *host = pinned_alloc(WORDS_BYTES, &pinned);
+	OK(cu.MemcpyDtoHAsync(host, words, WORDS_BYTES, stream));
+	OK(cu.StreamSynchronize(stream));
+	if (how == 0)
+		add_words(words, 1);
+	else
+		OK(how == 1 ? cu.MemcpyHtoDAsync(words, host, WORDS_BYTES, stream)
+			    : cu.MemsetD8Async(words, 0, 1, stream));
+	EXPECT(CUDA_ERROR_ILLEGAL_ADDRESS, cu.StreamSynchronize(stream));
+}
+
+START_TEST(a_kernel_cannot_write_to_a_read_only_mapping)
+{
+	write_to_read_only_memory(0);
+}
+END_TEST
+
+START_TEST(a_copy_cannot_write_to_a_read_only_mapping)
+{
+	write_to_read_only_memory(1);
+}
+END_TEST
+
+START_TEST(a_fill_cannot_write_to_a_read_only_mapping)
+{
+	write_to_read_only_memory(2);
 }
 END_TEST
 
@@ -431,7 +500,11 @@ int main(void)
 		threads_carry_on_beside_a_hung_call,
 		calls_fail_on_demand,
 		there_may_be_no_device,
-		what_is_not_modelled_fails_a_capture,
+		a_capture_takes_nothing_from_outside,
+		the_branches_of_a_graph_run_in_any_order,
+		a_kernel_cannot_write_to_a_read_only_mapping,
+		a_copy_cannot_write_to_a_read_only_mapping,
+		a_fill_cannot_write_to_a_read_only_mapping,
 		a_host_function_may_not_call_the_driver,
 		another_gpu_has_its_own_identity_and_memory,
 		stale_handles_are_refused,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,7 +26,10 @@ _MIN_CAPACITY = 64
 class _Prepared(NamedTuple):
     id: int
     capacity: int  # It serves any number of rows up to this.
-    handles: list[_lib.Handle]  # Its key has their addresses, which must not be reused.
+    handles: list[weakref.ref[_lib.Handle]]  # Its key has their addresses, which others may get once they are gone.
+
+    def serves(self, rows: int) -> bool:
+        return rows <= self.capacity and all(handle() for handle in self.handles)
 
 
 def not_prepared(operands: Operands) -> Exception:
@@ -65,7 +69,7 @@ class Mailbox:
             (options.priority, options.deadline_us, options.adapter, *map(bytes, ranges)),
         )
         prepared = self._calls.get(key)
-        if prepared is None or prepared.capacity < layout.rows:
+        if prepared is None or not prepared.serves(layout.rows):
             if capturing:
                 raise not_prepared(operands)
             prepared = self._calls[key] = self._prepare(operands, model)
@@ -88,7 +92,7 @@ class Mailbox:
         call.rows = capacity
         number = ctypes.c_uint32()
         _lib.check(_lib.prepare, self._pointer, ctypes.byref(call), ctypes.byref(number))
-        return _Prepared(number.value, capacity, [model, *getattr(call, "handles", ())])
+        return _Prepared(number.value, capacity, [*map(weakref.ref, (model, *getattr(call, "handles", ())))])
 
     def launch(self, operands: Operands, capturing: bool) -> Any:
         gpu, number = self.gpu, self.prepare(operands, capturing)

@@ -37,6 +37,7 @@ class Feature(enum.IntFlag):
     MAILBOX = 64
     UPLOADS = 128
     EXPERT_COUNTS = 256
+    DIRECT_GPU = 512
 
 
 @dataclasses.dataclass(frozen=True)
