@@ -465,12 +465,27 @@ static void export_vmm_and_wait(void)
 	meet();
 }
 
+/* Direct mode maps weights so, once for each mailbox. */
+static void expect_read_only_view(int fd, uint32_t first)
+{
+	CUmemGenericAllocationHandle handle;
+	CUdeviceptr view, copy = device_alloc(WORDS_BYTES);
+	struct error err;
+
+	OK(cu.MemImportFromShareableHandle(&handle, (void *)(intptr_t)fd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+	ck_assert_msg(cuda_map_vmm(handle, BLOCK_BYTES, 0, false, &view, &err) == 0, "%s", err.message);
+	OK(cu.MemRelease(handle));
+	OK(probe_launch(probe, (struct probe_args){ copy, view, WORDS }, stream));
+	expect_words(copy, first);
+}
+
 START_TEST(a_descriptor_outlives_its_exporter)
 {
 	peer_start(export_vmm_and_wait);
 	gpu_start();
 	int fd = hear_fd();
 	peer_signal(SIGKILL);
+	expect_read_only_view(fd, 50);
 	CUdeviceptr words = import_vmm(fd);
 	add_words(words, 1);
 	expect_words(words, 51);
@@ -537,6 +552,8 @@ int main(int argc, char **argv)
 		graphs.fill,
 		graphs.host_function,
 		graphs.gate,
+		graphs.copies,
+		graphs.branches,
 		junk_handles_are_refused_without_harm,
 	};
 	const TTest *const of_two[] = {

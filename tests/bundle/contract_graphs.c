@@ -166,6 +166,96 @@ START_TEST(a_graph_fills_rows_of_registered_memory)
 }
 END_TEST
 
+START_TEST(a_graph_copies_through_registered_memory_and_writes_a_word)
+{
+	CUdeviceptr device;
+
+	gpu_start();
+	const uint32_t *host = register_memfd(make_memfd(), &device);
+	CUdeviceptr from = device_alloc(WORDS_BYTES), to = device_alloc(WORDS_BYTES);
+	begin_capture();
+	OK(cu.MemcpyAsync(device, from, WORDS_BYTES, stream));
+	OK(cu.MemcpyAsync(to, device, WORDS_BYTES, stream));
+	OK(cu.MemsetD32Async(device + WORDS_BYTES, 0x01020304, 1, stream));
+	CUgraphExec graph = end_capture();
+
+	for (uint32_t first = 1; first <= 2; first++) {
+		put_words(from, first);
+		OK(cu.GraphLaunch(graph, stream));
+		expect_words(to, first);
+	}
+	ck_assert_uint_eq(host[WORDS], 0x01020304);
+}
+END_TEST
+
+/* Where the GPU can, the second launch is chained to the first. */
+static void add_twice(CUdeviceptr words, CUstream on)
+{
+	struct probe_args args = { words, words, WORDS, 1, PROBE_THREADS * sizeof(uint32_t) };
+	CUlaunchAttribute chained = { CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+				      .value.programmaticStreamSerializationAllowed = 1 };
+	int target;
+
+	OK(cu.FuncGetAttribute(&target, CU_FUNC_ATTRIBUTE_PTX_VERSION, probe));
+
+	const CUlaunchConfig config = {
+		DIV_ROUND_UP(WORDS, PROBE_THREADS),
+		1,
+		1,
+		PROBE_THREADS,
+		1,
+		1,
+		args.shared_bytes,
+		on,
+		&chained,
+		target >= 90,
+	};
+	OK(probe_launch(probe, args, on));
+	OK(cu.LaunchKernelEx(&config, probe, (void *[]){ &args }, NULL));
+}
+
+static void hand_over(CUevent event, CUstream from, CUstream to)
+{
+	OK(cu.EventRecord(event, from));
+	OK(cu.StreamWaitEvent(to, event, 0));
+}
+
+/* A direct call does this for a shared expert, with one stream and one event for all captures and for plain launches.
+ */
+START_TEST(a_capture_follows_an_event_to_another_stream_and_back)
+{
+	CUgraphExec graphs[2];
+	CUstream other;
+	CUevent event;
+	CUgraph unjoined;
+
+	gpu_start();
+	OK(cu.StreamCreate(&other, CU_STREAM_NON_BLOCKING));
+	OK(cu.EventCreate(&event, CU_EVENT_DISABLE_TIMING));
+	CUdeviceptr words = device_alloc(WORDS_BYTES);
+	put_words(words, 0);
+	for (size_t i = 0; i <= ARRAY_SIZE(graphs); i++) {
+		if (i < ARRAY_SIZE(graphs))
+			begin_capture();
+		add_twice(words, stream);
+		hand_over(event, stream, other);
+		add_twice(words, other);
+		hand_over(event, other, stream);
+		add_twice(words, stream);
+		if (i < ARRAY_SIZE(graphs))
+			graphs[i] = end_capture();
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(graphs); i++)
+		OK(cu.GraphLaunch(graphs[i], stream));
+	expect_words(words, 18);
+
+	begin_capture();
+	hand_over(event, stream, other);
+	add_twice(words, other);
+	REFUSED(cu.StreamEndCapture(stream, &unjoined));
+}
+END_TEST
+
 enum {
 	TRIPS = 20
 };
@@ -223,6 +313,8 @@ struct graph_contract graph_contract(void)
 		a_graph_fills_rows_of_registered_memory,
 		a_host_function_holds_its_stream_in_each_replay,
 		either_half_of_the_gate_releases_a_replayed_wait,
+		a_graph_copies_through_registered_memory_and_writes_a_word,
+		a_capture_follows_an_event_to_another_stream_and_back,
 		another_process_runs_kernels_while_a_graph_waits_for_it,
 	};
 }

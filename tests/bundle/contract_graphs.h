@@ -4,7 +4,7 @@
 #include "tests/bundle/gpu_test.h"
 
 struct graph_contract {
-	const TTest *capture, *fill, *host_function, *gate; /* These need one process. */
+	const TTest *capture, *fill, *host_function, *gate, *copies, *branches; /* These need one process. */
 	const TTest *other_process;
 };
 

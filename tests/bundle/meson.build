@@ -33,7 +33,7 @@ trip_dep = declare_dependency(
 
 bundle_programs = [
   backend_suite, conform, contract, moectl, moed,
-  executable('crowd', 'crowd.c', dependencies: [trip_dep, threads_dep]),
+  executable('crowd', 'crowd.c', 'decode_step.c', dependencies: [trip_dep, threads_dep]),
   executable('gpu_info', 'gpu_info.c', dependencies: probe_dep),
   executable('layer_times', 'balanced_layer.c', 'layer_times.c', 'stopwatch.c', ceilings_image,
     dependencies: [cuda_backend_dep, reference_dep],
@@ -48,6 +48,7 @@ bundle_list = custom_target(
   output: 'programs.txt',
   capture: true,
   command: ['realpath', '--relative-to', meson.project_build_root(), bundle_programs],
+  depends: libmoe_cuda,
   build_by_default: true,
 )
 

@@ -4,6 +4,8 @@
 
 extern "C" __global__ void __launch_bounds__(PROBE_THREADS) probe_add(probe_args args)
 {
+	await_turn();
+
 	uint32_t *words = reinterpret_cast<uint32_t *>(shared_memory() + args.shared_bytes) - PROBE_THREADS;
 	const uint32_t first = blockIdx.x * PROBE_THREADS, mirrored = PROBE_THREADS - 1 - threadIdx.x;
 

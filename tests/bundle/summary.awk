@@ -85,6 +85,12 @@ step ~ /^layer times/ && $3 == substr(step, 14) && $4 ~ /^[0-9]+$/ {
 	put(table, $1 " " $2 " " $3, $4, $5 == "WRONG:" ? "WRONG" : $6)
 }
 
+step == "eight processes" && /^(one process|stream-ordered|direct)  / {
+	table = "Decode step of 48 layers as a graph, us by clients"
+	put(table, trimmed(substr($0, 1, 16)), 1, $(NF - 1))
+	put(table, trimmed(substr($0, 1, 16)), 8, $NF)
+}
+
 step == "eight processes" && /^ +[0-9]+ +[0-9.]+ / {
 	table = "Eight processes, layers a second by tokens"
 	put(table, "each by itself", $1, $2)

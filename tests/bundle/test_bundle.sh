@@ -97,6 +97,9 @@ done
 done
 expect '^tiny, 8 tokens( +[0-9.]+){10}$'
 expect '^through moed +[0-9]'
+for way in 'one process' stream-ordered direct; do
+	expect "^$way( +[0-9.]+){2}$"
+done
 expect '^batching, .* ([2-8]\.[0-9]+|1\.[1-9][0-9])$'
 expect '^--no-batching, .* 1\.00$'
 expect '^skipped .* Python: imports: there is no no-python'
@@ -117,7 +120,7 @@ echo "A full summary has $(wc -l <"$summary") lines and $(wc -c <"$summary") cha
 run_bundle 1 GPUSIM_FAIL=cuMemCreate:1:801 --only 'trip, tiny|contract, one|vmm|times, mma-sync'
 expect '^FAILED .* round trip, tiny: .*cuMemCreate'
 expect '^tiny, 8 tokens( +[0-9.]+){7} +FAILED'
-expect '^FAILED .* driver contract, one process: 15 of 16'
+expect '^FAILED .* driver contract, one process: 17 of 18'
 expect '^FAILED .* conformance, mma-sync, cuda-vmm'
 expect '^passed .* layer times'
 

@@ -21,7 +21,8 @@ bool trip_options_parse(int argc, char **argv, struct trip_options *ret)
 
 int start_daemon(struct test_daemon *daemon, const struct trip_options *options, struct error *err)
 {
-	const char *flags[] = { "--device", "cuda", "--tactic", options->tactic, "--model", options->folder, NULL };
+	const char *flags[] = { "--device", "cuda", "--tactic", options->tactic, "--model", options->folder,
+				"--direct", "all",  NULL };
 
 	return test_daemon_start(daemon, flags, err);
 }
@@ -96,25 +97,45 @@ void bench_finish(struct bench *b)
 	free(b->got);
 }
 
-int way_make_requests(struct bench *b, struct way *way)
+struct moe_call way_call(const struct bench *b, const struct way *way, size_t slot)
 {
 	const size_t bytes = tensor_bytes(b, way->tokens);
+
+	return (struct moe_call){
+		.size = sizeof(struct moe_call),
+		.op = MOE_OP_LAYER,
+		.model = b->model,
+		.layer = b->layer_number,
+		.rows = way->tokens,
+		.x = { way->buffer, slot * bytes, .dtype = MOE_BF16 },
+		.y = { way->buffer, SLOTS * bytes, .dtype = MOE_BF16 },
+		.ready = way->prelude == EVENT ? b->event : NULL,
+	};
+}
+
+struct segment way_segment(const struct bench *b, const struct way *way, size_t slot)
+{
+	const size_t bytes = tensor_bytes(b, way->tokens);
+
+	return (struct segment){
+		.op = OP_LAYER,
+		.rows = way->tokens,
+		.top_k = b->top_k,
+		.x = { DTYPE_BF16, way->memory + slot * bytes, tensor_bytes(b, 1) },
+		.y = { DTYPE_BF16, way->memory + SLOTS * bytes, tensor_bytes(b, 1) },
+	};
+}
+
+int way_make_requests(struct bench *b, struct way *way)
+{
 	struct moe_error err;
 	int r = 0;
 
 	if (way->prelude == EVENT && !b->event)
 		r = moe_event_create(b->client, &b->event, &err);
 	for (size_t slot = 0; r == 0 && slot < SLOTS; slot++) {
-		const struct moe_call call = {
-			.size = sizeof call,
-			.op = MOE_OP_LAYER,
-			.model = b->model,
-			.layer = b->layer_number,
-			.rows = way->tokens,
-			.x = { way->buffer, slot * bytes, .dtype = MOE_BF16 },
-			.y = { way->buffer, SLOTS * bytes, .dtype = MOE_BF16 },
-			.ready = way->prelude == EVENT ? b->event : NULL,
-		};
+		const struct moe_call call = way_call(b, way, slot);
+
 		r = moe_request_create(b->client, &call, &way->requests[slot], &err);
 	}
 	return r < 0 ? error_set(&b->err, r, "%s", err.message) : 0;
@@ -138,14 +159,7 @@ int write_input(struct bench *b, const struct way *way, size_t slot)
 
 static int run_here(struct bench *b, const struct way *way, size_t slot, uint64_t *ret_layer_ns)
 {
-	const size_t bytes = tensor_bytes(b, way->tokens);
-	struct segment segment = {
-		.op = OP_LAYER,
-		.rows = way->tokens,
-		.top_k = b->top_k,
-		.x = { DTYPE_BF16, way->memory + slot * bytes, tensor_bytes(b, 1) },
-		.y = { DTYPE_BF16, way->memory + SLOTS * bytes, tensor_bytes(b, 1) },
-	};
+	struct segment segment = way_segment(b, way, slot);
 
 	uint64_t start = now_ns();
 	int r = context_run(b->context, b->layer, &segment, 1, &b->err);

@@ -71,6 +71,10 @@ int bench_make_inputs(struct bench *b);
 int bench_connect(struct bench *b, const char *socket);
 void bench_finish(struct bench *b);
 
+/* These describe the layer on one of the inputs, for the daemon and for the back end in this process. */
+struct moe_call way_call(const struct bench *b, const struct way *way, size_t slot);
+struct segment way_segment(const struct bench *b, const struct way *way, size_t slot);
+
 /* For a way with a buffer. Free them even after a failure. */
 int way_make_requests(struct bench *b, struct way *way);
 void way_free_requests(struct way *way);
