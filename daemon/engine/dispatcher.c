@@ -17,11 +17,11 @@ static void list_adapters(const struct backend_adapter **out, const struct reque
 	}
 }
 
-static void fill_batch(struct dispatcher *dispatcher)
+static void fill_batch(struct dispatch *dispatch)
 {
-	const struct sched_batch *plan = &dispatcher->plan;
-	const struct backend_adapter **adapters = dispatcher->row_adapters;
-	struct engine_batch *batch = &dispatcher->engine.batch;
+	const struct sched_batch *plan = &dispatch->plan;
+	const struct backend_adapter **adapters = dispatch->row_adapters;
+	struct engine_batch *batch = &dispatch->engine.batch;
 
 	batch->weights = layer_of(plan)->weights;
 	batch->n_segments = plan->n_parts;
@@ -30,6 +30,7 @@ static void fill_batch(struct dispatcher *dispatcher)
 		struct request *request = request_of(part);
 
 		request->state = REQUEST_RUNNING;
+		request->running_parts++;
 		batch->segments[i] = segment_slice(request->whole, part->first_row, part->rows);
 		for (int tensor = 0; tensor < N_TENSORS; tensor++)
 			batch->buffers[i][tensor] = request->buffers[tensor] ? &request->buffers[tensor]->memory : NULL;
@@ -49,25 +50,26 @@ static void refuse_id(struct request *request, const struct sched_part *part, si
 
 	segment_refuse_id(&request->whole, &request->layer->weights->sizes, part->first_row + slot / top_k,
 			  slot % top_k, id, &err);
-	request_finish(request, &err);
+	request_fail(request, &err);
 }
 
-static void finish_part(struct dispatcher *dispatcher, size_t i)
+static void finish_part(struct dispatch *dispatch, size_t i)
 {
-	const struct sched_batch *plan = &dispatcher->plan;
+	const struct sched_batch *plan = &dispatch->plan;
 	const struct sched_part *part = &plan->parts[i];
-	const struct engine_batch *batch = &dispatcher->engine.batch;
+	const struct engine_batch *batch = &dispatch->engine.batch;
 	const struct segment *segment = &batch->segments[i];
 	struct request *request = request_of(part);
 
-	request->state = REQUEST_QUEUED;
-	if (batch->error.code < 0) {
-		request_finish(request, &batch->error);
+	if (--request->running_parts == 0)
+		request->state = REQUEST_QUEUED;
+	if (request->failure.code < 0 || batch->error.code < 0) {
+		request_fail(request, &batch->error);
 		return;
 	}
 	/* A request can be late already at the launch, if too many expired at once to fail them all then. */
-	if (request->deadline_ns <= dispatcher->launched_ns) {
-		request_finish(request, &request_overdue);
+	if (request->deadline_ns <= dispatch->launched_ns) {
+		request_fail(request, &request_overdue);
 		return;
 	}
 	if (batch->bad_ids[i]) {
@@ -75,7 +77,7 @@ static void finish_part(struct dispatcher *dispatcher, size_t i)
 		return;
 	}
 
-	request->result.compute_ns += batch->compute_ns;
+	request->result.compute_ns += dispatch->compute_ns;
 	request->result.batches++;
 	request->result.batch_rows = MAX(request->result.batch_rows, plan->rows);
 	request->result.batch_clients = MAX(request->result.batch_clients, plan->clients);
@@ -83,36 +85,59 @@ static void finish_part(struct dispatcher *dispatcher, size_t i)
 	uint32_t rows_done = part->first_row + part->rows;
 	if (rows_done == request->whole.rows)
 		request_finish(request, NULL);
-	else if (request->abort)
+	else if (request->abort && request->state != REQUEST_RUNNING)
 		request_finish(request, request->abort);
 	else
 		request->sink.progress(&request->sink, rows_done);
 }
 
-static void launch(uv_idle_t *idle)
-{
-	struct dispatcher *dispatcher = container_of(idle, struct dispatcher, launch);
-	uint64_t now = dispatcher->launched_ns = now_ns(), wake_ns;
-
-	uv_idle_stop(idle);
-	timeouts_run(&dispatcher->executor->deadlines, now);
-	if (!sched_next(&dispatcher->sched, now, &dispatcher->plan, &wake_ns)) {
-		timer_fire_by(&dispatcher->hold, wake_ns);
-		return;
-	}
-	fill_batch(dispatcher);
-	count_batch_start(dispatcher, now);
-	dispatcher->busy = true;
-	dispatcher->progress.begun++;
-	engine_start(&dispatcher->engine);
-	timer_stop(&dispatcher->hold);
-}
+static void launch(uv_idle_t *idle);
 
 /* The launch waits for the loop's next turn, so that requests which are still to be read in this turn can join. */
 static void launch_soon(struct dispatcher *dispatcher)
 {
-	if (!dispatcher->busy)
+	if (!dispatcher->running ||
+	    (dispatcher->n_dispatches > 1 && !dispatcher->queued && dispatcher->sched.waiting_jobs))
 		uv_idle_start(&dispatcher->launch, launch);
+}
+
+/* `dispatch` may be NULL. */
+static void set_running(struct dispatcher *dispatcher, struct dispatch *dispatch, uint64_t now)
+{
+	dispatcher->running = dispatch;
+	if (dispatch) {
+		count_batch_start(dispatcher->executor->stats, dispatch, now);
+		uv_ref((uv_handle_t *)&dispatcher->done);
+	} else {
+		uv_unref((uv_handle_t *)&dispatcher->done);
+	}
+}
+
+/* An idle device always gets the first engine, whose thread is the likelier to be awake. */
+static void launch(uv_idle_t *idle)
+{
+	struct dispatcher *dispatcher = container_of(idle, struct dispatcher, launch);
+	const struct dispatch *running = dispatcher->running;
+	struct dispatch *next = &dispatcher->dispatches[running && running == dispatcher->dispatches];
+	uint64_t now = now_ns(), wake_ns;
+
+	uv_idle_stop(idle);
+	timeouts_run(&dispatcher->executor->deadlines, now);
+	if (!(running ? sched_next_ahead(&dispatcher->sched, &running->plan, now, &next->plan, &wake_ns)
+		      : sched_next(&dispatcher->sched, now, &next->plan, &wake_ns))) {
+		timer_fire_by(&dispatcher->hold, wake_ns);
+		return;
+	}
+	next->launched_ns = now;
+	fill_batch(next);
+	if (running)
+		dispatcher->queued = next;
+	else
+		set_running(dispatcher, next, now);
+	dispatcher->progress.begun++;
+	engine_start(&next->engine);
+	timer_stop(&dispatcher->hold);
+	launch_soon(dispatcher);
 }
 
 static void on_hold_over(struct timer *timer)
@@ -120,21 +145,32 @@ static void on_hold_over(struct timer *timer)
 	launch_soon(container_of(timer, struct dispatcher, hold));
 }
 
+static void finish_running(struct dispatcher *dispatcher)
+{
+	struct dispatch *dispatch = dispatcher->running;
+	const struct engine_batch *batch = &dispatch->engine.batch;
+	const uint64_t now = now_ns(), began_ns = MAX(batch->began_ns, dispatcher->last_ended_ns);
+
+	dispatcher->last_ended_ns = MAX(began_ns + 1, batch->ended_ns);
+	dispatch->compute_ns = dispatcher->last_ended_ns - began_ns;
+	dispatcher->progress.ended++;
+	sched_finish(&dispatcher->sched, &dispatch->plan, now);
+	count_batch_end(dispatcher->executor->stats, dispatch, now);
+	set_running(dispatcher, dispatcher->queued, now);
+	dispatcher->queued = NULL;
+	for (size_t i = 0; i < dispatch->plan.n_parts; i++)
+		finish_part(dispatch, i);
+	count_batch_routing(dispatch, now);
+	watchdog_check_error(dispatcher->executor->watchdog, &batch->error);
+}
+
+/* Batches are answered in order, even if the second engine's thread wakes first. */
 static void on_done(uv_async_t *async)
 {
-	struct dispatcher *dispatcher = container_of(async, struct dispatcher, engine.done);
-	uint64_t now = now_ns();
+	struct dispatcher *dispatcher = container_of(async, struct dispatcher, done);
 
-	engine_collect(&dispatcher->engine);
-	dispatcher->progress.ended++;
-	sched_finish(&dispatcher->sched, &dispatcher->plan, now);
-	count_batch_end(dispatcher, now);
-	for (size_t i = 0; i < dispatcher->plan.n_parts; i++)
-		finish_part(dispatcher, i);
-	count_batch_routing(dispatcher, now);
-	watchdog_check_error(dispatcher->executor->watchdog, &dispatcher->engine.batch.error);
-
-	dispatcher->busy = false;
+	while (dispatcher->running && engine_collect(&dispatcher->running->engine))
+		finish_running(dispatcher);
 	launch_soon(dispatcher);
 }
 
@@ -154,26 +190,50 @@ void dispatcher_add(struct dispatcher *dispatcher, struct request *request)
 	launch_soon(dispatcher);
 }
 
+/* A device with staging has room for the rows of only one batch. */
+static int open_engines(struct dispatcher *dispatcher, const struct served_device *device, struct error *err)
+{
+	const size_t n = device->context->twin && !device->staging ? 2 : 1;
+
+	dispatcher->dispatches = calloc(n, sizeof *dispatcher->dispatches);
+
+	int r = dispatcher->dispatches ? 0 : error_no_memory(err);
+	for (size_t i = 0; r == 0 && i < n; i++) {
+		struct dispatch *dispatch = &dispatcher->dispatches[dispatcher->n_dispatches++];
+
+		dispatch->engine.batch.context = i == 0 ? device->context : device->context->twin;
+		dispatch->engine.batch.staging = device->staging;
+		dispatch->row_adapters = calloc(dispatcher->sched.max_rows, sizeof(struct backend_adapter *));
+		r = dispatch->row_adapters ? engine_open(&dispatch->engine, &dispatcher->order, &dispatcher->done, err)
+					   : error_no_memory(err);
+	}
+	return r;
+}
+
 int dispatcher_open(struct dispatcher *dispatcher, struct executor *executor, const struct served_device *device,
 		    uv_loop_t *loop, struct error *err)
 {
 	const struct config *config = executor->config;
 
-	*dispatcher = (struct dispatcher){ executor, .engine.batch = { device->context, device->staging } };
+	*dispatcher = (struct dispatcher){ executor, .order = ENGINE_ORDER_INIT };
 	watchdog_watch(executor->watchdog, &dispatcher->progress, "a batch");
 	uv_idle_init(loop, &dispatcher->launch);
 	sched_init(&dispatcher->sched, config->max_batch_tokens, !config->no_batching);
-	dispatcher->row_adapters = calloc(config->max_batch_tokens, sizeof(struct backend_adapter *));
-	if (!dispatcher->row_adapters)
-		return error_no_memory(err);
 
-	int r = timer_init(&dispatcher->hold, loop, on_hold_over, err);
-	return r < 0 ? r : engine_open(&dispatcher->engine, loop, on_done, err);
+	int r = uv_async_init(loop, &dispatcher->done, on_done);
+	if (r < 0)
+		return error_set(err, r, "cannot set up the engine: %s", uv_strerror(r));
+	uv_unref((uv_handle_t *)&dispatcher->done);
+	r = timer_init(&dispatcher->hold, loop, on_hold_over, err);
+	return r < 0 ? r : open_engines(dispatcher, device, err);
 }
 
 void dispatcher_close(struct dispatcher *dispatcher)
 {
-	engine_close(&dispatcher->engine);
+	for (size_t i = 0; i < dispatcher->n_dispatches; i++) {
+		engine_close(&dispatcher->dispatches[i].engine);
+		free(dispatcher->dispatches[i].row_adapters);
+	}
+	free(dispatcher->dispatches);
 	timer_close(&dispatcher->hold);
-	free(dispatcher->row_adapters);
 }

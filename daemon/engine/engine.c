@@ -5,22 +5,50 @@
 #include "common/util.h"
 #include "kernels/segment.h"
 
-static int run_segments(struct engine_batch *batch, struct error *err)
+static void await_turn(const struct engine *engine)
 {
-	const struct batch rows = { batch->weights, batch->segments, batch->n_segments };
+	struct engine_order *order = engine->order;
 
-	int r = batch->staging ? staging_copy_in(batch->staging, &rows, batch->buffers, err) : 0;
+	pthread_mutex_lock(&order->lock);
+	while (order->queued != engine->turn)
+		pthread_cond_wait(&order->moved_on, &order->lock);
+	pthread_mutex_unlock(&order->lock);
+}
+
+static void end_turn(struct engine_order *order)
+{
+	pthread_mutex_lock(&order->lock);
+	order->queued++;
+	pthread_cond_signal(&order->moved_on);
+	pthread_mutex_unlock(&order->lock);
+}
+
+static int run_segments(struct engine *engine, struct error *err)
+{
+	struct engine_batch *batch = &engine->batch;
+	struct batch rows = { batch->weights, batch->segments, batch->n_segments };
+	struct context *context = batch->context;
+
+	await_turn(engine);
+
+	int r = batch_check(&rows, err);
+	if (r == 0 && batch->staging)
+		r = staging_copy_in(batch->staging, &rows, batch->buffers, err);
 	if (r == 0)
-		r = context_run(batch->context, batch->weights, batch->segments, batch->n_segments, err);
+		r = context->ops->enqueue(context, &rows, ALL_STAGES, err);
+	end_turn(engine->order);
+	if (r == 0)
+		r = context->ops->wait(context, err);
 	return r == 0 && batch->staging ? staging_copy_out(batch->staging, err) : r;
 }
 
-static void run_batch(struct engine_batch *batch)
+static void run_batch(struct engine *engine)
 {
-	uint64_t start = now_ns();
+	struct engine_batch *batch = &engine->batch;
 
-	batch->error.code = run_segments(batch, &batch->error);
-	batch->compute_ns = now_ns() - start;
+	batch->began_ns = now_ns();
+	batch->error.code = run_segments(engine, &batch->error);
+	batch->ended_ns = now_ns();
 	if (batch->error.code < 0)
 		return;
 
@@ -50,21 +78,20 @@ static void *work(void *argument)
 			continue; /* a signal handler ran */
 		if (!engine->is_open)
 			return NULL;
-		run_batch(&engine->batch);
+		run_batch(engine);
 		sem_post(&engine->finished);
-		uv_async_send(&engine->done);
+		uv_async_send(engine->done);
 	}
 }
 
-int engine_open(struct engine *engine, uv_loop_t *loop, uv_async_cb on_done, struct error *err)
+int engine_open(struct engine *engine, struct engine_order *order, uv_async_t *done, struct error *err)
 {
-	int r = uv_async_init(loop, &engine->done, on_done);
-	if (r < 0)
-		return error_set(err, r, "cannot set up the engine: %s", uv_strerror(r));
-	uv_unref((uv_handle_t *)&engine->done);
+	engine->order = order;
+	engine->done = done;
 	sem_init(&engine->started, 0, 0);
 	sem_init(&engine->finished, 0, 0);
-	r = thread_start(&engine->thread, "moed-engine", work, engine, err);
+
+	int r = thread_start(&engine->thread, "moed-engine", work, engine, err);
 	engine->is_open = r == 0;
 	return r;
 }
@@ -82,12 +109,11 @@ void engine_close(struct engine *engine)
 
 void engine_start(struct engine *engine)
 {
-	uv_ref((uv_handle_t *)&engine->done);
+	engine->turn = engine->order->started++;
 	sem_post(&engine->started);
 }
 
-void engine_collect(struct engine *engine)
+bool engine_collect(struct engine *engine)
 {
-	sem_trywait(&engine->finished);
-	uv_unref((uv_handle_t *)&engine->done);
+	return sem_trywait(&engine->finished) == 0;
 }

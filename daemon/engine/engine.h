@@ -1,11 +1,22 @@
-/* An engine is the thread that runs one device's batches, one at a time. */
+/* An engine is the thread that runs one context's batches, one at a time. */
 #pragma once
 
+#include <pthread.h>
 #include <semaphore.h>
 #include <uv.h>
 
 #include "daemon/engine/staging.h"
 #include "daemon/telemetry/routing.h"
+
+/* The engines of one device queue their batches in the order in which they were started. */
+struct engine_order {
+	pthread_mutex_t lock;
+	pthread_cond_t moved_on;
+	uint64_t started; /* Only the event loop uses this. */
+	uint64_t queued;
+};
+
+#define ENGINE_ORDER_INIT ((struct engine_order){ PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER })
 
 struct engine_batch {
 	struct context *context;
@@ -18,7 +29,7 @@ struct engine_batch {
 
 	/* The engine sets these. */
 	struct error error; /* Why the batch failed; its code is 0 if the batch ran. */
-	uint64_t compute_ns;
+	uint64_t began_ns, ended_ns;
 	const int32_t *bad_ids[BATCH_MAX_SEGMENTS]; /* Each segment's first id outside the layer, or NULL. */
 };
 
@@ -28,11 +39,13 @@ struct engine {
 	bool is_open;		   /* Whether the thread runs. It ends if it is woken while this is false. */
 	pthread_t thread;
 	sem_t started, finished;
-	uv_async_t done; /* Signals the end of a batch, and keeps the loop alive while one runs. */
+	struct engine_order *order;
+	uint64_t turn; /* The batch's place in that order. */
+	uv_async_t *done;
 };
 
-/* on_done() is called on the event loop after each batch, and must first call engine_collect(). */
-int engine_open(struct engine *engine, uv_loop_t *loop, uv_async_cb on_done, struct error *err);
+/* The engine signals `done` after each batch. */
+int engine_open(struct engine *engine, struct engine_order *order, uv_async_t *done, struct error *err);
 
 /* Stops the thread of an idle engine. An engine that was never opened is accepted too. */
 void engine_close(struct engine *engine);
@@ -40,5 +53,5 @@ void engine_close(struct engine *engine);
 /* Hands the batch to the engine, which must be idle. */
 void engine_start(struct engine *engine);
 
-/* Takes the batch back, and makes its results visible to the calling thread. */
-void engine_collect(struct engine *engine);
+/* Takes the batch back if it has ended, and makes its results visible to the calling thread. */
+bool engine_collect(struct engine *engine);

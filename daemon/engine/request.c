@@ -41,12 +41,21 @@ void request_finish(struct request *request, const struct error *failure)
 	request_free(request, catalog);
 }
 
+void request_fail(struct request *request, const struct error *failure)
+{
+	if (request->failure.code == 0)
+		request->failure = *failure;
+	request_abort(request, &request->failure);
+}
+
 void request_abort(struct request *request, const struct error *reason)
 {
-	if (request->state != REQUEST_RUNNING)
+	if (request->state != REQUEST_RUNNING) {
 		request_finish(request, reason);
-	else if (!request->abort)
+	} else if (!request->abort) {
 		request->abort = reason;
+		sched_withdraw(&request->dispatcher->sched, &request->job, now_ns());
+	}
 }
 
 void requests_cancel(struct requester *requester, uint64_t id, const struct error *reason)

@@ -52,7 +52,9 @@ struct request {
 		REQUEST_RUNNING, /* some of its rows are in an engine's batch, so it cannot end yet */
 	} state;
 	struct dispatcher *dispatcher;
-	const struct error *abort; /* if this is set, the request fails with it after the running batch */
+	unsigned running_parts;	   /* Number of the batches that have some of its rows; on a GPU there may be two. */
+	const struct error *abort; /* if this is set, the request fails with it unless those batches complete it */
+	struct error failure;	   /* Why the first of two such batches has failed it; its code is 0 otherwise. */
 	struct timeout deadline, event_poll;
 	struct sched_job job;
 
@@ -77,6 +79,11 @@ void request_free(struct request *request, struct catalog *catalog);
 
 /* Gives the sink the final answer and frees the request, which must not be running. A NULL failure means success. */
 void request_finish(struct request *request, const struct error *failure);
+
+/* Fails a request whose rows have failed. If more of them are running, call it again after those; the first error
+ * stays.
+ */
+void request_fail(struct request *request, const struct error *failure);
 
 /* Fails a request at once, or after the batch that it is running in. The reason must last until then. */
 void request_abort(struct request *request, const struct error *reason);

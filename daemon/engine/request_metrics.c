@@ -73,23 +73,21 @@ static double advance_share_clock(struct stats *stats, uint64_t now)
 	return stats->share_clock_ns;
 }
 
-void count_batch_start(struct dispatcher *dispatcher, uint64_t now)
+void count_batch_start(struct stats *stats, struct dispatch *dispatch, uint64_t now)
 {
-	struct stats *stats = dispatcher->executor->stats;
-
-	for (size_t i = 0; i < dispatcher->plan.n_parts; i++)
-		own_meter(request_of(&dispatcher->plan.parts[i]))->running++;
-	stats->meter.running += dispatcher->plan.n_parts;
-	dispatcher->launched_share_ns = advance_share_clock(stats, now);
+	for (size_t i = 0; i < dispatch->plan.n_parts; i++)
+		own_meter(request_of(&dispatch->plan.parts[i]))->running++;
+	stats->meter.running += dispatch->plan.n_parts;
+	dispatch->running_ns = now;
+	dispatch->running_share_ns = advance_share_clock(stats, now);
 	stats->busy_devices++;
 }
 
-void count_batch_end(const struct dispatcher *dispatcher, uint64_t now)
+void count_batch_end(struct stats *stats, const struct dispatch *dispatch, uint64_t now)
 {
-	const struct sched_batch *plan = &dispatcher->plan;
-	const struct engine_batch *batch = &dispatcher->engine.batch;
-	struct stats *stats = dispatcher->executor->stats;
-	const double own_ns = advance_share_clock(stats, now) - dispatcher->launched_share_ns;
+	const struct sched_batch *plan = &dispatch->plan;
+	const struct engine_batch *batch = &dispatch->engine.batch;
+	const double own_ns = advance_share_clock(stats, now) - dispatch->running_share_ns;
 	const struct batch_outline outline = { ++stats->last_batch, plan->rows, plan->clients };
 	const bool has_run = batch->error.code == 0;
 	struct work shares[BATCH_MAX_SEGMENTS];
@@ -97,27 +95,28 @@ void count_batch_end(const struct dispatcher *dispatcher, uint64_t now)
 	stats->busy_devices--;
 	stats->meter.running -= plan->n_parts;
 	if (has_run)
-		layer_meter_divide(&layer_of(plan)->meter, batch->segments, plan->n_parts, batch->compute_ns, shares);
+		layer_meter_divide(&layer_of(plan)->meter, batch->segments, plan->n_parts, dispatch->compute_ns,
+				   shares);
 	for (size_t i = 0; i < plan->n_parts; i++) {
 		struct requester *requester = request_of(&plan->parts[i])->requester;
 
 		requester->meter.running--;
 		if (!has_run)
 			continue;
-		shares[i].wall_ns = shares[i].busy_ns * own_ns / (double)MAX(now - dispatcher->launched_ns, 1);
+		shares[i].wall_ns = shares[i].busy_ns * own_ns / (double)MAX(now - dispatch->running_ns, 1);
 		count_work(requester, layer_of(plan), &outline, &shares[i], now);
 		if (!batch->bad_ids[i])
 			count_experts(requester, layer_of(plan), &batch->segments[i]);
 	}
 }
 
-void count_batch_routing(const struct dispatcher *dispatcher, uint64_t now)
+void count_batch_routing(const struct dispatch *dispatch, uint64_t now)
 {
-	const struct engine_batch *batch = &dispatcher->engine.batch;
+	const struct engine_batch *batch = &dispatch->engine.batch;
 
 	for (size_t i = 0; i < batch->n_segments && batch->error.code == 0; i++)
 		if (!batch->bad_ids[i])
-			layer_meter_add(&layer_of(&dispatcher->plan)->meter, &batch->segments[i], now);
+			layer_meter_add(&layer_of(&dispatch->plan)->meter, &batch->segments[i], now);
 }
 
 void count_direct_batch(struct requester *requester, struct layer *layer, const struct segment *segment,

@@ -9,11 +9,11 @@ void count_request_outcome(const struct request *request, int code, uint64_t now
 void count_request_start(const struct request *request);
 void count_request_end(const struct request *request, int code, uint64_t now);
 
-/* These count the dispatcher's batch. count_batch_routing() does not look at the requests, so it can be called after
- * they have been answered. */
-void count_batch_start(struct dispatcher *dispatcher, uint64_t now);
-void count_batch_end(const struct dispatcher *dispatcher, uint64_t now);
-void count_batch_routing(const struct dispatcher *dispatcher, uint64_t now);
+/* These count a batch, from when it has the device. count_batch_routing() does not look at the requests, so it can be
+ * called after they have been answered. */
+void count_batch_start(struct stats *stats, struct dispatch *dispatch, uint64_t now);
+void count_batch_end(struct stats *stats, const struct dispatch *dispatch, uint64_t now);
+void count_batch_routing(const struct dispatch *dispatch, uint64_t now);
 
 struct direct_call {
 	uint64_t slots, compute_ns;

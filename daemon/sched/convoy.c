@@ -343,12 +343,24 @@ void convoy_start(const struct proposal *proposal, const struct sched_batch *bat
 		served[i]->step = model->step;
 }
 
+static void set_answered(const struct sched_batch *batch, uint64_t when_ns)
+{
+	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++)
+		if (!part->job->bulk && !job_of(part->job->client))
+			part->job->client->answered_ns = part->job->client->pauses->since_ns = when_ns;
+}
+
 void convoy_finish(const struct sched_batch *batch, uint64_t now)
 {
 	struct sched_model *model = batch->queue->model;
 
-	model->stepped_ns = MIN(model->stepped_ns, now);
-	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++)
-		if (!part->job->bulk && !job_of(part->job->client))
-			part->job->client->answered_ns = part->job->client->pauses->since_ns = now;
+	if (batch->step == model->step) /* Otherwise the next step is queued already. */
+		model->stepped_ns = MIN(model->stepped_ns, now);
+	set_answered(batch, now);
+}
+
+void convoy_take_back_finish(const struct sched_batch *batch, uint64_t stepped_ns)
+{
+	batch->queue->model->stepped_ns = stepped_ns;
+	set_answered(batch, 0);
 }

@@ -46,3 +46,6 @@ struct proposal convoy_propose(struct sched_model *model, bool merge, uint64_t n
 /* These bracket every batch, whichever lane proposed it. When convoy_start() is called, its jobs are still queued. */
 void convoy_start(const struct proposal *proposal, const struct sched_batch *batch, uint64_t now);
 void convoy_finish(const struct sched_batch *batch, uint64_t now);
+
+/* Undoes convoy_finish() for a batch that is still running. `stepped_ns` is what its model had before. */
+void convoy_take_back_finish(const struct sched_batch *batch, uint64_t stepped_ns);

@@ -9,6 +9,15 @@
 /* A job with less arithmetic than this is quick whatever the knee, since a batch's overhead is then what counts. */
 #define QUICK_FLOP 1e8
 
+/* A batch is queued this long, and an eighth of the running one's cost, before that should end. The first part covers
+ * the wake-ups and the launches, and the second an estimate that is too high. */
+#define AHEAD_NS (100 * NS_PER_US)
+#define AHEAD_SHARE 0.125
+
+/* Part of a queued batch's cost is hidden, so it teaches the cost model nothing. One batch in this many therefore
+ * starts on an idle device. */
+#define BATCHES_PER_LESSON 32
+
 void sched_init(struct sched *sched, uint32_t max_rows, bool merge)
 {
 	*sched = (struct sched){ .max_rows = max_rows, .merge = merge };
@@ -96,6 +105,7 @@ void sched_add(struct sched *sched, struct sched_job *job, uint64_t now)
 		TAILQ_INSERT_TAIL(&sched->bulk.clients, client, bulk_link);
 	}
 	line_up(job);
+	sched->waiting_jobs++;
 	TAILQ_INSERT_TAIL(job->bulk ? &queue->bulk : &queue->quick, job, queue_link);
 	if (job->bulk) {
 		client->bulk_jobs++;
@@ -115,6 +125,7 @@ static void dequeue(struct sched *sched, struct sched_job *job, uint64_t now)
 	struct sched_client *client = job->client;
 	bool first = job == TAILQ_FIRST(&client->quick);
 
+	sched->waiting_jobs--;
 	TAILQ_REMOVE(job->bulk ? &job->queue->bulk : &job->queue->quick, job, queue_link);
 	TAILQ_REMOVE(job->bulk ? &client->bulk : &client->quick, job, client_link);
 	if (job->bulk && TAILQ_EMPTY(&client->bulk))
@@ -123,10 +134,16 @@ static void dequeue(struct sched *sched, struct sched_job *job, uint64_t now)
 		convoy_place(client, now);
 }
 
-void sched_remove(struct sched *sched, struct sched_job *job, uint64_t now)
+void sched_withdraw(struct sched *sched, struct sched_job *job, uint64_t now)
 {
 	if (job->rows_issued < job->rows)
 		dequeue(sched, job, now);
+	job->rows_issued = job->rows;
+}
+
+void sched_remove(struct sched *sched, struct sched_job *job, uint64_t now)
+{
+	sched_withdraw(sched, job, now);
 	if (job->bulk)
 		job->client->bulk_jobs--;
 	else
@@ -188,6 +205,8 @@ static void issue(struct sched *sched, const struct proposal *proposal, struct s
 	batch->queue = queue;
 	batch->rows = batch->slots = batch->loads = batch->clients = 0;
 	batch->n_parts = 0;
+	batch->is_ahead = sched->next_owner;
+	batch->bulk_weight = sched->bulk_weight;
 
 	/* Quick jobs would wait for a bulk batch anyway, so they take what room it leaves. The reverse would delay
 	 * them. */
@@ -200,6 +219,7 @@ static void issue(struct sched *sched, const struct proposal *proposal, struct s
 	}
 
 	convoy_start(proposal, batch, now);
+	batch->step = queue->model->step;
 	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++) {
 		if (part->job->bulk)
 			rotate(part->job);
@@ -262,28 +282,40 @@ static const struct proposal *winner(const struct best_proposals *best, uint64_t
 	return expecting->due_ns < now + (uint64_t)(share * ready->cost_ns) ? expecting : ready;
 }
 
-/* Charges the owner for its time. A NULL proposal leaves the device to nobody. */
-static void hand_over(struct sched *sched, const struct proposal *proposal, uint64_t now)
+static void charge_owner(struct sched *sched, uint64_t now)
 {
 	if (sched->owner)
 		sched->owner->pass += (double)(now - sched->owned_ns) / sched->owner_weight;
-	sched->owner = proposal ? proposal->lane : NULL;
 	sched->owned_ns = now;
+}
+
+/* A NULL proposal leaves the device to nobody. */
+static void hand_over(struct sched *sched, const struct proposal *proposal, uint64_t now)
+{
+	charge_owner(sched, now);
+	sched->owner = proposal ? proposal->lane : NULL;
 	if (proposal) {
 		sched->owner_weight = proposal->weight;
 		sched->pass = proposal->lane->pass;
 	}
 }
 
-bool sched_next(struct sched *sched, uint64_t now, struct sched_batch *ret, uint64_t *ret_wake_ns)
+static struct best_proposals ask_lanes(struct sched *sched, uint64_t now)
 {
 	struct best_proposals best = { 0 };
 	struct sched_model *model;
 
-	hand_over(sched, NULL, now);
 	consider(sched, &best, bulk_proposal(sched), now);
 	TAILQ_FOREACH (model, &sched->models, link)
 		consider(sched, &best, convoy_propose(model, sched->merge, now), now);
+	return best;
+}
+
+bool sched_next(struct sched *sched, uint64_t now, struct sched_batch *ret, uint64_t *ret_wake_ns)
+{
+	hand_over(sched, NULL, now);
+
+	const struct best_proposals best = ask_lanes(sched, now);
 	*ret_wake_ns = NEVER;
 	if (!best.ready.job)
 		return false;
@@ -295,6 +327,39 @@ bool sched_next(struct sched *sched, uint64_t now, struct sched_batch *ret, uint
 		return false;
 	}
 	hand_over(sched, &best.ready, now);
+	sched->started_ns = now;
+	issue(sched, &best.ready, ret, now);
+	return true;
+}
+
+/* The lanes answer as if the running batch had just ended. So a convoy that would wait for its members still does. */
+bool sched_next_ahead(struct sched *sched, const struct sched_batch *running, uint64_t now, struct sched_batch *ret,
+		      uint64_t *ret_wake_ns)
+{
+	struct sched_model *model = running->queue->model;
+	const uint64_t stepped_ns = model->stepped_ns;
+	const double running_ns = cost_ns(&model->cost, cost_work(&running->queue->shape, running->loads));
+	const uint64_t due_ns = sched->started_ns + (uint64_t)((1 - AHEAD_SHARE) * running_ns);
+
+	*ret_wake_ns = NEVER;
+	if (!sched->waiting_jobs || running_ns == 0 || sched->batches % BATCHES_PER_LESSON == 0)
+		return false;
+	if (now + AHEAD_NS < due_ns) {
+		*ret_wake_ns = due_ns - AHEAD_NS;
+		return false;
+	}
+	charge_owner(sched, now);
+	convoy_finish(running, now);
+
+	const struct best_proposals best = ask_lanes(sched, now);
+	convoy_take_back_finish(running, stepped_ns);
+	if (!best.ready.job || winner(&best, now)->hold_ns > now)
+		return false;
+	/* Among one model's quick clients, an early choice lets those outside the convoy keep their lead. */
+	if (sched->merge && best.ready.lane == sched->owner && best.ready.lane != &sched->bulk)
+		return false;
+	sched->next_owner = best.ready.lane;
+	sched->next_weight = best.ready.weight;
 	issue(sched, &best.ready, ret, now);
 	return true;
 }
@@ -309,16 +374,22 @@ static void charge_bulk(struct sched *sched, const struct sched_batch *batch, do
 		if (!job->bulk)
 			continue;
 		job->client->bulk_pass += part_ns / priority_weight(job->priority);
-		sched->bulk_clock += part_ns / sched->bulk_weight;
+		sched->bulk_clock += part_ns / batch->bulk_weight;
 	}
 }
 
 void sched_finish(struct sched *sched, const struct sched_batch *batch, uint64_t now)
 {
 	struct sched_queue *queue = batch->queue;
-	double batch_ns = (double)(now - sched->owned_ns);
+	double batch_ns = (double)(now - sched->started_ns);
 
-	cost_learn(&queue->model->cost, cost_work(&queue->shape, batch->loads), batch_ns);
+	if (!batch->is_ahead)
+		cost_learn(&queue->model->cost, cost_work(&queue->shape, batch->loads), batch_ns);
 	charge_bulk(sched, batch, batch_ns);
 	convoy_finish(batch, now);
+	if (sched->next_owner) {
+		hand_over(sched, &(struct proposal){ sched->next_owner, sched->next_weight }, now);
+		sched->next_owner = NULL;
+		sched->started_ns = now;
+	}
 }

@@ -114,7 +114,10 @@ struct sched_job {
 struct sched_batch {
 	struct sched_queue *queue;
 	uint32_t rows, slots, clients;
-	uint32_t loads; /* Number of slots that run an expert. */
+	uint32_t loads;	    /* Number of slots that run an expert. */
+	bool is_ahead;	    /* It was issued while another ran. */
+	uint64_t step;	    /* Its model's step, once it was issued. */
+	double bulk_weight; /* Summed weights of the bulk clients that waited when it was chosen. */
 	size_t n_parts;
 	struct sched_part {
 		struct sched_job *job;
@@ -128,11 +131,17 @@ struct sched {
 	TAILQ_HEAD(, sched_model) models;
 	struct sched_lane bulk;
 	uint64_t batches;
+	size_t waiting_jobs; /* Number of the jobs with rows left to issue. */
+	uint64_t started_ns; /* Time at which the running batch got the device. */
 
 	/* The owner is the lane that has the device, to run a batch or to keep it idle. It may be NULL. */
 	struct sched_lane *owner;
 	double owner_weight;
 	uint64_t owned_ns;
+
+	/* The lane whose batch is queued behind the running one, or NULL. It is the owner once that has ended. */
+	struct sched_lane *next_owner;
+	double next_weight;
 
 	/* These are the passes of the lane and of the bulk client that were chosen last. One that has been idle is
 	 * raised to them, so that it cannot save up time. */
@@ -141,7 +150,7 @@ struct sched {
 	/* This is the pass that each bulk client would have now if the device could serve them all at once. A new
 	 * client starts here. bulk_pass would not do, since it stands still while only new clients are chosen. */
 	double bulk_clock;
-	double bulk_weight; /* Summed weights of the bulk clients that waited when the running batch was chosen. */
+	double bulk_weight; /* Summed weights of the bulk clients that waited at the last decision. */
 };
 
 /* Without `merge`, a batch holds rows of one job. */
@@ -163,6 +172,9 @@ void sched_client_leave(struct sched_client *client);
 
 void sched_add(struct sched *sched, struct sched_job *job, uint64_t now);
 
+/* Issues no more of the job's rows. It may be running. */
+void sched_withdraw(struct sched *sched, struct sched_job *job, uint64_t now);
+
 /* Ends a job that is not running, whether or not all of its rows have run. */
 void sched_remove(struct sched *sched, struct sched_job *job, uint64_t now);
 
@@ -170,5 +182,10 @@ void sched_remove(struct sched *sched, struct sched_job *job, uint64_t now);
  * unless a job is added sooner. That time may be NEVER. */
 bool sched_next(struct sched *sched, uint64_t now, struct sched_batch *ret, uint64_t *ret_wake_ns);
 
-/* Says that the batch has run. Its jobs are still there; remove those that have no rows left. */
+/* As sched_next(), for a device that can queue one batch behind the one that is running. It issues a batch only shortly
+ * before the other should end, and only if it would then start that batch at once. */
+bool sched_next_ahead(struct sched *sched, const struct sched_batch *running, uint64_t now, struct sched_batch *ret,
+		      uint64_t *ret_wake_ns);
+
+/* Says that the oldest batch has run. Its jobs are still there; remove those whose last rows it had. */
 void sched_finish(struct sched *sched, const struct sched_batch *batch, uint64_t now);

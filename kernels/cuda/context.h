@@ -1,4 +1,4 @@
-/* A context on the GPU: its own streams and scratch memory. */
+/* A context on the GPU: its own streams, and scratch memory that it shares with its twin. */
 #pragma once
 
 #include "kernels/cuda/device.h"

@@ -29,18 +29,28 @@ static int check_guard(const uint8_t *guard, const char *memory, uint64_t offset
 	return 0;
 }
 
-int guards_check(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
+static uint8_t *copy_of_guard(const struct cuda_scratch *scratch, const struct scratch_layout *at, size_t index)
+{
+	return (uint8_t *)scratch->pinned.host + at->device_guards.offset + index * SCRATCH_GUARD_BYTES;
+}
+
+int guards_fetch(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
 		 struct error *err)
 {
-	uint8_t(*copies)[SCRATCH_GUARD_BYTES] = (void *)((uint8_t *)scratch->pinned.host + at->device_guards.offset);
 	int r = 0;
 
 	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
-		r = CUDA_CALL(err, MemcpyDtoHAsync, copies[i], scratch->device.address + at->device.guards[i],
-			      SCRATCH_GUARD_BYTES, gpu->streams.main);
-	r = gpu_drain(gpu, r, err);
+		r = CUDA_CALL(err, MemcpyDtoHAsync, copy_of_guard(scratch, at, i),
+			      scratch->device.address + at->device.guards[i], SCRATCH_GUARD_BYTES, gpu->streams.main);
+	return r < 0 ? gpu_drain(gpu, r, err) : 0;
+}
+
+int guards_check(const struct cuda_scratch *scratch, const struct scratch_layout *at, struct error *err)
+{
+	int r = 0;
+
 	for (uint32_t i = 0; r == 0 && i < at->device.n_guards; i++)
-		r = check_guard(copies[i], "the GPU's", at->device.guards[i], err);
+		r = check_guard(copy_of_guard(scratch, at, i), "the GPU's", at->device.guards[i], err);
 	for (uint32_t i = 0; r == 0 && i < at->pinned.n_guards; i++)
 		r = check_guard((uint8_t *)scratch->pinned.host + at->pinned.guards[i], "the pinned",
 				at->pinned.guards[i], err);

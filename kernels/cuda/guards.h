@@ -8,6 +8,9 @@
 int guards_fill(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
 		struct error *err);
 
-/* Waits for the GPU's streams, and returns -EOVERFLOW if a guard has changed. */
-int guards_check(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
+/* Queues copies of the device's guards, before another batch can lay the memory out anew. */
+int guards_fetch(const struct gpu *gpu, const struct cuda_scratch *scratch, const struct scratch_layout *at,
 		 struct error *err);
+
+/* Call this once those have arrived. It returns -EOVERFLOW if a guard has changed. */
+int guards_check(const struct cuda_scratch *scratch, const struct scratch_layout *at, struct error *err);

@@ -17,7 +17,7 @@ struct cuda_layer {
 	struct backend_layer base;
 	struct weights weights;
 	struct scratch_layout layout;
-	uint64_t largest_checked; /* The most rows plus slots of any batch that has left the guards intact. */
+	_Atomic(uint64_t) largest_checked; /* The most rows plus slots of any batch that has left the guards intact. */
 	_Atomic(enum tactic) tactics[TACTIC_RANGES];
 };
 

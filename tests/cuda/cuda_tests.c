@@ -28,8 +28,8 @@ size_t free_device_bytes(void)
 
 int main(void)
 {
-	TCase *parts[] = { plan_tests(), pack_tests(),	 scratch_tests(), report_tests(),
-			   tile_tests(), tactic_tests(), fault_tests(),	  buffer_tests() };
+	TCase *parts[] = { plan_tests(), pack_tests(),	 scratch_tests(), report_tests(), tile_tests(),
+			   twin_tests(), tactic_tests(), fault_tests(),	  buffer_tests() };
 	Suite *suite = suite_create("cuda");
 
 	for (size_t i = 0; i < ARRAY_SIZE(parts); i++) {

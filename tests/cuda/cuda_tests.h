@@ -12,6 +12,7 @@ TCase *pack_tests(void);
 TCase *report_tests(void);
 TCase *scratch_tests(void);
 TCase *tile_tests(void);
+TCase *twin_tests(void);
 TCase *tactic_tests(void);
 TCase *fault_tests(void);
 TCase *buffer_tests(void);

@@ -168,12 +168,12 @@ START_TEST(only_a_passed_check_is_remembered)
 }
 END_TEST
 
-/* The first batch of its size waits once more, for the guards in scratch memory. */
+/* The first batch of its size also fills the guards in scratch memory. */
 START_TEST(a_batch_waits_once_and_copies_and_allocates_nothing)
 {
 	assert_ok(load());
 	assert_ok(run(ROWS, TOP_K));
-	ck_assert_uint_eq(spy.waits, 2);
+	ck_assert_uint_eq(spy.waits, 1);
 	spy.launches = spy.copies = spy.waits = 0;
 	assert_ok(run(ROWS, TOP_K));
 	ck_assert_uint_eq(spy.launches, LAUNCHES_PER_LAYER);

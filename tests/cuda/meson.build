@@ -3,7 +3,7 @@ on_stand_in = {'suite': 'cuda', 'env': gpusim_env, 'depends': gpusim_libs, 'time
 cuda_tests = executable('cuda_tests',
   'buffer_tests.c', 'cuda_tests.c', 'fault_tests.c', 'pack_tests.c', 'plan_tests.c', 'report_tests.c',
   'scratch_tests.c',
-  'tactic_tests.c', 'tile_tests.c',
+  'tactic_tests.c', 'tile_tests.c', 'twin_tests.c',
   dependencies: [check_dep, cuda_backend_dep, reference_dep],
 )
 test('cuda back end', cuda_tests, kwargs: on_stand_in)

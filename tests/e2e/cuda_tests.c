@@ -294,6 +294,46 @@ START_TEST(auto_takes_a_gpu_if_there_is_one)
 }
 END_TEST
 
+static off_t size_of_file(int fd)
+{
+	return lseek(fd, 0, SEEK_END);
+}
+
+/* The model has no shared expert, so a stream waits for another only behind a batch that is still running. */
+START_TEST(a_long_request_has_its_next_chunk_queued)
+{
+	char trace[] = "/tmp/moed-trace-XXXXXX";
+	const int fd = mkstemp(trace);
+
+	setenv("GPUSIM_TRACE", trace, 1);
+	serve_shape("qwen3_moe:72,40,16,4", "bf16", "--max-batch-tokens", "2");
+	unsetenv("GPUSIM_TRACE");
+	struct problem *problem = new_problem(new_peer(), MOE_OP_EXPERTS, .rows = 12);
+	const off_t before = size_of_file(fd);
+
+	do
+		problem_solve(problem);
+	while (!placement && size_of_file(fd) == before); /* bounded by the test's timeout */
+	ck_assert_uint_eq(moe_request_result(problem->request)->batches, 6);
+
+	/* A failure waits for the chunk behind it, and is not undone by that, even if it is the last. */
+	for (size_t row = 7; row < 12; row += 2) {
+		const int64_t good = problem->ids[row * TOP_K];
+
+		problem->ids[row * TOP_K] = EXPERTS;
+		problem_submit(problem);
+		assert_fails(moe_wait(problem->request, MOE_FOREVER, &err), -ERANGE, "names expert 16");
+		problem->ids[row * TOP_K] = good;
+	}
+	ck_assert_double_eq(statistic("requests_in_flight"), 0);
+	problem_solve(problem);
+	ck_assert_int_eq(test_daemon_stop(&daemon_under_test), 0);
+	daemon_under_test.pid = 0;
+	unlink(trace);
+	close(fd);
+}
+END_TEST
+
 void add_cuda_tests(Suite *suite)
 {
 	TCase *tests = add_tests(suite, "cuda");
@@ -311,4 +351,5 @@ void add_cuda_tests(Suite *suite)
 	tcase_add_test(tests, a_lost_device_answers_every_request_and_ends_the_daemon);
 	tcase_add_test(tests, without_a_gpu_only_auto_takes_the_cpu);
 	tcase_add_test(tests, auto_takes_a_gpu_if_there_is_one);
+	tcase_add_test(tests, a_long_request_has_its_next_chunk_queued);
 }

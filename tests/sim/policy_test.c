@@ -228,6 +228,49 @@ END_TEST
 
 /* ---- Two devices ---- */
 
+/* Gives the scores on an H100 that takes 50 us to start a batch: with the next one queued ahead, and without. */
+static struct comparison compare_queueing(struct sim_setup setup, bool is_shared)
+{
+	setup.machine = sim_h100;
+	setup.machine.shared = is_shared;
+	setup.machine.launch_us = 50;
+	setup.machine.switch_us = is_shared ? 25 : 0;
+	setup.warm_up_s = setup.seconds = 3;
+
+	struct comparison c = { .without = sim_run(&setup) };
+	setup.queues_ahead = true;
+	c.with = sim_run(&setup);
+	for (int i = 0; i < 2; i++)
+		c.gain[i] = c.with.groups[i].rate / c.without.groups[i].rate;
+	return c;
+}
+
+#define QUEUEING(is_shared, ...)                                                                                       \
+	compare_queueing((struct sim_setup){ .seed = _i, .groups = { __VA_ARGS__ } }, is_shared)
+
+/* A chunk takes about 830 us, so at most 6% can be gained. */
+START_TEST(queueing_ahead_hides_the_start_of_a_batch)
+{
+	ck_assert_double_gt(QUEUEING(false, { 1, 65536, 200 }).gain[0], 1.04);
+	ck_assert_double_gt(QUEUEING(false, { 4, 4096, 200 }).gain[0], 1.04);
+}
+END_TEST
+
+START_TEST(queueing_ahead_spoils_neither_merging_nor_the_shares)
+{
+	for (int is_shared = 0; is_shared < 2; is_shared++) {
+		for (uint32_t clients = 1; clients <= 8; clients *= 8) {
+			const struct comparison alone = QUEUEING(is_shared, DECODERS(clients));
+			const struct comparison mixed = QUEUEING(is_shared, DECODERS(clients), { 2, 8192, 200 });
+
+			ck_assert_double_gt(alone.with.clients_per_batch, 0.97 * alone.without.clients_per_batch);
+			ck_assert_double_gt(alone.gain[0], 0.98);
+			ck_assert_double_gt(MIN(mixed.gain[0], mixed.gain[1]), 0.95);
+		}
+	}
+}
+END_TEST
+
 static struct sim_machine two_cpus(uint64_t first_model, uint64_t second_model)
 {
 	struct sim_machine machine = sim_cpu;
@@ -343,6 +386,8 @@ int main(void)
 		a_deadline_that_would_hold_without_batching_holds,
 		deadlines_buy_no_more_than_a_fair_share,
 		a_crowd_merges_on_a_shared_gpu,
+		queueing_ahead_hides_the_start_of_a_batch,
+		queueing_ahead_spoils_neither_merging_nor_the_shares,
 		clients_stay_in_step_across_a_gpu_and_the_cpu,
 		clients_stay_in_step_across_equal_devices,
 		a_lone_client_never_waits_between_devices,

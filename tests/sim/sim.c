@@ -35,9 +35,10 @@ struct walk {
 struct sim_dispatcher {
 	struct sched sched;
 	struct sched_model models[SIM_MAX_MODELS];
-	struct sched_batch batch;
-	bool busy;
-	uint64_t next_ns; /* when the batch ends, or else the scheduler wants to be asked */
+	struct sched_batch batch, queued;
+	bool busy, has_queued;
+	uint64_t ends_ns, queued_ends_ns;
+	uint64_t next_ns; /* when the batch ends, or the scheduler wants to be asked */
 };
 
 struct sim {
@@ -158,7 +159,6 @@ static void finish(struct sim *sim, struct sim_dispatcher *dispatcher)
 	bool scored = sim->now >= sim->scored_ns;
 
 	sched_finish(&dispatcher->sched, batch, sim->now);
-	dispatcher->busy = false;
 	sim->batches += scored;
 	sim->score.clients_per_batch += scored * batch->clients;
 	for (const struct sched_part *part = batch->parts; part < batch->parts + batch->n_parts; part++) {
@@ -166,7 +166,7 @@ static void finish(struct sim *sim, struct sim_dispatcher *dispatcher)
 		struct sim_group_score *score = score_of(sim, walk->client);
 		double latency_us = scored * (double)(sim->now - walk->arrived_ns) / NS_PER_US;
 
-		if (part->job->rows_issued < part->job->rows) {
+		if (part->first_row + part->rows < part->job->rows) {
 			walk->next_ns = MAX(part->job->deadline_ns, sim->now);
 			continue;
 		}
@@ -175,21 +175,38 @@ static void finish(struct sim *sim, struct sim_dispatcher *dispatcher)
 		score->longest_us = fmax(score->longest_us, latency_us);
 		answer(sim, walk);
 	}
+	dispatcher->busy = dispatcher->has_queued;
+	dispatcher->has_queued = false;
+	if (dispatcher->busy) {
+		dispatcher->batch = dispatcher->queued;
+		dispatcher->ends_ns = dispatcher->queued_ends_ns;
+	}
 }
 
-static void launch(struct sim *sim, struct sim_dispatcher *dispatcher)
+/* Returns when the batch ends. */
+static uint64_t start(struct sim *sim, const struct sched_batch *batch)
 {
-	struct sched_batch *batch = &dispatcher->batch;
-
-	dispatcher->busy = sched_next(&dispatcher->sched, sim->now, batch, &dispatcher->next_ns);
-	if (!dispatcher->busy)
-		return;
-
 	const struct sim_machine *device = device_of(sim, batch->queue);
 	const uint64_t work_ns = roughly(sim, device->layer_us(&device->shape, batch->rows));
-	dispatcher->next_ns = device == &sim->setup->machine ? occupy(sim, sim, work_ns) : sim->now + work_ns;
+
 	for (size_t i = 0; i < batch->n_parts; i++)
 		container_of(batch->parts[i].job, struct walk, job)->next_ns = NEVER;
+	if (device != &sim->setup->machine)
+		return sim->now + work_ns;
+	sim->free_ns = MAX(sim->free_ns, sim->now + ns(device->launch_us));
+	return occupy(sim, sim, work_ns);
+}
+
+static void launch(struct sim *sim, struct sim_dispatcher *d)
+{
+	uint64_t wake_ns = NEVER;
+
+	if (!d->busy && (d->busy = sched_next(&d->sched, sim->now, &d->batch, &wake_ns)))
+		d->ends_ns = start(sim, &d->batch);
+	if (d->busy && !d->has_queued && sim->setup->queues_ahead && d == sim->dispatchers &&
+	    (d->has_queued = sched_next_ahead(&d->sched, &d->batch, sim->now, &d->queued, &wake_ns)))
+		d->queued_ends_ns = start(sim, &d->queued);
+	d->next_ns = d->busy ? MIN(d->ends_ns, wake_ns) : wake_ns;
 }
 
 static void take_event(struct sim *sim)
@@ -211,11 +228,11 @@ static void take_event(struct sim *sim)
 	sim->now = when;
 	if (walk)
 		advance(sim, walk);
-	else if (first->busy)
+	else if (first->busy && when == first->ends_ns)
 		finish(sim, first);
 
 	struct sim_dispatcher *concerned = walk ? walk->dispatcher : first;
-	if (concerned && !concerned->busy && when != NEVER)
+	if (concerned && when != NEVER)
 		launch(sim, concerned);
 }
 

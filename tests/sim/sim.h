@@ -15,6 +15,7 @@ struct sim_machine {
 	uint32_t n_layers;
 	double (*layer_us)(const struct cost_shape *shape, uint32_t rows);
 	double socket_us; /* a round trip */
+	double launch_us; /* from the choice of a batch until the device can start it */
 
 	/* On a GPU that the clients share, their pauses are work for it. It runs one process at a time, in order. */
 	bool shared;
@@ -54,6 +55,7 @@ struct sim_setup {
 	struct sim_machine machine;
 	struct sim_group groups[4];
 	bool no_batching;
+	bool queues_ahead;	   /* on the first device; a request with a deadline must then fit in one batch */
 	bool one_scheduler;	   /* for comparison: the devices share one scheduler, and run one batch at a time */
 	double warm_up_s, seconds; /* the score is of the time after the warm-up */
 	unsigned short seed;

@@ -155,6 +155,8 @@ CUresult api::StreamWaitEvent(CUstream stream, CUevent handle, unsigned flags)
 		return join_capture(stream, *point);
 	if (refuse_capture(stream))
 		return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+	if (progress->reached < progress->recorded)
+		trace("waiting", program_invocation_short_name);
 	return enqueue(stream,
 		       { [](AddressSpace &) { return CUDA_SUCCESS; },
 			 [progress, record = progress->recorded.load()] { return progress->reached >= record; } });
