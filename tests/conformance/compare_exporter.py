@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Quantizes a tiny model with a real exporter, and compares moed's logits on its files with the exporter's own.
 
-It needs a Python with torch, transformers, moed and that exporter. Only weights are rounded on either side."""
+It needs a Python with torch, transformers, moed and that exporter. Choose a recipe of AutoRound's that rounds only
+weights; the other exporters' rounding of activations is turned off."""
 
 from __future__ import annotations
 

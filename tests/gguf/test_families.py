@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import safetensors
 import torch
 
 import moed
@@ -51,6 +52,7 @@ TYPES = {
         {"moe_intermediate_size": [40] * 4, "moe_topk": [2] * 4, "num_shared_expert": [1] * 4},
     ),
     "hy_v3": ("hy_v3", {}),
+    "hy_v4": ("hy_v4", {}),
     "jamba": ("jamba", {}),
     "kimi_linear": ("kimi-linear", _LINEAR | {"moe_router_activation_func": "sigmoid", "first_k_dense_replace": 1}),
     "laguna": ("laguna", {}),
@@ -81,7 +83,7 @@ PUBLISHED_CLASSES = {
 }
 
 # The converter assumes published sizes for the rest, which moed does not read.
-_KEPT = r"(expert|router|gate\.w|share|score|\.moe\.|indexer)"
+_KEPT = r"(expert|put_linear|router|\.gate\.w|gate\.wg|share|score|\.moe\.|indexer)"
 
 
 @pytest.mark.parametrize("model_type", TYPES)
@@ -92,7 +94,9 @@ def test_the_gguf_of_a_model_computes_what_its_folder_does(model_type, tmp_path)
     if published_class := PUBLISHED_CLASSES.get(model_type):
         config = json.loads((folder / "config.json").read_text()) | {"architectures": [published_class]}
         (folder / "config.json").write_text(json.dumps(config))
-    convert_folder(folder, Changes(keys, kept=_KEPT), file)
+    with safetensors.safe_open(folder / "model.safetensors", "pt") as tensors:  # as transformers saves Hunyuan 4
+        renamed = {name: name.replace("linear_gate", "gate_proj") for name in tensors.keys() if "s.linear_gate" in name}
+    convert_folder(folder, Changes(keys, kept=_KEPT, renamed=renamed), file)
 
     with Daemon("--model", folder, "--model", file) as daemon:
         client = moed.connect(daemon.socket)
