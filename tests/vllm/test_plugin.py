@@ -4,6 +4,7 @@ An engine leaves state behind in its process, so each one runs in a fork of this
 """
 
 import concurrent.futures
+import errno
 import functools
 import gc
 import json
@@ -183,6 +184,29 @@ def test_the_experts_are_neither_read_nor_allocated(tmp_path):
     assert (tmp_path / "model.safetensors").stat().st_size > 400e6
     with Daemon("--model", f"small={small}", "--model", f"large={tmp_path}") as daemon:
         assert in_fork(daemon.socket, growth_in_kb, small, tmp_path) < 50_000
+
+
+def steps_until_a_late_failure(folder):
+    """On a GPU a call fails after it has returned. Here the first check after any call stands in for that."""
+    llm, events = start(folder), []
+
+    def check(model):
+        events.append("check")
+        if "call" in events:
+            raise moed.DisconnectedError(errno.ECONNRESET, "a late failure")
+
+    moed.torch.check, moed.torch.wake = check, lambda _: events.append("wake")
+    torch.nn.modules.module.register_module_forward_hook(
+        lambda module, *_: events.append("call") if isinstance(module, moed.torch.Experts) else None
+    )
+    with pytest.raises(moed.DisconnectedError, match="a late failure"):
+        llm.generate({"prompt_token_ids": PROMPTS[0]}, SamplingParams(max_tokens=1, detokenize=False))
+    return events
+
+
+def test_a_step_is_checked_before_its_token_is_returned(daemon):
+    events = in_fork(daemon.socket, steps_until_a_late_failure, folder_of("granitemoe"))
+    assert events == ["check", "wake", "call", "call", "check"]
 
 
 def test_a_dense_model_needs_no_daemon(tmp_path):

@@ -20,6 +20,7 @@ from .._model import Model
 from ..torch import Experts
 from ..transformers import _checkpoint, _load
 from ..transformers._weights import is_expert
+from . import _steps
 from ._experts import MoedMethod, take_over
 
 Weights = Iterable[tuple[str, torch.Tensor]]
@@ -113,6 +114,7 @@ class _Takeover:
         model._moed_takeover = self
         self._vllm_config.additional_config["moed"] = __version__  # a part of the key of vLLM's compile cache
         if self._remote:
+            _steps.watch(self._remote)
             _logger.info("moed runs the experts of %d layers, as its model %s", len(self._taken), self._remote.name)
 
     def check_folder(self, model_config: Any) -> Path:
