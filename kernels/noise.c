@@ -49,7 +49,7 @@ static int read_groups(const struct matrices *stack, uint32_t index, uint32_t fi
 		const uint8_t own = noise_byte(seed, first + i), bits = noise_byte(seed, first + i - i % sharing);
 
 		out[i] = (struct weight_group){
-			.scale = (float)(3 + bits % 4) / 4,
+			.scale = (float)(q->scale_type == SCALE_E8M0 ? 2 << bits % 3 : 3 + bits % 4) / 4,
 			.offset = -(float)((3 + bits / 4 % 4) * code_mask(q->coding)) / 8,
 			.scale_multiplier = (int8_t)own,
 			.offset_multiplier = (int8_t)(own ^ own / 8),

@@ -6,6 +6,7 @@
 #include "kernels/cuda/params.h"
 
 constexpr uint32_t ALL_LANES = 0xffffffff;
+constexpr uint32_t L2_LINE_BYTES = 128;
 
 DEVICE uint32_t lane_id()
 {
@@ -37,19 +38,33 @@ DEVICE float sigmoid(float x)
 	return 1.0F / (1.0F + expf(-x));
 }
 
-/* Every lane gets the same bits, provided that `combine` is commutative. */
-template <typename T, typename Combine>
+/* Over each run of LANES lanes. All of those get the same bits, provided that `combine` is commutative. */
+template <int LANES = WARP_LANES, typename T, typename Combine>
 DEVICE T warp_reduce(T value, Combine combine)
 {
 #pragma unroll
-	for (int distance = WARP_LANES / 2; distance > 0; distance /= 2)
+	for (int distance = LANES / 2; distance > 0; distance /= 2)
 		value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
 	return value;
 }
 
+template <int LANES = WARP_LANES>
 DEVICE float warp_sum(float value)
 {
-	return warp_reduce(value, [](float a, float b) { return a + b; });
+	return warp_reduce<LANES>(value, [](float a, float b) { return a + b; });
+}
+
+/* For all threads that synchronize() joins, of which `leads` marks one. Says whether `expected` such groups have now
+ * counted themselves, in which case this one sees all that they wrote. `word` is in shared memory, and stays in use
+ * until the next barrier. */
+template <typename Synchronize>
+DEVICE bool arrives_last(uint32_t *counter, uint32_t expected, bool leads, uint32_t *word, Synchronize synchronize)
+{
+	synchronize();
+	if (leads)
+		*word = count_arrival(counter);
+	synchronize();
+	return *word + 1 == expected;
 }
 
 /* From and to BF16 or F16. */
@@ -66,7 +81,12 @@ DEVICE uint16_t narrow(float value, enum dtype dtype)
 
 DEVICE uint32_t narrow_pair(float low, float high, enum dtype dtype)
 {
-	return narrow(low, dtype) | (uint32_t)narrow(high, dtype) << 16;
+	return dtype == DTYPE_BF16 ? bf16_pair(low, high) : f16_pair(low, high);
+}
+
+DEVICE uint4 bits_of(float x, float y, float z, float w)
+{
+	return { __float_as_uint(x), __float_as_uint(y), __float_as_uint(z), __float_as_uint(w) };
 }
 
 DEVICE float widen_e4m3(uint8_t code)

@@ -1,16 +1,13 @@
 /* The grouped GEMM. A block multiplies some rows of one expert's weights (the instruction's A operand) by one tile of
  * that expert's tokens (its B operand), along all of K in order. So a token's result does not depend on the tile's
  * size, its place in the tile or its neighbours.
- *
- * Quantized weights take the same path. Wherever a scale ends that decode.cuh could not fold in, the sums so far are
- * scaled and promoted to a second set, so no weight is ever rounded.
  */
 #include "kernels/cuda/gemm_epilogue.cuh"
-#include "kernels/cuda/gguf.cuh"
+#include "kernels/cuda/scalings.cuh"
 
 template <enum layout LAYOUT, int TOKENS, int ROWS, int WARPS_DOWN, int STAGES_>
 struct Shape : TileShape<LAYOUT, TOKENS, ROWS, WARPS_DOWN, GEMM_WARPS / WARPS_DOWN> {
-	static constexpr uint32_t STAGES = STAGES_, STAGE_BYTES = GEMM_STAGE_BYTES(LAYOUT, TOKENS, ROWS);
+	static constexpr uint32_t STAGES = STAGES_, STAGE_BYTES = GEMM_STAGE_BYTES(LAYOUT, TOKENS, ROWS, 1);
 
 	static_assert(TOKENS * RESULT_PITCH_OF(ROWS) * sizeof(float) <= STAGES * STAGE_BYTES,
 		      "results reuse the pipeline");
@@ -18,6 +15,9 @@ struct Shape : TileShape<LAYOUT, TOKENS, ROWS, WARPS_DOWN, GEMM_WARPS / WARPS_DO
 };
 
 static_assert(PACK_MAX_SCALE_BYTES <= COPY_BYTES);
+
+/* Of each tile of rows, a block asks for so much ahead of its turn: two lines for each thread. */
+constexpr uint32_t PREFETCH_LINES = 2 * GEMM_THREADS;
 
 /* Where one thread's copies come from, at K = 0. */
 template <typename S>
@@ -27,10 +27,10 @@ struct Sources {
 	TokenSources<S> tokens;
 };
 
-/* What one step along K multiplies. */
+/* What one step along K multiplies, if the weights are floats. */
 template <typename S>
 struct Fragments {
-	Weights<S> weights;
+	uint32_t weights[S::BANDS][4];
 	uint32_t tokens[S::WARP_TOKENS / FRAGMENT][4];
 };
 
@@ -55,10 +55,33 @@ DEVICE Sources<S> find_sources(const gemm_params &p, const Work &work, const dev
 	return from;
 }
 
-/* Weights and scales are copied as they lie. */
+/* Keeps the memory busy while the kernel before this one still runs. */
 template <typename S>
-DEVICE void start_copies(uint32_t stage, const Sources<S> &from, const device_matrix &matrix, uint32_t k_tile,
-			 uint32_t tokens)
+DEVICE void prefetch_ahead(const gemm_params &p)
+{
+	run_ahead();
+
+	const Work work = find_work<S>(p, 0, p.tokens.n_tiles, blockIdx.x);
+	const device_matrix &matrix = p.matrices[work.tile.expert];
+	const uint32_t row_tile = work.first_row / PACK_TILE;
+
+	if (work.tile.count == 0 || matrix.layout != p.layout)
+		return;
+
+	const uint32_t bytes = p.k_tiles * tile_bytes<S>(matrix);
+	const uint8_t *weights = table_array<uint8_t>(p.matrices, matrix.tiles) + (uint64_t)row_tile * bytes;
+
+#pragma unroll 1
+	for (uint32_t line = threadIdx.x; line < smaller(bytes / L2_LINE_BYTES, PREFETCH_LINES); line += GEMM_THREADS)
+		for (uint32_t i = 0; i < S::WEIGHT_TILES && row_tile + i < p.row_tiles; i++)
+			prefetch_line(weights + (i * bytes + line * L2_LINE_BYTES));
+}
+
+/* Weights and scales are copied as they lie. They get no hint to evict them first, since ptxas before 13.4 miscompiles
+ * cp.async with such a policy. */
+template <typename S>
+DEVICE void start_copies(uint32_t stage, const Sources<S> &from, const gemm_params &p, const device_matrix &matrix,
+			 uint32_t k_tile, uint32_t tokens)
 {
 	const uint32_t base = shared_address(shared_memory()) + stage, own_bytes = threadIdx.x * CHUNK_BYTES;
 	const scale_format &format = matrix.format;
@@ -72,29 +95,37 @@ DEVICE void start_copies(uint32_t stage, const Sources<S> &from, const device_ma
 					    from.weights + (i * from.weights_step + k_tile * tile_bytes<S>(matrix)) +
 						    offset,
 					    CHUNK_BYTES);
-	copy_tokens(stage, from.tokens, k_tile, tokens);
-	if (S::QUANTIZED && own_bytes < spans_in(format, 1) * record_bytes(format))
+	copy_tokens(stage, from.tokens, p, k_tile, tokens);
+	if (S::QUANTIZED && own_bytes < staged_scale_bytes<S>(matrix))
 #pragma unroll
 		for (uint32_t i = 0; i < S::WEIGHT_TILES; i++)
-			cp_async_16(base + S::SCALES_OFFSET + i * PACK_MAX_SCALE_BYTES + own_bytes,
+			cp_async_16(base + S::SCALES_OFFSET + i * S::SCALE_BYTES + own_bytes,
 				    from.scales + (i * from.scales_step +
 						   (k_tile * PACK_TILE >> format.span_shift) * record_bytes(format)),
 				    CHUNK_BYTES);
 }
 
-/* Fills all stages but one. Every tile commits a group, if only an empty one, so that the count to wait for is a
- * constant. */
+/* Fills all stages but one, and waits for the first. Every tile commits a group, if only an empty one, so that the
+ * count to wait for is a constant. */
 template <typename S>
 DEVICE void start_pipeline(const gemm_params &p, const Work &work, const Sources<S> &from, const device_matrix &matrix)
 {
+#pragma unroll 1
 	for (uint32_t k = 0; k < S::STAGES - 1; k++) {
 		if (k < p.k_tiles)
-			start_copies(k * S::STAGE_BYTES, from, matrix, k, work.tile.count);
+			start_copies(k * S::STAGE_BYTES, from, p, matrix, k, work.tile.count);
 		cp_async_commit();
 	}
+	cp_async_wait<S::STAGES - 2>();
+	__syncthreads();
 }
 
-/* ---- From shared memory to registers ---- */
+/* A stage is named by its offset in shared memory. */
+template <typename S>
+DEVICE uint32_t stage_after(uint32_t stage)
+{
+	return stage == (S::STAGES - 1) * S::STAGE_BYTES ? 0 : stage + S::STAGE_BYTES;
+}
 
 /* Returns what a lane gives to ldmatrix for the warp's first 16 tokens. */
 template <typename S>
@@ -106,87 +137,73 @@ DEVICE uint32_t token_address(uint32_t stage, uint32_t step)
 	       swizzled(warp_first_token<S>() + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
 }
 
+/* ---- Floats ---- */
+
 /* The four matrices of A go down, then along K. Those of B go along K, then to the next eight tokens. */
 template <typename S>
-DEVICE void load_fragments(Fragments<S> &to, Decoder<S> &decoder, const gemm_params &p, uint32_t stage, Step step)
+DEVICE void load_fragments(Fragments<S> &to, uint32_t stage, uint32_t step)
 {
-	const uint32_t lane = lane_id(), base = shared_address(shared_memory()) + stage, chunk = 2 * step.within;
-	const uint32_t weights = base + swizzled(warp_first_row<S>() + lane % 16, chunk + lane / 16);
-	const uint32_t tokens = token_address<S>(stage, step.within);
+	const uint32_t lane = lane_id(), base = shared_address(shared_memory()) + stage;
+	const uint32_t weights = base + swizzled(warp_first_row<S>() + lane % 16, 2 * step + lane / 16);
+	const uint32_t tokens = token_address<S>(stage, step);
 
-	if constexpr (S::QUANTIZED) {
-		decode_weights(to.weights, decoder, p, shared_memory() + stage, step);
-	} else {
 #pragma unroll
-		for (uint32_t i = 0; i < S::BANDS; i++)
-			ldmatrix_x4(to.weights.fragments[i], weights + i * FRAGMENT * PACK_ROW_BYTES);
-	}
+	for (uint32_t i = 0; i < S::BANDS; i++)
+		ldmatrix_x4(to.weights[i], weights + i * FRAGMENT * PACK_ROW_BYTES);
 #pragma unroll
 	for (uint32_t i = 0; i < S::WARP_TOKENS / FRAGMENT; i++)
 		ldmatrix_x4(to.tokens[i], tokens + i * FRAGMENT * PACK_ROW_BYTES);
 }
 
-/* ---- Arithmetic ---- */
-
 template <typename S>
-DEVICE void multiply_fragments(Sums<S> &sums, Decoder<S> &decoder, const Fragments<S> &f, const gemm_params &p,
-			       const Work &work, Step step)
+DEVICE void multiply_fragments(Sums<S> &sums, const Fragments<S> &f)
 {
-	Sums<S> &to = S::QUANTIZED ? decoder.unscaled : sums;
-
-#pragma unroll
-	for (uint32_t i = 0; i < S::BANDS; i++)
-#pragma unroll
-		for (uint32_t j = 0; j < S::WARP_TOKENS / 8; j++)
-			mma(S::DTYPE, to.value[i][j], f.weights.fragments[i], f.tokens[j / 2][j % 2 * 2],
-			    f.tokens[j / 2][j % 2 * 2 + 1]);
-	if constexpr (S::QUANTIZED)
-		promote_if_due(sums, decoder, f.weights, p, work, step);
+	sums.each_block([&](uint32_t i, uint32_t j) {
+		mma(S::DTYPE, sums.value[i][j], f.weights[i], f.tokens[j / 2][j % 2 * 2],
+		    f.tokens[j / 2][j % 2 * 2 + 1]);
+	});
 }
 
 /* Two pipelines overlap: copies run STAGES - 1 tiles ahead, and fragments one step ahead. The one barrier per tile
- * both publishes the next stage and frees the current one. A stage is named by its offset in shared memory. */
+ * both publishes the next stage and frees the current one. */
 template <typename S>
-DEVICE void multiply(Sums<S> &sums, const gemm_params &p, const Work &work, const Sources<S> &from,
-		     const device_matrix &matrix)
+DEVICE void multiply_floats(Sums<S> &sums, const gemm_params &p, const Work &work, const Sources<S> &from,
+			    const device_matrix &matrix)
 {
-	constexpr uint32_t LAST_STAGE = (S::STAGES - 1) * S::STAGE_BYTES, LAST_STEP = K_STEPS - 1;
-	uint32_t stage = 0, free_stage = LAST_STAGE;
-	Decoder<S> decoder = S::QUANTIZED ? decoder_for<S>(p, matrix) : Decoder<S>{};
+	constexpr uint32_t LAST_STEP = K_STEPS - 1;
+	uint32_t stage = 0, free_stage = (S::STAGES - 1) * S::STAGE_BYTES;
 	Fragments<S> fragments[2] = {};
 
-	start_pipeline(p, work, from, matrix);
-	cp_async_wait<S::STAGES - 2>();
-	__syncthreads();
-	load_fragments(fragments[0], decoder, p, stage, { 0, 0 });
-
+	load_fragments(fragments[0], stage, 0);
 #pragma unroll 1
 	for (uint32_t k = 0; k < p.k_tiles; k++) {
 		if (k + S::STAGES - 1 < p.k_tiles)
-			start_copies(free_stage, from, matrix, k + S::STAGES - 1, work.tile.count);
+			start_copies(free_stage, from, p, matrix, k + S::STAGES - 1, work.tile.count);
 		cp_async_commit();
 #pragma unroll
 		for (uint32_t step = 0; step < LAST_STEP; step++) {
-			load_fragments(fragments[(step + 1) % 2], decoder, p, stage, { k, step + 1 });
-			multiply_fragments(sums, decoder, fragments[step % 2], p, work, { k, step });
+			load_fragments(fragments[(step + 1) % 2], stage, step + 1);
+			multiply_fragments(sums, fragments[step % 2]);
 		}
 		cp_async_wait<S::STAGES - 2>();
 		__syncthreads();
 		free_stage = stage;
-		stage = stage == LAST_STAGE ? 0 : stage + S::STAGE_BYTES;
+		stage = stage_after<S>(stage);
 		if (k + 1 < p.k_tiles)
-			load_fragments(fragments[0], decoder, p, stage, { k + 1, 0 });
-		multiply_fragments(sums, decoder, fragments[LAST_STEP % 2], p, work, { k, LAST_STEP });
+			load_fragments(fragments[0], stage, 0);
+		multiply_fragments(sums, fragments[LAST_STEP % 2]);
 	}
 }
 
-/* Multiplies group `number` of a tile by 16 of the warp's tokens. */
-template <typename S, typename G>
-DEVICE void multiply_group(Sums<S> &sums, const Group<S, G> &group, uint32_t stage, uint32_t number,
-			   uint32_t first_token)
+/* ---- Codes ---- */
+
+/* Adds the products of group `number` and 16 of the warp's tokens to to[band][block] and the block after it. With
+ * offsets, it also adds up each of those tokens. */
+template <typename S, typename G, uint32_t BLOCKS>
+DEVICE void multiply_tokens(float (&to)[S::BANDS][BLOCKS][4], uint32_t block, float (&token_sums)[2][4],
+			    const Group<S, G> &group, uint32_t stage, uint32_t number, uint32_t first_token)
 {
 	const uint32_t ones[] = { BF16_POWER<0>, BF16_POWER<0>, BF16_POWER<0>, BF16_POWER<0> };
-	float products[2][S::BANDS][4] = {}, token_sums[2][4] = {};
 
 #pragma unroll
 	for (uint32_t step = 0; step < G::STEPS; step++) {
@@ -197,58 +214,121 @@ DEVICE void multiply_group(Sums<S> &sums, const Group<S, G> &group, uint32_t sta
 		for (uint32_t j = 0; j < 2; j++) {
 #pragma unroll
 			for (uint32_t i = 0; i < S::BANDS; i++)
-				mma_bf16(products[j][i], group.fragments[i][step], tokens[2 * j], tokens[2 * j + 1]);
+				mma_bf16(to[i][block + j], group.fragments[step][i], tokens[2 * j], tokens[2 * j + 1]);
 			if constexpr (G::TERMS == 2)
 				mma_bf16(token_sums[j], ones, tokens[2 * j], tokens[2 * j + 1]);
 		}
 	}
-#pragma unroll
-	for (uint32_t term = 0; term < G::TERMS; term++)
-#pragma unroll
-		for (uint32_t i = 0; i < S::BANDS; i++)
-#pragma unroll
-			for (uint32_t j = 0; j < 2; j++)
-				add_term(sums.value[i][first_token / 8 + j], term ? token_sums[j] : products[j][i],
-					 group.factors[i][term]);
 }
 
-template <typename G, typename S>
-DEVICE void multiply_groups(Sums<S> &sums, const gguf_format &format, uint32_t stage)
+/* Promotes 16 tokens at a time, so that their products need few registers. */
+template <typename S, typename G>
+DEVICE void multiply_and_promote(Sums<S> &sums, const Group<S, G> &group, const gemm_params &p, uint32_t stage,
+				 uint32_t number, uint32_t first_token)
 {
-#pragma unroll 1
-	for (uint32_t number = 0; number < G::PER_TILE; number++) {
-		const Group<S, G> group = load_group<S, G>(format, shared_memory() + stage, number);
+	float products[S::BANDS][2][4] = {}, token_sums[2][4] = {};
+
+	multiply_tokens(products, 0, token_sums, group, stage, number, first_token);
+#pragma unroll
+	for (uint32_t j = 0; j < 2; j++) {
+		const uint32_t block = first_token / 8 + j;
 
 #pragma unroll
-		for (uint32_t token = 0; token < S::WARP_TOKENS; token += FRAGMENT)
-			multiply_group(sums, group, stage, number, token);
+		for (uint32_t i = 0; i < S::BANDS; i++) {
+			if (G::ROUNDED && p.input.scales)
+				scale_by_tokens(products[i][j], token_scales_of<S>(stage)[4 * block]);
+#pragma unroll
+			for (uint32_t term = 0; term < G::TERMS; term++)
+				add_term(sums.value[i][block], term ? token_sums[j] : products[i][j],
+					 group.factors[term][i]);
+		}
 	}
 }
 
-/* The copies run ahead as in multiply(), but the fragments do not. */
-template <typename S>
-DEVICE void multiply_gguf(Sums<S> &sums, const gemm_params &p, const Work &work, const Sources<S> &from,
-			  const device_matrix &matrix)
+template <typename S, typename G>
+DEVICE void multiply_group(Sums<S> &sums, const Group<S, G> &group, const gemm_params &p, uint32_t stage,
+			   uint32_t number)
 {
-	start_pipeline(p, work, from, matrix);
+	float unused[2][4] = {};
+
+#pragma unroll
+	for (uint32_t token = 0; token < S::WARP_TOKENS; token += FRAGMENT) {
+		if constexpr (G::PROMOTION == PROMOTED_EVERY_GROUP)
+			multiply_and_promote(sums, group, p, stage, number, token);
+		else
+			multiply_tokens(sums.value, token / 8, unused, group, stage, number, token);
+	}
+}
+
+/* Waits for tile k + 1, and starts to refill the stage of tile k - 1, which the barrier frees. */
+template <typename S>
+DEVICE void turn_stages(uint32_t free_stage, const gemm_params &p, const Work &work, const Sources<S> &from,
+			const device_matrix &matrix, uint32_t k)
+{
+	cp_async_wait<S::STAGES - 3>();
+	__syncthreads();
+	if (k + S::STAGES - 1 < p.k_tiles)
+		start_copies(free_stage, from, p, matrix, k + S::STAGES - 1, work.tile.count);
+	cp_async_commit();
+}
+
+/* Each group is decoded under the one before it, so a tile's barrier comes before its last group. After the last tile,
+ * its own first group is decoded again, which spares the loop a branch.
+ *
+ * Where many sums are promoted after every group, ptxas would overlap unrolled groups until it ran out of registers.
+ * The largest tile of LAYOUT_GGUF has none to spare for a second group either. */
+template <typename G, typename S>
+DEVICE void multiply_codes(Sums<S> &sums, const gemm_params &p, const Work &work, const Sources<S> &from,
+			   const device_matrix &matrix)
+{
+	constexpr bool SPANS = G::PROMOTION == PROMOTED_AFTER_SPANS, EVERY = G::PROMOTION == PROMOTED_EVERY_GROUP;
+	constexpr bool AHEAD = !S::GGUF || S::TOKENS < 64;
+	[[maybe_unused]] constexpr uint32_t UNROLL = G::STEPS == 1 || (EVERY && S::TOKENS > FRAGMENT) ? 1 : 2;
+	const uint32_t mask = promotion_mask<G>(p, matrix);
+	uint32_t stage = 0, free_stage = (S::STAGES - 1) * S::STAGE_BYTES;
+	Sums<S> unscaled[1] = {};
+	Sums<S> &to = SPANS ? unscaled[0] : sums;
+	Group<S, G> next = {};
+
+	if (AHEAD)
+		load_group(next, matrix, { stage, 0 }, 0);
 #pragma unroll 1
 	for (uint32_t k = 0; k < p.k_tiles; k++) {
-		const uint32_t stage = k % S::STAGES * S::STAGE_BYTES, ahead = k + S::STAGES - 1;
+		const uint32_t next_stage = k + 1 < p.k_tiles ? stage_after<S>(stage) : stage;
 
-		cp_async_wait<S::STAGES - 2>();
-		__syncthreads();
-		if (ahead < p.k_tiles)
-			start_copies(ahead % S::STAGES * S::STAGE_BYTES, from, matrix, ahead, work.tile.count);
-		cp_async_commit();
-		with_group_shape(matrix.gguf,
-				 [&](auto shape) { multiply_groups<decltype(shape)>(sums, matrix.gguf, stage); });
+#pragma unroll UNROLL
+		for (uint32_t number = 0; number < G::PER_TILE; number++) {
+			if (!AHEAD)
+				load_group(next, matrix, { stage, 0 }, number);
+
+			const Group<S, G> group = next;
+			const bool last = number + 1 == G::PER_TILE;
+
+			if (last)
+				turn_stages(free_stage, p, work, from, matrix, k);
+			if (AHEAD)
+				load_group(next, matrix, { last ? next_stage : stage, 0 }, (number + 1) % G::PER_TILE);
+			multiply_group(to, group, p, stage, number);
+		}
+		if constexpr (SPANS) {
+			if (((k + 1) & mask) == 0 || k + 1 == p.k_tiles) {
+				load_span_factors(next, matrix, { stage, 0 });
+				promote(sums, unscaled, next, p, stage);
+				to = {};
+			}
+		}
+		free_stage = stage;
+		stage = next_stage;
 	}
-	__syncthreads();
 }
 
 template <typename S>
 DEVICE void gemm(const gemm_params &p)
 {
+	if (blockIdx.x < p.early_blocks)
+		prefetch_ahead<S>(p);
+	await_turn();
+
 	const Work work = find_work<S>(p, 0, p.tokens.n_tiles, blockIdx.x);
 
 	if (work.tile.count == 0)
@@ -260,21 +340,21 @@ DEVICE void gemm(const gemm_params &p)
 
 	if (matrix.layout != p.layout)
 		return;
-	if constexpr (S::GGUF)
-		multiply_gguf(sums, p, work, from, matrix);
-	else
-		multiply(sums, p, work, from, matrix);
-	if constexpr (S::QUANTIZED)
-		apply_outer_scale(sums, matrix);
-
-	/* The main loop's last barrier follows its last use of shared memory. */
-	epilogue(p, work, sums, (float *)shared_memory(), [] { __syncthreads(); });
+	start_pipeline(p, work, from, matrix);
+	if constexpr (S::QUANTIZED) {
+		with_scaling<S::LAYOUT>(matrix.scaling, [&](auto shape) INLINED {
+			multiply_codes<decltype(shape)>(sums, p, work, from, matrix);
+		});
+		__syncthreads();
+	} else {
+		multiply_floats(sums, p, work, from, matrix); /* Its last barrier follows its last use of a stage. */
+	}
+	epilogue<S>(p, work, matrix, sums, (float *)shared_memory(), [] { __syncthreads(); });
 }
 
 #define X(name, layout, tokens, rows, warps_down, stages)                                                              \
 	extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 2) moe_gemm_##name##_##tokens(const gemm_params p)  \
 	{                                                                                                              \
-		await_turn();                                                                                          \
 		gemm<Shape<layout, tokens, rows, warps_down, (stages)>>(p);                                            \
 	}
 GEMM_KERNELS(X)

@@ -1,21 +1,67 @@
-/* What a GEMM's block does with its sums: adds the adapters' updates and the bias, activates and stores.
+/* What a GEMM's warpgroup does with its sums: scales them, adds the bias and the adapters' updates, activates and
+ * stores.
  *
- * A thread's sums are scattered over many tokens. Passing through shared memory lets a warp write whole lines.
+ * A thread's sums are scattered over many tokens, so they pass through shared memory, from where a warp writes whole
+ * lines. They do so a piece at a time, whose shape is P. A thread that holds a gate also holds its up, so SwiGLU is
+ * applied in registers on the way in. Other activations, and any that must wait for an update, are applied to the piece
+ * where it lies, with the same arithmetic.
  */
 #pragma once
 
+#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/gemm_shape.cuh"
 
-template <typename S>
-DEVICE void transpose(float *results, const Sums<S> &sums)
+/* ---- From registers to shared memory ---- */
+
+/* For a lane's upper and lower row in each band. */
+template <typename P>
+struct RowTerms {
+	float scale[2], bias[P::BANDS][2];
+};
+
+template <typename P>
+DEVICE RowTerms<P> load_row_terms(const gemm_params &p, const Work &work, const device_matrix &matrix)
 {
-	float *own = results + (warp_first_token<S>() + lane_in_quad() * 2) * S::RESULT_PITCH + warp_first_row<S>() +
+	const uint32_t rows = p.row_tiles * PACK_TILE, own = work.first_row + warp_first_row<P>() + quad_id();
+	RowTerms<P> terms = {
+		{ P::QUANTIZED ? matrix.outer_scale[0] : 1.0F, P::QUANTIZED ? matrix.outer_scale[1] : 1.0F }, {}
+	};
+
+	if (p.bias && own < rows)
+#pragma unroll
+		for (uint32_t i = 0; i < 2 * P::BANDS; i++)
+			terms.bias[i / 2][i % 2] = p.bias[(uint64_t)work.tile.expert * rows + own + 8 * i];
+	return terms;
+}
+
+/* A token's results lie by packed row, and an activated one takes the place of its gate. */
+template <bool SWIGLU, typename P, typename S>
+DEVICE void transpose(float *results, const Sums<S> &sums, uint32_t piece, const RowTerms<P> &terms,
+		      const activation &a)
+{
+	float *own = results + (warp_first_token<P>() + lane_in_quad() * 2) * P::RESULT_PITCH + warp_first_row<P>() +
 		     quad_id();
 
-	sums.each([&](uint32_t i, uint32_t j, uint32_t r) {
-		own[(j * 8 + r % 2) * S::RESULT_PITCH + i * FRAGMENT + r / 2 * 8] = sums.value[i][j][r];
+	Sums<P>::each_block([&](uint32_t i, uint32_t j) {
+		const float(&block)[4] = sums.value[i][piece * (P::WARP_TOKENS / 8) + j];
+
+#pragma unroll
+		for (uint32_t token = 0; token < 2; token++) {
+			const float upper = fmaf(block[token], terms.scale[0], terms.bias[i][0]);
+			const float lower = fmaf(block[2 + token], terms.scale[1], terms.bias[i][1]);
+			float *to = own + (j * 8 + token) * P::RESULT_PITCH + i * FRAGMENT;
+
+			if constexpr (SWIGLU) {
+				to[0] = CappedSwish::of(a, upper) * CappedSwish::of_up(a, lower);
+			} else {
+				to[0] = upper;
+				to[PACK_GATE_RUN] = lower;
+			}
+		}
 	});
 }
+
+/* ---- In shared memory ---- */
 
 /* Adds factor * B (A x) to 16 tokens, which are the instruction's A operand here. A warp takes every fourth run of
  * eight rows, so all of its runs belong to one part. As in shrink.cu, the operands are permuted alike along K. */
@@ -60,125 +106,153 @@ DEVICE void add_updates(float *results, const gemm_params &p, const token_tile &
 	for_each_update(p.tokens, p.updates, fragment, target, add);
 }
 
-/* These compare, since fminf() would turn a NaN into the limit. */
-DEVICE float cap(float x, float limit)
+/* A thread keeps four columns of the output, and walks down the tokens. */
+struct Columns {
+	uint32_t row; /* of the results */
+	uint32_t first_token, token_step;
+
+	/* These point at its columns for the tile's first token. Each is null if the output lacks that precision, or if
+	 * the columns overhang the weights. */
+	float *exact;
+	uint16_t *narrow;
+};
+
+template <typename P>
+DEVICE Columns own_columns(const gemm_params &p, const Work &work)
 {
-	return x > limit ? limit : x;
+	const uint32_t part_bits = p.gate == GATE_INTERLEAVED, across = P::ROWS / 4,
+		       thread = group_thread() << part_bits;
+	const uint32_t column = (thread % across >> part_bits) * 4;
+	const uint32_t row = column + part_bits * (column / PACK_GATE_RUN * PACK_GATE_RUN);
+	const uint64_t at = (uint64_t)work.tile.first * p.output.pitch + (work.first_row >> part_bits) + column;
+	const bool exist = work.first_row + row < p.row_tiles * PACK_TILE;
+
+	return { row, thread / across, GEMM_THREADS / across << part_bits,
+		 exist && p.output.exact ? p.output.exact + at : nullptr,
+		 exist && p.output.narrow ? p.output.narrow + at : nullptr };
 }
 
-DEVICE float clamp(float x, float limit)
-{
-	return x < -limit ? -limit : cap(x, limit);
-}
+/* A piece's tokens are [first, first + count) of the tile. */
+struct Piece {
+	uint32_t first, count;
+};
 
-DEVICE float soft_clamp(float x, float limit)
-{
-	return isinf(limit) ? x : limit * tanhf(x / limit);
-}
-
-/* Every activation is a curve of the gate, times a function of `up`; or that curve of `up` alone. */
-DEVICE float curve(const activation &a, float x)
-{
-	constexpr float ROOT_OF_HALF = 0.70710678F, ROOT_OF_8_OVER_PI = 1.59576912F;
-
-	switch (a.kind) {
-	case ACTIVATION_SWIGLU:
-		x = cap(x, a.limit);
-		return x * sigmoid(a.alpha * x);
-	case ACTIVATION_SWIGLU_STEP:
-		return cap(x * sigmoid(x), a.limit);
-	case ACTIVATION_SITU:
-		return soft_clamp(x, a.alpha) * sigmoid(x);
-	case ACTIVATION_SILU:
-		return x * sigmoid(x);
-	case ACTIVATION_GEGLU:
-	case ACTIVATION_GELU:
-		return 0.5F * x * (1.0F + erff(x * ROOT_OF_HALF));
-	case ACTIVATION_GEGLU_TANH:
-	case ACTIVATION_GELU_TANH: /* (1 + tanh(y)) / 2 is sigmoid(2y) */
-		return x * sigmoid(ROOT_OF_8_OVER_PI * (x + 0.044715F * x * x * x));
-	case ACTIVATION_RELU:
-		return x < 0.0F ? 0.0F : x;
-	case ACTIVATION_RELU_SQUARED:
-		return x < 0.0F ? 0.0F : x * x;
-	default:
-		return x;
-	}
-}
-
-DEVICE float activate(const gemm_params &p, float gate, float up)
+template <typename Curve, typename P>
+DEVICE void activate(float *results, const gemm_params &p, const Columns &own, Piece piece)
 {
 	const activation &a = p.activation;
-	const float curved = curve(a, p.gate == GATE_NONE ? up : gate);
-
-	if (a.kind == ACTIVATION_SITU && p.gate != GATE_NONE)
-		return curved * soft_clamp(up, a.limit);
-	return p.gate == GATE_NONE ? curved : curved * (clamp(up, a.limit) + a.beta);
-}
-
-DEVICE float4 load_bias(const gemm_params &p, const Work &work, uint32_t row)
-{
-	if (!p.bias)
-		return {};
-	return *(const float4 *)(p.bias + (uint64_t)work.tile.expert * p.row_tiles * PACK_TILE + work.first_row + row);
-}
-
-DEVICE float4 biased(const float *results, const float4 &bias)
-{
-	float4 v = *(const float4 *)results;
-
-	return { v.x + bias.x, v.y + bias.y, v.z + bias.z, v.w + bias.w };
-}
-
-/* A thread keeps four columns of the output, and walks down the tokens. */
-template <typename S>
-DEVICE void store_results(const gemm_params &p, const Work &work, const float *results)
-{
-	const uint32_t part_bits = p.gate == GATE_INTERLEAVED, across = S::ROWS / 4 >> part_bits;
-	const uint32_t column = group_thread() % across * 4;
-	const uint32_t gate_row = column + part_bits * (column / PACK_GATE_RUN * PACK_GATE_RUN);
-	const uint32_t up_row = gate_row + part_bits * PACK_GATE_RUN;
-
-	if (work.first_row + up_row >= p.row_tiles * PACK_TILE)
-		return;
-
-	const float4 gate_bias = load_bias(p, work, gate_row), up_bias = load_bias(p, work, up_row);
 
 #pragma unroll 1
-	for (uint32_t t = group_thread() / across; t < work.tile.count; t += GEMM_THREADS / across) {
-		const uint64_t at =
-			(uint64_t)(work.tile.first + t) * p.output.pitch + (work.first_row >> part_bits) + column;
-		float4 v = biased(results + t * S::RESULT_PITCH + up_row, up_bias);
+	for (uint32_t t = own.first_token; t < piece.count; t += own.token_step) {
+		float4 *place = (float4 *)(results + t * P::RESULT_PITCH + own.row);
+		float4 up = place[p.gate == GATE_INTERLEAVED ? PACK_GATE_RUN / 4 : 0], v = *place;
 
-		if (p.activation.kind != ACTIVATION_IDENTITY) {
-			const float4 g = p.gate == GATE_IN_OUTPUT
-						 ? *(const float4 *)(p.output.exact + at)
-						 : biased(results + t * S::RESULT_PITCH + gate_row, gate_bias);
-
-			v = { activate(p, g.x, v.x), activate(p, g.y, v.y), activate(p, g.z, v.z),
-			      activate(p, g.w, v.w) };
+		if (p.gate == GATE_IN_OUTPUT && own.exact)
+			v = *(const float4 *)(own.exact + (piece.first + t) * p.output.pitch);
+#pragma unroll Curve::UNROLL
+		for (uint32_t i = 0; i < 4; i++) { /* Registers cannot be indexed, so the values rotate. */
+			v = { v.y, v.z, v.w, Curve::of(a, v.x) * (p.gate == GATE_NONE ? 1.0F : Curve::of_up(a, up.x)) };
+			up = { up.y, up.z, up.w, up.x };
 		}
-		if (p.output.exact)
-			*(float4 *)(p.output.exact + at) = v;
-		if (p.output.narrow)
-			*(uint2 *)(p.output.narrow + at) =
-				uint2{ narrow_pair(v.x, v.y, S::DTYPE), narrow_pair(v.z, v.w, S::DTYPE) };
+		*place = v;
 	}
 }
 
-/* For one warpgroup, for which synchronize() is a barrier. No thread may still be using `results`. */
-template <typename S, typename Synchronize>
-DEVICE void epilogue(const gemm_params &p, const Work &work, const Sums<S> &sums, float *results,
-		     Synchronize synchronize)
+/* ---- From shared to global memory ---- */
+
+template <typename P>
+DEVICE void store_token(const float *results, const gemm_params &p, const Columns &own, Piece piece, uint32_t token)
 {
-	transpose(results, sums);
-	synchronize();
-	if (p.updates.adapters) {
+	const float4 v = *(const float4 *)(results + token * P::RESULT_PITCH + own.row);
+	const uint32_t at = (piece.first + token) * p.output.pitch;
+
+	if (token < piece.count && own.exact)
+		store_global(own.exact + at, bits_of(v.x, v.y, v.z, v.w));
+	if (token < piece.count && own.narrow)
+		store_global(own.narrow + at,
+			     uint2{ narrow_pair(v.x, v.y, P::DTYPE), narrow_pair(v.z, v.w, P::DTYPE) });
+}
+
+/* A thread takes two tokens in a turn, if the piece has so many for it. A small gated piece has just one turn. */
+template <typename P, bool GATED>
+DEVICE void store_piece(const float *results, const gemm_params &p, const Columns &own, Piece piece)
+{
+	constexpr uint32_t GATED_STEP = GEMM_THREADS * 8 / P::ROWS, TURN = P::TOKENS > GATED_STEP ? 2 : 1;
+	const uint32_t step = GATED ? GATED_STEP : own.token_step;
+	uint32_t done = 0;
+
 #pragma unroll 1
-		for (uint32_t first = 0; first < work.tile.count; first += FRAGMENT)
-			add_updates<S>(results + first * S::RESULT_PITCH, p, fragment_of(work.tile, first),
-				       work.first_row);
+	do {
+#pragma unroll
+		for (uint32_t i = 0; i < TURN; i++)
+			store_token<P>(results, p, own, piece, done + i * step + own.first_token);
+		done += TURN * step;
+	} while (!(GATED && TURN * GATED_STEP == P::TOKENS) && done < piece.count);
+}
+
+/* ---- The whole ---- */
+
+template <typename P>
+DEVICE Piece piece_of(const token_tile &tile, uint32_t number)
+{
+	return { number * P::TOKENS, smaller(tile.count - number * P::TOKENS, P::TOKENS) };
+}
+
+/* Registers cannot be indexed, so the loop is unrolled. */
+template <typename P, typename S, typename Synchronize>
+DEVICE void finish_swiglu(const gemm_params &p, const Work &work, const Sums<S> &sums, const RowTerms<P> &terms,
+			  const Columns &own, float *results, Synchronize synchronize)
+{
+#pragma unroll
+	for (uint32_t number = 0; number < S::TOKENS / P::TOKENS; number++) {
+		if (number * P::TOKENS >= work.tile.count)
+			break;
+		transpose<true>(results, sums, number, terms, p.activation);
+		synchronize();
+		store_piece<P, true>(results, p, own, piece_of<P>(work.tile, number));
 		synchronize();
 	}
-	store_results<S>(p, work, results);
+}
+
+template <typename P, typename S, typename Synchronize>
+DEVICE void finish_any(const gemm_params &p, const Work &work, const Sums<S> &sums, const RowTerms<P> &terms,
+		       const Columns &own, float *results, Synchronize synchronize)
+{
+#pragma unroll 1
+	for (uint32_t number = 0; number < S::TOKENS / P::TOKENS && number * P::TOKENS < work.tile.count; number++) {
+		const Piece piece = piece_of<P>(work.tile, number);
+
+#pragma unroll
+		for (uint32_t i = 0; i < S::TOKENS / P::TOKENS; i++)
+			if (i == number)
+				transpose<false>(results, sums, i, terms, p.activation);
+		synchronize();
+		if (p.updates.adapters) {
+#pragma unroll 1
+			for (uint32_t first = 0; first < piece.count; first += FRAGMENT)
+				add_updates<P>(results + first * P::RESULT_PITCH, p,
+					       fragment_of(work.tile, piece.first + first), work.first_row);
+			synchronize();
+		}
+		if (p.activation.kind != ACTIVATION_IDENTITY)
+			with_curve(p.activation.kind,
+				   [&](auto curve) INLINED { activate<decltype(curve), P>(results, p, own, piece); });
+		store_piece<P, false>(results, p, own, piece);
+		synchronize();
+	}
+}
+
+/* For one warpgroup, for which synchronize() is a barrier. No thread may still be using `results`, and none is when
+ * this returns. */
+template <typename P, typename S, typename Synchronize>
+DEVICE void epilogue(const gemm_params &p, const Work &work, const device_matrix &matrix, const Sums<S> &sums,
+		     float *results, Synchronize synchronize)
+{
+	const RowTerms<P> terms = load_row_terms<P>(p, work, matrix);
+	const Columns own = own_columns<P>(p, work);
+
+	if (p.activation.kind == ACTIVATION_SWIGLU && p.gate == GATE_INTERLEAVED && !p.updates.adapters)
+		finish_swiglu(p, work, sums, terms, own, results, synchronize);
+	else
+		finish_any(p, work, sums, terms, own, results, synchronize);
 }

@@ -1,7 +1,6 @@
-/* The steps that both GEMMs take: finding a tile, gathering its tokens, decoding weights and applying their scales. */
+/* The steps that both GEMMs take: finding a tile, and gathering its tokens. */
 #pragma once
 
-#include "kernels/cuda/decode.cuh"
 #include "kernels/cuda/gemm_shape.cuh"
 
 constexpr uint32_t CHUNK_BYTES = 16; /* of one cp.async, and of a row of one 8x8 matrix */
@@ -44,12 +43,13 @@ template <typename S>
 struct TokenSources {
 	const uint8_t *input;
 	uint32_t lines[S::TOKENS / COPY_ROWS];
+	uint32_t first_scale; /* of the token with the thread's number */
 };
 
 template <typename S>
 DEVICE TokenSources<S> find_tokens(const gemm_params &p, const Work &work)
 {
-	TokenSources<S> from;
+	TokenSources<S> from = {};
 
 #pragma unroll
 	for (uint32_t i = 0; i < S::TOKENS / COPY_ROWS; i++) {
@@ -57,46 +57,43 @@ DEVICE TokenSources<S> find_tokens(const gemm_params &p, const Work &work)
 
 		from.lines[i] = input_row(p.tokens, p.input, place) * (p.input.pitch / PACK_TILE);
 	}
+	if (S::QUANTIZED && !S::GGUF && p.input.scales)
+		from.first_scale = input_row(p.tokens, p.input, place_of(work.tile, group_thread())) *
+				   (p.input.pitch >> INPUT_SPAN_SHIFT);
 	from.input = (const uint8_t *)p.input.values + group_thread() % ROW_CHUNKS * CHUNK_BYTES;
 	return from;
 }
 
-/* For a warpgroup. They are swizzled on the way to the stage, which is named by its offset in shared memory. */
+/* For a warpgroup. They are swizzled on the way to the stage, which is named by its offset in shared memory. The rows
+ * beyond the last token keep whatever they held, since their results are dropped. A stage's second line is always
+ * within the pitch. */
 template <typename S>
-DEVICE void copy_tokens(uint32_t stage, const TokenSources<S> &from, uint32_t k_tile, uint32_t tokens)
+DEVICE void copy_tokens(uint32_t stage, const TokenSources<S> &from, const gemm_params &p, uint32_t k_tile,
+			uint32_t tokens)
 {
-	const uint32_t own_row = group_thread() / ROW_CHUNKS;
-	const uint32_t own_chunk = shared_address(shared_memory()) + stage + S::TOKENS_OFFSET +
-				   swizzled(own_row, group_thread() % ROW_CHUNKS);
+	const uint32_t base = shared_address(shared_memory()) + stage, own_row = group_thread() / ROW_CHUNKS;
+	const uint32_t own_chunk = base + S::TOKENS_OFFSET + swizzled(own_row, group_thread() % ROW_CHUNKS);
+	const uint8_t *input = from.input + k_tile * (PACK_ROW_BYTES * S::TOKEN_LINES / S::K_TILES);
 
 #pragma unroll
 	for (uint32_t i = 0; i < S::TOKENS / COPY_ROWS; i++)
-		cp_async_16(own_chunk + i * COPY_BYTES,
-			    from.input + (uint64_t)(from.lines[i] + k_tile) * PACK_ROW_BYTES,
-			    i * COPY_ROWS + own_row < tokens ? CHUNK_BYTES : 0);
+#pragma unroll
+		for (uint32_t line = 0; line < S::TOKEN_LINES; line++)
+			if (i * COPY_ROWS + own_row < tokens)
+				cp_async_16(own_chunk + line * S::LINE_BYTES + i * COPY_BYTES,
+					    input + (uint64_t)from.lines[i] * PACK_ROW_BYTES + line * PACK_ROW_BYTES,
+					    CHUNK_BYTES);
+	if (S::QUANTIZED && !S::GGUF && p.input.scales && group_thread() < tokens)
+		cp_async_4(base + S::TOKEN_SCALES_OFFSET + group_thread() * sizeof(float),
+			   p.input.scales + (from.first_scale + (k_tile * PACK_TILE >> INPUT_SPAN_SHIFT)));
 }
 
-/* ---- Quantized weights ---- */
+/* ---- Scales ---- */
 
-/* A warp's share of one step along K. */
-template <typename S>
-struct Weights {
-	uint32_t fragments[S::BANDS][4];
-	float2 scales[S::BANDS]; /* if the step promotes */
-};
-
-/* What quantized weights carry from step to step. */
-template <typename S>
-struct Decoder {
-	scale_format format;
-	uint32_t promotion_mask; /* one less than the steps between promotions */
-	Codes codes[S::BANDS];
-	Sums<S> unscaled;
-};
-
-struct Step {
-	uint32_t k_tile, within;
-};
+DEVICE uint32_t record_bytes(const scale_format &format)
+{
+	return PACK_TILE * (format.size + format.has_zeros);
+}
 
 /* How many scales a row has in its first `k_tiles`. */
 DEVICE uint32_t spans_in(const scale_format &format, uint32_t k_tiles)
@@ -104,101 +101,9 @@ DEVICE uint32_t spans_in(const scale_format &format, uint32_t k_tiles)
 	return ((k_tiles * PACK_TILE - 1) >> format.span_shift) + 1;
 }
 
+/* How much of a tile of rows' records a stage needs. */
 template <typename S>
-DEVICE bool folds_scales(const scale_format &format)
+DEVICE uint32_t staged_scale_bytes(const device_matrix &matrix)
 {
-	return S::LAYOUT == LAYOUT_E2M1 && format.size == 1;
-}
-
-template <typename S>
-DEVICE Decoder<S> decoder_for(const gemm_params &p, const device_matrix &matrix)
-{
-	constexpr uint32_t NO_END = 31;
-	const uint32_t span_shift = smaller(folds_scales<S>(matrix.format) ? NO_END : matrix.format.span_shift,
-					    p.input.scales ? INPUT_SPAN_SHIFT : NO_END);
-	Decoder<S> decoder = { matrix.format, (1U << span_shift) / FRAGMENT - 1, {}, {} };
-
-#pragma unroll
-	for (Codes &codes : decoder.codes)
-		codes.of_row[0] = codes.of_row[1] =
-			S::INTEGER ? offset_for<S::LAYOUT>(1U << (LAYOUT_BITS(S::LAYOUT) - 1)) : BF16_POWER<0>;
-	return decoder;
-}
-
-template <typename S>
-DEVICE bool promotes(const gemm_params &p, const Decoder<S> &decoder, Step step)
-{
-	if (step.within < K_STEPS - 1)
-		return ((step.within + 1) & decoder.promotion_mask) == 0;
-	return ((step.k_tile + 1) * K_STEPS & decoder.promotion_mask) == 0 || step.k_tile + 1 == p.k_tiles;
-}
-
-template <typename S>
-DEVICE void decode_weights(Weights<S> &to, Decoder<S> &decoder, const gemm_params &p, const uint8_t *stage, Step step)
-{
-	constexpr uint32_t BAND_LOADS = LAYOUT_BITS(S::LAYOUT) / 4, LOAD_STEPS = K_STEPS / BAND_LOADS;
-	const scale_format &format = decoder.format;
-	const uint32_t row = warp_first_row<S>(), pair = row % PACK_TILE / 2 + quad_id();
-	const uint4 *codes = (const uint4 *)stage + row / FRAGMENT * BAND_LOADS * WARP_LANES + lane_id();
-	const uint8_t *record = stage + S::SCALES_OFFSET + row / PACK_TILE * PACK_MAX_SCALE_BYTES +
-				(step.within * FRAGMENT >> format.span_shift) * record_bytes(format);
-
-	if (S::INTEGER && format.has_zeros && (step.within & decoder.promotion_mask) == 0)
-#pragma unroll
-		for (uint32_t i = 0; i < S::BANDS; i++)
-			load_offsets<S::LAYOUT>(decoder.codes[i], format, record, pair + 8 * i);
-	if (folds_scales<S>(format)) {
-#pragma unroll
-		for (uint32_t i = 0; i < S::BANDS; i++) {
-			if ((step.within * FRAGMENT & ((1U << format.span_shift) - 1)) == 0)
-				load_factors(decoder.codes[i], format, record, pair + 8 * i);
-			to.scales[i] = { 1.0F, 1.0F };
-		}
-	} else if (promotes(p, decoder, step)) {
-		load_scales(to.scales, format, record, pair);
-	}
-#pragma unroll
-	for (uint32_t i = 0; i < S::BANDS; i++) {
-		if (step.within % LOAD_STEPS == 0)
-			decoder.codes[i].words = codes[(i * BAND_LOADS + step.within / LOAD_STEPS) * WARP_LANES];
-		decode<S::LAYOUT>(to.fragments[i], decoder.codes[i], step.within);
-	}
-}
-
-template <typename S>
-DEVICE void apply_input_scales(Sums<S> &sums, const gemm_params &p, const Work &work, uint32_t k_tile)
-{
-	const uint32_t spans = p.input.pitch >> INPUT_SPAN_SHIFT;
-	const float *scales =
-		p.input.scales + (uint64_t)work.tile.first * spans + (k_tile * PACK_TILE >> INPUT_SPAN_SHIFT);
-
-	sums.each([&](uint32_t i, uint32_t j, uint32_t r) {
-		const uint32_t token = warp_first_token<S>() + j * 8 + lane_in_quad() * 2 + r % 2;
-
-		sums.value[i][j][r] *= __ldg(scales + smaller(token, work.tile.count - 1) * spans);
-	});
-}
-
-/* After a step's products have been added to the unscaled sums. */
-template <typename S>
-DEVICE void promote_if_due(Sums<S> &sums, Decoder<S> &decoder, const Weights<S> &weights, const gemm_params &p,
-			   const Work &work, Step step)
-{
-	if (!promotes(p, decoder, step))
-		return;
-	if (p.input.scales)
-		apply_input_scales(decoder.unscaled, p, work, step.k_tile);
-	sums.each([&](uint32_t i, uint32_t j, uint32_t r) {
-		const float2 &scales = weights.scales[i];
-
-		sums.value[i][j][r] =
-			fmaf(decoder.unscaled.value[i][j][r], r / 2 ? scales.y : scales.x, sums.value[i][j][r]);
-	});
-	decoder.unscaled = {};
-}
-
-template <typename S>
-DEVICE void apply_outer_scale(Sums<S> &sums, const device_matrix &matrix)
-{
-	sums.each([&](uint32_t i, uint32_t j, uint32_t r) { sums.value[i][j][r] *= matrix.outer_scale[r / 2]; });
+	return matrix.uniform ? CHUNK_BYTES : spans_in(matrix.format, S::K_TILES) * record_bytes(matrix.format);
 }

@@ -1,37 +1,19 @@
-/* The steps that both GEMMs take for LAYOUT_GGUF; pack.h draws what is read here.
+/* The groups of LAYOUT_GGUF; pack.h draws what is read here.
  *
  * A group adds up to two terms to a sum: its scale times the product of its codes and the tokens, and its offset times
  * the product of ones and the tokens. The tensor cores give both products, and the factors are exact in F32.
- *
- * One kernel serves all of these formats. It has a main loop for each shape of group, in which it branches on the
- * coding. That loop takes one group at a time. If it is unrolled, ptxas overlaps the groups until it runs out of
- * registers.
  */
 #pragma once
 
-#include "kernels/cuda/gemm_steps.cuh"
+#include "kernels/cuda/groups.cuh"
 
-template <uint32_t STEPS_, uint32_t TERMS_>
-struct GroupShape {
-	static constexpr uint32_t STEPS = STEPS_, TERMS = TERMS_, PER_TILE = K_STEPS / STEPS;
+/* A coding is the number of bits that an integer has above its low four, or one of these. */
+constexpr int NON_LINEAR = -1, ANY_CODING = -2;
+
+/* With ANY_CODING the format is tested at run time: a group is a step, and has an offset, if only one of 0. */
+template <int CODING, uint32_t STEPS, uint32_t TERMS>
+struct Gguf : GroupShape<STEPS, TERMS, PROMOTED_EVERY_GROUP, false> {
 };
-
-/* A warp's share of a group. The factors are the scales and then the offsets of a lane's upper and lower row. */
-template <typename S, typename G>
-struct Group {
-	uint32_t fragments[S::BANDS][G::STEPS][4];
-	float2 factors[S::BANDS][G::TERMS];
-};
-
-/* Calls visit() with the format's GroupShape. */
-template <typename Visit>
-DEVICE void with_group_shape(const gguf_format &format, Visit visit)
-{
-	if (format.group == FRAGMENT)
-		format.terms == 1 ? visit(GroupShape<1, 1>{}) : visit(GroupShape<1, 2>{});
-	else
-		format.terms == 1 ? visit(GroupShape<2, 1>{}) : visit(GroupShape<2, 2>{});
-}
 
 /* ---- Codes. `words` points at a lane's word in the first plane. ---- */
 
@@ -47,7 +29,7 @@ DEVICE void decode_integers(uint32_t (&fragment)[4], const uint32_t *words, uint
 #pragma unroll
 	for (uint32_t r = 0; r < 4; r++)
 		fragment[r] = add_pairs(uint4_pair(low, r) | (high >> r * HIGH_BITS & HIGH_MASK),
-					offset_for<LAYOUT_UINT4>(zero));
+					offsets_for<LAYOUT_UINT4>(zero * BOTH_HALVES));
 }
 
 /* Returns four of NL4's levels from `first` on, each as a byte that is 128 more. */
@@ -81,71 +63,58 @@ DEVICE void decode_levels(uint32_t (&fragment)[4], const uint32_t *words, uint32
 		fragment[r] = uint8_pair(__byte_perm(even, odd, r < 2 ? 0x5410 : 0x7632), r % 2);
 }
 
-template <typename S, typename G>
-DEVICE void decode_codes(Group<S, G> &to, const gguf_format &format, const uint8_t *tile, uint32_t number)
+template <int CODING>
+DEVICE void decode_step(uint32_t (&fragment)[4], const gguf_format &format, const uint32_t *words, uint32_t step)
 {
-	const uint32_t *own =
-		(const uint32_t *)tile + warp_first_row<S>() % PACK_TILE / FRAGMENT * WARP_LANES + lane_id();
-	auto each_fragment = [&](auto decode, auto... more) {
-#pragma unroll
-		for (uint32_t i = 0; i < S::BANDS; i++)
-#pragma unroll
-			for (uint32_t step = 0; step < G::STEPS; step++)
-				decode(to.fragments[i][step], own + i * WARP_LANES, number * G::STEPS + step, more...);
-	};
-
-	if (format.high_bits == 1)
-		each_fragment(decode_integers<1>, format.zero);
-	else if (G::TERMS == 1 && format.high_bits == 2)
-		each_fragment(decode_integers<2>, format.zero);
-	else if (G::TERMS == 1 && format.non_linear)
-		each_fragment(decode_levels);
+	if constexpr (CODING == NON_LINEAR)
+		decode_levels(fragment, words, step);
+	else if constexpr (CODING != ANY_CODING)
+		decode_integers<CODING>(fragment, words, step, format.zero);
+	else if (format.non_linear)
+		decode_step<NON_LINEAR>(fragment, format, words, step);
+	else if (format.high_bits == 0)
+		decode_step<0>(fragment, format, words, step);
+	else if (format.high_bits == 1)
+		decode_step<1>(fragment, format, words, step);
 	else
-		each_fragment(decode_integers<0>, format.zero);
-}
-
-/* ---- Scales and offsets ---- */
-
-template <typename S, typename G>
-DEVICE void load_group_factors(Group<S, G> &to, const gguf_format &format, const uint8_t *tile, const uint8_t *records,
-			       uint32_t number)
-{
-	constexpr uint32_t PAIRS = PACK_TILE / 2;
-	const uint16_t *multipliers = (const uint16_t *)(tile + PACK_TILE_BYTES(4 + format.high_bits));
-	const uint32_t skipped = number * G::TERMS * PAIRS, own = warp_first_row<S>() % PACK_TILE / 2 + quad_id();
-
-#pragma unroll
-	for (uint32_t i = 0; i < S::BANDS; i++)
-#pragma unroll
-		for (uint32_t term = 0; term < G::TERMS; term++) {
-			const uint32_t pair = term * PAIRS + own + 8 * i;
-			const float2 shared =
-				load_scale_pair<SCALE_F16>(records, format.has_multipliers ? pair : skipped + pair);
-			const uint32_t both = format.has_multipliers ? multipliers[skipped + pair] : 0x0101;
-
-			to.factors[i][term] = { shared.x * (float)(int8_t)both, shared.y * (float)(int8_t)(both >> 8) };
-		}
+		decode_step<2>(fragment, format, words, step);
 }
 
 /* ---- Groups ---- */
 
-/* `number` counts groups along the tile. */
-template <typename S, typename G>
-DEVICE Group<S, G> load_group(const gguf_format &format, const uint8_t *stage, uint32_t number)
+/* Returns the scales or the offsets of a pair of rows, whose multipliers are `skipped` pairs into the tile's. */
+DEVICE float2 load_factors(const gguf_format &format, const uint8_t *record, const uint8_t *multipliers,
+			   uint32_t skipped, uint32_t pair)
 {
-	const uint32_t row_tile = warp_first_row<S>() / PACK_TILE;
-	const uint8_t *tile = stage + row_tile * S::TILE_BYTES;
-	Group<S, G> group;
+	const float2 shared = load_scale_pair<SCALE_F16>(record, pair);
+	const uint32_t both = format.has_multipliers ? ((const uint16_t *)multipliers)[skipped + pair] : 0x0101;
 
-	load_group_factors(group, format, tile, stage + S::SCALES_OFFSET + row_tile * PACK_MAX_SCALE_BYTES, number);
-	decode_codes(group, format, tile, number);
-	return group;
+	return { shared.x * (float)(int8_t)both, shared.y * (float)(int8_t)(both >> 8) };
 }
 
-/* Adds a term to the sums of one tensor-core result. */
-DEVICE void add_term(float (&sums)[4], const float (&product)[4], float2 factors)
+template <typename S, int CODING, uint32_t STEPS, uint32_t TERMS>
+DEVICE void load_group(Group<S, Gguf<CODING, STEPS, TERMS>> &to, const device_matrix &matrix, StagedTile tile,
+		       uint32_t number)
 {
+	constexpr uint32_t PAIRS = PACK_TILE / 2;
+	const gguf_format &format = matrix.gguf;
+	const uint32_t step = number * STEPS, terms = CODING == ANY_CODING ? format.terms : TERMS;
+	const uint32_t skipped =
+		(CODING == ANY_CODING && format.group > FRAGMENT ? number / 2 : number) * terms * PAIRS;
+	const uint8_t *codes = codes_of<S>(tile, matrix), *multipliers = codes + PACK_TILE_BYTES(4 + format.high_bits);
+	const uint8_t *record = record_of<S>(tile, step, matrix.format.span_shift, sizeof(uint16_t[PACK_TILE]) * terms);
+
 #pragma unroll
-	for (uint32_t r = 0; r < 4; r++)
-		sums[r] = fmaf(product[r], r / 2 ? factors.y : factors.x, sums[r]);
+	for (uint32_t i = 0; i < S::BANDS; i++) {
+		const uint32_t *words = (const uint32_t *)codes + (first_band<S>() + i) * WARP_LANES + lane_id();
+
+#pragma unroll
+		for (uint32_t term = 0; term < TERMS; term++)
+			to.factors[term][i] = term < terms ? load_factors(format, record, multipliers, skipped,
+									  term * PAIRS + first_pair<S>() + 8 * i)
+							   : float2{};
+#pragma unroll
+		for (uint32_t j = 0; j < STEPS; j++)
+			decode_step<CODING>(to.fragments[j][i], format, words, step + j);
+	}
 }

@@ -8,12 +8,22 @@
 #include "kernels/cuda/gemm_epilogue.cuh"
 #include "kernels/cuda/hopper_multiply.cuh"
 #include "kernels/cuda/hopper_queue.cuh"
+#include "kernels/cuda/hopper_rounding.cuh"
 
-/* 128 * 56 + 256 * 224 is what 384 threads are launched with, at 168 each. */
-constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
+/* Where a multiprocessor's registers are short, the producer hands some of its own to the consumers. Two consumers are
+ * launched with 168 for each thread, and one with 80 if three blocks share the multiprocessor. */
+constexpr int PRODUCER_REGISTERS = 56;
+
+template <typename S>
+constexpr int CONSUMER_REGISTERS = S::CONSUMERS == 2				 ? 224
+				   : HOPPER_BLOCKS(S::LAYOUT, S::CONSUMERS) == 3 ? 104
+										 : 0;
 
 /* Of a consumer's weights. All blocks together then ask for a third of an H100's L2. */
 constexpr uint32_t PREFETCH_BYTES = 64 << 10;
+
+constexpr uint32_t TILE_SHIFT = 6;
+static_assert(1 << TILE_SHIFT == PACK_TILE);
 
 /* ---- The producer ---- */
 
@@ -23,42 +33,51 @@ DEVICE uint64_t row_tile_of(const gemm_params &p, const Work &work, uint32_t con
 	return smaller(work.first_row / PACK_TILE + consumer, p.row_tiles - 1);
 }
 
+/* A consumer's weights or scales, which have `unit` bytes for every 2 to the power of `shift` values of K. */
+struct Stream {
+	const uint8_t *source;
+	uint32_t target; /* within a stage */
+	uint32_t unit, shift, stage_bytes, bytes;
+	uint64_t policy;
+};
+
+/* Weights that no other tile needs are evicted from L2 first, so that the tokens stay. */
 template <typename S>
-DEVICE void copy_weights(const Ring<S> &ring, const gemm_params &p, const Work &work, const device_matrix &matrix,
-			 uint32_t k_tile)
+DEVICE Stream find_stream(const gemm_params &p, const Work &work, const device_matrix &matrix, uint32_t number)
 {
-	const uint32_t stage = shared_address(shared_memory()) + ring.offset();
-	const uint32_t record = S::QUANTIZED ? record_bytes(matrix.format) : 0;
-	const uint32_t bytes = smaller(S::K_TILES, p.k_tiles - k_tile) * tile_bytes<S>(matrix);
-	const uint32_t scale_bytes = spans_in(matrix.format, 1) * record;
+	const uint32_t consumer = number % S::CONSUMERS, tile = tile_bytes<S>(matrix);
+	const bool scales = S::QUANTIZED && number >= S::CONSUMERS;
+	Stream stream = {
+		nullptr, consumer * S::WEIGHT_BYTES, tile, TILE_SHIFT, S::K_TILES * tile, p.k_tiles * tile, 0
+	};
 
-	mbarrier_arrive_expecting(ring.full(), S::CONSUMERS * (bytes + scale_bytes));
-#pragma unroll
-	for (uint32_t i = 0; i < S::CONSUMERS; i++) {
-		const uint64_t row_tile = row_tile_of(p, work, i);
-		const uint64_t span = row_tile * spans_in(matrix.format, p.k_tiles) +
-				      (k_tile * PACK_TILE >> matrix.format.span_shift);
+	if (scales) {
+		const uint32_t record = record_bytes(matrix.format);
 
-		bulk_copy(stage + i * S::WEIGHT_BYTES,
-			  table_array<uint8_t>(p.matrices, matrix.tiles) +
-				  (row_tile * p.k_tiles + k_tile) * tile_bytes<S>(matrix),
-			  bytes, ring.full());
-		if (S::QUANTIZED)
-			bulk_copy(stage + S::SCALES_OFFSET + i * S::SCALE_BYTES,
-				  table_array<uint8_t>(p.matrices, matrix.scales) + span * record, scale_bytes,
-				  ring.full());
+		stream = { nullptr,
+			   S::SCALES_OFFSET + consumer * S::SCALE_BYTES,
+			   record,
+			   matrix.format.span_shift,
+			   staged_scale_bytes<S>(matrix),
+			   spans_in(matrix.format, p.k_tiles) * record,
+			   0 };
 	}
+	stream.source = table_array<uint8_t>(p.matrices, scales ? matrix.scales : matrix.tiles) +
+			row_tile_of(p, work, consumer) * stream.bytes;
+	stream.policy = l2_policy(work.tile.is_only);
+	return stream;
 }
 
+/* For one thread. */
 template <typename S>
-DEVICE void copy_token_scales(const Ring<S> &ring, const gemm_params &p, const Work &work, uint32_t span)
+DEVICE void copy_stream(const Ring<S> &ring, const Stream &stream, uint32_t k_tile)
 {
-	const uint64_t place = place_of(work.tile, group_thread());
+	const uint32_t done = (k_tile * PACK_TILE >> stream.shift) * stream.unit;
+	const uint32_t bytes = smaller(stream.stage_bytes, stream.bytes - done);
 
-	if (group_thread() < S::TOKENS)
-		cp_async_4(shared_address(shared_memory()) + ring.offset() + S::TOKEN_SCALES_OFFSET +
-				   group_thread() * sizeof(float),
-			   p.input.scales + place * (p.input.pitch >> INPUT_SPAN_SHIFT) + span);
+	mbarrier_arrive_expecting(ring.full(), bytes);
+	bulk_copy(shared_address(shared_memory()) + ring.offset() + stream.target, stream.source + done, bytes,
+		  ring.full(), stream.policy);
 }
 
 /* Keeps the memory busy while the tile's tokens are still being computed. */
@@ -73,27 +92,39 @@ DEVICE void prefetch_weights(const gemm_params &p, const Work &work, const devic
 			       smaller(bytes, PREFETCH_BYTES));
 }
 
+/* The same for a block's first tile, while the kernel before this one still runs. */
+template <typename S>
+DEVICE void prefetch_ahead(const hopper_params &h)
+{
+	run_ahead();
+	visit_ticket<S>(h, h.gemms[0].tokens.n_tiles, blockIdx.x,
+			[&](bool, const Work &work, const device_matrix &matrix) {
+				prefetch_weights<S>(h.gemms[0], work, matrix);
+			});
+}
+
 template <typename S>
 DEVICE void produce(const hopper_params &h)
 {
+	const uint32_t warp = agreed(group_warp());
 	Ring<S> ring = { h.stages, 0, 1 };
 
-	for_each_tile<S>(h, [&](bool second, const Work &work, const device_matrix matrix) {
+	for_each_tile<S>(h, [&](bool second, const Work &work, const device_matrix matrix) INLINED {
 		const gemm_params &p = h.gemms[second];
 		const TokenSources<S> tokens = find_tokens<S>(p, work);
+		const Stream stream = find_stream<S>(p, work, matrix, warp);
+		const uint32_t k_tiles = p.k_tiles;
 
 		if (second) {
 			prefetch_weights<S>(p, work, matrix);
 			await_first_gemm<S>(h, work);
 		}
 #pragma unroll 1
-		for (uint32_t k = 0; k < p.k_tiles; k += S::K_TILES, ring.advance()) {
+		for (uint32_t k = 0; k < k_tiles; k += S::K_TILES, ring.advance()) {
 			mbarrier_wait(ring.empty(), ring.lap);
-			if (group_thread() == 0)
-				copy_weights(ring, p, work, matrix, k);
-			copy_tokens(ring.offset(), tokens, k / S::K_TILES, work.tile.count);
-			if constexpr (S::FP8)
-				copy_token_scales(ring, p, work, k / S::K_TILES);
+			if (warp < S::STREAMS && elect_one())
+				copy_stream(ring, stream, k);
+			copy_tokens(ring.offset(), tokens, p, k, work.tile.count);
 			mbarrier_arrive_after_copies(ring.full());
 		}
 	});
@@ -103,45 +134,22 @@ DEVICE void produce(const hopper_params &h)
 
 /* ---- The consumers ---- */
 
-/* The stages are busy with the next tile, so a consumer has room of its own, for a few tokens at a time. */
+/* The stages are busy with the next tile, so a consumer has room of its own for results, a few tokens at a time. */
 template <typename S>
-DEVICE void finish_tile(const gemm_params &p, const Work &work, const Sums<S> &sums, uint32_t stages)
+DEVICE void consume(const hopper_params &h, uint32_t number)
 {
-	using Piece = typename S::Piece;
-	constexpr uint32_t BLOCKS = Piece::TOKENS / 8;
-	float *results = (float *)(shared_memory() + stages * S::STAGE_BYTES + group_id() * S::RESULT_BYTES);
-	auto synchronize = [] {
-		group_id() == 0 ? named_barrier<1>(GEMM_THREADS) : named_barrier<S::CONSUMERS>(GEMM_THREADS);
-	};
-
-#pragma unroll 1
-	for (uint32_t first = 0; first < work.tile.count; first += Piece::TOKENS) {
-		const token_tile tile = { work.tile.expert, work.tile.first + first,
-					  smaller(work.tile.count - first, Piece::TOKENS) };
-		Sums<Piece> piece = {};
-
-		/* Registers cannot be indexed. */
-		sums.each([&](uint32_t, uint32_t j, uint32_t r) {
-			if (j / BLOCKS * Piece::TOKENS == first)
-				piece.value[0][j % BLOCKS][r] = sums.value[0][j][r];
-		});
-		epilogue(p, { tile, work.first_row + group_id() * PACK_TILE, work.tile_number }, piece, results,
-			 synchronize);
-		synchronize();
-	}
-}
-
-template <typename S>
-DEVICE void consume(const hopper_params &h)
-{
+	const Consumer<S> own = { number,
+				  (float *)(shared_memory() + h.stages * S::STAGE_BYTES + number * S::RESULT_BYTES) };
 	Ring<S> ring = { h.stages, 0, 0 };
 
-	for_each_tile<S>(h, [&](bool second, const Work &work, const device_matrix matrix) {
+	for_each_tile<S>(h, [&](bool second, const Work &work, const device_matrix matrix) INLINED {
+		const Work share = { work.tile, work.first_row + number * PACK_TILE, work.tile_number };
 		Sums<S> sums = {};
 
-		multiply(sums, ring, h.gemms[second], work, matrix);
-		finish_tile(h.gemms[second], work, sums, h.stages);
-		if (!second)
+		multiply(sums, ring, own, h.gemms[second], work.tile.count, matrix);
+		epilogue<typename S::PieceShape>(h.gemms[second], share, matrix, sums, own.results,
+						 [&] { own.synchronize(); });
+		if (!second && (!S::FP8 || !h.rounding.transforms || round_if_last(h, share, own)))
 			announce_tile(h, work);
 	});
 }
@@ -151,9 +159,10 @@ DEVICE void hopper_gemm(const hopper_params &h)
 {
 	const Ring<S> ring = { h.stages, threadIdx.x, 0 };
 	const Tickets<S> tickets = { h.stages };
+	const uint32_t group = agreed(threadIdx.x / GEMM_THREADS);
 
 	if (threadIdx.x < h.stages) {
-		mbarrier_init(ring.full(), GEMM_THREADS + 1);
+		mbarrier_init(ring.full(), GEMM_THREADS + S::STREAMS);
 		mbarrier_init(ring.empty(), S::CONSUMERS * GEMM_WARPS);
 		fence_proxy_async();
 	}
@@ -162,21 +171,24 @@ DEVICE void hopper_gemm(const hopper_params &h)
 		mbarrier_init(tickets.empty(threadIdx.x), (S::CONSUMERS + 1) * GEMM_WARPS);
 	}
 	__syncthreads();
+	if (blockIdx.x < h.gemms[0].early_blocks && threadIdx.x < WARP_LANES)
+		prefetch_ahead<S>(h);
+	__syncwarp();
 	await_turn();
 
-	if (group_id() == S::CONSUMERS) {
-		if constexpr (S::CONSUMERS > 1)
+	if (group == S::CONSUMERS) {
+		if constexpr (CONSUMER_REGISTERS<S> != 0)
 			give_up_registers<PRODUCER_REGISTERS>();
 		produce<S>(h);
 	} else {
-		if constexpr (S::CONSUMERS > 1)
-			claim_registers<CONSUMER_REGISTERS>();
-		consume<S>(h);
+		if constexpr (CONSUMER_REGISTERS<S> != 0)
+			claim_registers<CONSUMER_REGISTERS<S>>();
+		consume<S>(h, S::CONSUMERS > 1 ? group : 0);
 	}
 }
 
 #define X(name, layout, tokens, consumers)                                                                             \
-	extern "C" __global__ void __launch_bounds__(HOPPER_THREADS(consumers), HOPPER_BLOCKS(consumers))              \
+	extern "C" __global__ void __launch_bounds__(HOPPER_THREADS(consumers), HOPPER_BLOCKS(layout, consumers))      \
 		moe_wgmma_##name##_##tokens(const __grid_constant__ hopper_params h)                                   \
 	{                                                                                                              \
 		hopper_gemm<HopperShape<layout, tokens, (consumers)>>(h);                                              \

@@ -5,7 +5,7 @@
  *	| wave 0, first GEMM | wave 0, second GEMM | wave 1, first GEMM | ...
  *
  * and a block draws its next ticket from a counter. A tile of the second GEMM waits for tiles of the first, whose
- *tickets are lower. So some block that is running has drawn each of them, however few blocks run at once.
+ * tickets are lower. So some block that is running has drawn each of them, however few blocks run at once.
  */
 #pragma once
 
@@ -36,10 +36,12 @@ struct Tickets {
 		uint32_t *ticket = (uint32_t *)(entry(nth) + HOPPER_BARRIER_BYTES);
 		const uint32_t lap = nth / HOPPER_TICKETS % 2;
 
-		if (threadIdx.x == S::CONSUMERS * GEMM_THREADS) {
+		if (agreed(warp_id()) == S::CONSUMERS * GEMM_WARPS) {
 			mbarrier_wait(empty(nth), lap ^ 1);
-			*ticket = atomicAdd(&queue.head->tickets, 1U);
-			mbarrier_arrive(full(nth));
+			if (lane_id() == 0) {
+				*ticket = atomicAdd(&queue.head->tickets, 1U);
+				mbarrier_arrive(full(nth));
+			}
 		}
 		__syncwarp();
 		mbarrier_wait(full(nth), lap);
@@ -51,7 +53,27 @@ struct Tickets {
 	}
 };
 
-/* Calls visit(second, work, matrix) for each of the block's tiles; `second` says which GEMM it belongs to. */
+/* Calls visit(second, work, matrix), unless the ticket's tile is empty or is left to another launch; `second` says
+ * which GEMM it belongs to. Returns false for a ticket beyond the last. */
+template <typename S, typename Visit>
+DEVICE bool visit_ticket(const hopper_params &h, uint32_t tiles, uint32_t ticket, Visit visit)
+{
+	const uint32_t across = blocks_across<S>(h.gemms[0]), both = across + blocks_across<S>(h.gemms[1]);
+
+	if (ticket >= tiles * both)
+		return false;
+
+	const uint32_t first = ticket / (h.wave_tiles * both) * h.wave_tiles;
+	const uint32_t count = smaller(h.wave_tiles, tiles - first), within = ticket - first * both;
+	const bool second = within >= count * across;
+	const gemm_params &p = h.gemms[second];
+	const Work work = find_work<S>(p, first, count, within - second * count * across);
+
+	if (work.tile.count && p.matrices[work.tile.expert].layout == S::LAYOUT)
+		visit(second, work, p.matrices[work.tile.expert]);
+	return true;
+}
+
 template <typename S, typename Visit>
 DEVICE void for_each_tile(const hopper_params &h, Visit visit)
 {
@@ -62,23 +84,14 @@ DEVICE void for_each_tile(const hopper_params &h, Visit visit)
 	for (uint32_t nth = 0;; nth++) {
 		const uint32_t ticket =
 			fused ? Tickets<S>{ h.stages }.draw(h.queue, nth) : blockIdx.x + nth * gridDim.x;
-		const uint32_t across = blocks_across<S>(h.gemms[0]), both = across + blocks_across<S>(h.gemms[1]);
 
-		if (ticket >= tiles * both)
+		if (!visit_ticket<S>(h, tiles, ticket, visit))
 			return;
-
-		const uint32_t first = ticket / (h.wave_tiles * both) * h.wave_tiles;
-		const uint32_t count = smaller(h.wave_tiles, tiles - first), within = ticket - first * both;
-		const bool second = within >= count * across;
-		const gemm_params &p = h.gemms[second];
-		const Work work = find_work<S>(p, first, count, within - second * count * across);
-
-		if (work.tile.count && p.matrices[work.tile.expert].layout == S::LAYOUT)
-			visit(second, work, p.matrices[work.tile.expert]);
 	}
 }
 
-/* For a consumer of the first GEMM, after a barrier that follows its stores. */
+/* For a consumer of the first GEMM that has completed a part of the second's input, after a barrier that follows its
+ * stores. A part is its own columns or, if they are rounded, a span. */
 DEVICE void announce_tile(const hopper_params &h, const Work &work)
 {
 	if (h.queue.head && group_thread() == 0)
@@ -89,7 +102,7 @@ DEVICE void announce_tile(const hopper_params &h, const Work &work)
 template <typename S>
 DEVICE void await_first_gemm(const hopper_params &h, const Work &work)
 {
-	if (lane_id() == 0)
-		await_count(&h.queue.finished[work.tile_number], S::CONSUMERS * blocks_across<S>(h.gemms[0]));
-	__syncwarp();
+	const uint32_t parts = h.rounding.transforms ? h.queue.spans : S::CONSUMERS * blocks_across<S>(h.gemms[0]);
+
+	await_count(&h.queue.finished[work.tile_number], parts);
 }

@@ -8,29 +8,46 @@
 
 #include "kernels/cuda/gemm_steps.cuh"
 
+/* For a value on which a warp agrees. The shuffle tells the compiler so, which lets it keep what follows from the value
+ * in uniform registers: the ring, and the descriptors that wgmma takes only from there. */
+DEVICE uint32_t agreed(uint32_t value)
+{
+	return __shfl_sync(ALL_LANES, value, 0);
+}
+
 template <enum layout LAYOUT, int TOKENS, int CONSUMERS_>
-struct HopperShape : TileShape<LAYOUT, TOKENS, CONSUMERS_ * PACK_TILE, CONSUMERS_ * GEMM_WARPS, 1> {
+struct HopperShape
+    : TileShape<LAYOUT, TOKENS, CONSUMERS_ * PACK_TILE, CONSUMERS_ * GEMM_WARPS, 1, HOPPER_K_TILES(LAYOUT, TOKENS)> {
 	static constexpr uint32_t CONSUMERS = CONSUMERS_, STAGE_BYTES = HOPPER_STAGE_BYTES(LAYOUT, TOKENS, CONSUMERS);
 
-	/* A stage: each consumer's weights, the tokens, each consumer's scales, and for FP8 the tokens' scales. */
-	static constexpr bool FP8 = LAYOUT == LAYOUT_FP8;
-	static constexpr uint32_t K_TILES = HOPPER_K_TILES(LAYOUT);
-	static constexpr uint32_t WEIGHT_BYTES = K_TILES * PACK_TILE_BYTES(LAYOUT_BITS(LAYOUT));
-	static constexpr uint32_t SCALE_BYTES = FP8 ? sizeof(float[PACK_TILE]) : PACK_MAX_SCALE_BYTES;
-	static constexpr uint32_t TOKENS_OFFSET = CONSUMERS * WEIGHT_BYTES;
-	static constexpr uint32_t SCALES_OFFSET = TOKENS_OFFSET + TOKENS * PACK_ROW_BYTES;
-	static constexpr uint32_t TOKEN_SCALES_OFFSET = SCALES_OFFSET + CONSUMERS * SCALE_BYTES;
+	/* Each consumer's weights, and any scales, are a stream of bulk copies, for which a warp of the producer cares.
+	 */
+	static constexpr uint32_t STREAMS = CONSUMERS * (1 + LAYOUT_IS_QUANTIZED(LAYOUT));
 
 	/* What a consumer's epilogue takes at a time. */
-	using Piece = TileShape<LAYOUT, HOPPER_PIECE_TOKENS(TOKENS), PACK_TILE, GEMM_WARPS, 1>;
+	using PieceShape = TileShape<LAYOUT, HOPPER_PIECE_TOKENS(TOKENS), PACK_TILE, GEMM_WARPS, 1>;
 	static constexpr uint32_t RESULT_BYTES = HOPPER_RESULT_BYTES(TOKENS);
 
-	static_assert(RESULT_BYTES == sizeof(float) * Piece::TOKENS * Piece::RESULT_PITCH);
-	static_assert(!FP8 || TOKEN_SCALES_OFFSET + sizeof(float[TOKENS]) <= STAGE_BYTES);
+	static_assert(RESULT_BYTES == sizeof(float) * PieceShape::TOKENS * PieceShape::RESULT_PITCH);
+	static_assert(!HopperShape::QUANTIZED ||
+		      HopperShape::TOKEN_SCALES_OFFSET + sizeof(float[TOKENS]) <= STAGE_BYTES);
+	static_assert(STREAMS <= GEMM_WARPS);
 
 	__device__ __forceinline__ static uint32_t tickets_offset(uint32_t stages)
 	{
 		return stages * STAGE_BYTES + CONSUMERS * RESULT_BYTES;
+	}
+};
+
+/* A consumer's own: its number, its room for results, and a barrier for its threads. */
+template <typename S>
+struct Consumer {
+	uint32_t number;
+	float *results;
+
+	__device__ __forceinline__ void synchronize() const
+	{
+		named_barrier(1 + number, GEMM_THREADS);
 	}
 };
 

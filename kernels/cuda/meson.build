@@ -1,6 +1,4 @@
-cuda_kernel_sources = files(
-  'gemm.cu', 'health.cu', 'router.cu', 'rows.cu', 'shrink.cu', 'sort.cu', 'top_k.cu', 'transform.cu',
-)
+cuda_kernel_sources = files('gemm.cu', 'route.cu', 'rows.cu', 'shrink.cu', 'transform.cu')
 
 # The planner is plain host code, which moectl uses too.
 cuda_plan_needs = [kernels_dep, have_cuda ? cuda_driver_dep : []]

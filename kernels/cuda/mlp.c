@@ -2,6 +2,9 @@
 
 #include "common/util.h"
 
+/* About so many blocks of a small GEMM fit on a multiprocessor at once. */
+#define EARLY_BLOCKS 3
+
 static const struct activation identity = { ACTIVATION_IDENTITY };
 
 struct gemm_pass {
@@ -10,6 +13,9 @@ struct gemm_pass {
 	enum target target;    /* TARGET_COUNT for none */
 	struct activation activation;
 	enum gate_source gate;
+	bool follows_gemm;		 /* so that the tiles are older than the kernel before it */
+	struct output_rounding rounding; /* of its output, for the GEMM after it */
+	struct token_input rounded;	 /* the input, if the GEMM before it has transformed that already */
 };
 
 static struct token_input transform(struct cuda_batch *b, const struct places *places, const struct gemm_pass *pass,
@@ -48,6 +54,29 @@ static void shrink(struct cuda_batch *b, const struct gemm_params *gemm, uint32_
 					b->weights->shape.compute });
 }
 
+/* A row that every expert would transform alike is transformed once. */
+static struct token_input transform_input(struct cuda_batch *b, const struct places *places,
+					  const struct projection *projection, const struct gemm_pass *pass)
+{
+	const bool by_row = places->slots && projection->transforms_alike && pass->by_row && !pass->weighted;
+	const struct places rows = { .count = b->size.rows, .pool = places->pool };
+	struct token_input input =
+		transform(b, by_row ? &rows : places, pass, in_image(b, projection->transforms), projection->rounds);
+
+	input.by_row = by_row;
+	return input;
+}
+
+/* Only the blocks that can start under the kernel before gain by it. */
+static uint32_t early_blocks(const struct cuda_batch *b, const struct places *places, const struct gemm_pass *pass)
+{
+	const bool tiles_known = pass->follows_gemm || !places->slots;
+
+	return tiles_known && b->plan.tactic != TACTIC_MMA_SYNC
+		       ? EARLY_BLOCKS * b->gpu->properties.limits.multiprocessors
+		       : 0;
+}
+
 /* Launches what must come before a GEMM, and describes that. */
 static struct gemm_params prepare_gemm(struct cuda_batch *b, const struct places *places,
 				       const struct projection *projection, const struct gemm_pass *pass)
@@ -63,6 +92,7 @@ static struct gemm_params prepare_gemm(struct cuda_batch *b, const struct places
 		.k_tiles = projection->k_tiles,
 		.activation = pass->activation,
 		.gate = pass->gate,
+		.early_blocks = early_blocks(b, places, pass),
 	};
 
 	/* An adapter sees the input weighted, but not yet transformed. */
@@ -76,7 +106,7 @@ static struct gemm_params prepare_gemm(struct cuda_batch *b, const struct places
 		shrink(b, &params, projection->parts, rank);
 	}
 	if (projection->transforms)
-		params.input = transform(b, places, pass, in_image(b, projection->transforms), projection->rounds);
+		params.input = pass->rounded.values ? pass->rounded : transform_input(b, places, projection, pass);
 	return params;
 }
 
@@ -105,9 +135,15 @@ static void launch_gemms(struct cuda_batch *b, const struct places *places, uint
 static void project(struct cuda_batch *b, const struct places *places, const struct projection *projection,
 		    const struct gemm_pass *pass)
 {
-	launch_gemms(b, places, projection->layouts,
-		     &(struct hopper_params){ { prepare_gemm(b, places, projection, pass) },
-					      .wave_tiles = places->tokens.n_tiles });
+	struct hopper_params params = {
+		.gemms = { prepare_gemm(b, places, projection, pass) },
+		.queue = places->queue,
+		.rounding = pass->rounding,
+		.wave_tiles = places->tokens.n_tiles,
+	};
+
+	params.queue.head = NULL;
+	launch_gemms(b, places, projection->layouts, &params);
 }
 
 static void project_fused(struct cuda_batch *b, const struct places *places, const struct mlp_weights *mlp,
@@ -116,12 +152,23 @@ static void project_fused(struct cuda_batch *b, const struct places *places, con
 	struct hopper_params params = {
 		.gemms = { prepare_gemm(b, places, &mlp->up, up), prepare_gemm(b, places, &mlp->down, down) },
 		.queue = places->queue,
+		.rounding = up->rounding,
 		.wave_tiles =
 			plan_wave(&b->weights->shape, b->size.expert_slots, places->tile, &b->gpu->properties.limits)
 				.tiles,
 	};
 
 	launch_gemms(b, places, mlp->up.layouts, &params);
+}
+
+/* The codes go where the narrow activations would have gone. */
+static void round_in_gemm(struct cuda_batch *b, const struct places *places, const struct mlp_weights *mlp,
+			  uint16_t *codes, struct gemm_pass *up, struct gemm_pass *down)
+{
+	float *scales = device_array(b, b->at->activation_scales, places->count, sizeof(float) * places->queue.spans);
+
+	up->rounding = (struct output_rounding){ in_image(b, mlp->down.transforms), codes, scales };
+	down->rounded = (struct token_input){ codes, scales, up->to.pitch };
 }
 
 void launch_mlp(struct cuda_batch *b, const struct places *places, const struct mlp_weights *mlp,
@@ -138,14 +185,17 @@ void launch_mlp(struct cuda_batch *b, const struct places *places, const struct 
 		project(b, places, &mlp->gate, &pass);
 	else if (!mlp->down.transforms)
 		activations.exact = NULL;
-	pass.to = activations;
+	pass.to = mlp->down.transforms && !b->ranks[down] ? only_exact(activations) : activations;
 	pass.activation = routed ? b->weights->activation : b->weights->shared_activation;
 	pass.gate = mlp->gate.parts ? GATE_IN_OUTPUT : mlp->up.parts == 2 ? GATE_INTERLEAVED : GATE_NONE;
 	pass.target = pass.gate == GATE_INTERLEAVED ? gate : up;
 
-	const struct gemm_pass down_pass = { activations, to, .target = down, .activation = identity };
+	struct gemm_pass down_pass = { activations, to, .target = down, .activation = identity, .follows_gemm = true };
+	const bool adjacent = routed && !b->ranks[down]; /* An adapter needs a launch between the GEMMs. */
 
-	if (b->plan.tactic == TACTIC_FUSED && routed && shape->fusable && !b->ranks[down]) {
+	if (b->plan.tactic >= TACTIC_WGMMA && adjacent && shape->rounds_in_gemm)
+		round_in_gemm(b, places, mlp, activations.narrow, &pass, &down_pass);
+	if (b->plan.tactic == TACTIC_FUSED && adjacent && shape->fusable) {
 		project_fused(b, places, mlp, &pass, &down_pass);
 	} else {
 		project(b, places, &mlp->up, &pass);

@@ -8,6 +8,12 @@
 #define CHUNK_VALUES 8
 #define ROW_CHUNKS (PACK_TILE / CHUNK_VALUES)
 
+/* E4M3's smallest and largest numbers have these biased exponents in BF16. */
+#define E4M3_LEAST_EXPONENT 118
+#define E4M3_MAX_EXPONENT 135
+#define BF16_MAX_EXPONENT 254
+#define BF16_FRACTION_BITS 7
+
 /* A span is a power of two, so the scale of a group such as 96 is stored several times. */
 static uint8_t span_shift_of(const struct quantization *q, uint32_t cols)
 {
@@ -55,6 +61,58 @@ static struct gguf_format gguf_format_of(const struct quantization *q)
 	};
 }
 
+static enum scaling gguf_scaling_of(const struct quantization *q)
+{
+	static const struct {
+		uint8_t high_bits, group, terms;
+		bool non_linear;
+	} types[] = {
+		[SCALING_Q2_K] = { 0, 16, 2 },	       [SCALING_Q3_K] = { 0, 16, 1 }, [SCALING_Q4_K] = { 0, 32, 2 },
+		[SCALING_Q5_0] = { 1, 32, 1 },	       [SCALING_Q5_K] = { 1, 32, 2 }, [SCALING_Q6_K] = { 2, 16, 1 },
+		[SCALING_IQ4_XS] = { 0, 32, 1, true },
+	};
+	const struct gguf_format format = gguf_format_of(q);
+
+	for (enum scaling i = SCALING_Q2_K; i < ARRAY_SIZE(types); i++)
+		if (types[i].high_bits == format.high_bits && types[i].group == format.group &&
+		    types[i].terms == format.terms && types[i].non_linear == format.non_linear)
+			return i;
+	return SCALING_ANY;
+}
+
+enum scaling scaling_of(const struct quantization *q, uint32_t cols)
+{
+	if (q->coding == CODING_FLOAT)
+		return SCALING_LONG;
+	if (takes_gguf_layout(q))
+		return gguf_scaling_of(q);
+
+	const uint32_t span = 1U << span_shift_of(q, cols);
+	const bool rounded = q->rounding.kind != ROUNDING_NONE;
+
+	if (q->coding == CODING_E2M1 && q->scale_type == SCALE_E4M3)
+		return rounded ? SCALING_NVFP4_ROUNDED : SCALING_NVFP4;
+	if (q->coding == CODING_E2M1 && q->scale_type == SCALE_E8M0 && span >= 32)
+		return rounded ? SCALING_MXFP4_ROUNDED : SCALING_MXFP4;
+	if (q->coding != CODING_E2M1 && span >= PACK_TILE)
+		return SCALING_LONG;
+	if (q->coding == CODING_E2M1 || span < 32 || rounded)
+		return SCALING_ANY;
+	if (q->coding == CODING_E4M3)
+		return q->scale_type == SCALE_E8M0 ? SCALING_E8M0 : SCALING_ANY;
+	return q->scale_type == SCALE_F16 ? SCALING_F16 : q->scale_type == SCALE_BF16 ? SCALING_BF16 : SCALING_ANY;
+}
+
+static bool is_folded(enum scaling scaling)
+{
+	return scaling >= SCALING_MXFP4 && scaling <= SCALING_NVFP4_ROUNDED;
+}
+
+static bool folds_e4m3(const struct packing *packing)
+{
+	return is_folded(packing->scaling) && packing->format.type == SCALE_E4M3;
+}
+
 static struct scale_format format_of(const struct quantization *q, uint32_t cols)
 {
 	struct scale_format format = {
@@ -66,6 +124,8 @@ static struct scale_format format_of(const struct quantization *q, uint32_t cols
 
 	if (takes_gguf_layout(q))
 		format.span_shift = __builtin_ctz(q->has_multipliers ? SUPERGROUP : q->group);
+	if (is_folded(scaling_of(q, cols)))
+		format.span_shift = __builtin_ctz(q->scale_type == SCALE_E8M0 ? 32 : 16);
 	return format;
 }
 
@@ -85,6 +145,7 @@ struct packing packing_of(const struct quantization *q, enum dtype compute, uint
 {
 	struct packing packing = {
 		.layout = layout_of(q, compute, cols),
+		.scaling = scaling_of(q, cols),
 		.cols = cols,
 		.parts = parts,
 		.row_tiles = parts * DIV_ROUND_UP(rows, PACK_TILE),
@@ -172,7 +233,7 @@ static size_t row_offset(uint32_t bits, uint32_t row)
 {
 	const uint32_t band = row / FRAGMENT, lower = row / 8 % 2, quad = row % 8;
 
-	return bits == 8 ? band << 10 | quad << 6 | lower << 2 : band << 10 | quad << 7 | lower;
+	return bits == 8 ? band << 10 | quad << 6 | lower << 2 : band << 10 | quad << 6 | lower;
 }
 
 static size_t column_offset(uint32_t bits, uint32_t column)
@@ -180,7 +241,7 @@ static size_t column_offset(uint32_t bits, uint32_t column)
 	const uint32_t step = column / FRAGMENT, far = column / 8 % 2, pair = column / 2 % 4, odd = column % 2;
 
 	return bits == 8 ? step / 2 << 9 | pair << 4 | step % 2 << 3 | odd << 1 | far
-			 : pair << 5 | step << 3 | odd << 2 | far << 1;
+			 : step / 2 << 9 | pair << 4 | step % 2 << 3 | odd << 2 | far << 1;
 }
 
 /* This says where some bits of a code lie in a tile. */
@@ -227,14 +288,63 @@ static void pack_bits(const struct packing *packing, uint8_t *tiles, uint32_t pa
 			tile[fields[i].byte] |= (packing->stored[codes[col + i]] >> first & mask) << fields[i].shift;
 }
 
-bool pack_codes(const struct packing *packing, uint8_t *tiles, uint32_t packed_row, const uint8_t *codes)
+/* This says where an E2M1 code goes: to a lane's two words, rotated left, and in each only to some bits. */
+struct e2m1_field {
+	uint16_t byte;
+	uint8_t rotation;
+	uint32_t masks[2];
+};
+
+static struct e2m1_field e2m1_field(uint32_t row, uint32_t column)
 {
-	pack_bits(packing, tiles, packed_row, codes, 0,
-		  packing->layout == LAYOUT_GGUF ? 4 : LAYOUT_BITS(packing->layout));
+	const uint32_t pair = column / 8 % 4 * 2 + row / 8 % 2, word = pair / E2M1_PAIRS_IN_WORD;
+	const uint32_t first = word == 0 ? UINT32_MAX : word == 1 ? 0 : E2M1_SPARE_BITS;
+
+	return (struct e2m1_field){ fragment_field(4, row, column).byte & ~7U,
+				    E2M1_ROTATION(pair) + column % 2 * 16,
+				    { first, ~first } };
+}
+
+static void put_e2m1(uint8_t *tile, const struct e2m1_field *field, uint32_t code)
+{
+	const uint32_t bf16 = (code & 8) << 12 | (code & 7) << 6;
+	const uint32_t bits = bf16 << field->rotation | bf16 >> (-field->rotation & 31);
+	uint32_t *words = (uint32_t *)(tile + field->byte);
+
+	words[0] |= bits & field->masks[0];
+	words[1] |= bits & field->masks[1];
+}
+
+/* A folded E4M3 scale has no sign and no zero, so the codes of its group are negated or cleared. */
+static void pack_e2m1(const struct packing *packing, uint8_t *tiles, uint32_t packed_row, const uint8_t *codes,
+		      uint32_t group, const struct weight_group *groups)
+{
+	uint8_t *first_tile = first_tile_of(packing, tiles, packed_row);
+	struct e2m1_field fields[PACK_TILE];
+
+	for (uint32_t i = 0; i < PACK_TILE; i++)
+		fields[i] = e2m1_field(packed_row % PACK_TILE, i);
+	for (uint32_t first = 0; first < packing->cols; first += FRAGMENT) {
+		const float scale = folds_e4m3(packing) ? groups[first / group].scale : 1;
+		uint8_t *tile = first_tile + first / PACK_TILE * tile_bytes(packing);
+
+		for (uint32_t col = first; scale != 0 && col < MIN(first + FRAGMENT, packing->cols); col++)
+			put_e2m1(tile, &fields[col % PACK_TILE], codes[col] ^ (scale < 0) << 3);
+	}
+}
+
+void pack_codes(const struct packing *packing, uint8_t *tiles, uint32_t packed_row, const uint8_t *codes,
+		uint32_t group, const struct weight_group *groups, struct packed_facts *facts)
+{
+	if (packing->layout == LAYOUT_E2M1)
+		pack_e2m1(packing, tiles, packed_row, codes, group, groups);
+	else
+		pack_bits(packing, tiles, packed_row, codes, 0,
+			  packing->layout == LAYOUT_GGUF ? 4 : LAYOUT_BITS(packing->layout));
 	if (packing->gguf.high_bits)
 		pack_bits(packing, tiles, packed_row, codes, 4, packing->gguf.high_bits);
-	return (packing->layout != LAYOUT_E4M3 && packing->layout != LAYOUT_FP8) ||
-	       !(memchr(codes, 0x7f, packing->cols) || memchr(codes, 0xff, packing->cols));
+	if (packing->layout == LAYOUT_E4M3 || packing->layout == LAYOUT_FP8)
+		facts->has_nan |= memchr(codes, 0x7f, packing->cols) || memchr(codes, 0xff, packing->cols);
 }
 
 /* Returns a row's place among the 64 scales, zeros, offsets or multipliers of a span. */
@@ -245,26 +355,67 @@ static size_t scale_place(uint32_t packed_row)
 	return row / FRAGMENT * FRAGMENT + row % 8 * 2 + row / 8 % 2;
 }
 
-bool pack_scales(const struct packing *packing, uint8_t *records, uint32_t packed_row, uint32_t group,
-		 const struct weight_group *groups)
+/* Returns the magnitude's BF16 exponent, counted from E4M3's least, and three bits of its fraction. */
+static uint8_t folded_e4m3(float scale)
+{
+	const uint32_t bits = f32_to_bf16(fabsf(scale)) - (E4M3_LEAST_EXPONENT << BF16_FRACTION_BITS);
+
+	return scale == 0 || isnan(scale) ? 0 : bits >> FOLDED_SCALE_SHIFT(SCALE_E4M3);
+}
+
+void pack_scales(const struct packing *packing, uint8_t *records, uint32_t packed_row, uint32_t group,
+		 const struct weight_group *groups, struct packed_facts *facts)
 {
 	const struct scale_format *format = &packing->format;
 	const size_t at = scale_place(packed_row), size = scale_size(format->type);
 	uint8_t *record = records + packed_row / PACK_TILE * spans_of(packing) * record_bytes(packing);
-	bool numbers = true;
 
 	for (size_t col = 0; col < packing->cols; col += (size_t)1 << format->span_shift) {
 		const struct weight_group *own = &groups[col / group];
 
-		scales_store(record + at * size, format->type, &own->scale, 1);
+		if (folds_e4m3(packing))
+			record[at] = folded_e4m3(own->scale);
+		else
+			scales_store(record + at * size, format->type, &own->scale, 1);
 		if (packing->gguf.terms == 2)
 			scales_store(record + (PACK_TILE + at) * size, format->type, &own->offset, 1);
 		if (format->has_zeros)
 			record[PACK_TILE * size + at] = own->zero;
-		numbers &= size > 1 || !isnan(own->scale);
+		if (format->type == SCALE_E8M0 && !isnan(own->scale))
+			facts->largest_scale = MAX(facts->largest_scale, record[at]);
+		facts->has_nan |= size == 1 && isnan(own->scale);
+		facts->rows_differ =
+			facts->rows_differ || memcmp(record + at * size, record + at % 2 * size, size) != 0;
 		record += record_bytes(packing);
 	}
-	return numbers;
+}
+
+/* A folded scale's factor also makes up E2M1_DEFICIT. Where the largest factor would then overflow, all are made
+ * smaller and the outer scale larger. */
+static void fold_scales(struct device_matrix *matrix, const struct packed_facts *facts)
+{
+	const bool e8m0 = matrix->format.type == SCALE_E8M0;
+	const int largest = e8m0 ? facts->largest_scale : E4M3_MAX_EXPONENT;
+	const int excess = MAX(largest + E2M1_DEFICIT - BF16_MAX_EXPONENT, 0);
+
+	matrix->factor_base = ((e8m0 ? 0 : E4M3_LEAST_EXPONENT) + E2M1_DEFICIT - excess) << BF16_FRACTION_BITS;
+	for (size_t i = 0; i < ARRAY_SIZE(matrix->outer_scale); i++)
+		matrix->outer_scale[i] = ldexpf(matrix->outer_scale[i], excess);
+}
+
+void pack_describe(struct device_matrix *matrix, const struct packing *packing, const struct packed_facts *facts)
+{
+	const bool e4m3 = packing->layout == LAYOUT_E4M3 || packing->layout == LAYOUT_FP8;
+
+	matrix->format = packing->format;
+	matrix->layout = packing->layout;
+	matrix->gguf = packing->gguf;
+	matrix->scaling = packing->scaling;
+	matrix->uniform = e4m3 && packing->format.span_shift >= INPUT_SPAN_SHIFT && !facts->rows_differ;
+	if (is_folded(packing->scaling))
+		fold_scales(matrix, facts);
+	if (facts->has_nan)
+		matrix->outer_scale[0] = matrix->outer_scale[1] = NAN;
 }
 
 void pack_multipliers(const struct packing *packing, uint8_t *tiles, uint32_t packed_row,

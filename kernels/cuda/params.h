@@ -22,28 +22,31 @@
 /* A rounded input has a scale for each run of 2 to the power of this many values. */
 #define INPUT_SPAN_SHIFT 7
 
-/* Rows in scratch memory are padded with zeros to a multiple of what a warp of the router reads in one step. */
-#define ROW_PITCH_UNIT (WARP_LANES * 4)
+/* Rows in scratch memory are padded with zeros to whole spans. */
+#define ROW_PITCH_UNIT (1 << INPUT_SPAN_SHIFT)
 
 /* A block of prepare or finish covers part of one row, and each thread 16 bytes of 16-bit values. */
 #define ROW_THREADS 128
 #define ROW_THREAD_COLUMNS 8
 #define ROW_BLOCK_COLUMNS (ROW_THREADS * ROW_THREAD_COLUMNS)
 
-#define SORT_THREADS 256
+#define ROUTE_THREADS 256
+#define ROUTE_WARPS (ROUTE_THREADS / WARP_LANES)
 #define GEMM_THREADS 128
 #define SHRINK_THREADS 256
-#define HEALTH_THREADS 256
 #define HEALTH_CHUNK_ROWS 32
 
 #define ROW_SHARED_BYTES (sizeof(float) * ROW_THREADS / WARP_LANES)
 #define HEALTH_SHARED_BYTES (sizeof(float[4]) * HEALTH_CHUNK_ROWS)
 #define SHRINK_SHARED_BYTES (sizeof(float[FRAGMENT][FRAGMENT]) * SHRINK_THREADS / WARP_LANES)
+#define TOP_K_SHARED_BYTES(experts, n_groups) (((experts) + (n_groups)) * sizeof(uint32_t)) /* for each warp */
 
-/* X(rows and experts per warp, warps along the rows, warps along the experts, unrolled steps). A warp per logit keeps
- * the GPU busy at one token. 8 x 8 per warp balances loads from L1 against arithmetic, and with more than 12 warps it
- * would spill. */
-#define ROUTER_TILES(X) X(1, 2, 2, 16) X(4, 2, 2, 4) X(8, 3, 4, 1)
+/* A block of the router takes so many rows by so many columns of the logits. In moe_route it is as small as the
+ * instruction, so that many multiprocessors fetch the weights. moe_router's loads a third as much a logit. */
+#define ROUTE_TILE_ROWS 16
+#define ROUTE_TILE_COLUMNS 8
+#define ROUTER_TILE_ROWS 32
+#define ROUTER_TILE_COLUMNS 32
 
 /* X(..., tokens, weight rows, warps along the weight rows, pipeline stages). Each pipeline fits the 99 KiB that sm_89
  * and sm_120 give a block, and leaves room for two blocks on an SM of sm_90. Quantized weights need a second set of
@@ -70,6 +73,33 @@ enum layout {
 #define LAYOUT_BITS(layout) ((layout) <= LAYOUT_F16 ? 16 : (layout) == LAYOUT_UINT4 || (layout) == LAYOUT_E2M1 ? 4 : 8)
 #define LAYOUT_IS_QUANTIZED(layout) ((layout) > LAYOUT_F16)
 
+/* How a matrix's scales are found and applied. A GEMM has a main loop for each that its layout can have. */
+enum scaling {
+	SCALING_ANY,  /* Any type and span, and any rounding of the input. This is the slowest. */
+	SCALING_LONG, /* Spans are whole tiles. Floats and LAYOUT_FP8 always have this. */
+
+	/* Spans of 32, with an input that is not rounded. */
+	SCALING_F16,
+	SCALING_BF16,
+	SCALING_E8M0,
+
+	/* The scales are folded into the E2M1 codes as they are decoded. */
+	SCALING_MXFP4,
+	SCALING_NVFP4,
+	SCALING_MXFP4_ROUNDED,
+	SCALING_NVFP4_ROUNDED,
+
+	/* Each of these also serves the types of GGUF that differ from it only in having no multipliers. */
+	SCALING_Q2_K,
+	SCALING_Q3_K,
+	SCALING_Q4_K,
+	SCALING_Q5_0,
+	SCALING_Q5_K,
+	SCALING_Q6_K,
+	SCALING_IQ4_XS,
+	SCALING_COUNT,
+};
+
 /* X(name, layout, and a tile's numbers) */
 #define EACH_LAYOUT(X, FLOATS, CODES, GGUF)                                                                            \
 	FLOATS(X, bf16, LAYOUT_BF16)                                                                                   \
@@ -81,17 +111,17 @@ enum layout {
 	GGUF(X, gguf, LAYOUT_GGUF)
 #define GEMM_KERNELS(X) EACH_LAYOUT(X, FLOAT_TILES, QUANTIZED_TILES, QUANTIZED_TILES)
 
-/* A pipeline stage of the GEMM holds 64 values of K: the weights' tiles, the tokens, and then the tiles' scales. */
-#define GEMM_STAGE_BYTES(layout, tokens, rows)                                                                         \
-	((tokens)*PACK_ROW_BYTES +                                                                                     \
-	 (rows) / PACK_TILE *                                                                                          \
-		 (PACK_TILE_BYTES(LAYOUT_BITS(layout)) + LAYOUT_IS_QUANTIZED(layout) * PACK_MAX_SCALE_BYTES))
+/* A pipeline stage of the GEMM holds some tiles along K: weights, tokens, and the scales of both. */
+#define GEMM_STAGE_BYTES(layout, tokens, rows, k_tiles)                                                                \
+	((k_tiles) * ((tokens)*PACK_ROW_BYTES + (rows) / PACK_TILE * PACK_TILE_BYTES(LAYOUT_BITS(layout))) +           \
+	 LAYOUT_IS_QUANTIZED(layout) *                                                                                 \
+		 ((k_tiles) * (rows) / PACK_TILE * PACK_MAX_SCALE_BYTES + ((tokens)*4 + 127) / 128 * 128))
 
 /* Of a token's results in shared memory. Four spare words spread a fragment's stores over all 32 banks. */
 #define RESULT_PITCH_OF(rows) ((rows) + 4)
 
 /* For sm_90a: X(..., tokens, consumer warpgroups), each of which takes 64 weight rows. At one token, narrow tiles and
- * two blocks on a multiprocessor reach all of them. A second set of sums leaves no registers for 192 tokens, and
+ * several blocks on a multiprocessor reach all of them. A second set of sums leaves no registers for 192 tokens, and
  * the third that offsets need leaves none for 128. */
 #define HOPPER_GGUF_TILES(X, ...) X(__VA_ARGS__, 16, 1) X(__VA_ARGS__, 32, 2) X(__VA_ARGS__, 64, 2)
 #define HOPPER_QUANTIZED_TILES(X, ...) HOPPER_GGUF_TILES(X, __VA_ARGS__) X(__VA_ARGS__, 128, 2)
@@ -101,19 +131,24 @@ enum layout {
 	HOPPER_QUANTIZED_TILES(X, fp8, LAYOUT_FP8)
 
 #define HOPPER_THREADS(consumers) (((consumers) + 1) * GEMM_THREADS)
-#define HOPPER_BLOCKS(consumers) ((consumers) == 1 ? 2 : 1) /* on a multiprocessor */
 #define HOPPER_PIECE_TOKENS(tokens) ((tokens) < 32 ? (tokens) : 32)
 #define HOPPER_RESULT_BYTES(tokens) (sizeof(float) * HOPPER_PIECE_TOKENS(tokens) * RESULT_PITCH_OF(PACK_TILE))
 #define HOPPER_BARRIER_BYTES 16 /* for each stage */
 
-/* A line of FP8 tokens has 128 values, so its stage holds two tiles for each consumer, and the tokens' scales. */
-#define HOPPER_K_TILES(layout) ((layout) == LAYOUT_FP8 ? 2 : 1)
+/* So many share a multiprocessor. With three, the 360 tiles of gpt-oss's first GEMM at one token all run at once. */
+#define HOPPER_BLOCKS(layout, consumers) ((consumers) > 1 ? 1 : LAYOUT_BITS(layout) == 4 ? 3 : 2)
+
+/* A stage has so many tiles along K. A line of FP8 tokens spans two. Other codes take two where a stage's barriers and
+ * copies would otherwise cost about as many instructions as its decoding. */
+#define HOPPER_K_TILES(layout, tokens)                                                                                 \
+	((layout) == LAYOUT_FP8 || (layout) == LAYOUT_E2M1 || (LAYOUT_IS_QUANTIZED(layout) && (tokens) <= 32) ? 2 : 1)
 #define HOPPER_FP8_STAGE_BYTES(tokens, rows) (((tokens) + (rows)) * (PACK_ROW_BYTES + 4))
 
 /* The swizzle repeats every 1024 bytes, and works on addresses. */
 #define HOPPER_STAGE_BYTES(layout, tokens, consumers)                                                                  \
-	((((layout) == LAYOUT_FP8 ? HOPPER_FP8_STAGE_BYTES(tokens, (consumers)*PACK_TILE)                              \
-				  : GEMM_STAGE_BYTES(layout, tokens, (consumers)*PACK_TILE)) +                         \
+	((((layout) == LAYOUT_FP8                                                                                      \
+		   ? HOPPER_FP8_STAGE_BYTES(tokens, (consumers)*PACK_TILE)                                             \
+		   : GEMM_STAGE_BYTES(layout, tokens, (consumers)*PACK_TILE, HOPPER_K_TILES(layout, tokens))) +        \
 	  1023) /                                                                                                      \
 	 1024 * 1024)
 
@@ -134,6 +169,19 @@ struct scale_format {
 	bool has_zeros;
 };
 
+/* An E2M1 code that is moved into the bits of a BF16 is too small by 2 to the power of this. */
+#define E2M1_DEFICIT 126
+
+/* A folded scale is a byte: the exponent of a BF16 factor, and for NVFP4 three bits of its fraction too. */
+#define FOLDED_SCALE_SHIFT(type) ((type) == SCALE_E8M0 ? 7 : 4)
+
+/* Two words hold a lane's eight pairs of E2M1 codes for two steps. Pair i is one of them, or these bits of the first
+ * with the rest of the second, rotated right by E2M1_ROTATION(i) and masked; see pack.h. */
+#define E2M1_MASK 0x81c081c0U
+#define E2M1_SPARE_BITS 0x60306030U
+#define E2M1_ROTATION(i) (0xe8c62a40U >> 4 * (i)&0xf) /* An array would be indexed in local memory. */
+#define E2M1_PAIRS_IN_WORD 3
+
 /* What varies within LAYOUT_GGUF. Its scales and offsets are F16. */
 struct gguf_format {
 	uint16_t tile_bytes;
@@ -153,6 +201,9 @@ struct __attribute__((aligned(16))) device_matrix {
 	struct scale_format format;
 	enum layout layout;
 	struct gguf_format gguf;
+	enum scaling scaling;
+	uint16_t factor_base; /* The bits of a folded scale's factor are this plus the shifted scale. */
+	bool uniform;	      /* Spans are 128 or more, and in each record every pair of scales equals the first. */
 };
 
 /* What a matrix does to its input; see struct quantization. */
@@ -201,7 +252,7 @@ struct device_segment {
 	struct view x, y, ids, weights;
 	struct view token_ids;
 	struct view logits;		      /* the router's, in scratch memory, or the caller's */
-	const struct device_adapter *adapter; /* of every row, or NULL; see prepare_params.row_adapters */
+	const struct device_adapter *adapter; /* of every row, or NULL; see prepare_step.row_adapters */
 	uint32_t first_row, first_slot, first_chunk;
 	uint32_t rows, top_k;
 	bool routes, runs_experts, is_whole; /* These are from op_table. */
@@ -221,6 +272,7 @@ struct __attribute__((aligned(16))) token_tile {
 	uint32_t expert;
 	uint32_t first;
 	uint32_t count; /* 0 in a tile that this batch does not need */
+	bool is_only;	/* The expert has no other, so its weights are read once. */
 };
 
 /* The places that a projection serves. */
@@ -236,12 +288,14 @@ struct tile_queue {
 		uint32_t tiles;	  /* the token tiles that this batch needs */
 		uint32_t tickets; /* taken so far */
 	} * head;
-	uint32_t *finished; /* for each token tile, by how many consumers of the first GEMM */
+	uint32_t *finished; /* for each token tile, how many parts of the second GEMM's input are complete */
+	uint32_t *arrivals; /* [tiles][spans]: how many consumers have stored their part; see struct output_rounding */
+	uint32_t spans;
 };
 
 struct token_input {
 	const uint16_t *values;
-	const float *scales; /* [places][pitch >> INPUT_SPAN_SHIFT], or NULL; only quantized weights heed them */
+	const float *scales; /* pitch >> INPUT_SPAN_SHIFT for each row of values, or NULL; floats ignore them */
 	uint32_t pitch;
 	bool by_row; /* otherwise by place */
 };
@@ -269,11 +323,10 @@ struct device_batch {
 
 /* ---- Parameters ---- */
 
-struct prepare_params {
-	struct device_batch batch;
+struct prepare_step {
 	struct row_buffer x;
 	struct row_buffer expert_x; /* for the rows of OP_EXPERTS */
-	uint32_t blocks_per_row;
+	uint32_t rows, blocks_per_row;
 	enum dtype compute;
 	const struct device_adapter **row_adapters; /* [rows], to be filled from the segments; or NULL */
 };
@@ -303,12 +356,13 @@ struct transform_params {
 	enum dtype compute;
 };
 
-struct router_params {
-	const float *x;	     /* [rows][pitch] */
-	const float *weight; /* [columns][pitch] */
-	const float *bias;   /* [columns] */
-	float *logits;	     /* [rows][logit_pitch] */
-	uint32_t rows, columns, pitch, logit_pitch;
+struct router_step {
+	struct view x;	    /* in scratch memory; moe_route reads the segments instead */
+	bool x_is_narrow;   /* Every row is BF16, is aligned to 16 bytes, and has a multiple of that. */
+	struct view weight; /* [columns] rows of BF16 or F32, padded with zeros to the pitch */
+	const float *bias;  /* [columns] */
+	float *logits;	    /* [rows][logit_pitch] */
+	uint32_t rows, columns, hidden, logit_pitch;
 };
 
 /* What follows the logits in struct router. */
@@ -322,29 +376,28 @@ struct routing_rule {
 	float renormalize_epsilon, scale, jitter;
 };
 
-struct top_k_params {
-	struct device_batch batch;
+struct top_k_step {
 	struct routing_rule rule;
 	const float *logits; /* [rows][logit_pitch] */
 	float *host_logits;  /* [rows][experts] */
-	uint32_t logit_pitch;
+	uint32_t rows, logit_pitch;
 };
 
-struct health_params {
-	struct device_batch batch;
-	/* In host memory, for each chunk of up to HEALTH_CHUNK_ROWS rows of one segment. */
-	uint32_t *scored; /* a bit for each row */
-	double *squared_logsumexp;
-	float *probability; /* [chunks][experts] */
-	enum router_score score;
-};
-
-struct sort_params {
-	struct device_batch batch;
+struct sort_step {
 	uint32_t *rows; /* these two as in struct token_list */
 	struct token_tile *tiles;
 	struct tile_queue queue;
-	uint32_t n_slots, n_tiles, tile_tokens;
+	uint32_t n_slots, n_tiles, tile_tokens; /* All are 0 if there is nothing to sort. */
+};
+
+/* moe_route takes all four steps. Each also has a kernel of its own, which reads just that step. */
+struct route_params {
+	struct device_batch batch;
+	struct prepare_step prepare;
+	struct router_step router;
+	struct top_k_step top_k;
+	struct sort_step sort;
+	uint32_t *arrivals; /* counts moe_route's blocks; it finds this zero, and leaves it so */
 };
 
 /* updates.shrunk[place] = A[expert] * input[place] */
@@ -363,6 +416,13 @@ enum gate_source {
 	GATE_IN_OUTPUT,	  /* an earlier GEMM left it in output.exact */
 };
 
+/* The first GEMM of LAYOUT_FP8 can round its output for the second, a span at a time, as moe_transform would. */
+struct output_rounding {
+	const struct device_transform *transforms; /* [experts] of the second GEMM; NULL to round nothing */
+	uint16_t *values;			   /* these two as in struct token_input, with the output's pitch */
+	float *scales;
+};
+
 /* output[place] = activation(matrices[expert] * input[place] + update + bias[expert]) */
 struct gemm_params {
 	struct token_list tokens;
@@ -375,18 +435,23 @@ struct gemm_params {
 	struct activation activation;
 	enum gate_source gate;
 	enum layout layout; /* experts of any other are left to other launches */
+
+	/* So many blocks fetch weights under the kernel before this one, which must not be the one that made the tiles.
+	 */
+	uint32_t early_blocks;
 };
 
-/* Without a queue, the first GEMM alone. With one, both: the second reads what the first writes, for the same tokens.
- */
+/* Without the queue's head, the first GEMM alone. With it, both: the second reads what the first writes, for the same
+ * tokens. */
 struct hopper_params {
 	struct gemm_params gemms[2];
 	struct tile_queue queue;
-	uint32_t wave_tiles; /* the token tiles that go through both before the next ones start */
+	struct output_rounding rounding; /* of the first */
+	uint32_t wave_tiles;		 /* the token tiles that go through both before the next ones start */
 	uint32_t stages;
 };
 
-/* The routed experts' results, by place. */
+/* The routed experts' results, by place: F32, or else BF16. */
 struct slot_results {
 	struct row_buffer rows;
 	bool weighted; /* already, at their input */
@@ -401,8 +466,20 @@ struct combine_params {
 	enum dtype compute;
 };
 
+struct health_step {
+	uint32_t chunks; /* Each has up to HEALTH_CHUNK_ROWS rows of one segment. */
+	enum router_score score;
+
+	/* In host memory, for each chunk. */
+	uint32_t *scored; /* a bit for each row */
+	double *squared_logsumexp;
+	float *probability; /* [chunks][experts] */
+};
+
+/* The first blocks take a chunk of health each, and any others the rows. */
 struct finish_params {
 	struct device_batch batch;
+	struct health_step health;
 	struct slot_results results;
 	const float *routed;	    /* [rows][pitch]; or NULL if OP_LAYER, like OP_EXPERTS, just sums its slots */
 	const float *shared;	    /* [rows][pitch], or NULL */

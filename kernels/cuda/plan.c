@@ -5,9 +5,8 @@
 #include "kernels/check.h"
 #include "kernels/cuda/pack.h"
 
-/* Up to these many rows, a smaller router tile spreads the work over more multiprocessors than it wastes in loads. */
-#define ROUTER_TILE_1_MAX_ROWS 8
-#define ROUTER_TILE_4_MAX_ROWS 128
+/* One block of moe_route chooses every row's experts, so with more rows than this separate launches are quicker. */
+#define ROUTE_MAX_ROWS 32
 
 /* Routing is uneven, and an expert that overflows its tile is read twice. So the mean fills a tile only this far. */
 #define TILE_FILL_PERCENT 75
@@ -22,21 +21,12 @@
 #define WAVE_ROUNDS 2
 #define WAVE_L2_PERCENT 50
 
-#define ROUTER_INFO(side, down, across, unroll)                                                                        \
-	[KERNEL_ROUTER + ROUTER_TILE_##side] = {                                                                       \
-		.name = "moe_router_" #side,                                                                           \
-		.params_size = sizeof(struct router_params),                                                           \
-		.threads = WARP_LANES * (down) * (across),                                                             \
-		.tokens = (side) * (down),                                                                             \
-		.weight_rows = (side) * (across),                                                                      \
-	},
-
 #define GEMM_INFO(prefix, layout, size, rows, warps_down, depth)                                                       \
 	[KERNEL_GEMM_##prefix##_##size] = {                                                                            \
 		.name = "moe_gemm_" #prefix "_" #size,                                                                 \
 		.params_size = sizeof(struct gemm_params),                                                             \
 		.threads = GEMM_THREADS,                                                                               \
-		.shared_bytes = (depth)*GEMM_STAGE_BYTES(layout, size, rows),                                          \
+		.shared_bytes = (depth)*GEMM_STAGE_BYTES(layout, size, rows, 1),                                       \
 		.stages = (depth),                                                                                     \
 		.tokens = (size),                                                                                      \
 		.weight_rows = (rows),                                                                                 \
@@ -51,22 +41,26 @@
 		.tokens = (size),                                                                                      \
 		.weight_rows = (consumers)*PACK_TILE,                                                                  \
 		.stage_bytes = HOPPER_STAGE_BYTES(layout, size, consumers) + HOPPER_BARRIER_BYTES,                     \
-		.resident_blocks = HOPPER_BLOCKS(consumers),                                                           \
+		.resident_blocks = HOPPER_BLOCKS(layout, consumers),                                                   \
 	},
 
 const struct kernel_info kernel_table[KERNEL_COUNT] = {
-	[KERNEL_PREPARE] = { "moe_prepare", sizeof(struct prepare_params), ROW_THREADS },
-	[KERNEL_NORMALIZE] = { "moe_normalize", sizeof(struct normalize_params), ROW_THREADS, ROW_SHARED_BYTES },
-	[KERNEL_TOP_K] = { "moe_top_k", sizeof(struct top_k_params), WARP_LANES,
+	[KERNEL_PREPARE] = { "moe_prepare", sizeof(struct route_params), ROW_THREADS },
+	[KERNEL_ROUTER] = { "moe_router", sizeof(struct router_step), ROUTE_THREADS,
+			    ROUTER_SHARED_BYTES(ROUTER_TILE_ROWS, ROUTER_TILE_COLUMNS) },
+	[KERNEL_TOP_K] = { "moe_top_k", sizeof(struct route_params), WARP_LANES,
 			   TOP_K_SHARED_BYTES(LAYER_MAX_EXPERTS, LAYER_MAX_EXPERTS) },
-	[KERNEL_HEALTH] = { "moe_health", sizeof(struct health_params), HEALTH_THREADS, HEALTH_SHARED_BYTES },
-	[KERNEL_SORT] = { "moe_sort", sizeof(struct sort_params), SORT_THREADS, SORT_SHARED_BYTES(LAYER_MAX_EXPERTS) },
+	[KERNEL_SORT] = { "moe_sort", sizeof(struct route_params), ROUTE_THREADS,
+			  SORT_SHARED_BYTES(LAYER_MAX_EXPERTS) },
+	[KERNEL_ROUTE] = { "moe_route", sizeof(struct route_params), ROUTE_THREADS,
+			   ROUTE_SHARED_BYTES(ROUTE_MAX_EXPERTS, ROUTE_MAX_EXPERTS) },
+	[KERNEL_NORMALIZE] = { "moe_normalize", sizeof(struct normalize_params), ROW_THREADS, ROW_SHARED_BYTES },
 	[KERNEL_TRANSFORM] = { "moe_transform", sizeof(struct transform_params), ROW_THREADS, ROW_SHARED_BYTES },
 	[KERNEL_SHRINK] = { "moe_shrink", sizeof(struct shrink_params), SHRINK_THREADS, SHRINK_SHARED_BYTES },
 	[KERNEL_COMBINE] = { "moe_combine", sizeof(struct combine_params), ROW_THREADS },
-	[KERNEL_FINISH] = { "moe_finish", sizeof(struct finish_params), ROW_THREADS },
+	[KERNEL_FINISH] = { "moe_finish", sizeof(struct finish_params), ROW_THREADS, HEALTH_SHARED_BYTES },
 	[KERNEL_MOVE] = { "moe_move", sizeof(struct move_params), ROW_THREADS },
-	ROUTER_TILES(ROUTER_INFO) GEMM_KERNELS(GEMM_INFO) HOPPER_KERNELS(HOPPER_INFO)
+	GEMM_KERNELS(GEMM_INFO) HOPPER_KERNELS(HOPPER_INFO)
 };
 
 /* ---- Shapes ---- */
@@ -92,10 +86,32 @@ static int note_matrix(struct shape *shape, uint32_t *layouts, const struct matr
 			err, -EINVAL,
 			"the CUDA back end cannot quantize the activations of weights with offsets or multipliers");
 	*layouts |= 1U << layout;
+	shape->scalings[layout] |= 1U << scaling_of(q, stack->cols);
 	shape->kind = hash_add(shape->kind, facts, sizeof facts);
 	if (layout == LAYOUT_GGUF)
 		shape->kind = hash_add(shape->kind, gguf_facts, sizeof gguf_facts);
 	return 0;
+}
+
+/* Says whether each matrix only rounds its input, and needs no more than a span of it to do so. */
+static bool rounds_by_span(const struct matrices *stack, uint32_t count)
+{
+	for (uint32_t i = 0; i < count; i++) {
+		const struct quantization *q = matrix_quantization(stack, i);
+
+		if (q->input_scale ||
+		    (q->rounding.kind == ROUNDING_E4M3_DYNAMIC && q->rounding.group > 1U << INPUT_SPAN_SHIFT))
+			return false;
+	}
+	return true;
+}
+
+static bool has_wide_router(const struct layer_desc *desc)
+{
+	for (uint32_t i = 0; desc->shared_gate && i < desc->hidden; i++)
+		if (bf16_to_f32(f32_to_bf16(desc->shared_gate[i])) != desc->shared_gate[i])
+			return true;
+	return desc->router.weight.dtype != DTYPE_BF16;
 }
 
 static int note_stacks(struct shape *shape, const struct layer_desc *desc, struct error *err)
@@ -122,9 +138,14 @@ static int note_stacks(struct shape *shape, const struct layer_desc *desc, struc
 				return -EINVAL;
 		shape->transforms |= stack_has_transforms(uses[i].stack, uses[i].count);
 	}
-	shape->transforms |= gated && !(gate_and_up_match(routed) && gate_and_up_match(shared));
-	shape->fusable = __builtin_popcount(shape->routed_layouts) == 1 && (!gated || gate_and_up_match(routed)) &&
-			 !stack_has_transforms(&routed->down, routed->count);
+
+	const bool one_first_gemm = !gated || gate_and_up_match(routed);
+
+	shape->transforms |= !one_first_gemm || (gated && !gate_and_up_match(shared));
+	shape->rounds_in_gemm = shape->routed_layouts == 1U << LAYOUT_FP8 && one_first_gemm &&
+				rounds_by_span(&routed->down, routed->count);
+	shape->fusable = __builtin_popcount(shape->routed_layouts) == 1 && one_first_gemm &&
+			 (shape->rounds_in_gemm || !stack_has_transforms(&routed->down, routed->count));
 	return 0;
 }
 
@@ -148,6 +169,7 @@ int shape_of(const struct layer_desc *desc, struct shape *ret, struct error *err
 		.routed_norm = routed->pre_norm != NULL,
 		.weighs_inputs = desc->weigh_inputs,
 		.transforms = desc->weigh_inputs,
+		.wide_router = has_wide_router(desc),
 		.kind = HASH_START,
 	};
 	r = note_stacks(ret, desc, err);
@@ -173,6 +195,11 @@ uint32_t shape_expert_hidden(const struct shape *shape)
 uint32_t shape_logit_columns(const struct shape *shape)
 {
 	return shape->experts + shape->shared_gate;
+}
+
+uint32_t shape_rounded_spans(const struct shape *shape)
+{
+	return shape->rounds_in_gemm ? row_pitch(shape->width) >> INPUT_SPAN_SHIFT : 0;
 }
 
 /* ---- Tiles and grids ---- */
@@ -252,13 +279,6 @@ static enum gemm_tile dense_tile(const struct shape *shape, uint64_t rows, enum 
 	return tile;
 }
 
-static enum router_tile router_tile(uint32_t rows)
-{
-	if (rows <= ROUTER_TILE_1_MAX_ROWS)
-		return ROUTER_TILE_1;
-	return rows <= ROUTER_TILE_4_MAX_ROWS ? ROUTER_TILE_4 : ROUTER_TILE_8;
-}
-
 struct plan plan_batch(const struct shape *shape, const struct batch_size *size, enum tactic tactic,
 		       uint32_t multiprocessors)
 {
@@ -266,7 +286,7 @@ struct plan plan_batch(const struct shape *shape, const struct batch_size *size,
 		DIV_ROUND_UP((uint64_t)size->expert_slots * 100, (uint64_t)shape->experts * TILE_FILL_PERCENT);
 
 	return (struct plan){
-		.router = router_tile(size->router_rows),
+		.routes_apart = size->rows > ROUTE_MAX_ROWS,
 		.routed = tile_holding(wanted, tactic, shape->routed_layouts),
 		.dense = dense_tile(shape, size->layer_rows, tactic, multiprocessors),
 		.tactic = tactic,
@@ -284,7 +304,8 @@ uint32_t plan_max_tiles(uint32_t slots, uint32_t experts, uint32_t tile_tokens)
 struct tile_wave plan_wave(const struct shape *shape, uint32_t slots, enum gemm_tile tile,
 			   const struct device_limits *device)
 {
-	const struct kernel_info *info = tile_info(tile);
+	const enum layout layout = shape->routed_layouts ? __builtin_ctz(shape->routed_layouts) : LAYOUT_BF16;
+	const struct kernel_info *info = &kernel_table[plan_gemm_kernel(TACTIC_WGMMA, layout, tile)];
 	const uint32_t live = MAX(MIN(slots, shape->experts), 1), mean = MAX(DIV_ROUND_UP(slots, live), 1);
 	const uint32_t expert_tiles = DIV_ROUND_UP(mean, info->tokens);
 	const uint32_t weight_rows = MIN(shape->width << shape->gated, shape_expert_hidden(shape));

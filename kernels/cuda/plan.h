@@ -7,16 +7,15 @@
 /* The least that any supported GPU lets a block have. */
 #define PLAN_MAX_SHARED_BYTES (99 * 1024)
 
-#define TOP_K_SHARED_BYTES(experts, n_groups) (((experts) + (n_groups)) * sizeof(uint32_t))
-#define SORT_SHARED_BYTES(experts) (sizeof(uint32_t[2]) * (SORT_THREADS / WARP_LANES + (experts)))
+#define SORT_SHARED_BYTES(experts) (sizeof(uint32_t[2]) * (ROUTE_WARPS + (experts)))
+#define ROUTER_SHARED_BYTES(rows, columns) (sizeof(float[rows][columns]) * ROUTE_WARPS)
+
+/* Each warp of moe_route has its own keys for top-k, which take more room than the sort does. */
+#define ROUTE_MAX_EXPERTS 1024
+#define ROUTE_SHARED_BYTES(experts, n_groups)                                                                          \
+	(ROUTER_SHARED_BYTES(ROUTE_TILE_ROWS, ROUTE_TILE_COLUMNS) + ROUTE_WARPS * TOP_K_SHARED_BYTES(experts, n_groups))
 
 /* Tiles are numbered from the smallest. */
-#define X(size, ...) ROUTER_TILE_##size,
-enum router_tile {
-	ROUTER_TILES(X) ROUTER_TILE_COUNT
-};
-#undef X
-
 #define X(unused, tokens, ...) GEMM_TILE_##tokens,
 enum gemm_tile {
 	HOPPER_FLOAT_TILES(X, _) GEMM_TILE_COUNT
@@ -27,17 +26,16 @@ enum gemm_tile {
 #define Y(name, layout, tokens, ...) KERNEL_WGMMA_##name##_##tokens,
 enum kernel {
 	KERNEL_PREPARE,
-	KERNEL_NORMALIZE,
+	KERNEL_ROUTER,
 	KERNEL_TOP_K,
-	KERNEL_HEALTH,
 	KERNEL_SORT,
+	KERNEL_ROUTE,
+	KERNEL_NORMALIZE,
 	KERNEL_TRANSFORM,
 	KERNEL_SHRINK,
 	KERNEL_COMBINE,
 	KERNEL_FINISH,
 	KERNEL_MOVE,
-	KERNEL_ROUTER, /* followed by its larger tiles */
-	KERNEL_LAST_ROUTER = KERNEL_ROUTER + ROUTER_TILE_COUNT - 1,
 	GEMM_KERNELS(X) HOPPER_KERNELS(Y) KERNEL_COUNT,
 	KERNEL_FIRST_HOPPER = KERNEL_WGMMA_bf16_16, /* from here on they are in a module of their own */
 };
@@ -49,7 +47,7 @@ struct kernel_info {
 	uint32_t params_size;
 	uint32_t threads;
 	uint32_t shared_bytes;	      /* the most that a launch asks for, but for stages that the planner chooses */
-	uint32_t tokens, weight_rows; /* that a block of a router or GEMM covers */
+	uint32_t tokens, weight_rows; /* that a block of a GEMM covers */
 	uint32_t stages;	      /* of a GEMM that is not persistent */
 	uint32_t stage_bytes, resident_blocks; /* of a persistent kernel; the second for each multiprocessor */
 };
@@ -67,8 +65,11 @@ struct shape {
 	bool norms, routed_norm; /* any that needs room of its own; the one before the routed experts */
 	bool transforms;	 /* some input is made anew for each place, or some gate is computed apart */
 	uint32_t routed_layouts, dense_layouts; /* a bit for each; the dense matrices are all the others */
-	bool fusable;  /* the routed experts have one layout, and nothing comes between their two GEMMs */
-	uint64_t kind; /* as in struct backend_need */
+	bool fusable;	     /* the routed experts have one layout, and nothing comes between their two GEMMs */
+	bool rounds_in_gemm; /* the routed experts' first GEMM can round its output to FP8 for the second, with wgmma */
+	bool wide_router;    /* its weights, with any shared gate, are kept in F32 since BF16 does not hold them */
+	uint32_t scalings[LAYOUT_COUNT]; /* a bit for each that some matrix of the layout has */
+	uint64_t kind;			 /* as in struct backend_need */
 };
 
 /* A batch's rows are ordered OP_LAYER, OP_ROUTE, OP_EXPERTS, so that the shared expert and the router each take a
@@ -80,7 +81,7 @@ struct batch_size {
 };
 
 struct plan {
-	enum router_tile router;
+	bool routes_apart; /* in four launches, even if moe_route could take the layer */
 	enum gemm_tile routed, dense;
 	enum tactic tactic;
 };
@@ -113,6 +114,9 @@ uint32_t shape_expert_hidden(const struct shape *shape);
 
 /* The shared expert's gate is one more column of the logits. */
 uint32_t shape_logit_columns(const struct shape *shape);
+
+/* Returns how many spans of a row the first GEMM can round, which is all or none. */
+uint32_t shape_rounded_spans(const struct shape *shape);
 
 struct plan plan_batch(const struct shape *shape, const struct batch_size *size, enum tactic tactic,
 		       uint32_t multiprocessors);

@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/params.h"
 
-#define PROBE_HIDDEN 515		  /* nine tiles of K wrap the deepest pipeline of the mma.sync kernels */
+#define PROBE_HIDDEN 520		  /* nine tiles of K wrap the deepest pipeline of the mma.sync kernels */
 #define PROBE_MAX_HIDDEN (3 * SUPERGROUP) /* LAYOUT_GGUF takes this instead. */
 #define PROBE_EXPERTS 6
 #define PROBE_TOP_K 2
@@ -19,5 +19,15 @@ struct probe_layer {
 	float ones[PROBE_MAX_HIDDEN];
 };
 
+/* Which kernels and loops the layer is to use. */
+struct probe_choice {
+	enum layout layout;
+	enum scaling scaling;
+	enum router_score score;
+	bool wide_router; /* as in struct shape */
+	bool uniform;	  /* as in struct device_matrix */
+	bool rounds_down; /* The down matrix has LAYOUT_FP8 too. No tolerance is then both fair and strict. */
+};
+
 /* *probe starts zeroed. */
-void probe_describe(struct probe_layer *probe, enum layout layout, enum router_score score);
+void probe_describe(struct probe_layer *probe, struct probe_choice choice);

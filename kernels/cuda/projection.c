@@ -25,14 +25,13 @@ static struct packing packing_for(const struct expert_source *source, uint32_t r
 			  source->parts->stack->cols);
 }
 
-/* The scales follow the tiles. Returns false as pack_codes() does. */
-static bool pack_rows(const struct expert_source *source, uint32_t part, const struct packing *piece, uint8_t *staged,
-		      const struct source_rows *rows, uint32_t n)
+/* The scales follow the tiles. */
+static void pack_rows(const struct expert_source *source, uint32_t part, const struct packing *piece, uint8_t *staged,
+		      const struct source_rows *rows, uint32_t n, struct packed_facts *facts)
 {
 	const struct matrices *stack = source->parts[part].stack;
 	const struct quantization *q = quantization_of(source, part);
 	const uint8_t *values = rows->values;
-	bool numbers = true;
 
 	for (size_t i = 0; i < n; i++) {
 		const uint32_t row = packing_row(piece, part, i);
@@ -42,17 +41,17 @@ static bool pack_rows(const struct expert_source *source, uint32_t part, const s
 			continue;
 		}
 
-		const size_t first = i * DIV_ROUND_UP(stack->cols, q->group);
-		numbers &= pack_codes(piece, staged, row, values + i * stack->cols);
-		numbers &= pack_scales(piece, staged + packing_bytes(piece), row, q->group, rows->groups + first);
-		pack_multipliers(piece, staged, row, rows->groups + first);
+		const struct weight_group *groups = rows->groups + i * DIV_ROUND_UP(stack->cols, q->group);
+
+		pack_codes(piece, staged, row, values + i * stack->cols, q->group, groups, facts);
+		pack_scales(piece, staged + packing_bytes(piece), row, q->group, groups, facts);
+		pack_multipliers(piece, staged, row, groups);
 	}
-	return numbers;
 }
 
 /* Rows [first, first + n) of each part; `first` starts a tile. */
-static void upload_piece(struct uploader *up, struct device_matrix *matrix, const struct expert_source *source,
-			 uint32_t first, uint32_t n)
+static void upload_piece(struct uploader *up, const struct device_matrix *matrix, const struct expert_source *source,
+			 uint32_t first, uint32_t n, struct packed_facts *facts)
 {
 	const struct packing before = packing_for(source, first), piece = packing_for(source, n);
 	const uint64_t bytes = packing_bytes(&piece), scale_bytes = packing_scale_bytes(&piece);
@@ -63,8 +62,7 @@ static void upload_piece(struct uploader *up, struct device_matrix *matrix, cons
 		if (!upload_read(up, source->parts[part].stack, source->expert, first, n, &rows) ||
 		    (part == 0 && !(staged = upload_begin(up, bytes + scale_bytes))))
 			return;
-		if (!pack_rows(source, part, &piece, staged, &rows, n))
-			matrix->outer_scale[0] = matrix->outer_scale[1] = NAN;
+		pack_rows(source, part, &piece, staged, &rows, n, facts);
 	}
 	upload_send(up, source->table + matrix->tiles + packing_bytes(&before), staged, bytes);
 	upload_send(up, source->table + matrix->scales + packing_scale_bytes(&before), staged + bytes, scale_bytes);
@@ -80,15 +78,14 @@ static struct device_matrix upload_matrix(struct uploader *up, const struct expe
 	struct device_matrix matrix = {
 		.outer_scale = { quantization_of(source, 0)->outer_scale,
 				 quantization_of(source, source->n_parts - 1)->outer_scale },
-		.format = whole.format,
-		.layout = whole.layout,
-		.gguf = whole.gguf,
 	};
+	struct packed_facts facts = { 0 };
 
 	matrix.tiles = upload_reserve(up, packing_bytes(&whole)) - source->table;
 	matrix.scales = upload_reserve(up, packing_scale_bytes(&whole)) - source->table;
 	for (uint32_t first = 0; first < rows && upload_is_live(up); first += step)
-		upload_piece(up, &matrix, source, first, MIN(step, rows - first));
+		upload_piece(up, &matrix, source, first, MIN(step, rows - first), &facts);
+	pack_describe(&matrix, &whole, &facts);
 	return matrix;
 }
 
@@ -119,6 +116,13 @@ static image_offset upload_inverse(struct uploader *up, const uint32_t *order, u
 	return to;
 }
 
+static bool transforms_equal(const struct device_transform *a, const struct device_transform *b)
+{
+	return a->scale == b->scale && a->columns == b->columns && a->rounding.kind == b->rounding.kind &&
+	       a->rounding.group == b->rounding.group && a->rounding.scale == b->rounding.scale &&
+	       a->rounding.power_of_two == b->rounding.power_of_two && a->fp8 == b->fp8;
+}
+
 static void upload_transforms(struct uploader *up, struct projection *projection, const struct matrices *stack,
 			      uint32_t count)
 {
@@ -138,6 +142,9 @@ static void upload_transforms(struct uploader *up, struct projection *projection
 		transforms[i].fp8 = layout_of(q, DTYPE_BF16, stack->cols) == LAYOUT_FP8;
 		projection->rounds |= q->rounding.kind != ROUNDING_NONE;
 	}
+	projection->transforms_alike = true;
+	for (uint32_t i = 1; transforms && i < count; i++)
+		projection->transforms_alike &= transforms_equal(&transforms[0], &transforms[i]);
 	upload_copy(up, table, transforms, count * sizeof *transforms);
 	free(transforms);
 }

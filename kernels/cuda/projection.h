@@ -9,8 +9,9 @@ struct projection {
 	image_offset bias;
 	uint32_t parts; /* 2 for gate and up; 0 if the layer has no such projection */
 	uint32_t row_tiles, k_tiles;
-	uint32_t layouts; /* a bit for each that some expert has */
-	bool rounds;	  /* some transform does */
+	uint32_t layouts;      /* a bit for each that some expert has */
+	bool rounds;	       /* some transform does */
+	bool transforms_alike; /* every expert's is the same */
 };
 
 /* What a projection is made from. */

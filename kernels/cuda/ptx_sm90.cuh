@@ -24,7 +24,10 @@ DEVICE void trap()
 	asm volatile("brkpt;");
 }
 
-/* Traps after 4 to 9 s, so that a deadlock costs one context and does not hold the GPU for ever. */
+/* Traps after 4 to 9 s, so that a deadlock costs one context and does not hold the GPU for ever.
+ *
+ * Only whole warps should spin. If ptxas sees that a lone lane may, it takes the warp for divergent from there on, and
+ * stops using uniform registers. */
 template <typename Condition>
 DEVICE void spin_until(Condition holds)
 {
@@ -41,10 +44,9 @@ DEVICE void spin_until(Condition holds)
 /* ---- Barriers ---- */
 
 /* Waits for `threads` threads that name the same barrier, from 1 to 15. */
-template <int ID>
-DEVICE void named_barrier(uint32_t threads)
+DEVICE void named_barrier(uint32_t id, uint32_t threads)
 {
-	asm volatile("bar.sync %0, %1;" ::"n"(ID), "r"(threads) : "memory");
+	asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 /* An mbarrier is 8 bytes. Its phase ends once it has had so many arrivals, and all the bytes that it was to expect. */
@@ -87,12 +89,6 @@ DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity)
 	});
 }
 
-/* As cp_async_16(), for one word. */
-DEVICE void cp_async_4(uint32_t shared, const void *global)
-{
-	asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global) : "memory");
-}
-
 /* ---- Counters in global memory, by which blocks wait for each other ---- */
 
 /* Publishes what this thread has written, and what others wrote before a barrier with it. */
@@ -119,13 +115,23 @@ DEVICE void fence_proxy_async()
 	asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* Counts the bytes against the barrier as they land. They and both addresses are multiples of 16. */
-DEVICE void bulk_copy(uint32_t shared, const void *global, uint32_t bytes, uint32_t barrier)
+/* Returns a policy for bulk_copy(). L2 evicts what is read once before anything else. */
+DEVICE uint64_t l2_policy(bool read_once)
 {
-	asm volatile(
-		"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
-		"l"(global), "r"(bytes), "r"(barrier)
-		: "memory");
+	uint64_t first, normal;
+
+	asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+	asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+	return read_once ? first : normal;
+}
+
+/* Counts the bytes against the barrier as they land. They and both addresses are multiples of 16. */
+DEVICE void bulk_copy(uint32_t shared, const void *global, uint32_t bytes, uint32_t barrier, uint64_t policy)
+{
+	asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+		     "[%0], [%1], %2, [%3], %4;" ::"r"(shared),
+		     "l"(global), "r"(bytes), "r"(barrier), "l"(policy)
+		     : "memory");
 }
 
 DEVICE void prefetch_to_l2(const void *global, uint32_t bytes)
@@ -134,6 +140,21 @@ DEVICE void prefetch_to_l2(const void *global, uint32_t bytes)
 }
 
 /* ---- Warpgroups ---- */
+
+/* For a whole warp: true in one lane. ptxas then knows that the lane is alone, and issues its bulk copy with no loop.
+ */
+DEVICE bool elect_one()
+{
+	uint32_t elected;
+
+	asm volatile("{\n"
+		     ".reg .pred elected;\n"
+		     "elect.sync _|elected, 0xffffffff;\n"
+		     "selp.u32 %0, 1, 0, elected;\n"
+		     "}"
+		     : "=r"(elected));
+	return elected != 0;
+}
 
 template <int REGISTERS>
 DEVICE void give_up_registers()
@@ -174,17 +195,26 @@ DEVICE void wgmma_pin(float (&d)[BLOCKS][4])
 		asm volatile("" : "+f"(d[i / 4][i % 4])::"memory");
 }
 
-/* wgmma_bf16(d, a, b) and wgmma_f16() start d[64 x N] += a[64 x 16] * b[N x 16] for a warpgroup. b is a descriptor. So
- * is a, or else it is the warp's 16 rows as for mma. d holds those rows too, as N / 8 results of mma.
+/* Keeps it from putting off the making of an operand until after a wait. */
+DEVICE void wgmma_pin(uint32_t (&a)[4])
+{
+	asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+}
+
+/* wgmma_bf16(d, a, b, add) and wgmma_f16() start d[64 x N] += a[64 x 16] * b[N x 16] for a warpgroup, or overwrite d
+ * unless `add`. b is a descriptor. So is a, or else it is the warp's 16 rows as for mma, which must then stay as they
+ * are until the wait. d holds those rows too, as N / 8 results of mma.
  *
- * wgmma_e4m3<ADD>(d, a, b) has 32 values along K, and overwrites d unless ADD. */
+ * wgmma_e4m3() has 32 values along K. */
 
 /* clang-format off */
 #define SUMS_16(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3]), \
 	"+f"(d[(i) + 1][0]), "+f"(d[(i) + 1][1]), "+f"(d[(i) + 1][2]), "+f"(d[(i) + 1][3])
 #define SUMS_32(i) SUMS_16(i), SUMS_16((i) + 2)
 #define SUMS_64(i) SUMS_32(i), SUMS_32((i) + 4)
+#define SUMS_96(i) SUMS_64(i), SUMS_32((i) + 8)
 #define SUMS_128(i) SUMS_64(i), SUMS_64((i) + 8)
+#define SUMS_160(i) SUMS_128(i), SUMS_32((i) + 16)
 #define SUMS_192(i) SUMS_128(i), SUMS_64((i) + 16)
 
 #define TEN(tens) "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, " \
@@ -192,46 +222,44 @@ DEVICE void wgmma_pin(float (&d)[BLOCKS][4])
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_32 TEN() "%10, %11, %12, %13, %14, %15"
 #define NAMES_64 TEN() TEN(1) TEN(2) "%30, %31"
+#define NAMES_96 TEN() TEN(1) TEN(2) TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63"
+#define NAMES_160 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define NAMES_192 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90, %91, %92, %93, %94, %95"
 
-#define WGMMA_HEAD(type, n, k) \
+#define WGMMA_HEAD(type, n, k, add) \
+	"{\n.reg .pred adds;\nsetp.ne.b32 adds, %" #add ", 0;\n" \
 	"wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." #type "." #type " {" NAMES_##n "}, "
 
-/* The inputs are numbered after the sums. The constants say: add to d, negate nothing, and transpose nothing. */
-#define WGMMA(type, n, i0, i1, i2, i3, i4) \
-	DEVICE void wgmma_##type(float (&d)[(n) / 8][4], uint64_t a, uint64_t b) \
+/* The inputs are numbered after the sums. The constants say: negate nothing, and transpose nothing. */
+#define WGMMA_SHARED(type, n, i0, i1, i2) \
+	DEVICE void wgmma_##type(float (&d)[(n) / 8][4], uint64_t a, uint64_t b, bool add) \
 	{ \
-		asm volatile(WGMMA_HEAD(type, n, 16) "%" #i0 ", %" #i1 ", 1, 1, 1, 0, 0;" : SUMS_##n(0) : "l"(a), "l"(b)); \
-	} \
-	DEVICE void wgmma_##type(float (&d)[(n) / 8][4], const uint32_t (&a)[4], uint64_t b) \
-	{ \
-		asm volatile(WGMMA_HEAD(type, n, 16) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 0;" \
-			     : SUMS_##n(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+		asm volatile(WGMMA_HEAD(type, n, 16, i2) "%" #i0 ", %" #i1 ", adds, 1, 1, 0, 0;\n}" \
+			     : SUMS_##n(0) : "l"(a), "l"(b), "r"(int{ add })); \
 	}
 
-#define WGMMA_SIZES(type) \
-	WGMMA(type, 16, 8, 9, 10, 11, 12) \
-	WGMMA(type, 32, 16, 17, 18, 19, 20) \
-	WGMMA(type, 64, 32, 33, 34, 35, 36) \
-	WGMMA(type, 128, 64, 65, 66, 67, 68) \
-	WGMMA(type, 192, 96, 97, 98, 99, 100)
-
-#define WGMMA_E4M3(n, i0, i1, i2, i3, i4, i5) \
-	template <bool ADD> \
-	DEVICE void wgmma_e4m3(float (&d)[(n) / 8][4], const uint4 &a, uint64_t b) \
+#define WGMMA_REGISTERS(type, n, k, constants, i0, i1, i2, i3, i4, i5) \
+	DEVICE void wgmma_##type(float (&d)[(n) / 8][4], const uint32_t (&a)[4], uint64_t b, bool add) \
 	{ \
-		asm volatile(WGMMA_HEAD(e4m3, n, 32) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", %" #i5 ", 1, 1;" \
-			     : SUMS_##n(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{ ADD })); \
+		asm volatile(WGMMA_HEAD(type, n, k, i5) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", adds, " \
+			     constants ";\n}" \
+			     : SUMS_##n(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{ add })); \
 	}
 
-WGMMA_E4M3(16, 8, 9, 10, 11, 12, 13)
-WGMMA_E4M3(32, 16, 17, 18, 19, 20, 21)
-WGMMA_E4M3(64, 32, 33, 34, 35, 36, 37)
-WGMMA_E4M3(128, 64, 65, 66, 67, 68, 69)
+#define WGMMA(n, i0, i1, i2, i3, i4, i5) \
+	WGMMA_SHARED(bf16, n, i0, i1, i2) \
+	WGMMA_SHARED(f16, n, i0, i1, i2) \
+	WGMMA_REGISTERS(bf16, n, 16, "1, 1, 0", i0, i1, i2, i3, i4, i5) \
+	WGMMA_REGISTERS(e4m3, n, 32, "1, 1", i0, i1, i2, i3, i4, i5)
 
 #pragma nv_diag_suppress declared_but_not_referenced
-WGMMA_SIZES(bf16)
-WGMMA_SIZES(f16)
+WGMMA(16, 8, 9, 10, 11, 12, 13)
+WGMMA(32, 16, 17, 18, 19, 20, 21)
+WGMMA(64, 32, 33, 34, 35, 36, 37)
+WGMMA(96, 48, 49, 50, 51, 52, 53)
+WGMMA(128, 64, 65, 66, 67, 68, 69)
+WGMMA(160, 80, 81, 82, 83, 84, 85)
+WGMMA(192, 96, 97, 98, 99, 100, 101)
 #pragma nv_diag_default declared_but_not_referenced
 /* clang-format on */

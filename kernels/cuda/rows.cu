@@ -1,28 +1,6 @@
-/* The first and last stages, which read and write the clients' rows, and the sum of a row's slots. */
+/* The last stage, which adds up a row's slots and writes the client's row. */
+#include "kernels/cuda/health.cuh"
 #include "kernels/cuda/vec8.cuh"
-
-struct Position {
-	uint32_t row, column;
-};
-
-DEVICE Position thread_position(uint32_t blocks_per_row)
-{
-	return { blockIdx.x / blocks_per_row,
-		 blockIdx.x % blocks_per_row * ROW_BLOCK_COLUMNS + threadIdx.x * ROW_THREAD_COLUMNS };
-}
-
-DEVICE Vec8 load_x(const view &x, uint32_t row, uint32_t column, uint32_t cols)
-{
-	const uint8_t *from = view_row(x, row);
-	Vec8 vec;
-
-	if (x.dtype != DTYPE_F8_E4M3)
-		return load_vec8(from, x.dtype, column, cols);
-#pragma unroll
-	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
-		vec.value[i] = column + i < cols ? widen_e4m3(from[column + i]) * x.scale : 0.0F;
-	return vec;
-}
 
 DEVICE void store_y(const view &y, uint32_t row, uint32_t column, uint32_t cols, const Vec8 &vec)
 {
@@ -38,40 +16,6 @@ DEVICE void store_y(const view &y, uint32_t row, uint32_t column, uint32_t cols,
 			to[column + i] = narrow_e4m3(vec.value[i] / y.scale);
 }
 
-DEVICE void copy_choice(const device_batch &batch, const device_segment &segment, uint32_t row, uint32_t k)
-{
-	const view &ids = segment.ids, &weights = segment.weights;
-	const uint32_t own_row = row - segment.first_row;
-	const int64_t id = load_id(view_row(ids, own_row), ids.dtype, k);
-	const float weight = weights.dtype ? load_float(view_row(weights, own_row), weights.dtype, k) : 1.0F;
-
-	fill_slot(batch, segment, row, k,
-		  id < INT32_MIN   ? INT32_MIN
-		  : id > INT32_MAX ? INT32_MAX
-				   : (int32_t)id,
-		  weight);
-}
-
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_prepare(const __grid_constant__ prepare_params p)
-{
-	await_turn();
-
-	const auto [row, column] = thread_position(p.blocks_per_row);
-	const device_segment &segment = segment_of(p.batch, row);
-	row_buffer to = p.x;
-
-	static_assert(LAYER_MAX_TOP_K <= ROW_THREADS, "thread k of a row's first block copies its k-th choice");
-	if (!segment.routes) {
-		to = p.expert_x;
-		if (column < ROW_BLOCK_COLUMNS && threadIdx.x < segment.top_k)
-			copy_choice(p.batch, segment, row, threadIdx.x);
-	}
-	if (p.row_adapters && column == 0)
-		p.row_adapters[row] = segment.adapter;
-	if (column < to.pitch)
-		store_both(to, p.compute, row, column, load_x(segment.x, row - segment.first_row, column, to.cols));
-}
-
 DEVICE void accumulate(Vec8 &sum, float weight, const Vec8 &term)
 {
 #pragma unroll
@@ -79,34 +23,45 @@ DEVICE void accumulate(Vec8 &sum, float weight, const Vec8 &term)
 		sum.value[i] = fmaf(weight, term.value[i], sum.value[i]);
 }
 
-DEVICE Vec8 sum_slots(const device_batch &batch, const slot_results &results, const device_segment &segment,
-		      uint32_t row, uint32_t column)
+/* Loads of 128 bytes in all are issued together, and then added in order. */
+template <enum dtype DTYPE, typename T>
+DEVICE Vec8 sum_results(const T *rows, const slot_results &results, const slot *slots, uint32_t top_k, uint32_t column)
 {
-	constexpr uint32_t IN_FLIGHT = 4; /* loads are issued together, then added in order */
-	const slot *slots = batch.slots + first_slot_of(segment, row);
-	const uint32_t top_k = segment.top_k;
+	constexpr uint32_t IN_FLIGHT = 128 / sizeof(T[ROW_THREAD_COLUMNS]);
 	Vec8 sum = {};
 
-	if (results.summed)
-		return load_exact(results.rows.exact, results.rows.pitch, row, column);
 	for (uint32_t first = 0; first < top_k; first += IN_FLIGHT) {
-		Vec8 terms[IN_FLIGHT] = {};
+		uint4 terms[IN_FLIGHT][sizeof(T) / 2] = {};
 		float weights[IN_FLIGHT] = {};
 
 #pragma unroll
 		for (uint32_t i = 0; i < IN_FLIGHT; i++) {
 			const slot s = slots[smaller(first + i, top_k - 1)];
+			const uint4 *from = (const uint4 *)(rows + (uint64_t)s.place * results.rows.pitch + column);
 
 			if (first + i < top_k && s.expert != EXPERT_NONE) {
 				weights[i] = results.weighted ? 1.0F : s.weight;
-				terms[i] = load_exact(results.rows.exact, results.rows.pitch, s.place, column);
+#pragma unroll
+				for (uint32_t j = 0; j < sizeof(T) / 2; j++)
+					terms[i][j] = from[j];
 			}
 		}
 #pragma unroll
 		for (uint32_t i = 0; i < IN_FLIGHT; i++)
-			accumulate(sum, weights[i], terms[i]);
+			accumulate(sum, weights[i], load_vectors(terms[i], DTYPE, 0));
 	}
 	return sum;
+}
+
+DEVICE Vec8 sum_slots(const device_batch &batch, const slot_results &results, const device_segment &segment,
+		      uint32_t row, uint32_t column)
+{
+	const slot *slots = batch.slots + first_slot_of(segment, row);
+
+	if (results.summed)
+		return load_exact(results.rows.exact, results.rows.pitch, row, column);
+	return results.rows.narrow ? sum_results<DTYPE_BF16>(results.rows.narrow, results, slots, segment.top_k, column)
+				   : sum_results<DTYPE_F32>(results.rows.exact, results, slots, segment.top_k, column);
 }
 
 /* For a layer that does more with the routed sum than add to it. */
@@ -114,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1) moe_combine(const _
 {
 	await_turn();
 
-	const auto [row, column] = thread_position(p.blocks_per_row);
+	const auto [row, column] = thread_position(blockIdx.x, p.blocks_per_row);
 
 	if (column < p.sums.cols)
 		store_both(p.sums, p.compute, row, column,
@@ -130,16 +85,14 @@ DEVICE void clear_counts(const device_batch &batch)
 		batch.counts[expert] = 0;
 }
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_finish(const __grid_constant__ finish_params p)
+DEVICE void finish_row(const finish_params &p, uint32_t block)
 {
-	await_turn();
-
-	const auto [row, column] = thread_position(p.blocks_per_row);
+	const auto [row, column] = thread_position(block, p.blocks_per_row);
 	const device_segment &segment = segment_of(p.batch, row);
 	const bool whole = segment.is_whole;
 	const uint32_t cols = whole ? p.hidden : p.results.rows.cols;
 
-	if (blockIdx.x == 0)
+	if (block == 0)
 		clear_counts(p.batch);
 	if (!segment.runs_experts || column >= cols)
 		return;
@@ -155,12 +108,25 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_finish(const __gri
 	store_y(segment.y, row - segment.first_row, column, cols, sum);
 }
 
+/* Health needs only the logits, so in a chain its blocks run under the kernel before this one, which must not have made
+ * those. Outside a chain they run beside the rows' blocks. */
+extern "C" __global__ void __launch_bounds__(ROW_THREADS, 4) moe_finish(const __grid_constant__ finish_params p)
+{
+	if (blockIdx.x < p.health.chunks) {
+		run_ahead();
+		measure_chunk(p.batch, p.health, blockIdx.x);
+	}
+	await_turn();
+	if (blockIdx.x >= p.health.chunks)
+		finish_row(p, blockIdx.x - p.health.chunks);
+}
+
 /* Gathers the rows that go to other ranks, or adds up what has come back. */
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_move(const move_params p)
 {
 	await_turn();
 
-	const auto [row, column] = thread_position(p.blocks_per_row);
+	const auto [row, column] = thread_position(blockIdx.x, p.blocks_per_row);
 	const row_move &move = p.move;
 
 	if (column >= move.columns)

@@ -7,17 +7,18 @@ struct Softmax {
 	float max, sum;
 };
 
-/* For a whole warp. A NaN among the logits makes the sum one. */
+/* For a whole warp, in which each run of LANES lanes takes a row. A NaN among the logits makes the sum one. */
+template <int LANES = WARP_LANES>
 DEVICE Softmax softmax_of(const void *logits, enum dtype dtype, uint32_t experts)
 {
 	float max = -INFINITY, sum = 0.0F;
 
-	for (uint32_t e = lane_id(); e < experts; e += WARP_LANES)
+	for (uint32_t e = lane_id() % LANES; e < experts; e += LANES)
 		max = fmaxf(max, load_float(logits, dtype, e));
-	max = warp_reduce(max, [](float a, float b) { return fmaxf(a, b); });
-	for (uint32_t e = lane_id(); e < experts; e += WARP_LANES)
+	max = warp_reduce<LANES>(max, [](float a, float b) { return fmaxf(a, b); });
+	for (uint32_t e = lane_id() % LANES; e < experts; e += LANES)
 		sum += expf(load_float(logits, dtype, e) - max);
-	return { max, warp_sum(sum) };
+	return { max, warp_sum<LANES>(sum) };
 }
 
 struct Scorer {

@@ -60,6 +60,7 @@ static void plan_upload(struct scratch_layout *at)
 static void plan_routing(struct scratch_layout *at, const struct shape *shape)
 {
 	const uint32_t tiles = plan_max_tiles(at->max_slots, shape->experts, plan_tile_tokens(0));
+	const uint64_t spans = shape_rounded_spans(shape);
 	struct scratch_region *device = &at->device;
 
 	at->slots = reserve(device, at->max_slots, sizeof(struct slot));
@@ -67,6 +68,8 @@ static void plan_routing(struct scratch_layout *at, const struct shape *shape)
 	at->tiles = reserve(device, tiles, sizeof(struct token_tile));
 	at->queue_head = reserve(device, 1, sizeof(struct queue_head));
 	at->finished = reserve(device, tiles, sizeof(uint32_t));
+	at->span_arrivals = reserve(device, tiles * spans, sizeof(uint32_t));
+	at->activation_scales = reserve(device, at->max_slots * spans, sizeof(float));
 	at->logits = reserve(device, (uint64_t)at->max_rows * shape_logit_columns(shape), sizeof(float));
 }
 
@@ -76,6 +79,7 @@ static void plan_rows(struct scratch_layout *at, const struct shape *shape)
 	const uint64_t rows = at->max_rows, places = shape->width ? at->max_slots : rows;
 	const uint64_t pitch = row_pitch(shape->hidden), expert_pitch = row_pitch(shape_expert_hidden(shape));
 	const bool apart = shape->norms || shape->latent;
+	const bool narrow_results = shape->width && shape->compute == DTYPE_BF16; /* F16 could overflow. */
 	struct scratch_region *device = &at->device;
 
 	at->routed_pool = reserve_pool(device, shape, places, MAX(places * expert_pitch, rows * pitch),
@@ -89,7 +93,7 @@ static void plan_rows(struct scratch_layout *at, const struct shape *shape)
 		shape->latent || shape->routed_norm ? reserve_rows(device, rows * expert_pitch, true, true) : at->x;
 	at->routed = reserve_rows(device, rows * pitch, apart, false);
 	at->shared = reserve_rows(device, rows * pitch, shape->shared_width, false);
-	at->results = reserve_rows(device, places * expert_pitch, true, false);
+	at->results = reserve_rows(device, places * expert_pitch, !narrow_results, narrow_results);
 }
 
 static void plan_pinned(struct scratch_layout *at, const struct shape *shape)

@@ -5,8 +5,10 @@
 
 /* Each array is followed by a guard of this many bytes, which nothing may write. */
 #define SCRATCH_GUARD_BYTES 256
-#define SCRATCH_MAX_ARRAYS 32
-#define SCRATCH_COUNTS_BYTES sizeof(uint32_t[LAYER_MAX_EXPERTS])
+#define SCRATCH_MAX_ARRAYS 36
+
+/* There is a count for each expert, and then one for the blocks of moe_route. */
+#define SCRATCH_COUNTS_BYTES sizeof(uint32_t[LAYER_MAX_EXPERTS + 1])
 
 /* An array that the layer does not need has 0 bytes. */
 struct scratch_array {
@@ -44,6 +46,7 @@ struct scratch_layout {
 
 	/* These are on the device. */
 	struct scratch_array slots, place_rows, tiles, queue_head, finished, logits;
+	struct scratch_array span_arrivals, activation_scales; /* if the first GEMM can round its output */
 	struct row_arrays x, normed, expert_x, routed, shared; /* by row */
 	struct token_pool routed_pool, shared_pool;	       /* apart, since the two run side by side */
 	struct row_arrays results;			       /* by place */

@@ -25,7 +25,7 @@ struct tensors {
 struct probe {
 	struct probe_layer made_up;
 	enum tactic tactic;
-	enum layout layout;
+	struct probe_choice choice;
 	uint32_t passes;
 
 	struct backend *cpu;
@@ -48,6 +48,7 @@ struct probe_pass {
 	uint32_t rows;
 	struct plan plan;
 	uint32_t lone_rows; /* see fill_inputs() */
+	bool narrow;	    /* x is BF16 on the GPU */
 };
 
 static int load_on_cpu(struct probe *p, struct error *err)
@@ -100,19 +101,22 @@ static struct segment segment_at(uint64_t tensors, enum op op, uint32_t rows)
 
 /* Each pass has new input, so that what an earlier one left in scratch memory cannot pass for a result. For OP_EXPERTS,
  * the first `lone_rows` have an expert each, and all the others share one. */
-static void fill_inputs(struct probe *p, uint32_t rows, uint32_t lone_rows)
+static void fill_inputs(struct probe *p, const struct probe_pass *pass)
 {
-	struct tensors *t = &p->expected;
+	const float factor = pass->op == OP_ROUTE && !pass->narrow ? 0.997F : 1; /* BF16 holds the noise itself. */
+	struct tensors *t = &p->expected, *actual = p->actual.host;
 
 	p->passes++;
 	memset(t, 0, sizeof *t);
-	for (uint32_t row = 0; row < rows; row++) {
+	for (uint32_t row = 0; row < pass->rows; row++) {
 		for (uint32_t i = 0; i < p->made_up.hidden; i++)
-			t->x[row][i] = noise_value(100 + p->passes, row * p->made_up.hidden + i);
-		t->ids[row][0] = (int32_t)((p->passes + MIN(row, lone_rows)) % PROBE_EXPERTS);
+			t->x[row][i] = factor * noise_value(100 + p->passes, row * p->made_up.hidden + i);
+		t->ids[row][0] = (int32_t)((p->passes + MIN(row, pass->lone_rows)) % PROBE_EXPERTS);
 		t->weights[row][0] = 2 + noise_value(p->passes, row);
 	}
-	memcpy(p->actual.host, t, sizeof *t);
+	*actual = *t;
+	for (uint32_t row = 0; pass->narrow && row < pass->rows; row++)
+		dtype_from_f32(actual->x[row], DTYPE_BF16, t->x[row], p->made_up.hidden);
 }
 
 static double relative_error(const float *actual, const float *expected, size_t n)
@@ -164,7 +168,8 @@ static int run_pass(struct probe *p, struct probe_pass pass, struct error *err)
 		on_gpu.adapters = gpu_adapters;
 	}
 	pass.plan.tactic = p->tactic;
-	fill_inputs(p, pass.rows, pass.lone_rows);
+	on_gpu.x.dtype = pass.narrow ? DTYPE_BF16 : DTYPE_F32;
+	fill_inputs(p, &pass);
 	int r = context_run(p->cpu_context, p->cpu_layer, &on_cpu, 1, err);
 	if (r == 0)
 		r = cuda_batch_run(&p->gpu, &p->scratch, &p->layer, &on_gpu, 1, &pass.plan, err);
@@ -178,43 +183,90 @@ static int run_pass(struct probe *p, struct probe_pass pass, struct error *err)
 }
 
 /* Nearly fills one token tile, and adds tiles of one row until the first GEMM has more steps than its ring has stages.
- * Only then is a stage released and filled again. In LAYOUT_GGUF each expert has its own format, so each gets a row. */
+ * Only then is a stage released and filled again. */
 static struct probe_pass gemm_pass(const struct probe *p, enum gemm_tile tile)
 {
-	const enum kernel kernel = plan_gemm_kernel(p->tactic, p->layout, tile);
+	const enum kernel kernel = plan_gemm_kernel(p->tactic, p->choice.layout, tile);
 	const struct kernel_info *info = &kernel_table[kernel];
 	const uint32_t stages = plan_launch(kernel, 1, &p->gpu.properties.limits).stages;
-	const uint32_t tile_steps = DIV_ROUND_UP(p->made_up.hidden, PACK_TILE * HOPPER_K_TILES(p->layout));
-	const uint32_t wrapping = info->resident_blocks ? stages / tile_steps : 0;
-	const uint32_t lone_rows = p->layout == LAYOUT_GGUF ? PROBE_EXPERTS - 1 : wrapping;
+	const uint32_t tile_steps =
+		DIV_ROUND_UP(p->made_up.hidden, PACK_TILE * HOPPER_K_TILES(p->choice.layout, info->tokens));
+	const uint32_t lone_rows = info->resident_blocks ? stages / tile_steps : 0;
 	const uint32_t rows = MIN(info->tokens - 1 + lone_rows, MAX_ROWS);
 
-	return (struct probe_pass){ info->name, OP_EXPERTS, rows, { .routed = tile }, lone_rows };
+	return (struct probe_pass){
+		info->name, OP_EXPERTS, rows, { .routes_apart = tile > GEMM_TILE_32, .routed = tile }, lone_rows
+	};
 }
 
-static struct probe_pass router_pass(enum router_tile tile)
+/* Both routing kernels have one loop for narrow rows and one for any others. */
+static int run_router_passes(struct probe *p, struct error *err)
 {
-	return (struct probe_pass){ kernel_table[KERNEL_ROUTER + tile].name, OP_ROUTE, ROUTE_ROWS, { .router = tile } };
+	int r = 0;
+
+	for (uint32_t i = 0; r == 0 && i < 4; i++) {
+		const bool apart = i / 2;
+
+		r = run_pass(p,
+			     (struct probe_pass){ kernel_table[apart ? KERNEL_ROUTER : KERNEL_ROUTE].name,
+						  OP_ROUTE,
+						  ROUTE_ROWS,
+						  { .routes_apart = apart },
+						  .narrow = i % 2 },
+			     err);
+	}
+	return r;
 }
 
 /* The whole layer on the smallest tiles, then each larger tile by itself. The whole layer's adapter keeps its two GEMMs
  * apart, so the fused tactic needs a pass on the smallest tile too. */
 static int run_passes(struct probe *p, struct error *err)
 {
-	const bool whole = !LAYOUT_IS_QUANTIZED(p->layout);
+	const bool whole = !LAYOUT_IS_QUANTIZED(p->choice.layout);
 	const enum gemm_tile first_tile = whole && p->tactic != TACTIC_FUSED;
 	int r = whole ? run_pass(p, (struct probe_pass){ "a whole layer", OP_LAYER, LAYER_ROWS }, err) : 0;
 
-	for (enum router_tile tile = 1; r == 0 && whole && tile < ROUTER_TILE_COUNT; tile++)
-		r = run_pass(p, router_pass(tile), err);
-	for (enum gemm_tile tile = first_tile; r == 0 && tile <= plan_last_tile(p->tactic, 1U << p->layout); tile++)
+	if (r == 0 && whole)
+		r = run_router_passes(p, err);
+	for (enum gemm_tile tile = first_tile; r == 0 && tile <= plan_last_tile(p->tactic, 1U << p->choice.layout);
+	     tile++)
 		r = run_pass(p, gemm_pass(p, tile), err);
 	return r;
 }
 
-/* Runs the layout's GEMMs and, for a layout of floats, every other kernel too, with that kind of score. */
-static int check_layout(const struct gpu *gpu, enum tactic tactic, enum layout layout, enum router_score score,
-			struct error *err)
+/* An adapter on its first row makes a batch round with moe_transform. The other rows must get the same bits without. */
+static int run_rounding_pass(struct probe *p, struct probe_pass pass, struct error *err)
+{
+	const struct backend_adapter *adapters[MAX_ROWS] = { &p->adapter.base };
+	struct segment segment = segment_at(p->actual.address, pass.op, pass.rows);
+	struct tensors *actual = p->actual.host;
+
+	pass.plan.tactic = p->tactic;
+	fill_inputs(p, &pass);
+	int r = cuda_batch_run(&p->gpu, &p->scratch, &p->layer, &segment, 1, &pass.plan, err);
+	p->expected = *actual;
+	segment.adapters = adapters;
+	if (r == 0)
+		r = cuda_batch_run(&p->gpu, &p->scratch, &p->layer, &segment, 1, &pass.plan, err);
+	if (r == 0 && memcmp((void *)actual->y[1], (void *)p->expected.y[1], (pass.rows - 1) * sizeof *actual->y) != 0)
+		return error_set(err, -EIO, "%s rounds its output otherwise than moe_transform", pass.name);
+	return r;
+}
+
+/* A few rows on each tile are enough for those. */
+static int run_rounding_passes(struct probe *p, struct error *err)
+{
+	int r = 0;
+
+	for (enum gemm_tile tile = 0; r == 0 && tile <= plan_last_tile(p->tactic, 1U << LAYOUT_FP8); tile++)
+		r = run_rounding_pass(
+			p, (struct probe_pass){ gemm_pass(p, tile).name, OP_EXPERTS, ROUTE_ROWS, { .routed = tile } },
+			err);
+	return r;
+}
+
+/* Runs the layout's GEMMs and, for a layout of floats, every other kernel too. */
+static int check(const struct gpu *gpu, enum tactic tactic, struct probe_choice choice, struct error *err)
 {
 	struct probe *p = calloc(1, sizeof *p);
 	if (!p)
@@ -223,18 +275,32 @@ static int check_layout(const struct gpu *gpu, enum tactic tactic, enum layout l
 	p->gpu = *gpu;
 	p->gpu.properties.limits.multiprocessors = 1;
 	p->tactic = tactic;
-	p->layout = layout;
-	probe_describe(&p->made_up, layout, score);
+	p->choice = choice;
+	probe_describe(&p->made_up, choice);
 	int r = load_on_cpu(p, err);
 	if (r == 0)
 		r = load_on_gpu(p, err);
 	if (r == 0)
-		r = run_passes(p, err);
+		r = choice.rounds_down ? run_rounding_passes(p, err) : run_passes(p, err);
 	if (r < 0)
 		error_prefix(err, "%s failed the self-check of its kernels", gpu->properties.name);
 	probe_close(p);
 	free(p);
 	return r;
+}
+
+/* The native FP8 kernels have a second loop, for uniform scales, and can round their output. */
+static int check_choice(const struct gpu *gpu, enum tactic tactic, struct probe_choice choice, struct error *err)
+{
+	int r = check(gpu, tactic, choice, err);
+
+	if (choice.layout != LAYOUT_FP8 || tactic < TACTIC_WGMMA)
+		return r;
+	choice.uniform = true;
+	if (r == 0)
+		r = check(gpu, tactic, choice, err);
+	choice.rounds_down = true;
+	return r < 0 ? r : check(gpu, tactic, choice, err);
 }
 
 /* Gathers two rows in reverse, and adds them back as they then stand. So each becomes the sum of both. */
@@ -278,19 +344,24 @@ static int check_moves(const struct gpu *gpu, struct error *err)
 int cuda_self_check(struct checked *checked, const struct gpu *gpu, const struct shape *shape, enum router_score score,
 		    enum tactic tactic, struct error *err)
 {
-	const uint32_t layouts = shape->routed_layouts | shape->dense_layouts |
-				 1U << (shape->compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16);
+	const enum layout floats = shape->compute == DTYPE_F16 ? LAYOUT_F16 : LAYOUT_BF16;
 
 	for (enum layout layout = 0; layout < LAYOUT_COUNT; layout++) {
-		const uint32_t scores = LAYOUT_IS_QUANTIZED(layout) ? UINT32_MAX : 1U << score;
+		const uint32_t router = layout == floats ? 1U << (2 * score + shape->wide_router) : 0;
+		const uint32_t needed = LAYOUT_IS_QUANTIZED(layout) ? shape->scalings[layout] : router;
+		uint32_t *passed = &checked->passed[tactic][layout];
 
-		if (!(layouts >> layout & 1) || (checked->scores[tactic][layout] & scores))
-			continue;
+		while (needed & ~*passed) {
+			const uint32_t bit = __builtin_ctz(needed & ~*passed);
 
-		int r = check_layout(gpu, tactic, layout, score, err);
-		if (r < 0)
-			return r;
-		checked->scores[tactic][layout] |= scores;
+			int r = check_choice(
+				gpu, tactic,
+				(struct probe_choice){ layout, router ? SCALING_LONG : bit, score, shape->wide_router },
+				err);
+			if (r < 0)
+				return r;
+			*passed |= 1U << bit;
+		}
 	}
 	return shape->width ? 0 : check_moves(gpu, err); /* Only a layer without its routed experts needs those. */
 }

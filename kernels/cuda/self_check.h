@@ -5,7 +5,8 @@
 
 /* A model's layers use the same kernels, so only its first pays. Starts zeroed. */
 struct checked {
-	uint32_t scores[TACTIC_COUNT][LAYOUT_COUNT]; /* a bit for each kind that has passed */
+	/* For floats, there is a bit for each kind of router that has passed, and for codes one for each scaling. */
+	uint32_t passed[TACTIC_COUNT][LAYOUT_COUNT];
 };
 
 /* Runs each kernel that such a layer needs on a small made-up one. Returns -EIO, and says what differed, on a mismatch.

@@ -29,13 +29,13 @@ DEVICE token_tile tile_at(const token_list &tokens, uint32_t index)
 
 	const uint32_t first = index * tokens.tile_tokens;
 
-	return { 0, first, smaller(tokens.tile_tokens, tokens.dense_rows - first) };
+	return { 0, first, smaller(tokens.tile_tokens, tokens.dense_rows - first), tokens.n_tiles == 1 };
 }
 
 /* The tokens that one fragment holds, from number `first` of a tile on. */
 DEVICE token_tile fragment_of(const token_tile &tile, uint32_t first)
 {
-	return { tile.expert, tile.first + first, smaller(tile.count - first, FRAGMENT) };
+	return { tile.expert, tile.first + first, smaller(tile.count - first, FRAGMENT), false };
 }
 
 /* What overhangs a tile stands for its last token, and its results are dropped. */

@@ -1,6 +1,6 @@
 /* What is done to a whole row between two GEMMs: a norm, or a quantized matrix's transform of its input. A block takes
  * one row, and shared memory holds a word per warp. */
-#include "kernels/cuda/vec8.cuh"
+#include "kernels/cuda/rounding.cuh"
 
 /* As warp_reduce(), once per kernel. */
 template <typename T, typename Combine>
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_normalize(const no
  * A rounded value is split into a part that BF16 holds exactly and an F32 scale, which the GEMM applies to its sums. So
  * nothing is rounded twice. */
 
-constexpr uint32_t INPUT_SPAN = 1 << INPUT_SPAN_SHIFT, NVFP4_GROUP = 16;
+constexpr uint32_t NVFP4_GROUP = 16;
 
 /* One place's input, before it is rounded. */
 struct Unrounded {
@@ -69,29 +69,6 @@ DEVICE Vec8 load_unrounded(const Unrounded &input, uint32_t column)
 	const Vec8 vec = load_vec8(input.row, DTYPE_F32, column, input.cols) * input.weight;
 
 	return input.scale ? vec * load_vec8(input.scale, DTYPE_F32, column, input.cols) : vec;
-}
-
-/* Magnitudes are compared by their bits, so that a NaN wins. */
-DEVICE uint32_t amax_bits(const Vec8 &vec)
-{
-	uint32_t bits = __float_as_uint(ROUNDING_MIN_AMAX);
-
-#pragma unroll
-	for (float value : vec.value)
-		bits = larger(bits, __float_as_uint(value) & INT32_MAX);
-	return bits;
-}
-
-/* Of the GROUP values around this thread's. */
-template <uint32_t GROUP>
-DEVICE float group_amax(const Vec8 &vec)
-{
-	uint32_t bits = amax_bits(vec);
-
-#pragma unroll
-	for (int distance = 1; distance < int{ GROUP / ROW_THREAD_COLUMNS }; distance *= 2)
-		bits = larger(bits, __shfl_xor_sync(ALL_LANES, bits, distance));
-	return __uint_as_float(bits);
 }
 
 DEVICE float row_amax(const Unrounded &input)
@@ -114,16 +91,6 @@ DEVICE float nearest_e2m1(float value)
 	const float step = magnitude < 2.0F ? 0.5F : magnitude < 4.0F ? 1.0F : 2.0F;
 
 	return copysignf(rintf(magnitude / step) * step, value);
-}
-
-DEVICE float dynamic_scale(const rounding &rounding, float amax)
-{
-	constexpr uint32_t FRACTION = 0x7fffff;
-	const float scale = amax / E4M3_MAX;
-
-	if (!rounding.power_of_two || scale != scale)
-		return scale;
-	return __uint_as_float((__float_as_uint(scale) + FRACTION) & ~FRACTION);
 }
 
 DEVICE void round_to_e4m3(Vec8 &vec, float scale)
@@ -154,22 +121,6 @@ DEVICE void store_values(uint16_t *to, enum dtype compute, const uint32_t *colum
 #pragma unroll
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
 		to[column + i < cols ? columns[column + i] : column + i] = narrow(vec.value[i], compute);
-}
-
-/* For a whole warp. Two neighbours hold a run of 16 values, and each returns half of it in the order of LAYOUT_FP8. */
-DEVICE uint2 interleaved_codes(const Vec8 &vec)
-{
-	const bool far = lane_id() % 2;
-	uint32_t own[2] = {};
-
-#pragma unroll
-	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
-		own[i / 4] |= uint32_t{ narrow_e4m3(vec.value[i]) } << i % 4 * 8;
-
-	const uint32_t other = __shfl_xor_sync(ALL_LANES, far ? own[0] : own[1], 1);
-	const uint32_t even = far ? other : own[0], odd = far ? own[1] : other;
-
-	return { __byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362) };
 }
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_transform(const transform_params p)

@@ -151,13 +151,18 @@ static int spoil(const struct bench *b, struct error *err)
 	int r = CUDA_CALL(err, MemsetD8Async, b->scratch.device.address, 0xff, b->scratch.device.size,
 			  b->gpu.streams.main);
 
+	if (r == 0)
+		r = cuda_scratch_clear(&b->scratch, b->gpu.streams.main, err);
 	return r < 0 ? r : CUDA_CALL(err, MemsetD8Async, b->y.address, 0xff, b->y.size, b->gpu.streams.main);
 }
 
-static int run_rows(const struct bench *b, struct segment *ret, uint32_t rows, const struct plan *plan,
+static int run_rows(const struct bench *b, struct segment *ret, uint32_t first, uint32_t rows, const struct plan *plan,
 		    struct error *err)
 {
-	*ret = segment_of(b, rows, b->x.address, b->y.address, b->device_token_ids.address);
+	const uint64_t skipped = first * b->row_bytes;
+
+	*ret = segment_of(b, rows, b->x.address + skipped, b->y.address + skipped,
+			  b->device_token_ids.address + first * sizeof *b->token_ids);
 	return cuda_batch_run(&b->gpu, &b->scratch, &b->layer, ret, 1, plan, err);
 }
 
@@ -214,11 +219,11 @@ static int check_tiles(struct bench *b, enum tactic tactic, struct error *err)
 	int r = 0;
 
 	for (enum gemm_tile tile = 0; r == 0 && tile <= MAX(routed, shape->dense_layouts ? dense : 0); tile++) {
-		const struct plan plan = { tile % ROUTER_TILE_COUNT, MIN(tile, routed), MIN(tile, dense), tactic };
+		const struct plan plan = { tile > 0, MIN(tile, routed), MIN(tile, dense), tactic };
 
 		r = spoil(b, err);
 		if (r == 0)
-			r = run_rows(b, &segment, b->rows, &plan, err);
+			r = run_rows(b, &segment, 0, b->rows, &plan, err);
 		if (r == 0)
 			r = tile ? require_first_bits(b, b->rows, err) : fetch(b, b->first, b->rows, err);
 		if (r == 0 && tile == 0)
@@ -229,25 +234,35 @@ static int check_tiles(struct bench *b, enum tactic tactic, struct error *err)
 	return r;
 }
 
-/* The quickest call counts: whatever else uses the GPU can only add to one. */
+static int compare_times(const void *a, const void *b)
+{
+	return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
+}
+
+/* Each call takes the next rows, so that it does not find its experts in L2. The median counts: the quickest call would
+ * be the one that shared most of them with the call before. */
 static int time_rows(const struct bench *b, uint32_t rows, float *ret_us, struct error *err)
 {
 	const uint64_t deadline = now_ns() + NS_PER_RANGE;
-	uint64_t least = NEVER;
+	const uint32_t windows = b->rows / rows;
+	uint64_t ns[MAX_RUNS] = { 0 };
 	struct segment segment;
+	uint32_t runs = 0;
 
 	int r = gpu_drain(&b->gpu, spoil(b, err), err);
-	for (uint32_t run = 0; r == 0 && run < MAX_RUNS && (run == 0 || now_ns() < deadline); run++) {
+	for (; r == 0 && runs < MAX_RUNS && (runs == 0 || now_ns() < deadline); runs++) {
 		const uint64_t start = now_ns();
 
-		r = run_rows(b, &segment, rows, NULL, err);
-
-		const uint64_t ns = now_ns() - start;
-		least = MIN(least, ns);
+		r = run_rows(b, &segment, runs % windows * rows, rows, NULL, err);
+		ns[runs] = now_ns() - start;
 	}
-	*ret_us = (float)least / NS_PER_US;
-	if (r == 0)
-		r = require_first_bits(b, rows, err);
+	qsort(ns, runs, sizeof *ns, compare_times);
+	if (r == 0) {
+		const uint64_t median = ns[(runs - 1) / 2];
+
+		*ret_us = (float)median / NS_PER_US;
+		r = require_first_bits(b, MIN(runs, windows) * rows, err);
+	}
 	if (r < 0)
 		error_prefix(err, "in a batch of %u", rows);
 	return r;

@@ -8,6 +8,19 @@ struct Vec8 {
 	float value[ROW_THREAD_COLUMNS];
 };
 
+struct Position {
+	uint32_t row, column;
+};
+
+/* Each run of ROW_THREADS threads takes a block of a row's columns. `first` is the number of this block's first. */
+DEVICE Position thread_position(uint32_t first, uint32_t blocks_per_row)
+{
+	const uint32_t block = first + threadIdx.x / ROW_THREADS;
+
+	return { block / blocks_per_row,
+		 block % blocks_per_row * ROW_BLOCK_COLUMNS + threadIdx.x % ROW_THREADS * ROW_THREAD_COLUMNS };
+}
+
 /* These two need all eight values, in a row that is aligned to 16 bytes. */
 DEVICE Vec8 load_vectors(const void *row, enum dtype dtype, uint32_t column)
 {
@@ -29,14 +42,12 @@ DEVICE void store_vectors(void *row, enum dtype dtype, uint32_t column, const Ve
 	const float(&v)[ROW_THREAD_COLUMNS] = vec.value;
 
 	if (dtype == DTYPE_F32) {
-		float4 *to = (float4 *)((float *)row + column);
-
-		to[0] = float4{ v[0], v[1], v[2], v[3] };
-		to[1] = float4{ v[4], v[5], v[6], v[7] };
+		store_global((float *)row + column, bits_of(v[0], v[1], v[2], v[3]));
+		store_global((float *)row + column + 4, bits_of(v[4], v[5], v[6], v[7]));
 	} else {
-		*(uint4 *)((uint16_t *)row + column) =
-			uint4{ narrow_pair(v[0], v[1], dtype), narrow_pair(v[2], v[3], dtype),
-			       narrow_pair(v[4], v[5], dtype), narrow_pair(v[6], v[7], dtype) };
+		store_global((uint16_t *)row + column,
+			     uint4{ narrow_pair(v[0], v[1], dtype), narrow_pair(v[2], v[3], dtype),
+				    narrow_pair(v[4], v[5], dtype), narrow_pair(v[6], v[7], dtype) });
 	}
 }
 
@@ -68,6 +79,20 @@ DEVICE void store_vec8(void *row, enum dtype dtype, uint32_t column, uint32_t hi
 	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
 		if (column + i < hidden)
 			store_float(row, dtype, column + i, vec.value[i]);
+}
+
+/* A row of x may also be FP8. */
+DEVICE Vec8 load_x(const view &x, uint32_t row, uint32_t column, uint32_t cols)
+{
+	const uint8_t *from = view_row(x, row);
+	Vec8 vec;
+
+	if (x.dtype != DTYPE_F8_E4M3)
+		return load_vec8(from, x.dtype, column, cols);
+#pragma unroll
+	for (uint32_t i = 0; i < ROW_THREAD_COLUMNS; i++)
+		vec.value[i] = column + i < cols ? widen_e4m3(from[column + i]) * x.scale : 0.0F;
+	return vec;
 }
 
 DEVICE Vec8 load_exact(const float *rows, uint32_t pitch, uint32_t row, uint32_t column)

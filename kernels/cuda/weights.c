@@ -15,14 +15,15 @@ static image_offset upload_floats(struct uploader *up, const float *values, uint
 	return upload_array(up, values, n * sizeof *values);
 }
 
-/* Pads them with zeros to `length`. NULL values are all zeros. */
-static void send_floats(struct uploader *up, image_offset to, const float *values, uint32_t n, uint32_t length)
+/* Converts them, and pads them with zeros to `length`. NULL values are all zeros. */
+static void send_floats(struct uploader *up, image_offset to, enum dtype dtype, const float *values, uint32_t n,
+			uint32_t length)
 {
-	uint8_t *staged = upload_begin(up, length * sizeof *values);
+	uint8_t *staged = upload_begin(up, length * dtype_size(dtype));
 
 	if (staged && values)
-		memcpy(staged, values, n * sizeof *values);
-	upload_send(up, to, staged, length * sizeof *values);
+		dtype_from_f32(staged, dtype, values, n);
+	upload_send(up, to, staged, length * dtype_size(dtype));
 }
 
 static void upload_router(struct uploader *up, struct weights *weights, const struct layer_desc *desc)
@@ -30,14 +31,15 @@ static void upload_router(struct uploader *up, struct weights *weights, const st
 	const struct router *router = &desc->router;
 	const uint32_t experts = desc->routed.count, pitch = row_pitch(desc->hidden);
 	const uint64_t columns = shape_logit_columns(&weights->shape);
+	const enum dtype dtype = weights->shape.wide_router ? DTYPE_F32 : DTYPE_BF16;
 
-	weights->router = upload_reserve(up, columns * pitch * sizeof(float));
-	upload_plain(up, weights->router, &router->weight, 0, DTYPE_F32, experts, pitch);
+	weights->router = upload_reserve(up, columns * pitch * dtype_size(dtype));
+	upload_plain(up, weights->router, &router->weight, 0, dtype, experts, pitch);
 	if (weights->shape.shared_gate && upload_is_live(up))
-		send_floats(up, weights->router + sizeof(float) * experts * pitch, desc->shared_gate, desc->hidden,
-			    pitch);
+		send_floats(up, weights->router + dtype_size(dtype) * experts * pitch, dtype, desc->shared_gate,
+			    desc->hidden, pitch);
 	weights->logit_bias = upload_reserve(up, columns * sizeof(float));
-	send_floats(up, weights->logit_bias, router->logit_bias, experts, columns);
+	send_floats(up, weights->logit_bias, DTYPE_F32, router->logit_bias, experts, columns);
 	weights->router_norm = upload_floats(up, router->pre_norm, desc->hidden);
 
 	weights->rule = (struct routing_rule){

@@ -64,7 +64,7 @@ static int read_identity(const struct matrices *stack, uint32_t index, uint32_t 
 			 struct error *err)
 {
 	for (size_t i = 0; i < (size_t)n_rows * stack->cols; i++)
-		((float *)out)[i] = i % stack->cols == first_row + i / stack->cols ? 1 : 0;
+		((uint16_t *)out)[i] = f32_to_bf16(i % stack->cols == first_row + i / stack->cols ? 1 : 0);
 	return 0;
 }
 
@@ -81,7 +81,7 @@ static void make_layer(struct balanced_layer *b, const struct random_layer_optio
 		stacks[i]->read_groups = read_groups;
 		stacks[i]->source = b->pool + i;
 	}
-	b->desc->router.weight.dtype = DTYPE_F32;
+	b->desc->router.weight.dtype = DTYPE_BF16;
 	b->desc->router.weight.read = read_identity;
 	must(cuda_layer_load(&b->layer, b->gpu, &b->scratch, b->desc, b->max_rows, &error));
 }
@@ -184,6 +184,7 @@ static int compute(const struct balanced_layer *b, enum op op, uint32_t rows, ui
 
 	must(CUDA_CALL(&error, MemsetD8Async, b->y.address, NAN_BYTE, rows * row_bytes(b), stream));
 	must(CUDA_CALL(&error, MemsetD8Async, b->scratch.device.address, NAN_BYTE, b->scratch.device.size, stream));
+	must(cuda_scratch_clear(&b->scratch, stream, &error));
 	for (uint32_t first = 0; first < rows; first += batch_rows)
 		balanced &= run_rows(b, op, first, MIN(batch_rows, rows - first));
 	from_device(b, out, b->y.address, rows * row_bytes(b));

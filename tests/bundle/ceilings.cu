@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(CEILING_THREADS) ceiling_wgmma(ceil
 		wgmma_fence();
 #pragma unroll
 		for (uint32_t step = 0; step < 128; step += 32)
-			wgmma_bf16(sums, SWIZZLED_DESCRIPTOR(a + step), SWIZZLED_DESCRIPTOR(b + step));
+			wgmma_bf16(sums, SWIZZLED_DESCRIPTOR(a + step), SWIZZLED_DESCRIPTOR(b + step), true);
 		wgmma_commit();
 		wgmma_wait<1>();
 	}

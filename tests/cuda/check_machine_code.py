@@ -13,7 +13,11 @@ import shutil
 import subprocess
 import sys
 
+from budgets import budget_faults
+from sass import SIZE, Kernel
+
 EXIT_SKIPPED = 77
+GROUP_THREADS = 128
 
 LAYOUTS = ("bf16", "f16", "e4m3", "uint8", "uint4", "e2m1", "gguf")
 HOPPER = "moe_wgmma_"
@@ -36,76 +40,73 @@ def by_kernel(heading, text):
     return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
-def loops_in(code):
-    """Gives the first and the last address of each. `code` has the address, opcode and operands of each instruction."""
-    jumps = [(int(re.findall(r"0x\w+", rest)[-1], 16), at) for at, opcode, rest in code if opcode.startswith("BRA")]
-    return [(first, last) for first, last in jumps if first < last]
-
-
-def opcodes_in(code, loop):
-    return {opcode for at, opcode, _ in code if loop[0] <= at <= loop[1]}
-
-
-def spin_faults(code):
+def spin_faults(kernel):
     """A spin is an innermost loop that polls. Each must be able to trap, or a deadlock would hold the GPU for ever."""
-    loops = loops_in(code)
-    innermost = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
-    spins = {loop: opcodes for loop in innermost if (opcodes := opcodes_in(code, loop)) & POLLS}
+    spins = {loop: opcodes for loop in kernel.innermost(bool) if (opcodes := kernel.opcodes_in(loop)) & POLLS}
     if missing := POLLS - set().union(*spins.values()):
         yield f"has no spin on {sorted(missing)} that this check can find"
-    yield from (f"may spin for ever at {loop[0]:#x}" for loop, opcodes in spins.items() if "BPT.TRAP" not in opcodes)
+    for loop, opcodes in spins.items():
+        if "BPT.TRAP" not in opcodes:
+            yield f"may spin for ever at {loop.start * SIZE:#x}"
 
 
-def gemm_faults(kind, layout, tokens, code):
+def gemm_faults(kind, layout, tokens, kernel):
     suffix = "" if layout == "f16" else ".BF16"
     adapters = f"HMMA.16816.F32{suffix}"
-    wgmma = f"QGMMA.64x{tokens}x32.F32.E4M3.E4M3" if layout == "fp8" else f"HGMMA.64x{tokens}x16.F32{suffix}"
-    multiply = adapters if kind == "gemm" else wgmma
-    found = {opcode for _, opcode, _ in code if "MMA." in opcode and not opcode.startswith("HFMA2")}
-    if found != {multiply, adapters}:
+    wgmma = "QGMMA.64x{}x32.F32.E4M3.E4M3" if layout == "fp8" else "HGMMA.64x{}x16.F32" + suffix
+    multiply = adapters if kind == "gemm" else wgmma.format(tokens)
+    narrower = {wgmma.format(n) for n in range(8, int(tokens), 8)} if kind == "wgmma" else set()
+    found = {opcode for opcode in kernel.opcodes if "MMA." in opcode and not opcode.startswith("HFMA2")}
+    if found - narrower != {multiply, adapters}:
         yield f"multiplies with {sorted(found)}, not {multiply}"
-    yield from (f"lacks {feed}" for feed in FEED[kind] if not any(opcode.startswith(feed) for _, opcode, _ in code))
-
-    # The hot loop is one that waits for its stage, and so is not the adapters'.
-    wait = "DEPBAR.LE" if kind == "gemm" else "SYNCS.PHASECHK.TRANS64.TRYWAIT"
-    loops = [opcodes_in(code, loop) for loop in loops_in(code)]
-    if not any({wait, multiply} <= loop and "EXIT" not in loop for loop in loops):
-        yield f"has no loop with both {wait} and {multiply}"
+    if kind == "wgmma" and int(tokens) > 64 and not found & narrower:
+        yield "has no narrower instruction for a tile that is not full"
+    yield from (f"lacks {feed}" for feed in FEED[kind] if not any(opcode.startswith(feed) for opcode in kernel.opcodes))
 
     # Where ptxas warns that it has serialised wgmma, it makes each a group of its own, to be waited for.
-    if kind == "wgmma" and all("gsb0" in rest for _, opcode, rest in code if opcode == multiply):
+    if kind == "wgmma" and all("gsb0" in step.operands for step in kernel.code if step.opcode == multiply):
         yield "waits for each wgmma before it starts the next"
 
 
-def chain_faults(code):
-    """ptxas is free to move a load that it takes for one of constant data."""
-    opcodes = [opcode.split(".")[0] for _, opcode, _ in code]
-    if "ACQBULK" not in opcodes:
+def chain_faults(kernel):
+    """ptxas is free to move a load that it takes for one of constant data. run_ahead() shows as its fence."""
+    before = kernel.reached(0, lambda i: kernel.code[i].opcode in ("ACQBULK", "MEMBAR.ALL.GPU"))
+    if "ACQBULK" not in kernel.opcodes:
         yield "does not wait for the kernel before it"
-    elif early := set(opcodes[: opcodes.index("ACQBULK")]) & GLOBAL_MEMORY:
+    elif early := {kernel.code[i].family for i in before} & GLOBAL_MEMORY:
         yield f"has {sorted(early)} before it waits for the kernel before it"
 
 
 def instruction_faults(name, listing, arch):
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", listing)
-    code = [(int(address, 16), opcode, operands) for address, opcode, operands in lines]
-    opcodes = {opcode for _, opcode, _ in code}
-    if "EXIT" not in opcodes:
+    kernel = Kernel(listing)
+    if "EXIT" not in kernel.opcodes:
         yield "has no machine code that this check can read"
-    for opcode in opcodes:
+        return
+    for opcode in kernel.opcodes:
         if opcode.split(".")[0] in LOCAL_MEMORY:
             yield f"uses local memory ({opcode})"
         if re.match(r"(ATOM|RED)\w*\..*F(16|32|64)", opcode):
             yield f"adds floats in no fixed order ({opcode})"
     if int(arch.rstrip("af")) >= 90:
-        yield from chain_faults(code)
+        yield from chain_faults(kernel)
     if name.startswith(HOPPER):
-        yield from spin_faults(code)
+        yield from spin_faults(kernel)
+    if name in ("moe_route", "moe_router") and "HMMA.16816.F32.BF16" not in kernel.opcodes:
+        yield "does not use the tensor cores"
     if gemm := GEMM.fullmatch(name):
-        yield from gemm_faults(*gemm.groups(), code)
+        kind, layout, tokens = gemm.groups()
+        yield from gemm_faults(kind, layout, tokens, kernel)
+        yield from budget_faults(name, kind, layout, kernel)
 
 
-def resource_faults(usage):
+def resource_faults(usage, listing, threads):
+    """A consumer would wait for ever to claim registers that its block was not launched with."""
+    claims = {kind: int(count, 16) for kind, count in re.findall(r"USETMAXREG\.(\w+)[^;]*?(0x\w+)", listing)}
+    groups = threads // GROUP_THREADS
+    if claims and claims["DEALLOC"] + (groups - 1) * claims["TRY_ALLOC"] > groups * int(
+        re.findall(r"REG:(\d+)", usage)[0]
+    ):
+        yield f"claims more registers than it has: {claims}, {usage.strip()}"
     for resource in ("STACK", "LOCAL"):
         if not re.search(rf"\b{resource}:0\b", usage):
             yield f"needs {resource} memory: {usage.strip()}"
@@ -133,7 +134,7 @@ def faults(fatbin, arch, kernels):
     for name, (params_size, threads) in kernels.items():
         for fault in (
             *instruction_faults(name, listings[name], arch),
-            *resource_faults(usages[name]),
+            *resource_faults(usages[name], listings[name], threads),
             *interface_faults(sections[f".nv.info.{name}"], params_size, threads),
         ):
             yield f"{name} {fault}"

@@ -11,8 +11,8 @@
 #define ROWS 2
 #define TOP_K 2
 
-/* Prepare, router, top-k, health, sort, two GEMMs for the routed experts and two for the shared one, and finish. */
-#define LAUNCHES_PER_LAYER 10
+/* Routing, two GEMMs for the routed experts and two for the shared one, and finish. */
+#define LAUNCHES_PER_LAYER 6
 
 static struct cuda_driver real;
 

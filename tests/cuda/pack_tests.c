@@ -60,6 +60,27 @@ START_TEST(other_dtypes_are_rounded_to_nearest_even)
 }
 END_TEST
 
+/* The drawing in pack.h. A code of all ones sets its pair's bits, in the lane's two words. */
+START_TEST(e2m1_codes_are_scattered_as_drawn)
+{
+	static const char *const drawn[] = { "0671112000771222", "6444533367455536" };
+	static const struct quantization mxfp4 = { CODING_E2M1, SCALE_E8M0, 32 };
+	const struct packing packing = packing_of(&mxfp4, DTYPE_BF16, 1, PACK_TILE, PACK_TILE);
+	const uint32_t pair = _i / 2, odd = _i % 2;
+	uint32_t tile[PACK_TILE_BYTES(4) / sizeof(uint32_t)] = { 0 };
+	uint8_t codes[PACK_TILE] = { 0 };
+
+	codes[pair / 2 * 8 + odd] = 0xf;
+	pack_codes(&packing, (uint8_t *)tile, pair % 2 * 8, codes, 32, NULL, &(struct packed_facts){ 0 });
+	for (uint32_t word = 0; word < 2; word++) {
+		const uint32_t halves = (tile[word] | tile[word] >> 16) & UINT16_MAX;
+
+		for (uint32_t bit = 0; bit < 16; bit++)
+			ck_assert_uint_eq(halves >> bit & 1, drawn[word][15 - bit] == (char)('0' + pair));
+	}
+}
+END_TEST
+
 /* docs/internals/cuda.md has these figures. */
 static const struct {
 	struct random_format format;
@@ -99,6 +120,7 @@ TCase *pack_tests(void)
 
 	tcase_add_loop_test(tests, every_value_lands_in_its_place_and_the_padding_is_untouched, 1, 3);
 	tcase_add_test(tests, other_dtypes_are_rounded_to_nearest_even);
+	tcase_add_loop_test(tests, e2m1_codes_are_scattered_as_drawn, 0, 16);
 	tcase_add_loop_test(tests, each_type_of_gguf_takes_so_many_bits_for_a_weight, 0, ARRAY_SIZE(sizes));
 	return tests;
 }

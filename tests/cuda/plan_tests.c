@@ -51,9 +51,9 @@ START_TEST(rows_that_are_only_routed_do_not_widen_the_tile)
 	const struct plan plan = plan_batch(&qwen3_30b, &size, TACTIC_MMA_SYNC, H100_MULTIPROCESSORS);
 
 	ck_assert_int_eq(plan.routed, GEMM_TILE_16);
-	ck_assert_int_eq(plan.router, ROUTER_TILE_8);
-	ck_assert_int_eq(plan_layer(&qwen3_30b, 1, 8, H100_MULTIPROCESSORS).router, ROUTER_TILE_1);
-	ck_assert_int_eq(plan_layer(&qwen3_30b, 32, 8, H100_MULTIPROCESSORS).router, ROUTER_TILE_4);
+	ck_assert(plan.routes_apart);
+	ck_assert(!plan_layer(&qwen3_30b, 32, 8, H100_MULTIPROCESSORS).routes_apart);
+	ck_assert(plan_layer(&qwen3_30b, 33, 8, H100_MULTIPROCESSORS).routes_apart);
 }
 END_TEST
 
@@ -102,7 +102,7 @@ START_TEST(a_persistent_kernel_gets_the_deepest_pipeline_that_fits)
 	const struct gemm_launch launch = plan_launch(_i, 100000, &h100);
 	const uint32_t room = h100.multiprocessor_shared_bytes / info->resident_blocks - 1024;
 
-	ck_assert_uint_ge(launch.stages, 5);
+	ck_assert_uint_ge(launch.stages, _i == KERNEL_WGMMA_e2m1_128 ? 4 : 5); /* Each of those has two tiles. */
 	ck_assert_uint_le(launch.shared_bytes, room);
 	ck_assert(launch.stages == 16 || launch.shared_bytes + info->stage_bytes > room);
 	ck_assert_uint_eq(launch.blocks, H100_MULTIPROCESSORS * info->resident_blocks);
@@ -121,6 +121,18 @@ START_TEST(wgmma_reaches_every_multiprocessor_at_one_token_and_has_wider_tiles)
 	ck_assert_int_eq(plan_batch(&shape, &many, TACTIC_WGMMA, H100_MULTIPROCESSORS).routed, GEMM_TILE_192);
 	shape.routed_layouts = 1 << LAYOUT_E2M1;
 	ck_assert_int_eq(plan_batch(&shape, &many, TACTIC_WGMMA, H100_MULTIPROCESSORS).routed, GEMM_TILE_128);
+}
+END_TEST
+
+/* It has four experts a token, and both of its sizes are 2880. */
+START_TEST(at_one_token_gpt_oss_reaches_every_multiprocessor_in_one_round)
+{
+	for (uint32_t parts = 1; parts <= 2; parts++) {
+		const uint32_t tiles = 4 * parts * 2880 / kernel_table[KERNEL_WGMMA_e2m1_16].weight_rows;
+
+		ck_assert_uint_eq(plan_launch(KERNEL_WGMMA_e2m1_16, tiles, &h100).blocks, tiles);
+		ck_assert_uint_ge(tiles, H100_MULTIPROCESSORS);
+	}
 }
 END_TEST
 
@@ -190,13 +202,17 @@ START_TEST(layers_that_run_other_kernels_are_of_another_kind)
 		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 64 }, 256),
 		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 128, .input_order = true }, 256),
 		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_STATIC }, 256),
+		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_DYNAMIC },
+			 256),
+		shape_in(&(struct random_format){ CODING_E4M3, SCALE_F32, 128, .rounding = ROUNDING_E4M3_DYNAMIC, 128 },
+			 256),
 		shape_in(&(struct random_format)FORMAT_Q4_K, 256),
 		shape_in(&(struct random_format)FORMAT_Q5_K, 256),
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(shapes); i++) {
-		ck_assert_int_eq(shapes[i].fusable, i < 4 || i > 5);
-		ck_assert_int_eq(shapes[i].routed_layouts == 1 << LAYOUT_FP8, i == 5);
+		ck_assert_int_eq(shapes[i].fusable, i < 4 || i > 6);
+		ck_assert_int_eq(shapes[i].routed_layouts == 1 << LAYOUT_FP8, i >= 5 && i <= 7);
 		for (size_t j = 0; j < i; j++)
 			ck_assert_uint_ne(shapes[i].kind, shapes[j].kind);
 	}
@@ -236,12 +252,12 @@ START_TEST(scratch_grows_with_slots_and_passes_32_bits)
 {
 	const uint64_t rows = 65536, slots = rows * 8;
 	struct scratch_layout at;
-	const uint64_t results = slots * deepseek_v3.hidden * sizeof(float);
+	const uint64_t results = slots * deepseek_v3.hidden * sizeof(uint16_t);
 
 	assert_ok(plan_scratch(&deepseek_v3, rows, 8, &at, &error));
 	ck_assert_uint_gt(results, UINT32_MAX);
-	ck_assert_uint_eq(at.results.exact.bytes, results);
-	ck_assert_uint_lt(at.device.bytes, results * 3 / 2);
+	ck_assert_uint_eq(at.results.narrow.bytes, results);
+	ck_assert_uint_lt(at.device.bytes, results * 2);
 	ck_assert_uint_eq(at.host_logits.bytes, rows * deepseek_v3.experts * sizeof(float));
 }
 END_TEST
@@ -308,6 +324,7 @@ TCase *plan_tests(void)
 	tcase_add_loop_test(tests, a_persistent_kernel_gets_the_deepest_pipeline_that_fits, KERNEL_FIRST_HOPPER,
 			    KERNEL_COUNT);
 	tcase_add_test(tests, wgmma_reaches_every_multiprocessor_at_one_token_and_has_wider_tiles);
+	tcase_add_test(tests, at_one_token_gpt_oss_reaches_every_multiprocessor_in_one_round);
 	tcase_add_test(tests, a_wave_fills_the_gpu_twice_unless_l2_is_too_small);
 	tcase_add_test(tests, the_token_pool_holds_every_slot_and_tile);
 	tcase_add_test(tests, layers_that_run_other_kernels_are_of_another_kind);

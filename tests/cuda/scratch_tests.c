@@ -51,7 +51,7 @@ START_TEST(a_spoilt_layout_fails_the_batch)
 	const struct scratch_layout good = *at;
 
 	/* The host sees these before it launches anything that would overrun. */
-	at->x.exact.bytes--;
+	at->x.narrow.bytes--;
 	assert_ok(run(&loaded, ROWS - 1));
 	assert_fails(run(&loaded, ROWS), -EOVERFLOW, "an array in scratch memory would take");
 	*at = good;
@@ -60,7 +60,7 @@ START_TEST(a_spoilt_layout_fails_the_batch)
 
 	/* Only the guards show these: the array is as long as it claims to be, but lies too far on. */
 	*at = good;
-	at->x.exact.offset += 16;
+	at->x.narrow.offset += 16;
 	assert_fails(run(&loaded, ROWS), -EOVERFLOW, "of the GPU's scratch memory");
 	*at = good;
 	at->used_ids.offset += at->used_ids.bytes;

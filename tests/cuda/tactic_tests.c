@@ -46,7 +46,7 @@ static bool count_launch(const CUlaunchConfig *config, CUfunction function, void
 
 START_TEST(a_batch_uses_the_tactic_of_its_range)
 {
-	static const unsigned expected[TACTIC_COUNT][2] = { { 8, 0 }, { 8, 7 }, { 8, 7 }, { 7, 6 } };
+	static const unsigned expected[TACTIC_COUNT][2] = { { 4, 0 }, { 4, 3 }, { 4, 3 }, { 3, 2 } };
 	struct cuda_layer layer = { 0 };
 	struct gpu gpu = { 0 };
 	struct cuda_scratch scratch;
@@ -79,18 +79,22 @@ START_TEST(the_self_check_notices_a_wgmma_kernel_that_does_nothing)
 {
 	static const struct {
 		enum layout layout;
+		enum scaling scaling;
 		const char *knob;
 	} cases[] = {
-		{ LAYOUT_BF16, "moe_wgmma_bf16_16:idle" }, { LAYOUT_BF16, "moe_wgmma_bf16_192:idle" },
-		{ LAYOUT_E2M1, "moe_wgmma_e2m1_32:idle" }, { LAYOUT_FP8, "moe_wgmma_fp8_128:idle" },
-		{ LAYOUT_GGUF, "moe_wgmma_gguf_64:idle" },
+		{ LAYOUT_BF16, SCALING_LONG, "moe_wgmma_bf16_16:idle" },
+		{ LAYOUT_BF16, SCALING_LONG, "moe_wgmma_bf16_192:idle" },
+		{ LAYOUT_E2M1, SCALING_MXFP4, "moe_wgmma_e2m1_32:idle" },
+		{ LAYOUT_FP8, SCALING_LONG, "moe_wgmma_fp8_128:idle" },
+		{ LAYOUT_GGUF, SCALING_Q4_K, "moe_wgmma_gguf_64:idle" },
 	};
-	const struct shape shape = { DTYPE_BF16, .routed_layouts = 1U << cases[_i].layout };
+	struct shape shape = { DTYPE_BF16 };
 	struct checked checked = { 0 };
 	struct gpu gpu = { 0 };
 
 	setenv("GPUSIM_BREAK", cases[_i].knob, 1);
-	checked.scores[TACTIC_WGMMA][LAYOUT_BF16] = cases[_i].layout == LAYOUT_BF16 ? 0 : UINT32_MAX;
+	shape.scalings[cases[_i].layout] = 1U << cases[_i].scaling;
+	checked.passed[TACTIC_WGMMA][LAYOUT_BF16] = cases[_i].layout == LAYOUT_BF16 ? 0 : UINT32_MAX;
 	assert_ok(gpu_open(&gpu, 0, &error));
 	assert_ok(gpu_load_tactic(&gpu, TACTIC_WGMMA, &error));
 	assert_fails(cuda_self_check(&checked, &gpu, &shape, ROUTER_SOFTMAX, TACTIC_WGMMA, &error), -EIO,
@@ -126,11 +130,12 @@ END_TEST
 /* On an H100 each block of so small a layer could have one tile to itself, and never fill a stage twice. */
 START_TEST(the_self_check_wraps_every_pipeline_on_a_full_size_gpu)
 {
-	const struct shape shape = { DTYPE_BF16, .routed_layouts = (1U << LAYOUT_COUNT) - 1 };
+	struct shape shape = { DTYPE_BF16,
+			       .scalings = { [LAYOUT_E2M1] = 1 << SCALING_MXFP4, [LAYOUT_GGUF] = 1 << SCALING_Q4_K } };
 	const int trace = memfd_create("trace", MFD_CLOEXEC);
 	struct checked checked = { 0 };
 	struct gpu gpu = { 0 };
-	char text[64], lines[8192] = "";
+	char text[64], lines[16384] = "";
 
 	snprintf(text, sizeof text, "/proc/self/fd/%d", trace);
 	setenv("GPUSIM_TRACE", text, 1);
@@ -138,6 +143,10 @@ START_TEST(the_self_check_wraps_every_pipeline_on_a_full_size_gpu)
 	assert_ok(gpu_open(&gpu, 0, &error));
 	ck_assert_uint_eq(gpu.properties.limits.multiprocessors, 132);
 	assert_ok(gpu_load_tactic(&gpu, _i, &error));
+	for (enum layout layout = LAYOUT_E4M3; layout < LAYOUT_E2M1; layout++)
+		shape.scalings[layout] = 1 << SCALING_LONG;
+	assert_ok(cuda_self_check(&checked, &gpu, &shape, ROUTER_SOFTMAX, _i, &error));
+	shape.compute = DTYPE_F16;
 	assert_ok(cuda_self_check(&checked, &gpu, &shape, ROUTER_SOFTMAX, _i, &error));
 	gpu_close(&gpu);
 
@@ -176,11 +185,11 @@ static bool round_otherwise_on_one_tile(const CUlaunchConfig *config, CUfunction
 	return true;
 }
 
-static bool skip_for_one_token(const CUlaunchConfig *config, CUfunction function, void *params)
+static bool forget_for_one_token(const CUlaunchConfig *config, CUfunction function, void *params)
 {
 	const struct gemm_params *gemm = first_gemm_of(config, params);
 
-	return !gemm || gemm->tokens.n_tiles > 2;
+	return !gemm || gemm->tokens.n_tiles > 2 || forget_half_of_k(config, function, params);
 }
 
 static void keep_trial(void *context, enum tactic tactic, const struct trial *trial)
@@ -196,7 +205,7 @@ START_TEST(a_trial_rejects_what_the_self_check_misses)
 	} cases[] = {
 		{ forget_half_of_k, "on tiles of 16 tokens: the output differs from the CPU's" },
 		{ round_otherwise_on_one_tile, "on tiles of 64 tokens: the same rows gave other bits" },
-		{ skip_for_one_token, "in a batch of 1: the same rows gave other bits" },
+		{ forget_for_one_token, "in a batch of 1: the same rows gave other bits" },
 	};
 	struct trial trials[TACTIC_COUNT] = { 0 };
 	struct shape shape;

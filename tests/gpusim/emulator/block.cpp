@@ -149,6 +149,11 @@ void await_turn()
 	block.warps[this_warp()].early &= ~(1U << this_lane());
 }
 
+void run_ahead()
+{
+	block.warps[this_warp()].ahead |= 1U << this_lane();
+}
+
 static std::optional<unsigned> ready_thread()
 {
 	unsigned step = block.schedule == Schedule::LAST_AHEAD ? block.n_warps - 1 : 1;

@@ -35,6 +35,7 @@ struct Warp {
 	uint32_t alive;
 	uint32_t polling; /* a counter in global memory */
 	uint32_t early;	  /* in a chained launch, the lanes that have yet to wait for their turn */
+	uint32_t ahead;	  /* those that may touch global memory meanwhile */
 	Meeting meeting;
 	uint64_t synced_at;
 };

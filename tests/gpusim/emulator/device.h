@@ -31,7 +31,7 @@ void async_copy_word(uint32_t shared, const void *global);
 void async_commit();
 void async_wait(unsigned pending_groups);
 
-/* Kernels use this to decode weights, so a finite result that needs rounding is a fault. */
+/* Kernels use this to decode weights, so a result that needs rounding is a fault, unless it is subnormal. */
 uint32_t exact_fma_bf16x2(uint32_t a, uint32_t b, uint32_t c);
 
 void load_matrices(uint32_t (&r)[4], uint32_t shared, int line);
@@ -50,6 +50,8 @@ void fence_proxy_async();
 void prefetch_to_l2(const void *global, uint32_t bytes);
 
 void await_turn();
+void run_ahead();
+void prefetch_line(const void *global);
 void count_up(uint32_t *counter);
 void await_count(const uint32_t *counter, uint32_t count);
 

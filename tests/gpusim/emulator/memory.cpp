@@ -32,6 +32,17 @@ struct CopyQueue {
 	unsigned committed;
 };
 
+/* The last two launches that read and that wrote a run of global memory, by the parity of their numbers. Runs that
+ * collide in the table forget each other. */
+struct Footprint {
+	uintptr_t run;
+	uint32_t read[2], written[2];
+};
+
+constexpr size_t FOOTPRINTS = 1 << 14, FOOTPRINT_BYTES = 128;
+Footprint footprints[FOOTPRINTS];
+uint32_t launch_number = 1;
+
 alignas(SHARED_ORIGIN) uint8_t shared_window[SHARED_MARGIN + MAX_SHARED_BYTES + SHARED_MARGIN];
 size_t shared_size;
 AddressSpace *global_memory;
@@ -64,11 +75,28 @@ void land(const Copy &copy)
 	memcpy(shared_base() + copy.offset, copy.source ? copy.source : zeros, copy.bytes);
 }
 
-inline void check_global(uintptr_t address, size_t bytes, Access access)
+/* A thread that runs ahead of its turn must not conflict with the launch before. */
+inline void check_turn(uintptr_t address, Access access)
+{
+	const uintptr_t run = address / FOOTPRINT_BYTES;
+	const Warp &warp = block.warps[this_warp()];
+	const uint32_t before = launch_number - 1;
+	Footprint &footprint = footprints[run % FOOTPRINTS];
+
+	if (footprint.run != run)
+		footprint = { run, {}, {} };
+	(access == Access::READ ? footprint.read : footprint.written)[launch_number % 2] = launch_number;
+	if (!((warp.early & warp.ahead) >> this_lane() & 1))
+		return require_turn();
+	if (footprint.written[before % 2] == before || (access != Access::READ && footprint.read[before % 2] == before))
+		fail(Fault::RACE, "a %s at %#" PRIxPTR " runs ahead, but conflicts with the kernel before",
+		     name_of(access), address);
+}
+
+inline void check_range(uintptr_t address, size_t bytes, Access access)
 {
 	Range &range = recent[address / RECENT_GRAIN % RECENT_RANGES];
 
-	require_turn();
 	if (!range.holds(address, bytes)) {
 		std::optional<Range> found = global_memory->reach(address, bytes);
 		if (!found)
@@ -78,6 +106,12 @@ inline void check_global(uintptr_t address, size_t bytes, Access access)
 	}
 	if (access != Access::READ && !range.writable)
 		fail(Fault::OUT_OF_BOUNDS, "write to read-only memory at %#" PRIxPTR, address);
+}
+
+inline void check_global(uintptr_t address, size_t bytes, Access access)
+{
+	check_turn(address, access);
+	check_range(address, bytes, access);
 }
 
 void check_off_stack(uintptr_t address, size_t bytes, Access access)
@@ -106,6 +140,7 @@ inline void check(const void *pointer, size_t bytes, Access access)
 void memory_begin(AddressSpace &global, size_t shared_bytes)
 {
 	global_memory = &global;
+	launch_number++;
 	shared_size = shared_bytes;
 	std::fill_n(recent, RECENT_RANGES, Range{});
 }
@@ -184,7 +219,7 @@ void async_copy(uint32_t shared, const void *global, uint32_t bytes)
 		fail(Fault::MISALIGNED, "cp.async source %p is not aligned to %zu", global, CHUNK_BYTES);
 	if (bytes)
 		check_global(source, bytes, Access::READ);
-	race_copy_started(offset);
+	race_copy_started(offset, CHUNK_BYTES);
 
 	CopyQueue &queue = queues[this_thread()];
 	queue.copies.push_back(
@@ -200,8 +235,7 @@ void async_copy_word(uint32_t shared, const void *global)
 	if (reinterpret_cast<uintptr_t>(global) % BYTES)
 		fail(Fault::MISALIGNED, "cp.async source %p is not aligned to %u", global, BYTES);
 	check_global(reinterpret_cast<uintptr_t>(global), BYTES, Access::READ);
-	order_begin();
-	order_access(offset, BYTES, Access::WRITE, { this_thread(), UNFINISHED }, false);
+	race_copy_started(offset, BYTES);
 	queue.copies.push_back({ global, static_cast<uint32_t>(offset), BYTES, queue.committed });
 }
 
@@ -217,7 +251,7 @@ void async_wait(unsigned pending_groups)
 
 	for (; copy != queue.copies.end() && copy->group + pending_groups < queue.committed; ++copy) {
 		land(*copy);
-		race_copy_finished(copy->offset);
+		race_copy_finished(copy->offset, copy->bytes);
 	}
 	queue.copies.erase(queue.copies.begin(), copy);
 }
@@ -229,6 +263,11 @@ void async_finish_all(Event event)
 		order_finish_copy(copy.offset, event);
 	}
 	queues[this_thread()].copies.clear();
+}
+
+void prefetch_line(const void *global)
+{
+	check_range(reinterpret_cast<uintptr_t>(global), 1, Access::READ);
 }
 
 void prefetch_to_l2(const void *global, uint32_t bytes)

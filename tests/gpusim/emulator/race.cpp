@@ -131,19 +131,25 @@ void race_check(size_t offset, size_t bytes, Access access)
 	record_range<CHUNK_BYTES>(offset, offset + bytes, access);
 }
 
-void race_copy_started(size_t offset)
+/* The copy's own write has given its target a cell of that size. */
+static Stamp &write_of(size_t offset, size_t bytes)
 {
-	if (block.in_groups)
-		return order_access(offset, CHUNK_BYTES, Access::WRITE, { this_thread(), UNFINISHED }, false);
-	race_check(offset, CHUNK_BYTES, Access::WRITE);
-	cells<CHUNK_BYTES>[offset / CHUNK_BYTES].history.write = IN_FLIGHT;
+	return (bytes == CHUNK_BYTES ? cells<CHUNK_BYTES> : cells<CHUNK_BYTES / PARTS>)[offset / bytes].history.write;
 }
 
-void race_copy_finished(size_t offset)
+void race_copy_started(size_t offset, size_t bytes)
+{
+	if (block.in_groups)
+		return order_access(offset, bytes, Access::WRITE, { this_thread(), UNFINISHED }, false);
+	race_check(offset, bytes, Access::WRITE);
+	write_of(offset, bytes) = IN_FLIGHT;
+}
+
+void race_copy_finished(size_t offset, size_t bytes)
 {
 	if (block.in_groups)
 		return order_finish_copy(offset, order_now());
-	cells<CHUNK_BYTES>[offset / CHUNK_BYTES].history.write = now();
+	write_of(offset, bytes) = now();
 }
 
 } // namespace gpusim

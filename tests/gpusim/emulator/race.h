@@ -22,9 +22,9 @@ void race_reset();
 /* Records an access by the running thread, or fails the launch. Offsets count from the start of shared memory. */
 void race_check(size_t offset, size_t bytes, Access access);
 
-/* Between these two, any access to the chunk is a race. */
-void race_copy_started(size_t offset);
-void race_copy_finished(size_t offset);
+/* Between these two, any access to the chunk or the word is a race. */
+void race_copy_started(size_t offset, size_t bytes);
+void race_copy_finished(size_t offset, size_t bytes);
 
 } // namespace gpusim
 

@@ -31,10 +31,13 @@ inline void place_a(Operands &operands, const uint32_t *a)
 		operands.a[this_lane() % QUAD + r / 2 * QUAD][this_lane() / QUAD + r % 2 * (MMA_M / 2)] = a[r];
 }
 
+/* Unlike the processor, the tensor cores give one NaN whatever their operands' payloads. */
 inline void add_product(float *d, const float (&product)[MMA_N][MMA_M])
 {
-	for (size_t r = 0; r < 4; r++)
+	for (size_t r = 0; r < 4; r++) {
 		d[r] += product[2 * (this_lane() % QUAD) + r % 2][this_lane() / QUAD + r / 2 * (MMA_M / 2)];
+		d[r] = __builtin_isnan(d[r]) ? __builtin_nanf("0x3fffff") : d[r];
+	}
 }
 
 } // namespace gpusim

@@ -115,7 +115,9 @@ double high_half(uint32_t word)
 
 uint32_t exact_fma_of_high_halves(uint32_t a, uint32_t b, uint32_t c)
 {
-	const double exact = high_half(a) * high_half(b) + high_half(c);
+	constexpr double LEAST_NORMAL = 0x1p-126, LEAST = 0x1p-133;
+	const double sum = high_half(a) * high_half(b) + high_half(c);
+	const double exact = std::abs(sum) < LEAST_NORMAL ? std::nearbyint(sum / LEAST) * LEAST : sum;
 	const auto result = static_cast<float>(exact);
 	uint32_t word;
 

@@ -23,6 +23,13 @@ struct Accumulator {
 	uint32_t group;
 };
 
+/* A register operand, as it was when its wgmma started. */
+struct Operand {
+	const uint32_t *registers;
+	uint32_t values[4];
+	uint32_t group;
+};
+
 struct Unit {
 	Operands operands;
 	alignas(64) float products[MAX_COLUMNS / MMA_N][MMA_N][MMA_M];
@@ -33,7 +40,8 @@ struct Unit {
 Unit units[MAX_WARPS];
 /* Never destroyed: a process may exit while a kernel runs. */
 std::vector<Accumulator> *const accumulators = new std::vector<Accumulator>[MAX_THREADS];
-PerBlock own_units(units, MAX_WARPS), own_accumulators(accumulators, MAX_THREADS);
+std::vector<Operand> *const operands = new std::vector<Operand>[MAX_THREADS];
+PerBlock own_units(units, MAX_WARPS), own_accumulators(accumulators, MAX_THREADS), own_operands(operands, MAX_THREADS);
 
 /* Stores 32 bytes of a row of a K-major matrix in the 128-byte swizzle. */
 template <size_t ROWS>
@@ -78,6 +86,17 @@ void require_untouched(const Accumulator &accumulator)
 			fail(Fault::RACE, "a wgmma's sums were written before it had been waited for");
 }
 
+/* Forgets those of the groups that are done. */
+void require_operands_untouched(uint32_t done)
+{
+	std::vector<Operand> &own = operands[this_thread()];
+
+	for (const Operand &operand : own)
+		if (!std::equal(operand.values, operand.values + 4, operand.registers))
+			fail(Fault::RACE, "a wgmma's operand was written before it had been waited for");
+	own.erase(std::remove_if(own.begin(), own.end(), [=](const Operand &o) { return o.group <= done; }), own.end());
+}
+
 /* `fenced` says whether other uses of the registers are known to be over. */
 Accumulator &take(float *registers, size_t n, bool fenced)
 {
@@ -102,8 +121,10 @@ void wgmma_reset()
 		units[w].committed = 0;
 		units[w].fenced = false;
 	}
-	for (unsigned t = 0; t < block.n_warps * WARP_SIZE; t++)
+	for (unsigned t = 0; t < block.n_warps * WARP_SIZE; t++) {
 		accumulators[t].clear();
+		operands[t].clear();
+	}
 }
 
 void wgmma_fence(int line)
@@ -128,6 +149,7 @@ void wgmma_wait(unsigned pending_groups, int line)
 	std::vector<Accumulator> &own = accumulators[this_thread()];
 
 	seen = std::max(seen, done);
+	require_operands_untouched(done);
 	for (auto at = own.begin(); at != own.end();) {
 		require_untouched(*at);
 		if (at->group > done) {
@@ -150,8 +172,10 @@ void wgmma(const Wgmma &op, int line)
 	accumulator.group = unit.committed + 1;
 	if (op.a_registers && !unit.fenced)
 		fail(Fault::RACE, "a wgmma takes registers with no wgmma.fence before it");
-	if (op.a_registers)
-		place_a(unit.operands, op.a_registers);
+	if (const uint32_t *a = op.a_registers) {
+		operands[this_thread()].push_back({ a, { a[0], a[1], a[2], a[3] }, accumulator.group });
+		place_a(unit.operands, a);
+	}
 
 	meet_warp("wgmma", line, [&] {
 		order_begin();

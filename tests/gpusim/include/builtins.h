@@ -92,6 +92,14 @@ __attribute__((no_sanitize("thread"), noinline)) inline uint32_t lanes_with(cons
 	return lanes;
 }
 
+__attribute__((no_sanitize("thread"), noinline)) inline uint64_t largest(const uint64_t *values)
+{
+	uint64_t most = 0;
+	for (int i = 0; i < warpSize; i++)
+		most = values[i] > most ? values[i] : most;
+	return most;
+}
+
 template <class T, class Update>
 __attribute__((no_sanitize("thread"), noinline)) T atomic(T *address, Update update)
 {
@@ -175,6 +183,16 @@ inline uint32_t __match_any_sync(uint32_t mask, T value, CALL_SITE)
 	return gpusim::lanes_with(gpusim::exchange(mask, bits, line), bits);
 }
 
+inline uint32_t __reduce_max_sync(uint32_t mask, uint32_t value, CALL_SITE)
+{
+	return gpusim::largest(gpusim::exchange(mask, value, line));
+}
+
+inline uint32_t __reduce_min_sync(uint32_t mask, uint32_t value, CALL_SITE)
+{
+	return ~__reduce_max_sync(mask, ~value, line);
+}
+
 /* Arithmetic */
 
 template <class A, class B, class T = std::common_type_t<A, B>>
@@ -208,6 +226,11 @@ inline int __ffs(int x)
 inline int __clz(int x)
 {
 	return x ? __builtin_clz(x) : 32;
+}
+
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift)
+{
+	return static_cast<uint32_t>((uint64_t{ high } << 32 | low) >> (shift & 31));
 }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector)

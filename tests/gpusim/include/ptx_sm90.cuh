@@ -4,7 +4,6 @@
 #include <ptx.cuh>
 
 using gpusim::await_count;
-using gpusim::bulk_copy;
 using gpusim::count_up;
 using gpusim::fence_proxy_async;
 using gpusim::mbarrier_arrive_after_copies;
@@ -12,15 +11,26 @@ using gpusim::mbarrier_init;
 using gpusim::mbarrier_wait;
 using gpusim::prefetch_to_l2;
 
-DEVICE void cp_async_4(uint32_t shared, const void *global)
+DEVICE void named_barrier(uint32_t id, uint32_t threads)
 {
-	gpusim::async_copy_word(shared, global);
+	gpusim::sync_named(id, threads);
 }
 
-template <int ID>
-DEVICE void named_barrier(uint32_t threads)
+/* L2 is not emulated. */
+DEVICE uint64_t l2_policy(bool)
 {
-	gpusim::sync_named(ID, threads);
+	return 0;
+}
+
+DEVICE void bulk_copy(uint32_t shared, const void *global, uint32_t bytes, uint32_t barrier, uint64_t)
+{
+	gpusim::bulk_copy(shared, global, bytes, barrier);
+}
+
+/* The PTX manual does not say which lane is elected, so this one is not the first. */
+DEVICE bool elect_one(CALL_SITE)
+{
+	return __shfl_sync(~0U, gpusim::lane(), 5, warpSize, line) == gpusim::lane();
 }
 
 DEVICE void mbarrier_arrive(uint32_t barrier)
@@ -49,6 +59,10 @@ DEVICE void wgmma_pin(float (&)[BLOCKS][4])
 {
 }
 
+DEVICE void wgmma_pin(uint32_t (&)[4])
+{
+}
+
 DEVICE void wgmma_fence(CALL_SITE)
 {
 	gpusim::wgmma_fence(line);
@@ -67,23 +81,16 @@ DEVICE void wgmma_wait(CALL_SITE)
 
 #define WGMMA(type, TYPE)                                                                                              \
 	template <unsigned BLOCKS>                                                                                     \
-	DEVICE void wgmma_##type(float(&d)[BLOCKS][4], uint64_t a, uint64_t b, CALL_SITE)                              \
+	DEVICE void wgmma_##type(float(&d)[BLOCKS][4], uint64_t a, uint64_t b, bool add, CALL_SITE)                    \
 	{                                                                                                              \
-		gpusim::wgmma({ d[0], BLOCKS * 8, gpusim::Wgmma::TYPE, nullptr, a, b }, line);                         \
+		gpusim::wgmma({ d[0], BLOCKS * 8, gpusim::Wgmma::TYPE, nullptr, a, b, !add }, line);                   \
 	}                                                                                                              \
 	template <unsigned BLOCKS>                                                                                     \
-	DEVICE void wgmma_##type(float(&d)[BLOCKS][4], const uint32_t(&a)[4], uint64_t b, CALL_SITE)                   \
+	DEVICE void wgmma_##type(float(&d)[BLOCKS][4], const uint32_t(&a)[4], uint64_t b, bool add, CALL_SITE)         \
 	{                                                                                                              \
-		gpusim::wgmma({ d[0], BLOCKS * 8, gpusim::Wgmma::TYPE, a, 0, b }, line);                               \
+		gpusim::wgmma({ d[0], BLOCKS * 8, gpusim::Wgmma::TYPE, a, 0, b, !add }, line);                         \
 	}
 WGMMA(bf16, BF16)
 WGMMA(f16, F16)
+WGMMA(e4m3, E4M3)
 #undef WGMMA
-
-template <bool ADD, unsigned BLOCKS>
-DEVICE void wgmma_e4m3(float (&d)[BLOCKS][4], const uint4 &a, uint64_t b, CALL_SITE)
-{
-	const uint32_t words[] = { a.x, a.y, a.z, a.w };
-
-	gpusim::wgmma({ d[0], BLOCKS * 8, gpusim::Wgmma::E4M3, words, 0, b, !ADD }, line);
-}

@@ -36,15 +36,15 @@ extern "C" __global__ void one_wgmma(WgmmaArgs args)
 	__syncthreads();
 	wgmma_fence();
 	if (args.e4m3)
-		wgmma_e4m3<true>(lane.d, { lane.a[0], lane.a[1], lane.a[2], lane.a[3] }, args.b);
+		wgmma_e4m3(lane.d, lane.a, args.b, true);
 	else if (args.a && args.f16)
-		wgmma_f16(lane.d, args.a, args.b);
+		wgmma_f16(lane.d, args.a, args.b, true);
 	else if (args.a)
-		wgmma_bf16(lane.d, args.a, args.b);
+		wgmma_bf16(lane.d, args.a, args.b, true);
 	else if (args.f16)
-		wgmma_f16(lane.d, lane.a, args.b);
+		wgmma_f16(lane.d, lane.a, args.b, true);
 	else
-		wgmma_bf16(lane.d, lane.a, args.b);
+		wgmma_bf16(lane.d, lane.a, args.b, true);
 	wgmma_commit();
 	wgmma_wait<0>();
 	args.lanes[threadIdx.x] = lane;

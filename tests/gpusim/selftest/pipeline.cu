@@ -32,7 +32,7 @@ DEVICE void produce(const PipelineArgs &args, uint32_t thread)
 			mbarrier_arrive_expecting(full(step), A_BYTES - 16 * FLAWED(TOO_FEW_BYTES_EXPECTED) +
 								      16 * FLAWED(TOO_MANY_BYTES_EXPECTED));
 			bulk_copy(stage_of(step), args.a + step * A_BYTES + 16 * FLAWED(BULK_PAST_END), A_BYTES,
-				  full(step));
+				  full(step), l2_policy(true));
 		}
 		cp_async_16(stage_of(step) + A_BYTES + 16 * thread, args.b + step * B_BYTES + 16 * thread, 16);
 		if (FLAWED(ARRIVAL_BEFORE_COPIES))
@@ -58,6 +58,7 @@ DEVICE void read_stage(uint32_t step)
 DEVICE void consume(const PipelineArgs &args)
 {
 	float sums[PIPELINE_TOKENS / 8][4] = {}, *results = (float *)(shared_memory() + RESULTS), last = 0;
+	uint32_t zeros[4] = {};
 
 	for (uint32_t step = 0; step < PIPELINE_STEPS; step++) {
 		if (FLAWED(PROXY_FENCE_TOO_EARLY))
@@ -70,13 +71,16 @@ DEVICE void consume(const PipelineArgs &args)
 		if (!FLAWED(NO_WGMMA_FENCE))
 			wgmma_fence();
 		for (uint32_t at = stage_of(step) + 128 * FLAWED(MATRIX_NOT_ALIGNED), k = 0; k < 4; k++, at += 32)
-			wgmma_bf16(sums, SWIZZLED_DESCRIPTOR(at), SWIZZLED_DESCRIPTOR(at + A_BYTES));
+			wgmma_bf16(sums, SWIZZLED_DESCRIPTOR(at), SWIZZLED_DESCRIPTOR(at + A_BYTES), true);
+		wgmma_bf16(sums, zeros, SWIZZLED_DESCRIPTOR(stage_of(step) + A_BYTES), true);
 		if (!FLAWED(NO_WGMMA_COMMIT))
 			wgmma_commit();
 		if (FLAWED(READ_AFTER_PROXY_FENCE))
 			read_stage(step);
 		if (FLAWED(SUMS_WRITTEN_IN_FLIGHT))
 			sums[1][2] = 0;
+		if (FLAWED(OPERAND_WRITTEN_IN_FLIGHT))
+			zeros[3] = 1;
 		if (FLAWED(RELEASE_BEFORE_WGMMA_WAIT))
 			release(args, step);
 		last = sums[0][0];
@@ -86,7 +90,7 @@ DEVICE void consume(const PipelineArgs &args)
 	}
 	results[threadIdx.x + FLAWED(BARRIER_OVERWRITTEN)] = FLAWED(SUMS_READ_IN_FLIGHT) ? last : sums[0][0];
 	if (!FLAWED(NO_NAMED_BARRIER))
-		named_barrier<1>(GROUP);
+		named_barrier(1, GROUP);
 	args.sums[threadIdx.x] = results[threadIdx.x ^ warpSize];
 }
 

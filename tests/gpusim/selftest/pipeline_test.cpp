@@ -35,6 +35,7 @@ const struct Case {
 	{ Flaw::NO_WGMMA_FENCE, Fault::RACE, "no wgmma.fence" },
 	{ Flaw::NO_WGMMA_COMMIT, Fault::RACE, "may still be reading it" },
 	{ Flaw::SUMS_WRITTEN_IN_FLIGHT, Fault::RACE, "sums were written" },
+	{ Flaw::OPERAND_WRITTEN_IN_FLIGHT, Fault::RACE, "operand was written" },
 	{ Flaw::SUMS_READ_IN_FLIGHT, Fault::NONE, "" },
 	{ Flaw::MATRIX_NOT_ALIGNED, Fault::MISALIGNED, "not in the first of eight rows" },
 	{ Flaw::BULK_PAST_END, Fault::OUT_OF_BOUNDS, "read of 8192 bytes" },
@@ -104,6 +105,24 @@ START_TEST(flawed_relay)
 }
 END_TEST
 
+/* The bits of _i say whether each of two launches writes, and whether a third lies between them. */
+START_TEST(running_ahead_conflicts_only_with_the_launch_before)
+{
+	std::vector<uint32_t> words(1024);
+	AddressSpace memory({ range_of(words) });
+	auto touch = [&](size_t at, bool writes, bool chained) {
+		const AheadArgs args = { &words[at], writes };
+
+		return run({ find_kernel("touch_ahead"), &args, 1, 1, 0, 1, Schedule::MIXED, chained }, memory).fault;
+	};
+
+	ck_assert(touch(0, _i & 1, false) == Fault::NONE);
+	if (_i & 4)
+		ck_assert(touch(words.size() - 1, true, false) == Fault::NONE);
+	ck_assert(touch(0, _i & 2, true) == (_i > 0 && _i < 4 ? Fault::RACE : Fault::NONE));
+}
+END_TEST
+
 } // namespace
 
 int main()
@@ -112,5 +131,6 @@ int main()
 
 	tcase_add_loop_test(tests, flawed_pipeline, 0, std::size(cases));
 	tcase_add_loop_test(tests, flawed_relay, 0, std::size(relay_cases));
+	tcase_add_loop_test(tests, running_ahead_conflicts_only_with_the_launch_before, 0, 8);
 	return run_tests("pipelines", tests);
 }

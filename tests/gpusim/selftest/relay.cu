@@ -9,7 +9,7 @@ extern "C" __global__ void flawed_relay(RelayArgs args)
 	if ((FLAWED(READS_BEFORE_ITS_TURN) && args.values[0] == 1) || FLAWED(NEVER_AWAITS_ITS_TURN))
 		return;
 	await_turn();
-	named_barrier<1>(warpSize);
+	named_barrier(1, warpSize);
 	if (threadIdx.x)
 		return;
 
@@ -25,4 +25,14 @@ extern "C" __global__ void flawed_relay(RelayArgs args)
 		count_up(&args.counters[ticket]);
 	args.values[ticket + 1] = args.values[ticket] + 1;
 	count_up(&args.counters[ticket]);
+}
+
+extern "C" __global__ void touch_ahead(AheadArgs args)
+{
+	run_ahead();
+	if (args.writes)
+		*args.word = 1;
+	else
+		(void)*(volatile uint32_t *)args.word;
+	await_turn();
 }

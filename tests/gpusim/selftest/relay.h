@@ -20,3 +20,9 @@ struct RelayArgs {
 	uint32_t *tickets, *counters, *values;
 	RelayFlaw flaw;
 };
+
+/* Reads or writes a word ahead of its turn. */
+struct AheadArgs {
+	uint32_t *word;
+	bool writes;
+};

@@ -1,7 +1,6 @@
-/* Chooses a row's experts from its logits. A block is one warp and takes one row.
- *
- * Shared memory holds a word per expert, then a word per group.
- */
+/* Chooses a row's experts from its logits. A warp takes a row, with a key for each expert and then for each group. */
+#pragma once
+
 #include "kernels/cuda/scores.cuh"
 
 /* Ranks are compared as integer keys, which have room below every number for NaN, and below that for what may not be
@@ -43,9 +42,9 @@ DEVICE uint32_t take_best(uint32_t *keys, uint32_t n)
 		}
 	}
 
-	uint32_t highest = warp_reduce(best, [](uint32_t a, uint32_t b) { return larger(a, b); });
+	const uint32_t highest = __reduce_max_sync(ALL_LANES, best);
 
-	index = warp_reduce(best == highest ? index : n, [](uint32_t a, uint32_t b) { return smaller(a, b); });
+	index = __reduce_min_sync(ALL_LANES, best == highest ? index : n);
 	if (index % WARP_LANES == lane_id())
 		keys[index] = KEY_BARRED;
 	return index;
@@ -71,12 +70,12 @@ DEVICE void bar_losing_groups(const routing_rule &rule, uint32_t *keys, uint32_t
 	const uint32_t size = experts / rule.n_groups;
 	uint32_t *merits = keys + experts;
 
-	__syncthreads();
+	__syncwarp();
 	for (uint32_t g = lane_id(); g < rule.n_groups; g += WARP_LANES)
 		merits[g] = group_merit(keys + g * size, size, rule.group_leaders);
 	for (uint32_t i = 0; i < rule.top_groups; i++)
 		take_best(merits, rule.n_groups);
-	__syncthreads();
+	__syncwarp();
 	for (uint32_t e = lane_id(); e < experts; e += WARP_LANES)
 		if (merits[e / size] != KEY_BARRED) /* its group was not taken */
 			keys[e] = KEY_BARRED;
@@ -104,10 +103,10 @@ struct Choice {
 	float score;
 };
 
-DEVICE Choice choose_by_rank(const routing_rule &rule, const Scorer &scorer, const float *logits, uint32_t experts)
+DEVICE Choice choose_by_rank(const routing_rule &rule, const Scorer &scorer, const float *logits, uint32_t experts,
+			     uint32_t *keys)
 {
 	const bool mixing = rule.score == ROUTER_SPARSE_MIXER;
-	uint32_t *keys = (uint32_t *)shared_memory();
 	Choice own = {};
 
 	for (uint32_t e = lane_id(); e < experts; e += WARP_LANES)
@@ -163,13 +162,11 @@ DEVICE void report_choice(const device_segment &segment, uint32_t own_row, uint3
 		store_float(view_row(segment.weights, own_row), segment.weights.dtype, k, weight);
 }
 
-extern "C" __global__ void __launch_bounds__(WARP_LANES) moe_top_k(const __grid_constant__ top_k_params p)
+DEVICE void choose_experts(const device_batch &batch, const top_k_step &p, uint32_t row, uint32_t *keys)
 {
-	await_turn();
-
 	static_assert(LAYER_MAX_TOP_K <= WARP_LANES, "lane k holds the k-th choice");
-	const uint32_t row = blockIdx.x, experts = p.batch.experts, lane = lane_id();
-	const device_segment &segment = segment_of(p.batch, row);
+	const uint32_t experts = batch.experts, lane = lane_id();
+	const device_segment &segment = segment_of(batch, row);
 	const uint32_t own_row = row - segment.first_row;
 	const float *logits = p.logits + (uint64_t)row * p.logit_pitch;
 	Scorer scorer = { p.rule.score, {} };
@@ -181,11 +178,11 @@ extern "C" __global__ void __launch_bounds__(WARP_LANES) moe_top_k(const __grid_
 			p.host_logits[(uint64_t)row * experts + e] = logits[e];
 
 	const Choice own = p.rule.vocabulary ? choose_by_token(p.rule, scorer, logits, segment.token_ids, own_row)
-					     : choose_by_rank(p.rule, scorer, logits, experts);
+					     : choose_by_rank(p.rule, scorer, logits, experts, keys);
 	const float weight = weight_of(p.rule, own);
 
 	if (lane < p.rule.top_k) {
-		fill_slot(p.batch, segment, row, lane, own.id, weight);
+		fill_slot(batch, segment, row, lane, own.id, weight);
 		report_choice(segment, own_row, lane, own.id, weight);
 	}
 }
