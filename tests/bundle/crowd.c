@@ -93,7 +93,7 @@ static void run_steps(struct bench *b, const struct way *way, enum step_kind kin
 			r = time_step(&step, &result.us[i]);
 	}
 	pthread_barrier_wait(&tally->barrier);
-	if (r == 0 && (r = decode_step_bits(&step, &result.bits)) == 0)
+	if (r == 0 && decode_step_bits(&step, &result.bits) == 0)
 		steps[kind][process] = result;
 	else if (process == 0)
 		log_error("%s steps FAILED: %s", step_names[kind], b->err.message);
