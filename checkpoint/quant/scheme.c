@@ -14,6 +14,8 @@ static void read_fp8(const struct json_reader *config, const struct json_reader 
 
 	declaration_start(&declaration, reader);
 	*scheme = (struct scheme){ &format_fp8, .rounding = ROUNDING_E4M3_STATIC };
+	if (strstr(json_text(key_value(reader, "fmt")), "e5m2")) /* E4M3 has many spellings. */
+		refuse_value(&declaration.keys, -ENOTSUP, "fmt", "is served only as e4m3");
 	if (key_value(reader, "weight_block_size"))
 		read_block(&declaration.keys, "weight_block_size", scheme);
 	if (!key_holds(reader, "activation_scheme", "static")) {

@@ -21,6 +21,9 @@ FOLDER = ROOT / "tests/conformance/cases"
 ADAPTED = sorted(adapter.parent.name for adapter in FOLDER.glob("*/adapter"))
 TOLERANCE = 1e-4
 
+# The converter does not take a tiny model of these, and the manual says so.
+UNCONVERTED = {"dots3note", "minimax-01", "mistral4", "mistral-large4"}
+
 
 def converted(folder, case):
     return folder / f"{case}.gguf"
@@ -138,9 +141,12 @@ def test_every_operation_matches(daemon, folder, name):
 
 
 def test_every_architecture_is_tested(folder):
-    unknown = replace(read(converted(folder, "olmoe")), architecture="unknown").write(folder / "unknown.gguf")
-    served = re.findall(r"[\w-]+", run(MOECTL, "inspect", unknown, status=1).partition("these are:")[2])
+    served = set(re.findall(r'\t\{ "([\w-]+)", "', (ROOT / "checkpoint/config/architecture.c").read_text()))
+    elsewhere = "".join(
+        (ROOT / "tests" / file).read_text() for file in ("gguf/test_families.py", "checkpoint/test_makers.py")
+    )
     tested = {
         json.loads(run(MOECTL, "inspect", "--json", make(folder, case)))["family"] for case, make in FILES.values()
     }
-    assert tested == {f"gguf:{name}" for name in served}
+    assert tested <= {f"gguf:{name}" for name in served}
+    assert {name for name in served if f"gguf:{name}" not in tested and f'"{name}",' not in elsewhere} == UNCONVERTED
