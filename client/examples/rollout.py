@@ -5,8 +5,8 @@ moed --model ibm-granite/granite-3.1-1b-a400m-instruct &
 client/examples/rollout.py ibm-granite/granite-3.1-1b-a400m-instruct 20
 
 The worker needs only the clients' socket, and carries on if the daemon restarts. The trainer stands in for a real one:
-it holds the whole model with PEFT, and scores each rollout again, which shows how closely the two agree. For this model,
-that takes over 5 GB of memory and most of the time.
+it holds the whole model with PEFT, and scores each rollout again, which shows how closely the two agree. For this
+model, that takes over 5 GB of memory and most of the time.
 """
 
 import sys
