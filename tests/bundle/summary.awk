@@ -29,10 +29,17 @@ function put(table, row, column, value) {
 	cells[table, row, column] = value
 }
 
-function print_table(table,    r, c, line) {
-	say("-- " table)
+# A title shares a line with the names of the columns if there is room.
+function print_table(table,    r, c, line, width) {
+	rows[table, 0] = "-- " table
+	width = length(rows[table, 0])
+	if (width > WIDTH / 2 || width + 9 * n_columns[table] > WIDTH) {
+		say(rows[table, 0])
+		rows[table, 0] = ""
+		width = 0
+	}
 	for (r = 0; r <= n_rows[table]; r++) {
-		line = sprintf("%-27s", rows[table, r])
+		line = sprintf("%-" (width > 27 ? width : 27) "s", rows[table, r])
 		for (c = 1; c <= n_columns[table]; c++)
 			line = line sprintf(" %8s", r ? cells[table, rows[table, r], columns[table, c]] : columns[table, c])
 		say(line)
