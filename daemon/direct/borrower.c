@@ -2,10 +2,11 @@
 
 #include "common/log.h"
 
-/* No processor runs a row, or a slot's arithmetic, faster than this. So a client cannot add much more to the daemon's
+/* No device runs a row, or a slot's arithmetic, faster than this. So a client cannot add much more to the daemon's
  * totals by lying than it could by making real calls. */
-#define MIN_NS_PER_ROW 10
-#define MAX_FLOP_PER_NS 1e5
+static const struct top_speed {
+	double rows_per_ns, flop_per_ns;
+} cpu_top_speed = { 0.1, 1e5 }, gpu_top_speed = { 10, 1e8 };
 
 static double count_live_slots(const struct segment *segment)
 {
@@ -21,11 +22,11 @@ static bool is_possible(const struct borrower *borrower, const struct call_entry
 			uint64_t now)
 {
 	const struct call_record *record = &entry->record;
-	const double slots = count_live_slots(&entry->segment);
+	const struct top_speed *top = layer->backend->device->is_gpu ? &gpu_top_speed : &cpu_top_speed;
+	const double slots = count_live_slots(&entry->segment), ns = (double)record->compute_ns;
 
 	return record->experts == layer->weights->sizes.experts && record->compute_ns <= now - borrower->claimed_ns &&
-	       record->compute_ns >= (uint64_t)record->rows * MIN_NS_PER_ROW &&
-	       (double)record->compute_ns * MAX_FLOP_PER_NS >= slots * layer->queue.shape.slot_flop;
+	       ns * top->rows_per_ns >= record->rows && ns * top->flop_per_ns >= slots * layer->queue.shape.slot_flop;
 }
 
 static int count_entry(struct borrower *borrower, const struct call_entry *entry, uint64_t now, struct error *err)

@@ -153,6 +153,20 @@ def test_direct_calls_move_on_to_a_killed_daemons_successor(gpu, tiny):
             eventually(lambda: (gpu.consume(experts._call(*given)) == want).all() and observer.stats()["tokens"])
 
 
+def test_the_end_of_a_pass_waits_and_raises_unless_it_is_captured(gpu, model):
+    experts, given = Experts(model, 0), inputs(gpu, 2)
+    experts.prepare(*given)
+    with gpu.capture():
+        experts._call(*given)
+        model.client._streams.finish()
+    assert gpu.waits == 0
+
+    with gpu.held():
+        experts._call(gpu.produce(X[:2]), gpu.produce(IDS[:2] * 3), gpu.produce(WEIGHTS[:2]), None)
+    with pytest.raises(moed.InvalidError, match="names expert 9"):
+        model.client._streams.finish()
+
+
 def test_a_graph_of_a_lost_daemon_fails_every_check_after_a_replay(gpu, daemon, model):
     experts, given = Experts(model, 0), inputs(gpu, 2)
     want = gpu.consume(experts._call(*given))

@@ -55,6 +55,15 @@ class Streams:
             for mailbox in self._in_use.values():
                 mailbox.check()
 
+    def finish(self) -> None:
+        """Waits for the current streams and then checks, unless a graph is being captured."""
+        with self._lock:
+            gpus = [mailbox.gpu for mailbox in self._in_use.values()]
+        if gpus and not any(gpu.is_capturing() for gpu in gpus):
+            for gpu in gpus:
+                gpu.synchronize(gpu.current_stream())
+            self.check()
+
     def _use_mailbox(self, operands: Operands, work: Callable[[Mailbox, Operands, bool], Any]) -> Any:
         gpu = operands.place.gpu
         assert gpu is not None

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
+import torch
 from torch import nn
 
 from .. import _adapter_files
@@ -58,9 +59,13 @@ class ServedModel(nn.Module):
     def __call__(self, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
         """As in PEFT, `adapter_names` has an adapter's name or "__base__" for each row of the batch."""
         if adapter_names is None:
-            return super().__call__(*arguments, **keywords)
-        with self._adapters_by_row(adapter_names, arguments, keywords):
-            return super().__call__(*arguments, **keywords)
+            output = super().__call__(*arguments, **keywords)
+        else:
+            with self._adapters_by_row(adapter_names, arguments, keywords):
+                output = super().__call__(*arguments, **keywords)
+        if not torch.compiler.is_compiling():
+            self.moed.client._streams.finish()  # On a GPU, a failure must not leave the model as NaN logits.
+        return output
 
     def generate(self, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
         """As transformers' own, with `adapter_names` as in a call of the model."""
