@@ -85,8 +85,8 @@ class Request(Operands):
     connection: Connection
     slot: Slot
 
-    def __init__(self, *operands: Any) -> None:
-        super().__init__(*operands)
+    def __init__(self, *operands: Any, **keywords: Any) -> None:
+        super().__init__(*operands, **keywords)
         self.cancelled = self.resent = False
         self.lease = weakref.ref(self)
         self.model.client._persist(self._send)
