@@ -110,10 +110,12 @@ int direct_prepare_gpu(struct moe_client *client, const struct gpu_kernels **ret
 void direct_forget(struct moe_client *client, uint64_t handle);
 void direct_close(struct moe_client *client);
 
-/* ---- lease.c ---- */
+/* ---- model.c ---- */
 
 /* Returns false if the model has no such layer. */
 bool layer_name_find(const struct moe_model *model, uint32_t number, struct layer_name *ret);
+
+/* ---- lease.c ---- */
 
 /* Maps the call's layer and its adapters, unless they are mapped already. */
 int call_weights_borrow(struct direct *direct, struct call_weights *weights, struct error *err);

@@ -97,15 +97,6 @@ static int lease_get(struct direct *direct, const struct call_weights *weights, 
 
 /* ---- The weights of a call ---- */
 
-bool layer_name_find(const struct moe_model *model, uint32_t number, struct layer_name *ret)
-{
-	const struct moe_layer_info *info = moe_model_layer(model, number);
-
-	if (info)
-		*ret = (struct layer_name){ model->id, model->info.n_layers, (uint32_t)(info - model->layers), number };
-	return info;
-}
-
 static int borrow_range(struct direct *direct, struct call_weights *weights, size_t index, struct error *err)
 {
 	Moe__AdapterRange *const *ranges = weights->submit->adapters;

@@ -114,6 +114,15 @@ const struct moe_layer_info *moe_model_layer(const struct moe_model *model, uint
 	return NULL;
 }
 
+bool layer_name_find(const struct moe_model *model, uint32_t number, struct layer_name *ret)
+{
+	const struct moe_layer_info *info = moe_model_layer(model, number);
+
+	if (info)
+		*ret = (struct layer_name){ model->id, model->info.n_layers, (uint32_t)(info - model->layers), number };
+	return info;
+}
+
 uint64_t moe_model_layer_identity(const struct moe_model *model, uint32_t number)
 {
 	const struct moe_layer_info *layer = moe_model_layer(model, number);
