@@ -9,9 +9,6 @@
 namespace gpusim
 {
 
-/* mprotect() takes time for every page, and a kernel often touches little of a large allocation. */
-constexpr size_t PIECE_BYTES = 256 << 10;
-
 size_t page_size()
 {
 	return sysconf(_SC_PAGESIZE);
@@ -54,6 +51,13 @@ std::optional<Range> AddressSpace::reach(uintptr_t address, size_t bytes)
 			protect(part, PROT_READ | PROT_WRITE);
 	}
 	return part;
+}
+
+bool AddressSpace::reveal(uintptr_t address)
+{
+	const size_t before = revealed.size();
+
+	return reach(address, 1) && revealed.size() > before;
 }
 
 } // namespace gpusim

@@ -29,12 +29,18 @@ struct Range {
 class AddressSpace
 {
       public:
+	/* mprotect() takes time for every page, and a kernel often touches little of a large allocation. */
+	static constexpr size_t PIECE_BYTES = 256 << 10;
+
 	explicit AddressSpace(std::vector<Range> disjoint_ranges);
 	AddressSpace(const AddressSpace &) = delete;
 	~AddressSpace();
 
 	/* If one range holds all these bytes, makes a part of it around them accessible and returns that part. */
 	std::optional<Range> reach(uintptr_t address, size_t bytes);
+
+	/* Returns whether the address is in a piece that was hidden until now. */
+	bool reveal(uintptr_t address);
 
       private:
 	std::vector<Range> ranges;

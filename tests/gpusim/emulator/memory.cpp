@@ -1,6 +1,7 @@
 #include "tests/gpusim/emulator/memory.h"
 
 #include <cinttypes>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -135,10 +136,39 @@ inline void check(const void *pointer, size_t bytes, Access access)
 		check_off_stack(address, bytes, access);
 }
 
+struct sigaction programs_handler;
+
+/* GCC does not instrument the loads that copy a struct into a call's argument, so a kernel can touch a hidden piece
+ * unannounced. The access is repeated when this returns: in the revealed piece, or under the program's own handler. */
+void on_segfault(int, siginfo_t *info, void *)
+{
+	const auto address = reinterpret_cast<uintptr_t>(info->si_addr);
+
+	if (!in_kernel()) {
+		sigaction(SIGSEGV, &programs_handler, nullptr);
+		if (info->si_code <= 0) /* It was sent, so there is no access to repeat. */
+			raise(SIGSEGV);
+	} else if (!global_memory->reveal(address)) {
+		fail(Fault::OUT_OF_BOUNDS, "an access to %#" PRIxPTR " faulted", address);
+	}
+}
+
+/* The handler runs on the kernel's stack, which is how in_kernel() knows it, and fail() does not return to it. */
+void catch_segfaults()
+{
+	struct sigaction action = {};
+
+	action.sa_sigaction = on_segfault;
+	action.sa_flags = SA_SIGINFO | SA_NODEFER;
+	sigaction(SIGSEGV, &action, &programs_handler);
+}
+
 } // namespace
 
 void memory_begin(AddressSpace &global, size_t shared_bytes)
 {
+	if (!global_memory)
+		catch_segfaults();
 	global_memory = &global;
 	launch_number++;
 	shared_size = shared_bytes;

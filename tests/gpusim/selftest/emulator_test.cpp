@@ -3,6 +3,7 @@
 #include <cstring>
 #include <iterator>
 #include <set>
+#include <sys/mman.h>
 
 #include "tests/gpusim/selftest/harness.h"
 #include "tests/gpusim/selftest/planted.h"
@@ -187,6 +188,40 @@ START_TEST(the_seed_decides_the_schedule)
 }
 END_TEST
 
+/* The struct lies across two pieces of hidden memory. */
+Outcome pass_by_value(size_t allocated, int64_t &ret_sum)
+{
+	constexpr size_t PIECE = AddressSpace::PIECE_BYTES;
+	void *mapping = mmap(nullptr, 3 * PIECE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	ck_assert(mapping != MAP_FAILED);
+
+	const uintptr_t begin = round_up(reinterpret_cast<uintptr_t>(mapping), PIECE);
+	const TermsArgs args = { new (reinterpret_cast<int64_t *>(begin + PIECE) - 4) Terms{ { 1, 2, 3, 4, 5, 6 } },
+				 &ret_sum };
+	AddressSpace memory({ { begin, allocated, true }, { reinterpret_cast<uintptr_t>(&ret_sum), sizeof ret_sum } });
+
+	ck_assert_int_eq(mprotect(mapping, 3 * PIECE, PROT_NONE), 0);
+	return run({ find_kernel("pass_by_value"), &args, 1, 1, 0, 1 }, memory);
+}
+
+START_TEST(an_argument_is_read_from_hidden_memory)
+{
+	int64_t sum = 0;
+
+	ck_assert(pass_by_value(2 * AddressSpace::PIECE_BYTES, sum).fault == Fault::NONE);
+	ck_assert_int_eq(sum, 21);
+}
+END_TEST
+
+START_TEST(an_argument_beyond_its_allocation_is_reported)
+{
+	int64_t sum = 0;
+
+	for (int launch = 0; launch < 2; launch++)
+		ck_assert(pass_by_value(AddressSpace::PIECE_BYTES, sum).fault == Fault::OUT_OF_BOUNDS);
+}
+END_TEST
+
 START_TEST(kernels_are_found_with_their_limits)
 {
 	const Kernel *kernel = find_kernel("planted_gemm");
@@ -207,6 +242,8 @@ int main()
 	tcase_add_loop_test(tcase, planted_fault, 0, std::size(cases));
 	tcase_add_test(tcase, warp_built_ins);
 	tcase_add_test(tcase, the_seed_decides_the_schedule);
+	tcase_add_test(tcase, an_argument_is_read_from_hidden_memory);
+	tcase_add_test(tcase, an_argument_beyond_its_allocation_is_reported);
 	tcase_add_test(tcase, kernels_are_found_with_their_limits);
 	return run_tests("emulator", tcase);
 }

@@ -152,3 +152,18 @@ extern "C" __global__ void lane_results(LaneArgs args)
 	out.wide = __shfl_xor_sync(~0U, self + 0.1, 1);
 	out.ticket = atomicAdd(args.tickets, 1);
 }
+
+static __attribute__((noipa)) int64_t add_terms(Terms terms)
+{
+	int64_t sum = 0;
+
+	for (int64_t value : terms.values)
+		sum += value;
+	return sum;
+}
+
+/* The compiler copies the argument with loads that it does not instrument. */
+extern "C" __global__ void pass_by_value(TermsArgs args)
+{
+	*args.sum = add_terms(*args.terms);
+}

@@ -66,3 +66,13 @@ struct LaneArgs {
 	LaneResults *results;
 	int *tickets;
 };
+
+/* Large enough to be passed on the stack. */
+struct Terms {
+	int64_t values[6];
+};
+
+struct TermsArgs {
+	const Terms *terms;
+	int64_t *sum;
+};
