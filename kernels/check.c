@@ -244,6 +244,15 @@ static int check_projections(const struct layer_desc *desc, struct error *err)
 	return r;
 }
 
+static int check_identity_experts(const struct layer_desc *desc, struct error *err)
+{
+	if (desc->latent || desc->routed.pre_norm)
+		return error_set(err, -EINVAL,
+				 "a layer with identity experts can neither project nor norm their input");
+	return check_range("the number of identity experts", desc->identity_experts,
+			   LAYER_MAX_EXPERTS - desc->routed.count, err);
+}
+
 static int check_shared(const struct layer_desc *desc, bool gated, struct error *err)
 {
 	if (desc->shared.count == 0 && (desc->shared_gate || desc->shared.pre_norm || desc->shared.post_norm))
@@ -273,8 +282,10 @@ int layer_check(const struct layer_desc *desc, struct error *err)
 		r = !layer_holds_experts(desc)
 			    ? check_range("the number of experts", desc->routed.count, LAYER_MAX_EXPERTS, err)
 			    : check_experts(&desc->routed, LAYER_MAX_EXPERTS, layer_expert_hidden(desc), gated, err);
+	if (r == 0 && desc->identity_experts)
+		r = check_identity_experts(desc, err);
 	if (r == 0)
-		r = check_router(&desc->router, desc->routed.count, desc->hidden, err);
+		r = check_router(&desc->router, layer_experts(desc), desc->hidden, err);
 	if (r == 0)
 		r = check_shared(desc, gated, err);
 	return r;
@@ -285,13 +296,13 @@ struct layer_sizes layer_sizes(const struct layer_desc *desc)
 	return (struct layer_sizes){
 		.hidden = desc->hidden,
 		.expert_hidden = layer_expert_hidden(desc),
-		.experts = desc->routed.count,
+		.experts = layer_experts(desc),
 		.top_k = desc->router.top_k,
 		.width = desc->routed.width,
 		.shared_width = desc->shared.count ? desc->shared.width : 0,
 		.vocabulary = desc->router.vocabulary,
+		.identity_experts = desc->identity_experts,
 		.gated = activation_is_gated(desc->activation.kind),
-		.experts_only = desc->experts_only,
 	};
 }
 
@@ -316,15 +327,16 @@ static int check_update(const struct update *update, uint32_t count, uint32_t ro
 
 int adapter_check(const struct layer_sizes *layer, const struct adapter_desc *desc, struct error *err)
 {
+	const uint32_t experts = experts_with_weights(layer);
 	uint32_t shared = layer->shared_width ? 1 : 0;
 	const struct {
 		const char *name;
 		const struct update *update;
 		uint32_t count, rows, cols;
 	} targets[] = {
-		{ "gate", &desc->routed.gate, layer->gated ? layer->experts : 0, layer->width, layer->expert_hidden },
-		{ "up", &desc->routed.up, layer->experts, layer->width, layer->expert_hidden },
-		{ "down", &desc->routed.down, layer->experts, layer->expert_hidden, layer->width },
+		{ "gate", &desc->routed.gate, layer->gated ? experts : 0, layer->width, layer->expert_hidden },
+		{ "up", &desc->routed.up, experts, layer->width, layer->expert_hidden },
+		{ "down", &desc->routed.down, experts, layer->expert_hidden, layer->width },
 		{ "shared gate", &desc->shared.gate, layer->gated ? shared : 0, layer->shared_width, layer->hidden },
 		{ "shared up", &desc->shared.up, shared, layer->shared_width, layer->hidden },
 		{ "shared down", &desc->shared.down, shared, layer->hidden, layer->shared_width },

@@ -12,11 +12,17 @@
 struct layer_sizes {
 	uint32_t hidden, expert_hidden;
 	uint32_t experts, top_k;
-	uint32_t width;	       /* Width of a routed expert; 0 if the layer does not hold its routed experts. */
-	uint32_t shared_width; /* Width of the shared expert; 0 if there is none. */
-	uint32_t vocabulary;   /* Number of token ids; 0 unless the layer is hash-routed. */
-	bool gated, experts_only;
+	uint32_t width;		   /* Width of a routed expert; 0 if the layer does not hold its routed experts. */
+	uint32_t shared_width;	   /* Width of the shared expert; 0 if there is none. */
+	uint32_t vocabulary;	   /* Number of token ids; 0 unless the layer is hash-routed. */
+	uint32_t identity_experts; /* The last so many of `experts` return their input. */
+	bool gated;
 };
+
+static inline uint32_t experts_with_weights(const struct layer_sizes *sizes)
+{
+	return sizes->experts - sizes->identity_experts;
+}
 
 struct layer_sizes layer_sizes(const struct layer_desc *desc);
 

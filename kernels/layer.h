@@ -122,8 +122,9 @@ struct layer_desc {
 	/* A norm is [hidden], or NULL for none, and gives norm * x / sqrt(mean(x^2) + norm_epsilon). */
 	float norm_epsilon;
 
-	/* The model routes in a way that `router` cannot express, so only the experts operation is served. */
-	bool experts_only;
+	/* The router also chooses among so many experts that return their input. Their ids follow those of `routed`.
+	 * Such a layer has no latent space and no routed.pre_norm. */
+	uint32_t identity_experts;
 
 	/* Unless this is 0, the routed experts work in a space of this size. The only norm that such a layer may have
 	 * is routed.post_norm, which is then [latent] and comes before from_latent. */
@@ -142,6 +143,12 @@ struct layer_desc {
 static inline bool layer_holds_experts(const struct layer_desc *desc)
 {
 	return desc->routed.width || desc->routed.up.read;
+}
+
+/* Returns the number of experts that the router scores, and that a slot may name. */
+static inline uint32_t layer_experts(const struct layer_desc *desc)
+{
+	return desc->routed.count + desc->identity_experts;
 }
 
 static inline struct activation layer_shared_activation(const struct layer_desc *desc)

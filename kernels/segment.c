@@ -117,10 +117,6 @@ int segment_of_call(const struct layer_sizes *sizes, int op, uint64_t rows, uint
 	int r = op_check(op, top_k, sizes, err);
 	if (r < 0)
 		return r;
-	if (sizes->experts_only && op_table[op].routes)
-		return error_set(err, -ENOTSUP,
-				 "the daemon cannot route as this model does; route in the client, and use the experts "
-				 "operation");
 	if (rows > UINT32_MAX)
 		return error_set(err, -EINVAL, "%" PRIu64 " rows are more than the limit of %u", rows, UINT32_MAX);
 

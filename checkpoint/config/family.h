@@ -144,6 +144,9 @@ struct model_family {
 	const char *limits_key, *shared_limits_key; /* lists with a limit for each layer, where 0 is none; or NULL */
 	bool generic;				    /* the config chooses the activation and the scores freely */
 
+	const char *identity_key; /* the number of identity experts; NULL in a family that has none */
+	uint32_t default_identity_experts;
+
 	/* Reads what only this family has, after all else. It may be NULL. */
 	void (*read_rest)(const struct json_reader *reader, struct model_config *config);
 };

@@ -31,9 +31,8 @@ void read_dbrx_rules(const struct json_reader *reader, struct model_config *conf
 
 void read_longcat_rules(const struct json_reader *reader, struct model_config *config)
 {
-	const char *key = "zero_expert_num";
+	static const char *const types[] = { "identity" };
 
-	if (key_value(reader, key))
-		config->identity_experts = key_integer(reader, key, 0, LAYER_MAX_EXPERTS);
-	config->layer.experts_only = config->identity_experts > 0;
+	if (config->layer.identity_experts)
+		KEY_WORD(reader, "zero_expert_type", types, 0);
 }

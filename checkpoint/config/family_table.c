@@ -470,6 +470,8 @@ const struct model_family family_table[] = {
 		.top_k_key = "moe_topk",
 		.renormalize = RENORMALIZE_NEVER,
 		.default_scale = 6,
+		.identity_key = "zero_expert_num",
+		.default_identity_experts = 256,
 		.read_rest = read_longcat_rules,
 	},
 	{

@@ -49,6 +49,16 @@ static uint32_t read_expert_count(const struct json_reader *reader, const struct
 	return found ? count : key_integer(reader, keys[0], 1, LAYER_MAX_EXPERTS);
 }
 
+static uint32_t read_identity_experts(const struct json_reader *reader, const struct model_family *family,
+				      uint32_t others)
+{
+	const char *key = family->identity_key;
+
+	if (!key || (key_present(reader, key) && !key_value(reader, key)))
+		return 0;
+	return key_integer_or(reader, key, 0, LAYER_MAX_EXPERTS - others, family->default_identity_experts);
+}
+
 static uint32_t read_shared_width(const struct json_reader *reader, const struct shared_rule *rule, uint32_t width)
 {
 	if (!rule->modules[0] || (rule->optional && !key_value(reader, rule->width_key)))
@@ -69,6 +79,7 @@ static void read_sizes(const struct json_reader *reader, struct model_config *co
 
 	layer->hidden = key_integer(reader, family->hidden_key, 1, CONFIG_MAX_DIMENSION);
 	layer->routed.count = read_expert_count(reader, config);
+	layer->identity_experts = read_identity_experts(reader, family, layer->routed.count);
 	layer->routed.width = key_integer(reader, family->width_key, 1, CONFIG_MAX_DIMENSION);
 	layer->shared.width = read_shared_width(reader, &family->shared, layer->routed.width);
 	layer->shared.count = layer->shared.width > 0;
@@ -254,12 +265,12 @@ void model_config_read_router(const struct json_reader *reader, struct model_con
 
 	router->score = read_score(reader, family);
 	layer_list_reduce(reader, &config->layers, family->top_k_key);
-	router->top_k = read_top_k(reader, family, config->layer.routed.count);
+	router->top_k = read_top_k(reader, family, layer_experts(&config->layer));
 	router->renormalize = read_renormalize(reader, family) && !(family->keeps_single_weight && router->top_k == 1);
 	router->renormalize_epsilon = family->renormalize_epsilon;
 	router->scale =
 		family->default_scale ? read_positive(reader, family->router_keys.scale, family->default_scale) : 1;
-	read_groups(reader, family, config->layer.routed.count, router);
+	read_groups(reader, family, layer_experts(&config->layer), router);
 	config->logit_bias = read_optional(reader, &family->logit_bias);
 	config->select_bias = read_optional(reader, &family->select_bias);
 	if (router->score != ROUTER_SPARSE_MIXER)

@@ -18,8 +18,7 @@ struct model_config {
 	struct layer_desc layer; /* common to every MoE layer: sizes and rules, but no weights */
 	bool logit_bias, select_bias, expert_bias, shared_gate; /* which of the family's optional tensors there are */
 	bool shared_bias, latent_norm;
-	bool averages;		   /* the output is half the sum of the routed and the shared experts' */
-	uint32_t identity_experts; /* the router also scores so many experts that return their input */
+	bool averages; /* the output is half the sum of the routed and the shared experts' */
 	struct layer_list layers;
 
 	/* Where they are not 0, these replace a layer's limits for its routed and its shared experts. */

@@ -327,7 +327,7 @@ static int describe_router(struct layer_desc *desc, struct layer_block *block, b
 	const struct model_config *config = block->config;
 	const struct model_family *family = &config->family;
 	struct router *router = &desc->router;
-	const uint32_t experts = desc->routed.count + config->identity_experts;
+	const uint32_t experts = layer_experts(desc);
 
 	/* The bias comes first, so that it is not taken for a quantizer's bias of zeros. */
 	int r = take_vector(block, optional_name(block, &family->logit_bias, config->logit_bias), experts,
@@ -335,7 +335,6 @@ static int describe_router(struct layer_desc *desc, struct layer_block *block, b
 	if (r == 0)
 		r = take_floats(block, plain_weight(block_choose(block, family->routers), experts, desc->hidden),
 				&router->weight, err);
-	router->weight.rows = desc->routed.count; /* With identity experts, it is never run. */
 	if (r == 0)
 		r = take_vector(block, optional_name(block, &family->select_bias, config->select_bias && !hashed),
 				experts, &router->select_bias, err);

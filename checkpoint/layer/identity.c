@@ -165,6 +165,8 @@ static uint64_t hash_arithmetic(uint64_t hash, const char *family, const struct 
 	hash = HASH_NUMBERS(hash, router->n_groups, router->top_groups, router->group_leaders);
 	if (desc->shared_limit != 0 && desc->shared_limit != activation->limit)
 		hash = HASH_NUMBERS(hash, desc->shared_limit);
+	if (desc->identity_experts)
+		hash = HASH_NUMBERS(hash, desc->identity_experts);
 	return HASH_NUMBERS(hash, desc->weigh_inputs, desc->norm_epsilon);
 }
 

@@ -100,6 +100,8 @@ static void add_sizes(json_object *config, const struct synth_shape *shape)
 	json_add_count(config, family->hidden_key, shape->hidden);
 	json_add_count(config, family->width_key, shape->width);
 	json_add_count(config, family->experts_keys[0], shape->experts);
+	if (family->identity_key)
+		json_add_count(config, family->identity_key, shape->experts / 2);
 	if (family->shared.width_key)
 		json_add_count(config, family->shared.width_key, (uint64_t)shape->shared * shape->width);
 	else if (family->shared.count_key)

@@ -188,11 +188,11 @@ static void add_block(struct lister *lister)
 	const struct model_config *config = lister->config;
 	const struct model_family *family = &config->family;
 	const struct layer_desc *layer = &config->layer;
-	const struct tensor_shape per_expert = SHAPE(layer->routed.count);
+	const struct tensor_shape per_expert = SHAPE(layer_experts(layer));
 	const char *norms[] = { family->norms.routed_pre, family->norms.routed_post, family->norms.shared_pre,
 				family->norms.shared_post };
 
-	add_matrix(lister, family->routers[0], layer->routed.count, layer->hidden);
+	add_matrix(lister, family->routers[0], layer_experts(layer), layer->hidden);
 	/* Enough to change some choices, and too little to skew the load. */
 	add(lister, config->logit_bias ? family->logit_bias.names[0] : NULL, per_expert, floats(lister, 0, 0.02f));
 	add(lister, config->select_bias ? family->select_bias.names[0] : NULL, per_expert,

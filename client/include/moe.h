@@ -220,10 +220,11 @@ enum moe_activation {
 
 /* What MOE_OP_EXPERTS computes in a layer, for a client that must check it against its own idea of the model. */
 struct moe_experts_info {
-	uint64_t digest;	  /* of the experts' tensors in a GGUF file, or else 0; see docs/llama-cpp.md */
-	uint32_t activation;	  /* enum moe_activation */
-	float alpha, beta, limit; /* 1, 0 and infinity where the activation does not use them */
-	uint32_t weighs_inputs;	  /* 1 if a slot's weight multiplies its expert's input; 0 if its output */
+	uint64_t digest;	   /* of the experts' tensors in a GGUF file, or else 0; see docs/llama-cpp.md */
+	uint32_t activation;	   /* enum moe_activation */
+	float alpha, beta, limit;  /* 1, 0 and infinity where the activation does not use them */
+	uint32_t weighs_inputs;	   /* 1 if a slot's weight multiplies its expert's input; 0 if its output */
+	uint32_t identity_experts; /* the last so many of the layer's experts return their input */
 };
 
 /* Valid until the model is closed. Returns NULL for a number that is not a served layer, or if the daemon lacks

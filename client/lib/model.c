@@ -42,6 +42,7 @@ static struct moe_experts_info experts_info(const Moe__Layer *layer)
 		.beta = layer->activation_beta,
 		.limit = layer->activation_limit,
 		.weighs_inputs = layer->weighs_inputs,
+		.identity_experts = layer->identity_experts,
 	};
 }
 

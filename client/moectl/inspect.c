@@ -32,7 +32,8 @@ static int add_layer(json_object *out, const struct checkpoint_layer *layer, str
 		return r;
 	json_add_count(out, "hidden", desc->hidden);
 	json_add_count(out, "width", desc->routed.width);
-	json_add_count(out, "experts", desc->routed.count);
+	json_add_count(out, "experts", layer_experts(desc));
+	json_add_count(out, "identity_experts", desc->identity_experts);
 	json_add_count(out, "top_k", desc->router.top_k);
 	json_add_count(out, "shared_width", desc->shared.width);
 	json_add_text(out, "format", layer->format);

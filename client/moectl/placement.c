@@ -80,14 +80,15 @@ static int place_model(json_object *list, const json_object *model, struct error
 	for (size_t i = 0; (layer = item(model, "layers", i)); i++) {
 		const json_object *counts = period(layer, recent);
 		const size_t n = length(counts, "expert_counts");
+		const uint64_t unplaced = count(layer, "identity_experts");
 		json_object *out = json_add(list, NULL, json_object_new_object());
 
-		if (n == 0 || n > LAYER_MAX_EXPERTS)
+		if (n <= unplaced || n > LAYER_MAX_EXPERTS)
 			return error_set(err, -EINVAL, "layer %s of %s has %zu expert_counts", text(layer, "layer"),
 					 text(model, "name"), n);
 		json_add_text(out, "model", text(model, "name"));
 		json_add_count(out, "layer", count(layer, "layer"));
-		worst = fmax(worst, place_layer(out, counts, n));
+		worst = fmax(worst, place_layer(out, counts, n - unplaced));
 		tokens += count(counts, "tokens");
 	}
 	if (tokens)

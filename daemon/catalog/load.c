@@ -252,7 +252,7 @@ static int fill_layer(struct load *load, struct layer *layer, const struct check
 	layer->activation = desc->activation;
 	layer->weighs_inputs = desc->weigh_inputs;
 
-	if (!layer_meter_init(&layer->meter, layer_footprint(desc), desc->routed.count,
+	if (!layer_meter_init(&layer->meter, layer_footprint(desc), layer_sizes(desc),
 			      load->config->recent_ms * NS_PER_MS))
 		return error_no_memory(err);
 

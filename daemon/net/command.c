@@ -148,6 +148,7 @@ static void describe_layer(Moe__Layer *out, struct layer *layer, const struct ne
 	out->activation_beta = layer->activation.beta;
 	out->activation_limit = layer->activation.limit;
 	out->weighs_inputs = layer->weighs_inputs;
+	out->identity_experts = layer->weights->sizes.identity_experts;
 }
 
 static int open_model(struct connection *connection, uint64_t id, const char *name, struct error *err)

@@ -114,10 +114,12 @@ static void plan_waves(struct exchange *exchange)
 	exchange->n_waves = DIV_ROUND_UP(exchange->n_rows, most);
 }
 
-/* Returns the group that holds expert `id`, or NULL if the id is outside the layer. */
+/* Returns the group that holds expert `id`, or NULL if none does. */
 static struct group_rows *group_of(const struct exchange *exchange, struct wave_slot *slot, int32_t id)
 {
-	return (uint32_t)id < exchange->layer->base.sizes.experts ? &slot->groups[exchange->layer->owners[id]] : NULL;
+	const struct sharded_layer *layer = exchange->layer;
+
+	return (uint32_t)id < experts_with_weights(&layer->base.sizes) ? &slot->groups[layer->owners[id]] : NULL;
 }
 
 /* Counts the row in each group that holds one of its experts. With `listing`, which needs each group's `first` to be

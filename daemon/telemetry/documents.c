@@ -86,6 +86,7 @@ static void add_load(json_object *out, const struct layer *layer, const struct s
 {
 	double alpha = stats->config->load_balance_alpha;
 
+	json_add_count(out, "identity_experts", layer->weights->sizes.identity_experts);
 	add_routing(out, layer_meter_read(&layer->meter, PERIOD_ALL, now), alpha);
 	add_routing(json_add(out, "recent", json_object_new_object()),
 		    layer_meter_read(&layer->meter, PERIOD_RECENT, now), alpha);
@@ -96,6 +97,7 @@ static void add_shape(json_object *out, const struct layer *layer, const struct 
 	json_add_count(out, "hidden", layer->weights->sizes.hidden);
 	json_add_count(out, "width", layer->weights->sizes.width);
 	json_add_count(out, "experts", layer->weights->sizes.experts);
+	json_add_count(out, "identity_experts", layer->weights->sizes.identity_experts);
 	json_add_count(out, "top_k", layer->weights->sizes.top_k);
 	json_add_count(out, "shared_width", layer->weights->sizes.shared_width);
 	json_add_text(out, "format", layer->format);

@@ -2,17 +2,18 @@
 
 #include <stdlib.h>
 
-bool layer_meter_init(struct layer_meter *meter, struct layer_footprint footprint, uint32_t n_experts,
+bool layer_meter_init(struct layer_meter *meter, struct layer_footprint footprint, struct layer_sizes sizes,
 		      uint64_t window_ns)
 {
 	*meter = (struct layer_meter){
 		.footprint = footprint,
+		.experts_with_weights = experts_with_weights(&sizes),
 		.window = window_of(window_ns),
-		.older = routing_tally_new(n_experts),
-		.reading = routing_tally_new(n_experts),
+		.older = routing_tally_new(sizes.experts),
+		.reading = routing_tally_new(sizes.experts),
 	};
 	for (size_t i = 0; i < WINDOW_SLICES; i++) {
-		meter->slices[i] = routing_tally_new(n_experts);
+		meter->slices[i] = routing_tally_new(sizes.experts);
 		if (!meter->slices[i])
 			return false;
 	}
@@ -57,7 +58,7 @@ struct live_experts {
 	bool marks[LAYER_MAX_EXPERTS];
 };
 
-/* Returns how many of the segment's slots ran an expert. */
+/* Returns how many of the segment's slots ran one of the first `n_experts`. */
 static uint64_t mark_experts(struct live_experts *live, const struct segment *segment, uint32_t n_experts)
 {
 	size_t slots = op_table[segment->op].runs_experts ? (size_t)segment->rows * segment->top_k : 0;
@@ -77,7 +78,7 @@ void layer_meter_divide(const struct layer_meter *meter, const struct segment *s
 			struct work *ret_shares)
 {
 	const struct layer_footprint *parts = &meter->footprint;
-	uint32_t n_experts = meter->older->n_experts;
+	uint32_t n_experts = meter->experts_with_weights;
 	uint64_t rows = 0, router_bytes = 0, dense_bytes = 0;
 	struct live_experts live;
 

@@ -7,13 +7,14 @@
 
 struct layer_meter {
 	struct layer_footprint footprint;
+	uint32_t experts_with_weights;
 	struct window window;
 	struct routing_tally *slices[WINDOW_SLICES], *older;
 	struct routing_tally *reading;
 };
 
 /* Returns false if memory is short. Call layer_meter_destroy() whatever the result. */
-bool layer_meter_init(struct layer_meter *meter, struct layer_footprint footprint, uint32_t n_experts,
+bool layer_meter_init(struct layer_meter *meter, struct layer_footprint footprint, struct layer_sizes sizes,
 		      uint64_t window_ns);
 void layer_meter_destroy(struct layer_meter *meter);
 

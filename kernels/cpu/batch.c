@@ -35,7 +35,7 @@ static void add_row(struct cpu_batch *batch, struct segment *segment, uint32_t i
 	*row = (struct row){ segment, &op_table[segment->op], index, batch->n_slots, .shared_weight = 1 };
 	row->x = row->routed_in = row->shared_in = arrays->x + n * pitch(arrays_x_length(&layer->array_shape));
 	if (segment->logits)
-		row->logits = (float *)segment->logits + (size_t)index * layer->routed.count;
+		row->logits = (float *)segment->logits + (size_t)index * layer->base.sizes.experts;
 	batch->n_slots += segment->top_k;
 	if (arrays->routed_in)
 		row->routed_in = arrays->routed_in + n * pitch(layer->routed.hidden);
@@ -56,7 +56,7 @@ static void add_row(struct cpu_batch *batch, struct segment *segment, uint32_t i
 
 static void list_rows(struct cpu_batch *batch, struct segment *segments, size_t n_segments)
 {
-	size_t experts = batch->layer->routed.count;
+	size_t experts = batch->layer->base.sizes.experts;
 	float *logits = batch->arrays.logits;
 	uint32_t *scored = batch->scored;
 
@@ -128,7 +128,7 @@ static bool is_tiny(const struct cpu_layer *layer, struct batch_counts size)
 {
 	double routed = (double)size.slots + WORK_PER_WEIGHT * MIN(size.slots, layer->routed.count);
 	double dense = (double)size.rows + WORK_PER_WEIGHT;
-	double dense_outputs = 3.0 * layer->shared.width + 2.0 * layer->latent + layer->routed.count;
+	double dense_outputs = 3.0 * layer->shared.width + 2.0 * layer->latent + layer->base.sizes.experts;
 	double work = 3 * routed * layer->routed.width * layer->routed.hidden +
 		      (dense * dense_outputs + (double)size.rows * WORK_PER_VALUE) * layer->base.sizes.hidden;
 

@@ -58,8 +58,8 @@ static void place_rule(struct cpu_layer *layer, const struct layer_desc *desc, s
 	rule->pre_norm = rule->logit_bias = rule->select_bias = rule->expert_scale = NULL;
 	rule->token_experts = NULL;
 	layer->router_norm = place_floats(arena, source->pre_norm, desc->hidden);
-	layer->select_bias = place_floats(arena, source->select_bias, desc->routed.count);
-	layer->expert_scale = place_floats(arena, source->expert_scale, desc->routed.count);
+	layer->select_bias = place_floats(arena, source->select_bias, layer_experts(desc));
+	layer->expert_scale = place_floats(arena, source->expert_scale, layer_experts(desc));
 	layer->token_experts =
 		image_copy(arena, source->token_experts, source->vocabulary, source->top_k * sizeof(int32_t));
 }

@@ -95,14 +95,14 @@ static uint32_t row_length(const struct cpu_layer *layer, const struct row *row)
 
 static size_t health_offset(const struct cpu_batch *batch, const struct segment *segment)
 {
-	return (size_t)(segment - batch->segments) * batch->layer->routed.count;
+	return (size_t)(segment - batch->segments) * batch->layer->base.sizes.experts;
 }
 
 static void add_health(struct cpu_batch *batch, const struct row *row, const float *scores, struct score_totals totals)
 {
 	struct segment *segment = row->segment;
 	double *sums = batch->probability_sums + health_offset(batch, segment), share = 1 / totals.scores;
-	size_t experts = batch->layer->routed.count;
+	size_t experts = batch->layer->base.sizes.experts;
 
 	if (!isfinite(totals.logsumexp) || !(totals.scores > 0))
 		return;
@@ -119,7 +119,7 @@ static void add_health(struct cpu_batch *batch, const struct row *row, const flo
 
 static void finish_health(const struct cpu_batch *batch, const struct segment *segment)
 {
-	size_t first = health_offset(batch, segment), end = first + batch->layer->routed.count;
+	size_t first = health_offset(batch, segment), end = first + batch->layer->base.sizes.experts;
 
 	for (size_t i = first; i < end && segment->health.rows; i++)
 		batch->probabilities[i] = (float)batch->probability_sums[i];
@@ -130,7 +130,7 @@ static void score_row(const struct workspace *workspace, const struct row *row, 
 {
 	const struct cpu_layer *layer = workspace->batch->layer;
 	struct score_totals totals =
-		route_score(layer->rule.score, layer->routed.count, logits, workspace->route.scores);
+		route_score(layer->rule.score, layer->base.sizes.experts, logits, workspace->route.scores);
 
 	add_health(workspace->batch, row, workspace->route.scores, totals);
 }
@@ -151,7 +151,7 @@ static void read_routing(const struct workspace *workspace, const struct row *ro
 	if (segment->weights.dtype != DTYPE_NONE)
 		read_floats(&segment->weights, row, batch->weights + row->first_slot, segment->top_k);
 	if (segment->given_logits.dtype != DTYPE_NONE) {
-		read_floats(&segment->given_logits, row, workspace->logits, batch->layer->routed.count);
+		read_floats(&segment->given_logits, row, workspace->logits, batch->layer->base.sizes.experts);
 		score_row(workspace, row, workspace->logits);
 	}
 }
@@ -161,7 +161,7 @@ static void route_rows(const struct workspace *workspace, struct row *const *row
 	const struct cpu_batch *batch = workspace->batch;
 	const struct cpu_layer *layer = batch->layer;
 	const struct router *rule = &batch->rule;
-	uint32_t experts = layer->routed.count;
+	uint32_t experts = layer->base.sizes.experts;
 	float *in[BLOCK_ROWS], *logits[BLOCK_ROWS];
 
 	for (uint32_t i = 0; i < n; i++) {
@@ -233,14 +233,17 @@ void weigh_block(const struct member *member, uint32_t block)
 static void sum_slots(const struct cpu_batch *batch, const struct row *row, float *sum)
 {
 	const struct cpu_layer *layer = batch->layer;
-	const float *terms[LAYER_MAX_TOP_K];
-	float weights[LAYER_MAX_TOP_K];
+	const float *terms[LAYER_MAX_TOP_K + 1];
+	float weights[LAYER_MAX_TOP_K + 1];
 	uint32_t n = 0;
 
 	for (uint32_t slot = row->first_slot; slot < row->first_slot + row->segment->top_k; slot++) {
 		if (slot_is_live(batch, row, slot)) {
 			terms[n] = slot_row(batch, slot);
 			weights[n++] = layer->weigh_inputs ? 1 : batch->weights[slot];
+		} else if (slot_is_identity(batch, slot)) {
+			terms[n] = row->routed_in;
+			weights[n++] = batch->weights[slot];
 		}
 	}
 	if (!layer->routed.width) {

@@ -131,6 +131,11 @@ static inline bool slot_is_live(const struct cpu_batch *batch, const struct row 
 	       (uint32_t)batch->ids[slot] < batch->layer->routed.count;
 }
 
+static inline bool slot_is_identity(const struct cpu_batch *batch, uint32_t slot)
+{
+	return (uint32_t)batch->ids[slot] - batch->layer->routed.count < batch->layer->base.sizes.identity_experts;
+}
+
 /* Puts one row through a matrix's input rule. */
 void input_apply_rule(const struct workspace *workspace, const struct packed *weights, float *out, const float *in);
 

@@ -184,6 +184,7 @@ int cuda_batch_begin(struct cuda_batch *b, const struct gpu *gpu, const struct c
 		return r;
 	b->device.counts = on_device(b, b->at->counts.offset);
 	b->device.experts = shape->experts;
+	b->device.identity_experts = shape->identity_experts;
 	if (has_adapters(given))
 		b->adapters = on_device(b, b->at->upload.offset + given->n_segments * sizeof(struct device_segment));
 	if (fits_in_parameters(given))

@@ -164,6 +164,12 @@ DEVICE uint32_t first_slot_of(const device_segment &segment, uint32_t row)
 	return segment.first_slot + (row - segment.first_row) * segment.top_k;
 }
 
+/* Says whether the slot goes through the GEMMs. */
+DEVICE bool has_place(const slot &s)
+{
+	return s.expert >= 0;
+}
+
 /* Records a row's k-th choice. The order in which slots take their places varies from run to run, which is harmless:
  * a GEMM gives a token the same bits wherever it stands. */
 DEVICE void fill_slot(const device_batch &batch, const device_segment &segment, uint32_t row, uint32_t k, int32_t id,
@@ -172,9 +178,11 @@ DEVICE void fill_slot(const device_batch &batch, const device_segment &segment, 
 	uint32_t index = first_slot_of(segment, row) + k;
 	slot filled = { EXPERT_NONE, row, 0, weight };
 
-	if (segment.runs_experts && (uint32_t)id < batch.experts) {
+	if (segment.runs_experts && (uint32_t)id < batch.experts - batch.identity_experts) {
 		filled.expert = id;
 		filled.place = atomicAdd(&batch.counts[id], 1U);
+	} else if (segment.runs_experts && (uint32_t)id < batch.experts) {
+		filled.expert = SLOT_IDENTITY;
 	}
 	batch.slots[index] = filled;
 	batch.used_ids[index] = id;

@@ -259,9 +259,12 @@ struct device_segment {
 	bool want_logits;
 };
 
+/* A slot has this in place of the id of an identity expert. */
+#define SLOT_IDENTITY (-2)
+
 /* One choice of an expert by a row. */
 struct __attribute__((aligned(16))) slot {
-	int32_t expert; /* within the layer, or EXPERT_NONE if the slot adds nothing */
+	int32_t expert; /* one with weights; else SLOT_IDENTITY, or EXPERT_NONE if the slot adds nothing */
 	uint32_t row;
 	uint32_t place; /* among its expert's slots; after the sort, among all slots */
 	float weight;
@@ -317,7 +320,7 @@ struct device_batch {
 	uint32_t *counts;  /* [experts] slots per expert; a batch finds them zero, and leaves them so */
 	int32_t *used_ids; /* [slots], in host memory */
 	uint32_t n_segments;
-	uint32_t experts;
+	uint32_t experts, identity_experts; /* as in struct layer_sizes */
 	struct device_segment segments[PARAMETER_SEGMENTS];
 };
 
@@ -454,8 +457,9 @@ struct hopper_params {
 /* The routed experts' results, by place: F32, or else BF16. */
 struct slot_results {
 	struct row_buffer rows;
-	bool weighted; /* already, at their input */
-	bool summed;   /* already, by the caller who ran them; then they are by row */
+	const float *inputs; /* by row, with the pitch of `rows`; NULL unless the layer has identity experts */
+	bool weighted;	     /* already, at their input */
+	bool summed;	     /* already, by the caller who ran them; then they are by row */
 };
 
 struct combine_params {

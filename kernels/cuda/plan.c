@@ -158,7 +158,8 @@ int shape_of(const struct layer_desc *desc, struct shape *ret, struct error *err
 		return r;
 	*ret = (struct shape){
 		.hidden = desc->hidden,
-		.experts = routed->count,
+		.experts = layer_experts(desc),
+		.identity_experts = desc->identity_experts,
 		.width = routed->width,
 		.shared_width = shared->count ? shared->width : 0,
 		.latent = desc->latent,

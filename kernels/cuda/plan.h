@@ -58,9 +58,10 @@ extern const struct kernel_info kernel_table[KERNEL_COUNT];
 struct shape {
 	enum dtype compute; /* BF16 or F16 */
 	uint32_t hidden;
-	uint32_t experts, width; /* The width is 0 if the layer does not hold its routed experts. */
-	uint32_t shared_width;	 /* 0 without a shared expert */
-	uint32_t latent;	 /* 0 without a latent space */
+	uint32_t experts, identity_experts; /* as in struct layer_sizes */
+	uint32_t width;			    /* 0 if the layer does not hold its routed experts */
+	uint32_t shared_width;		    /* 0 without a shared expert */
+	uint32_t latent;		    /* 0 without a latent space */
 	bool gated, shared_gate, weighs_inputs;
 	bool norms, routed_norm; /* any that needs room of its own; the one before the routed experts */
 	bool transforms;	 /* some input is made anew for each place, or some gate is computed apart */

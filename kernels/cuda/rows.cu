@@ -39,7 +39,7 @@ DEVICE Vec8 sum_results(const T *rows, const slot_results &results, const slot *
 			const slot s = slots[smaller(first + i, top_k - 1)];
 			const uint4 *from = (const uint4 *)(rows + (uint64_t)s.place * results.rows.pitch + column);
 
-			if (first + i < top_k && s.expert != EXPERT_NONE) {
+			if (first + i < top_k && has_place(s)) {
 				weights[i] = results.weighted ? 1.0F : s.weight;
 #pragma unroll
 				for (uint32_t j = 0; j < sizeof(T) / 2; j++)
@@ -53,15 +53,28 @@ DEVICE Vec8 sum_results(const T *rows, const slot_results &results, const slot *
 	return sum;
 }
 
+DEVICE void add_identities(Vec8 &sum, const Vec8 &input, const slot *slots, uint32_t top_k)
+{
+	for (uint32_t k = 0; k < top_k; k++)
+		if (slots[k].expert == SLOT_IDENTITY)
+			accumulate(sum, slots[k].weight, input);
+}
+
 DEVICE Vec8 sum_slots(const device_batch &batch, const slot_results &results, const device_segment &segment,
 		      uint32_t row, uint32_t column)
 {
 	const slot *slots = batch.slots + first_slot_of(segment, row);
+	Vec8 sum;
 
 	if (results.summed)
-		return load_exact(results.rows.exact, results.rows.pitch, row, column);
-	return results.rows.narrow ? sum_results<DTYPE_BF16>(results.rows.narrow, results, slots, segment.top_k, column)
-				   : sum_results<DTYPE_F32>(results.rows.exact, results, slots, segment.top_k, column);
+		sum = load_exact(results.rows.exact, results.rows.pitch, row, column);
+	else if (results.rows.narrow)
+		sum = sum_results<DTYPE_BF16>(results.rows.narrow, results, slots, segment.top_k, column);
+	else
+		sum = sum_results<DTYPE_F32>(results.rows.exact, results, slots, segment.top_k, column);
+	if (results.inputs)
+		add_identities(sum, load_exact(results.inputs, results.rows.pitch, row, column), slots, segment.top_k);
+	return sum;
 }
 
 /* For a layer that does more with the routed sum than add to it. */

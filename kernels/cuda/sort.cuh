@@ -92,7 +92,7 @@ DEVICE void place_slot(const device_batch &batch, const sort_step &p, const Tall
 {
 	const slot s = batch.slots[index];
 
-	if (s.expert != EXPERT_NONE) {
+	if (has_place(s)) {
 		uint32_t place = starts[s.expert].places + s.place;
 
 		batch.slots[index].place = place;

@@ -106,7 +106,7 @@ static struct prepare_step prepare_step(struct cuda_batch *b)
 		shape->compute,		  b->device.uploaded ? NULL : b->adapters,
 	};
 
-	if (!shape->transforms && shape->width) {
+	if (!shape->transforms && shape->width && !shape->identity_experts) {
 		step.expert_x.exact = NULL;
 		if (!shape->norms && (routes_in_one_launch(b) || narrow_copy_is_exact(b)))
 			step.x.exact = NULL;
@@ -255,6 +255,7 @@ static struct slot_results routed_results(struct cuda_batch *b)
 	const uint32_t count = shape->width ? b->size.slots : b->size.rows;
 
 	return (struct slot_results){ rows_at(b, b->at->results, count, shape_expert_hidden(shape)),
+				      shape->identity_experts ? hidden_rows(b, b->at->x).exact : NULL,
 				      shape->weighs_inputs, !shape->width };
 }
 

@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) moe_transform(const tr
 
 	const slot s = p.slots ? p.slots[blockIdx.x] : slot{ 0, blockIdx.x, blockIdx.x, 1.0F };
 
-	if (s.expert == EXPERT_NONE)
+	if (!has_place(s))
 		return;
 
 	const device_transform t = p.transforms ? p.transforms[s.expert] : device_transform{};

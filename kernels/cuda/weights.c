@@ -29,7 +29,7 @@ static void send_floats(struct uploader *up, image_offset to, enum dtype dtype, 
 static void upload_router(struct uploader *up, struct weights *weights, const struct layer_desc *desc)
 {
 	const struct router *router = &desc->router;
-	const uint32_t experts = desc->routed.count, pitch = row_pitch(desc->hidden);
+	const uint32_t experts = layer_experts(desc), pitch = row_pitch(desc->hidden);
 	const uint64_t columns = shape_logit_columns(&weights->shape);
 	const enum dtype dtype = weights->shape.wide_router ? DTYPE_F32 : DTYPE_BF16;
 
@@ -152,6 +152,7 @@ static void upload_adapter(struct uploader *up, void *context)
 	const struct update *updates[TARGET_COUNT] = { &routed->gate, &routed->up, &routed->down,
 						       &shared->gate, &shared->up, &shared->down };
 	const struct shape *shape = upload->shape;
+	const uint32_t routed_count = shape->experts - shape->identity_experts;
 	struct device_adapter device = { 0 };
 	const image_offset table = upload->adapter->table = upload_reserve(up, sizeof device);
 
@@ -162,7 +163,7 @@ static void upload_adapter(struct uploader *up, void *context)
 		if (updates[i]->rank)
 			device.updates[i] =
 				upload_update(up, table, updates[i], shares_a ? &device.updates[i - 1] : NULL,
-					      i < TARGET_SHARED_GATE ? shape->experts : 1, shape->compute);
+					      i < TARGET_SHARED_GATE ? routed_count : 1, shape->compute);
 		upload->adapter->ranks[i] = device.updates[i].rank;
 	}
 	upload_copy(up, table, &device, sizeof device);

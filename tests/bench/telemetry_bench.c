@@ -24,7 +24,8 @@ static double metering_seconds(void)
 					 .health = { ROWS, (uint32_t[]){ 3 }, 1, probability } };
 	struct layer_meter layer;
 	double seconds[PAIRS] = { NAN };
-	bool ready = layer_meter_init(&layer, (struct layer_footprint){ 0 }, EXPERTS, 10 * NS_PER_S);
+	bool ready = layer_meter_init(&layer, (struct layer_footprint){ 0 }, (struct layer_sizes){ .experts = EXPERTS },
+				      10 * NS_PER_S);
 
 	for (int m = 0; m < 2; m++)
 		meter_init(&meters[m], 10 * NS_PER_S, now_ns());

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <math.h>
 #include <spawn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -100,6 +101,23 @@ START_TEST(custom_shape_of_each_family)
 	ck_assert_float_eq(desc->router.scale, customs[_i].scale);
 	assert_well_scaled(desc);
 	close_layer(opened);
+}
+END_TEST
+
+START_TEST(every_family_loads_what_it_writes)
+{
+	for (const struct model_family *family = family_table; family->model_types[0]; family++) {
+		char shape[64];
+		struct error err;
+
+		snprintf(shape, sizeof shape, "%s:64,32,8,%u", family->model_types[0],
+			 family->fixed_top_k ? family->fixed_top_k : 2);
+		assert_ok(SYNTH("--shape", shape, FOLDER));
+
+		struct opened opened = open_layer(FOLDER, 0);
+		ck_assert_uint_eq(layer_experts(&opened.layer->desc), family->identity_key ? 12 : 8);
+		close_layer(opened);
+	}
 }
 END_TEST
 
@@ -244,6 +262,7 @@ TCase *synth_tests(void)
 	TCase *tests = tcase_create("synth");
 
 	tcase_add_loop_test(tests, custom_shape_of_each_family, 0, ARRAY_SIZE(customs));
+	tcase_add_test(tests, every_family_loads_what_it_writes);
 	tcase_add_loop_test(tests, every_other_family_and_format, 0, ARRAY_SIZE(others));
 	tcase_add_loop_test(tests, awkward_sizes_load, 0, ARRAY_SIZE(edges));
 	tcase_add_test(tests, every_listed_name_is_a_shape);

@@ -8,8 +8,8 @@ import pytest
 from programs import MOECTL, MOED, run
 
 
-def place(folder, counts, *flags):
-    layer = {"layer": 2, "tokens": 1, "expert_counts": [int(count) for count in counts]}
+def place(folder, counts, *flags, **keys):
+    layer = {"layer": 2, "tokens": 1, "expert_counts": [int(count) for count in counts]} | keys
     (folder / "stats").write_text(json.dumps({"models": [{"name": "tiny", "layers": [layer]}]}))
     return json.loads(run(MOECTL, "placement", "--stats", folder / "stats", *flags))
 
@@ -39,6 +39,11 @@ def test_room_limits_a_group_and_unused_experts_are_spread(tmp_path):
     assert "no expert counts for m" in run(
         MOECTL, "placement", "--stats", tmp_path / "stats", "--groups", 2, "--model", "m", status=1
     )
+
+
+def test_identity_experts_are_not_placed(tmp_path):
+    placement = place(tmp_path, [3, 1, 1, 1, 90, 90], "--groups", 2, "--spare", 100, identity_experts=2)
+    assert placement["layers"][0]["expert_groups"] == [0, 1, 1, 1]
 
 
 def check(model, path, status):

@@ -80,6 +80,7 @@ START_TEST(sizes_have_limits)
 	refuses("the hidden size is 1048577", layer.hidden = LAYER_MAX_WIDTH + 1);
 	refuses("the number of experts is 0", layer.routed.count = 0);
 	refuses("the number of experts is 8193", layer.routed.count = LAYER_MAX_EXPERTS + 1);
+	refuses("the number of identity experts is 8192", layer.identity_experts = LAYER_MAX_EXPERTS);
 	refuses("the expert width is 0", layer.routed.width = 0);
 	refuses("the expert width is 1048577", layer.routed.width = LAYER_MAX_WIDTH + 1);
 	refuses("shared expert: the number of experts is 2", layer.shared.count = 2);

@@ -63,7 +63,7 @@ static struct answer answer_create(const struct layer_desc *desc, const struct r
 		.batch = copy_batch(request),
 		.routing.ids = allocate(slots, sizeof(int32_t)),
 		.routing.weights = allocate(slots, sizeof(double)),
-		.routing.logits = allocate(rows * desc->routed.count, sizeof(double)),
+		.routing.logits = allocate(rows * layer_experts(desc), sizeof(double)),
 		.routing.margins = allocate(rows, sizeof(double)),
 		.y = allocate(rows * request->y.cols, sizeof(double)),
 		.slack = allocate(rows, sizeof(double)),
@@ -237,7 +237,7 @@ void request_check(const struct fixture *fixture, const struct request *request)
 	expect((op != OP_EXPERTS && request->options.want_logits) == (request->logits != NULL),
 	       "logits are not as asked for");
 	if (request->logits)
-		check_rows("logits", request->logits, answer.routing.logits, request->options.rows, desc->routed.count,
+		check_rows("logits", request->logits, answer.routing.logits, request->options.rows, layer_experts(desc),
 			   ROUTER_TOLERANCE, NULL);
 	if (op != OP_ROUTE) {
 		compute_y(desc, request, &answer, 0, answer.y);
@@ -257,14 +257,14 @@ void request_check_health(const struct fixture *fixture, const struct request *r
 {
 	const struct layer_desc *desc = fixture->desc;
 	const struct router_health *got = &request->health;
-	struct reference_health want = { .probability = allocate(desc->routed.count, sizeof *want.probability) };
+	struct reference_health want = { .probability = allocate(layer_experts(desc), sizeof *want.probability) };
 	struct answer answer = answer_create(desc, request);
 	size_t rows = request->options.op == OP_EXPERTS ? request->given_logits.rows : request->options.rows;
 
 	for (uint32_t row = 0; row < rows; row++) {
 		uint32_t before = want.rows;
 
-		reference_add_health(desc, answer.routing.logits + (size_t)row * desc->routed.count, 1, &want);
+		reference_add_health(desc, answer.routing.logits + (size_t)row * layer_experts(desc), 1, &want);
 		expect(health_is_of_row(got, row) == (want.rows > before), "the health is wrong about row %u", row);
 	}
 	expect(got->rows == want.rows, "the health counts %u rows, not %u", got->rows, want.rows);
@@ -274,7 +274,7 @@ void request_check_health(const struct fixture *fixture, const struct request *r
 		       ROUTER_TOLERANCE * fmax(want.squared_logsumexp, want.rows),
 	       "the squared logsumexp is %g, not %g", got->squared_logsumexp, want.squared_logsumexp);
 	if (want.rows)
-		check_rows("the probabilities", got->probability, want.probability, 1, desc->routed.count,
+		check_rows("the probabilities", got->probability, want.probability, 1, layer_experts(desc),
 			   ROUTER_TOLERANCE, NULL);
 	answer_free(&answer);
 	free(want.probability);

@@ -325,7 +325,37 @@ START_TEST(weighted_inputs)
 }
 END_TEST
 
+static const struct random_format e4m3 = { CODING_E4M3, SCALE_F32, 64, .input_scale = true };
+
+/* In the second, every row has more slots than there are experts with weights. */
+static const struct random_layer_options identity_shapes[] = {
+	{ 43, 17, 9, 4, .identity_experts = 3, .select_bias = true, .biases = true },
+	{ 40, 24, 8, 3, DTYPE_F16, .identity_experts = 6, .shared_width = 9, .shared_gate = true },
+	{ 128, 64, 6, 2, .identity_experts = 2, .formats = &e4m3, .n_formats = 1 },
+};
+
+/* A GPU routes a batch of over 32 rows in other launches. */
+START_TEST(identity_experts)
+{
+	struct fixture fixture = fixture_open(random_layer_create(&identity_shapes[_i]), 64, 0);
+	struct adapter adapters[2] = { adapter_open(&fixture, random_adapter_of_rank(4, 1)) };
+	const struct request_options requests[] = {
+		{ OP_LAYER, 33, .x = DTYPE_BF16, .adapters = adapters, .n_adapters = 2 },
+		{ OP_ROUTE, 3, .want_logits = true },
+		{ OP_LAYER, 5, .in_place = true, .want_logits = true },
+		{ OP_EXPERTS, 7, 5, .given_logits = DTYPE_F32 },
+		{ OP_EXPERTS, 4, 1, .no_weights = true, .in_place = true },
+	};
+
+	check_batch(&fixture, requests, ARRAY_SIZE(requests));
+	check_batch(&fixture, requests + 1, ARRAY_SIZE(requests) - 1);
+	adapter_close(&fixture, adapters);
+	fixture_close(&fixture);
+}
+END_TEST
+
 static const struct random_layer_options family_shapes[] = {
+	{ 72, 24, 6, 3, .identity_experts = 2 },
 	{ 72, 24, 4, 3, .shared_width = 24, .activation = ACTIVATION_GEGLU_TANH, .norms = true, .expert_scale = true },
 	{ 72, 24, 4, 3, .shared_width = 24, .activation = ACTIVATION_RELU_SQUARED, .latent = 40 },
 	{ 72, 24, 4, 3, .shared_width = 24, .activation = ACTIVATION_GEGLU, .vocabulary = 100 },
@@ -357,6 +387,7 @@ TCase *feature_tests(void)
 	tcase_add_test(tests, norms_take_any_size_of_input);
 	tcase_add_loop_test(tests, latent_projections, 0, ARRAY_SIZE(latent_shapes));
 	tcase_add_loop_test(tests, weighted_inputs, 0, ARRAY_SIZE(weighted_shapes));
+	tcase_add_loop_test(tests, identity_experts, 0, ARRAY_SIZE(identity_shapes));
 	tcase_add_loop_test(tests, features_are_batch_invariant, 0, ARRAY_SIZE(family_shapes));
 	return tests;
 }

@@ -217,7 +217,7 @@ static void create_tensors(struct fixture *fixture, struct request *request)
 		{ &request->ids, choose_dtype(o->no_ids, o->ids, DTYPE_I32), o->top_k },
 		{ &request->weights, choose_dtype(o->no_weights, o->weights, DTYPE_F32), o->top_k },
 		{ &request->token_ids, choose_dtype(!hashed, o->token_ids, DTYPE_I32), 1 },
-		{ &request->given_logits, o->given_logits, desc->routed.count },
+		{ &request->given_logits, o->given_logits, layer_experts(desc) },
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(plan); i++)
@@ -238,7 +238,7 @@ struct request request_create(struct fixture *fixture, struct request_options op
 
 	randomize_values(fixture, &request.x);
 	if (options.op == OP_EXPERTS) {
-		randomize_ids(fixture, &request.ids, fixture->desc->routed.count);
+		randomize_ids(fixture, &request.ids, layer_experts(fixture->desc));
 		randomize_values(fixture, &request.weights);
 	}
 	randomize_ids(fixture, &request.token_ids, fixture->desc->router.vocabulary);
@@ -321,13 +321,13 @@ void run_requests(struct fixture *fixture, struct request *requests, size_t n)
 
 		expect(segments[i].used_ids, "run() did not set used_ids");
 		requests[i].used_ids = duplicate(segments[i].used_ids, rows * segments[i].top_k, sizeof(int32_t));
-		requests[i].logits = duplicate(segments[i].logits, rows * fixture->desc->routed.count, sizeof(float));
+		requests[i].logits = duplicate(segments[i].logits, rows * layer_experts(fixture->desc), sizeof(float));
 		requests[i].health = segments[i].health;
 		requests[i].health.scored = duplicate(segments[i].health.rows ? segments[i].health.scored : NULL,
 						      DIV_ROUND_UP(rows, 32), sizeof(uint32_t));
 		requests[i].health.probability =
 			duplicate(segments[i].health.rows ? segments[i].health.probability : NULL,
-				  fixture->desc->routed.count, sizeof(float));
+				  layer_experts(fixture->desc), sizeof(float));
 	}
 }
 

@@ -111,7 +111,9 @@ struct layer_desc *random_layer_create(const struct random_layer_options *option
 	desc->norm_epsilon = options->norms ? NORM_EPSILON : 0;
 	desc->activation = (struct activation){ .kind = options->activation, .alpha = 1, .limit = INFINITY };
 	desc->router = make_router(pool, options);
-	desc->routed = make_experts(pool, options, options->experts, options->width, layer_expert_hidden(desc));
+	desc->identity_experts = options->identity_experts;
+	desc->routed = make_experts(pool, options, options->experts - options->identity_experts, options->width,
+				    layer_expert_hidden(desc));
 	if (options->shared_width)
 		desc->shared = make_experts(pool, options, 1, options->shared_width, options->hidden);
 	if (options->shared_gate)

@@ -17,6 +17,7 @@ struct random_layer_options {
 	bool expert_scale;
 	bool norms; /* every one that the layer can have */
 	uint32_t latent, vocabulary;
+	uint32_t identity_experts; /* the last so many of `experts` */
 
 	/* For every matrix but the router's. They take turns along each stack, and each stack starts one further on. */
 	const struct random_format *formats;

@@ -176,6 +176,17 @@ struct slots {
 	const double *weights;
 };
 
+static void add_identities(const struct layer_desc *layer, size_t rows, struct slots slots, const double *x, double *y)
+{
+	for (size_t slot = 0; slot < rows * slots.top_k; slot++) {
+		const size_t first = slot / slots.top_k * layer->hidden;
+		const int64_t id = slots.ids[slot];
+
+		for (size_t h = 0; id >= layer->routed.count && id < layer_experts(layer) && h < layer->hidden; h++)
+			y[first + h] += (slots.weights ? slots.weights[slot] : 1) * x[first + h];
+	}
+}
+
 static int sum_routed(const struct layer_desc *layer, const struct reference_batch *batch, struct slots slots,
 		      const double *x, double *y, struct error *err)
 {
@@ -198,6 +209,7 @@ static int sum_routed(const struct layer_desc *layer, const struct reference_bat
 		if (job.n)
 			r = add_expert(&job, x, y, err);
 	}
+	add_identities(layer, batch->rows, slots, x, y);
 	free(visits);
 	return r;
 }

@@ -151,7 +151,7 @@ static void route_row(const struct layer_desc *layer, const struct reference_bat
 		      const double *logits, const struct reference_routing *out)
 {
 	const struct router *router = &layer->router;
-	size_t n = layer->routed.count;
+	size_t n = layer_experts(layer);
 	struct choice choice = {
 		.router = router,
 		.n = n,
@@ -180,7 +180,7 @@ int reference_batch_route(const struct layer_desc *layer, const struct reference
 			  const struct reference_routing *out, struct error *err)
 {
 	const struct router *router = &layer->router;
-	size_t rows = batch->rows, n = layer->routed.count;
+	size_t rows = batch->rows, n = layer_experts(layer);
 
 	if (router->vocabulary && !batch->token_ids)
 		return error_set(err, -EINVAL, "a hash-routed layer needs token ids");
@@ -204,7 +204,7 @@ int reference_batch_route(const struct layer_desc *layer, const struct reference
 void reference_add_health(const struct layer_desc *layer, const double *logits, size_t rows,
 			  struct reference_health *health)
 {
-	size_t n = layer->routed.count;
+	size_t n = layer_experts(layer);
 	double *scores = allocate(n, sizeof *scores);
 
 	for (const double *row = logits; row < logits + rows * n; row += n) {

@@ -45,6 +45,7 @@ VARIANTS = [
     ("ernie4_5_moe", {"use_bias": True}),
     ("granitemoeshared", {"shared_intermediate_size": 0}),
     ("longcat_flash", {"zero_expert_num": 0}),
+    ("longcat_flash", {"n_routed_experts": 1, "zero_expert_num": 3}),
 ]
 
 SERVED = [(name, {}) for name in moe_types() if name not in REFUSED] + WRAPPERS + VARIANTS
@@ -101,11 +102,7 @@ def test_a_saved_model_is_served_as_transformers_runs_it(model_type, keys, tmp_p
     with Daemon("--model", tmp_path / "published", "--model", tmp_path / "fused") as daemon:
         client = moed.connect(daemon.socket)
         for name in ("published", "fused"):
-            if getattr(model.config, "zero_expert_num", 0):
-                with pytest.raises(moed.UnsupportedError, match="use the experts operation"):
-                    assert_same_layers(client.model(name), seen)
-            else:
-                assert_same_layers(client.model(name), seen)
+            assert_same_layers(client.model(name), seen)
 
         served, report = moed.transformers.from_pretrained(
             tmp_path / "published", client=client, name="published", output_loading_info=True

@@ -60,6 +60,13 @@ START_TEST(every_grid_runs_every_kind_of_layer)
 }
 END_TEST
 
+START_TEST(identity_experts_stay_on_the_first_rank)
+{
+	job_options.grid = (struct rank_grid){ 2, 2 };
+	check_with_adapters(random_layer_create(&(struct random_layer_options){ 40, 24, 7, 3, .identity_experts = 3 }));
+}
+END_TEST
+
 static const struct random_format formats[] = {
 	{ CODING_UINT4, SCALE_F16, 32, true, .input_order = true, .input_scale = true },
 	{ CODING_E4M3, SCALE_F32, 64 },
@@ -314,6 +321,7 @@ int main(int argc, char **argv)
 	tcase_add_loop_test(tests, waves_change_no_bit, 0, on_cpu ? 2 : 1);
 	if (on_cpu) {
 		tcase_add_test(tests, slices_are_batch_invariant);
+		tcase_add_test(tests, identity_experts_stay_on_the_first_rank);
 		tcase_add_test(tests, a_token_goes_once_to_each_owner_and_to_no_other);
 		tcase_add_test(tests, a_load_that_one_rank_fails_leaves_nothing_on_any);
 		tcase_add_loop_test(tests, what_cannot_be_split_is_refused_with_the_sizes, 0, 2);

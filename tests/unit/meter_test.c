@@ -73,12 +73,28 @@ START_TEST(a_batch_reads_each_expert_once)
 	struct layer_meter meter;
 	struct work shares[3];
 
-	ck_assert(layer_meter_init(&meter, footprint, 4, WINDOW_NS));
+	ck_assert(layer_meter_init(&meter, footprint, (struct layer_sizes){ .experts = 4 }, WINDOW_NS));
 	layer_meter_divide(&meter, segments, 1, 8, shares);
 	ck_assert_mem_eq(shares, (&(struct work){ 2, 8, 100, 400 }), sizeof *shares);
 	layer_meter_divide(&meter, segments, 3, 8, shares);
 	ck_assert_mem_eq(shares, ((struct work[]){ { 2, 4, 360, 400 }, { 1, 2, 180, 20 }, { 1, 2, 180, 1020 } }),
 			 sizeof shares);
+	layer_meter_destroy(&meter);
+}
+END_TEST
+
+START_TEST(an_identity_expert_has_a_load_and_costs_nothing)
+{
+	const struct segment segment = { OP_EXPERTS, .rows = 2, .top_k = 2, .used_ids = (int32_t[]){ 0, 5, 1, 5 } };
+	struct layer_meter meter;
+	struct work share;
+
+	ck_assert(layer_meter_init(&meter, footprint, (struct layer_sizes){ .experts = 6, .identity_experts = 2 },
+				   WINDOW_NS));
+	layer_meter_divide(&meter, &segment, 1, 8, &share);
+	ck_assert_mem_eq(&share, (&(struct work){ 2, 8, 100, 400 }), sizeof share);
+	layer_meter_add(&meter, &segment, START_NS);
+	ck_assert_uint_eq(layer_meter_read(&meter, PERIOD_ALL, START_NS)->counts[5], 2);
 	layer_meter_destroy(&meter);
 }
 END_TEST
@@ -89,7 +105,7 @@ START_TEST(routing_alone_shows_in_the_health_and_not_in_the_load)
 				   .health = { 1, (uint32_t[]){ 1 }, 9, (float[]){ 0, 0, 0, 1 } } };
 	struct layer_meter meter;
 
-	ck_assert(layer_meter_init(&meter, footprint, 4, WINDOW_NS));
+	ck_assert(layer_meter_init(&meter, footprint, (struct layer_sizes){ .experts = 4 }, WINDOW_NS));
 	layer_meter_add(&meter, &segment, START_NS);
 	segment.op = OP_EXPERTS;
 	segment.health.rows = 0;
@@ -113,6 +129,7 @@ int main(void)
 	tcase_add_test(tests, quantiles_stay_within_what_was_seen);
 	tcase_add_test(tests, the_window_forgets_and_the_total_does_not);
 	tcase_add_test(tests, a_batch_reads_each_expert_once);
+	tcase_add_test(tests, an_identity_expert_has_a_load_and_costs_nothing);
 	tcase_add_test(tests, routing_alone_shows_in_the_health_and_not_in_the_load);
 	suite_add_tcase(suite, tests);
 	return run_suite(suite);

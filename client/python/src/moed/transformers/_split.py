@@ -90,5 +90,7 @@ def _replace_experts(block: Any, remote: Model, number: int) -> None:
         raise unsupported(
             f"moed cannot split {remote.family} in transformers, whose {kind} has an interface of its own"
         )
+    if kind == "LongcatFlashExperts":
+        block.zero_expert_num = 0  # or the block would send an identity expert's slots to real ones, with a weight of 0
     if kind in ("Qwen3OmniMoeThinkerTextExperts", "SwitchTransformersExperts"):
         block._is_hf_initialized = True  # its initialiser would look for the experts' weights

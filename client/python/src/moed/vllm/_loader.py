@@ -83,10 +83,9 @@ class _Takeover:
         if number not in self._layers or number in self._taken:
             raise unsupported(f"vLLM has experts in {layer.layer_name}, which moed does not find in the checkpoint")
         count = moe.num_experts + layer.expert_map_manager.num_fused_shared_experts
-        if count != self._layers[number]["experts"]:
-            raise wrong_weights(
-                f"vLLM has {count} experts in {layer.layer_name}, and the checkpoint {self._layers[number]['experts']}"
-            )
+        stored = self._layers[number]["experts"] - self._layers[number]["identity_experts"]
+        if count != stored:
+            raise wrong_weights(f"vLLM has {count} experts in {layer.layer_name}, and the checkpoint {stored}")
         self._taken.add(number)
 
         if not self._remote:
