@@ -14,7 +14,7 @@ from tiny_models import moe_types, tiny_model
 REFUSED = {
     "axk1": "a norm follows the sum of the routed and the shared experts",
     "doge": "its experts are rows of an embedding, found by product keys",
-    "ergo": "its experts have classes of their own, which have not been compared with moed's",
+    "ergo": "each expert has a norm of its output",
     "ernie4_5_vl_moe": "text and image tokens have different experts",
     "inkling_text": "its router weighs the shared experts too",
     "inkling2": "it caps both inputs of its activation in a way of its own",
