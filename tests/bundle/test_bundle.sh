@@ -54,6 +54,10 @@ enlarge_report() {
 mkdir "$work/tmp" "$work/out"
 "$(dirname "$0")/../../scripts/gpu-bundle" --from "$1" "$work/made"
 mv "$work/made" "$bundle"
+"$(dirname "$0")/../../scripts/gpu-bundle" --from "$1" --link-cases "$work/linked"
+if [ ! -L "$work/linked/cases" ] || ! diff -r "$work/linked/cases" "$bundle/cases" >"$report"; then
+	fail "--link-cases does not link to the cases"
+fi
 
 LD_LIBRARY_PATH="$bundle/lib" ldd "$bundle"/bin/* >"$report"
 if grep '=>' "$report" | grep -Fv "=> $bundle/lib/" | grep -Ev 'lib(c|dl|m|pthread|rt)\.so'; then
