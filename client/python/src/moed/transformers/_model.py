@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copyreg
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,9 +50,6 @@ class ServedModel(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """pickle finds a class by its name, and this one has the name of its base."""
-        for module in self.modules():
-            if type(module).__name__ == "Llama4TextMoe":  # so has the class that _split gives these blocks
-                copyreg.pickle(type(module), _reduce_llama4_block)
         return _blank_model, (type(self).__bases__[1], self.moed, self._folder, self._needless_tensors), vars(self)
 
     def __call__(self, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
@@ -196,14 +192,6 @@ def served_class(base: type[Any], remote: Model, folder: Path, needless_tensors:
 
 def _blank_model(*class_arguments: Any) -> Any:
     return object.__new__(served_class(*class_arguments))
-
-
-def _reduce_llama4_block(block: nn.Module) -> tuple[Any, ...]:
-    return _blank_llama4_block, type(block).__bases__, vars(block)
-
-
-def _blank_llama4_block(dense: Any) -> nn.Module:
-    return object.__new__(_split._sparse_llama4(dense))
 
 
 def _refuse_expert_tensors(_model: nn.Module, tensors: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -43,7 +43,15 @@ def _sparse_llama4(dense: type[nn.Module]) -> type[nn.Module]:
         weights, ids = scores.topk(self.top_k)
         return self.shared_expert(x) + self.experts(x, ids, weights, logits=logits), logits
 
-    return type(dense.__name__, (dense,), {"forward": forward})
+    def reduce(self: Any) -> tuple[Any, ...]:
+        """pickle finds a class by its name, and this one has the name of its base."""
+        return _blank_llama4_block, (dense,), vars(self)
+
+    return type(dense.__name__, (dense,), {"forward": forward, "__reduce__": reduce})
+
+
+def _blank_llama4_block(dense: Any) -> nn.Module:
+    return object.__new__(_sparse_llama4(dense))
 
 
 def split(model: Any, remote: Model) -> None:
