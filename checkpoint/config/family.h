@@ -1,4 +1,4 @@
-/* What sets one model family apart from another, as data. Defaults are those of transformers. */
+/* What sets one model family apart from another, as data. Defaults are those of transformers, or else of the makers. */
 #pragma once
 
 #include "common/json_reader.h"
@@ -99,6 +99,7 @@ struct fixed_key {
 struct model_family {
 	const char *model_types[5]; /* its name, then its aliases; each may also have "_text" at its end */
 	const char *class_prefix;   /* how `architectures` starts in a config that has no model_type, or NULL */
+	const char *text_type;	    /* a model_type in its text_config that does not select another family, or NULL */
 
 	const char *stack;			   /* "model.layers" */
 	choices blocks;				   /* "" if the block is the layer itself; then it has `members` */

@@ -1,5 +1,12 @@
 #include "checkpoint/config/family_rules.h"
 
+/* hidden_act is for the shared expert alone, and the routed experts always use SiLU. */
+void read_aria_rules(const struct json_reader *reader, struct model_config *config)
+{
+	if (config->layer.activation.kind != ACTIVATION_SWIGLU)
+		refuse_value(reader, -ENOTSUP, "hidden_act", "is served only as silu, which the routed experts use");
+}
+
 void read_cohere_rules(const struct json_reader *reader, struct model_config *config)
 {
 	static const char *const scores[] = { [ROUTER_SOFTMAX] = "softmax", [ROUTER_SIGMOID] = "sigmoid" };

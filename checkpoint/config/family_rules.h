@@ -3,6 +3,7 @@
 
 #include "checkpoint/config/model_config.h"
 
+void read_aria_rules(const struct json_reader *reader, struct model_config *config);
 void read_cohere_rules(const struct json_reader *reader, struct model_config *config);
 void read_dbrx_rules(const struct json_reader *reader, struct model_config *config);
 void read_longcat_rules(const struct json_reader *reader, struct model_config *config);

@@ -122,6 +122,12 @@ static const struct mlp_layout hybrid_proj = { "block_sparse_moe.experts.", "gat
 		       { "num_experts_per_tok", "num_experts_per_token" },                                             \
 		       { "n_shared_experts", "num_shared_experts" },                                                   \
 		       { "scoring_func", "moe_router_activation_func" } }
+#define KIMI_BLOCK                                                                                                     \
+	.blocks = { "block_sparse_moe", "mlp" }, .layouts = { &w123, &fused, &proj },                                  \
+	.to_latent = "routed_expert_down_proj.weight", .from_latent = "routed_expert_up_proj.weight",                  \
+	.latent_norm = { { "routed_expert_norm.weight" }, "latent_moe_use_norm", .off = true },                        \
+	.latent_key = "routed_expert_hidden_size", KIMI_SPELLINGS, DEEPSEEK_SHARED(1),                                 \
+	.layer_rule = LAYERS_AFTER_DENSE
 
 const struct model_family family_table[] = {
 	{
@@ -149,6 +155,7 @@ const struct model_family family_table[] = {
 		.experts_keys = { "moe_num_experts" },
 		.width_key = "intermediate_size",
 		.top_k_key = "moe_topk",
+		.read_rest = read_aria_rules,
 	},
 	{
 		.model_types = { "axk2" },
@@ -171,7 +178,7 @@ const struct model_family family_table[] = {
 		MLP_AFTER_DENSE(1),
 		COUNTED_SHARED("num_shared_experts", 1),
 		DEEPSEEK_V3_NAMES,
-		GROUPED_SIGMOID(2.5f, 8, 4),
+		GROUPED_SIGMOID(1, 8, 4),
 		.spellings = { { "scoring_func", "score_function" } },
 		.keeps_single_weight = true,
 	},
@@ -397,17 +404,16 @@ const struct model_family family_table[] = {
 		.renormalize = RENORMALIZE_NEVER,
 	},
 	{
-		.model_types = { "kimi_linear", "kimi_k3" },
-		.blocks = { "block_sparse_moe", "mlp" },
-		.layouts = { &w123, &fused, &proj },
-		.to_latent = "routed_expert_down_proj.weight",
-		.from_latent = "routed_expert_up_proj.weight",
-		.latent_norm = { { "routed_expert_norm.weight" }, "latent_moe_use_norm", .off = true },
-		DEEPSEEK_SHARED(1),
+		.model_types = { "kimi_k3" },
+		.text_type = "kimi_linear",
+		KIMI_BLOCK,
+		DEEPSEEK_V3_ROUTER(1, 1, 1),
+		.keeps_single_weight = true,
+	},
+	{
+		.model_types = { "kimi_linear" },
+		KIMI_BLOCK,
 		DEEPSEEK_V3_ROUTER(2.446f, 1, 1),
-		.latent_key = "routed_expert_hidden_size",
-		KIMI_SPELLINGS,
-		.layer_rule = LAYERS_AFTER_DENSE,
 		.default_dense_layers = 1,
 	},
 	{

@@ -44,7 +44,8 @@ int find_text_model(const struct json_reader *top, struct json_reader *ret, stru
 		*ret = json_reader_enter(ret, key);
 
 		const char *model_type = json_text(key_value(ret, "model_type"));
-		found |= family_of_type(model_type, &config->family);
+		if (!config->family.text_type || strcmp(model_type, config->family.text_type) != 0)
+			found |= family_of_type(model_type, &config->family);
 		inner = *model_type ? model_type : inner;
 	}
 	if (found || top->err->code < 0)

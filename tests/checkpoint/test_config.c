@@ -158,6 +158,8 @@ static const struct {
 	{ FORM_QWEN3, "{'model_type': 3}", "model_type is missing or not a string" },
 	{ FORM_QWEN3, "{'hidden_act': 'mish'}", "hidden_act is \"mish\", but is served only as silu, swish, gelu" },
 	{ FORM_GPT_OSS, "{'hidden_act': 'gelu'}", "hidden_act is \"gelu\", but is served only as silu, swish" },
+	{ FORM_MIXTRAL, "{'model_type': 'aria', 'moe_num_experts': 4, 'moe_topk': 2, 'hidden_act': 'gelu'}",
+	  "hidden_act is \"gelu\", but is served only as silu, which the routed experts use" },
 	{ FORM_QWEN3, "{'hidden_act': null}", "hidden_act is null" },
 	{ FORM_QWEN3, "{'scoring_func': 'sigmoid'}", "scoring_func is \"sigmoid\"" },
 	{ FORM_DEEPSEEK_V3, "{'scoring_func': 'softmax'}", "scoring_func is \"softmax\"" },
