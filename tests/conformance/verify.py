@@ -22,20 +22,30 @@ Array = np.ndarray
 LIMIT = 1e-5  # the expected values were computed in float32
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 SIGMOID_FAMILIES = {"cohere2_moe", "deepseek_v3", "glm4_moe", "hy_v4", "lfm2_moe", "llama4", "minimax_m2"}
-SIGMOID_FAMILIES |= {"minimax_m3_vl", "nemotron_h", "step3p7"}
+SIGMOID_FAMILIES |= {"minimax_m3_vl", "nemotron_h", "step3p7", "bailing_moe", "kimi_k3"}
+GPT_OSS_FAMILIES = {"gpt_oss", "openai_privacy_filter"}
+NEVER_RENORMALISED = {"deepseek_v2", "jamba", "llama4", "switch_transformers"}
+SINGLE_WEIGHT_KEPT = {"bailing_moe", "deepseek_v41", "kimi_k3"}
+TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_top_k", "moe_topk", "top_k_experts")
 MISTAKES = [
     "swap_gate_up",
     "flip_renorm",
+    "renorm_single",
+    "flip_interleave",
     "one_limit",
     "no_groups",
     "group_max",
     "no_select_bias",
     "bias_in_weights",
     "bias_bf16",
+    "image_bias",
     "no_route_scale",
     "no_shared",
     "no_shared_gate",
+    "no_shared_bias",
     "no_clamp",
+    "silu_for_situ",
+    "no_latent_norm",
     "no_expert_bias",
     "score_on_output",
     "block_from_shape",
@@ -253,8 +263,10 @@ class Checkpoint:
             both, down = both.reshape(len(both), -1), down.reshape(len(down), -1)
         elif p + ".experts.down_proj" in self.t:
             both, down = self.t[p + ".experts.gate_up_proj"][e], self.t[p + ".experts.down_proj"][e]
-            if self.kind in ("gpt_oss", "llama4", "qwen3_vl_moe"):
+            if self.kind in (*GPT_OSS_FAMILIES, "llama4", "qwen3_vl_moe"):
                 both, down = both.T, down.T
+        elif self.kind == "aria":
+            both, down = self.t[p + ".experts.fc1.weight"][e].T, self.t[p + ".experts.fc2.weight"][e].T
         else:
             gate, up, down = self.mlp(f"{p}.experts.{'expert_' if self.kind == 'switch_transformers' else ''}{e}")
             if gate is None:
@@ -262,8 +274,14 @@ class Checkpoint:
             both = np.concatenate((gate, up))
         both = both + self.fused_delta(p + ".experts.base_layer", e)
         down = down + self.fused_delta(p + ".experts", e)
-        gate, up = (both[0::2], both[1::2]) if self.kind == "gpt_oss" else np.split(both, 2)
-        return gate, up, down
+        return *self.halves(both), down
+
+    def halves(self, both: Array) -> tuple[Array, Array]:
+        """The gate's part and the up part of a fused matrix or bias."""
+        flipped = self.mistake == "flip_interleave" and self.kind in GPT_OSS_FAMILIES
+        if (self.kind == "gpt_oss") != flipped:
+            return both[0::2], both[1::2]
+        return both[: len(both) // 2], both[len(both) // 2 :]
 
 
 class Block:
@@ -299,12 +317,12 @@ class Block:
             "gate.weight", "router.weight", "router.layer.weight", "router.classifier.weight", "router.proj.weight"
         )
         logits = x.astype(self.wide) @ w.astype(self.wide).T
-        if kind == "gpt_oss":
+        if kind in GPT_OSS_FAMILIES:
             logits = logits + self.need("router.bias")
         if kind == "phimoe":
             return logits, *self.sparsemixer(logits)
 
-        if kind == "deepseek_v4":
+        if kind in ("deepseek_v4", "deepseek_v41"):
             scores = np.sqrt(np.logaddexp(0, logits))
         elif kind in SIGMOID_FAMILIES:
             scores = sigmoid(logits)
@@ -313,7 +331,8 @@ class Block:
         bias = self.first(
             "gate.e_score_correction_bias",
             "e_score_correction_bias",
-            "gate.bias",
+            "gate.bias_vl" if kind == "deepseek_v41" and self.mistake == "image_bias" else "gate.bias",
+            "gate.expert_bias",
             "expert_bias",
             "router_bias",
             "moe_statics.e_score_correction_bias",
@@ -331,15 +350,21 @@ class Block:
         if (table := self.first("gate.tid2eid")) is not None:
             ids = table[token_ids]
         else:
-            ids = np.argsort(-rank)[:, : c.key("num_experts_per_tok", "moe_k", "moe_top_k", "top_k_experts", default=1)]
+            ids = np.argsort(-rank)[:, : c.key(*TOP_K_KEYS, default=1)]
         weights = np.take_along_axis(scores, ids, 1)
-        renorm = kind not in ("deepseek_v2", "llama4", "switch_transformers") and c.key("norm_topk_prob", default=True)
-        if renorm != (self.mistake == "flip_renorm"):
+        if self.renormalises(ids.shape[1]) != (self.mistake == "flip_renorm"):
             weights = weights / (weights.sum(1, keepdims=True) + (1e-6 if kind == "lfm2_moe" else 0))
         if self.mistake != "no_route_scale":
             weights = weights * c.key("routed_scaling_factor", "moe_router_scaling_factor", default=self.share)
             weights = weights * self.need("router.per_expert_scale")[ids] if kind == "gemma4" else weights
         return logits, ids, weights
+
+    def renormalises(self, top_k: int) -> bool:
+        if self.kind in NEVER_RENORMALISED:
+            return False
+        if self.kind in SINGLE_WEIGHT_KEPT and top_k == 1 and self.mistake != "renorm_single":
+            return False
+        return self.kind == "bailing_moe" or self.c.key("norm_topk_prob", "moe_renormalize", default=True)
 
     def sparsemixer(self, logits: Array) -> tuple[Array, Array]:
         left, ids, weights = logits.copy(), [], []
@@ -379,7 +404,10 @@ class Block:
             g, u = np.minimum(g, limit), np.clip(u, -limit, limit)
         if limit and self.kind == "step3p7":
             h = np.minimum(g * sigmoid(g), limit) * np.clip(u, -limit, limit)
-        elif self.kind in ("gpt_oss", "minimax_m3_vl"):
+        elif self.c.key("hidden_act") == "situ" and self.mistake != "silu_for_situ":
+            beta, linear_beta = self.c.key("activation_situ_beta", default=1), self.c.key("activation_situ_linear_beta")
+            h = beta * np.tanh(g / beta) * sigmoid(g) * (linear_beta * np.tanh(u / linear_beta) if linear_beta else u)
+        elif self.kind in (*GPT_OSS_FAMILIES, "minimax_m3_vl"):
             h = g * sigmoid(1.702 * g) * (u + 1)
         elif self.kind == "gemma4":
             h = 0.5 * g * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))) * u
@@ -387,25 +415,33 @@ class Block:
             h = g * sigmoid(g) * u
         return self.linear(self.round(h), down, biases[2])
 
+    def shared_biases(self, module: str) -> tuple:
+        if not self.c.key("mlp_bias") or self.mistake == "no_shared_bias":
+            return (0.0, 0.0, 0.0)
+        return tuple(self.c.t[f"{module}.{role}_proj.bias"] for role in ("gate", "up", "down"))
+
     def __call__(self, x: Array, token_ids: Array | None) -> dict[str, Array]:
         c, p = self.c, self.p
         logits, ids, weights = self.route(x, token_ids)
         inner = self.norm(x, "pre_feedforward_layernorm_2") if self.kind == "gemma4" else x
-        if latent := c.key("moe_latent_size"):
-            inner = self.linear(x, c.matrix(p + ".fc1_latent_proj"))
+        if latent := c.key("moe_latent_size", "routed_expert_hidden_size"):
+            kimi = self.kind == "kimi_k3"
+            inner = self.linear(x, c.matrix(p + (".routed_expert_down_proj" if kimi else ".fc1_latent_proj")))
         y = np.zeros(inner.shape, self.wide)
         for e in np.unique(ids):
             rows, slots = np.nonzero(ids == e)
-            w, biases = weights[rows, slots, None], (0.0, 0.0, 0.0)
-            if self.kind == "gpt_oss" and self.mistake != "no_expert_bias":
-                both = self.need("experts.gate_up_proj_bias")[e]
-                biases = (both[0::2], both[1::2], self.need("experts.down_proj_bias")[e])
+            w = weights[rows, slots, None]
+            biases: tuple = (0.0, 0.0, 0.0)
+            if self.kind in GPT_OSS_FAMILIES and self.mistake != "no_expert_bias":
+                biases = (*c.halves(self.need("experts.gate_up_proj_bias")[e]), self.need("experts.down_proj_bias")[e])
             if self.kind == "llama4" and self.mistake != "score_on_output":
                 np.add.at(y, rows, self.ffn(self.round(inner[rows] * w), *c.expert(p, e)))
             else:
                 np.add.at(y, rows, w * self.ffn(inner[rows], *c.expert(p, e), biases))
+        if c.key("latent_moe_use_norm") and self.mistake != "no_latent_norm":
+            y = self.norm(y, "routed_expert_norm")
         if latent:
-            y = self.linear(self.round(y), c.matrix(p + ".fc2_latent_proj"))
+            y = self.linear(self.round(y), c.matrix(p + (".routed_expert_up_proj" if kimi else ".fc2_latent_proj")))
         if self.kind == "gemma4":
             dense = self.ffn(self.norm(x, "pre_feedforward_layernorm"), *c.mlp(p + ".mlp"))
             y = self.norm(y, "post_feedforward_layernorm_2") + self.norm(dense, "post_feedforward_layernorm_1")
@@ -416,7 +452,7 @@ class Block:
                 share = (
                     self.share if gate is None or self.mistake == "no_shared_gate" else sigmoid(self.linear(x, gate))
                 )
-                y = y + share * self.ffn(x, *c.mlp(shared), shared=True)
+                y = y + share * self.ffn(x, *c.mlp(shared), self.shared_biases(shared), shared=True)
         order = np.argsort(ids)
         return {
             "output": self.round(y),

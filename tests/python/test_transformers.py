@@ -19,7 +19,9 @@ from support import CASES, Daemon, synth
 DESCRIPTIONS = {path.parent.name: json.loads(path.read_text()) for path in sorted(CASES.glob("*/case.json"))}
 QUANTIZED = [name for name, case in DESCRIPTIONS.items() if case["format"] not in ("bf16", "f16", "f32")]
 ADAPTED = [name for name, case in DESCRIPTIONS.items() if case["adapter"]]
-PLAIN = [name for name in DESCRIPTIONS if name not in QUANTIZED + ADAPTED]
+# transformers lacks the families whose cases name their makers' code, and the privacy filter generates no text.
+NO_TEXT = ["openai_privacy_filter"] + [name for name, case in DESCRIPTIONS.items() if "code" in case["reference"]]
+PLAIN = [name for name in DESCRIPTIONS if name not in QUANTIZED + ADAPTED + NO_TEXT]
 PROMPTS = torch.tensor([[5, 9, 14, 3, 7, 11], [8, 8, 12, 4, 6, 13]])
 
 

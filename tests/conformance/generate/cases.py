@@ -200,6 +200,21 @@ CASES = [
         D(44, 26, 13, 5),
         "stacked, with gate and up apart; a clamp after SiLU, with limits for each layer and for the shared expert",
     ),
+    Case(
+        "aria",
+        "aria",
+        D(64, 24, 8, 3),
+        D(44, 26, 13, 5),
+        "fc1 and fc2 are [E,in,out]; only the shared expert has biases",
+    ),
+    Case("jamba", "jamba", D(64, 24, 8, 2), D(44, 26, 13, 5), "expert_layer_period and its offset; no renormalisation"),
+    Case(
+        "openai_privacy_filter",
+        "openai_privacy_filter",
+        D(48, 48, 8, 3),
+        D(44, 26, 13, 5),
+        "gpt-oss's names and arithmetic, but gate and up are not interleaved",
+    ),
     Case("fp8_block", "qwen3_moe", D(256, 256, 4, 2), D(384, 128, 5, 3), "whole 128x128 blocks", "fp8_block", ONE),
     Case(
         "fp8_block_ragged",
@@ -344,5 +359,56 @@ CASES = [
         D(44, 26, 9, 4),
         "PEFT 0.20 on [E,out,in] weights, where A spans the input; per-expert base",
         lora="fused_v020",
+    ),
+]
+
+# make_makers_cases.py makes these, since transformers lacks them. A key that is left out has the makers' default.
+MAKERS_CASES = [
+    Case(
+        "bailing_moe",
+        "bailing_moe",
+        D(64, 16, 16, 4, 4, 2),
+        D(36, 12, 54, 7, 6, 3),
+        "gate.expert_bias; top-2-sum groups; renormalised although norm_topk_prob is false",
+        config={"routed_scaling_factor": 2.5, "num_shared_experts": 2, "norm_topk_prob": False},
+    ),
+    Case(
+        "bailing_moe_top1",
+        "bailing_moe",
+        D(64, 16, 4, 1),
+        D(44, 26, 7, 1),
+        "a single weight is not renormalised; the defaults of the scale and of the shared expert",
+    ),
+    Case(
+        "deepseek_v41",
+        "deepseek_v41",
+        D(64, 24, 8, 3),
+        D(44, 26, 13, 5),
+        "no hash-routed layer; gate.bias_vl is not for text; the shared expert is clamped too",
+    ),
+    Case("deepseek_v41_top1", "deepseek_v41", D(64, 16, 4, 1), D(44, 26, 7, 1), "a single weight is not renormalised"),
+    Case(
+        "kimi_k3",
+        "kimi_k3",
+        D(64, 24, 8, 3),
+        D(44, 26, 13, 5),
+        "SiTU; a latent space that ends in a norm; the text model's type is kimi_linear",
+        config={
+            "first_k_dense_replace": 1,
+            "num_shared_experts": 2,
+            "routed_scaling_factor": 1.5,
+            "activation_situ_beta": 1.5,
+            "activation_situ_linear_beta": 2.0,
+            "latent_moe_use_norm": True,
+            "rms_norm_eps": 0.25,
+        },
+    ),
+    Case(
+        "kimi_k3_top1",
+        "kimi_k3",
+        D(64, 16, 4, 1),
+        D(44, 26, 7, 1),
+        "a single weight is not renormalised; the defaults of the scale, SiTU, the norm and the dense layers",
+        config={"num_shared_experts": 1},
     ),
 ]

@@ -45,7 +45,7 @@ class Family:
     fused_on_disk: bool = False  # transformers would un-fuse on save, but the hub is fused
     respell: Callable[[Json], None] | None = None  # saved config keys -> published keys
     relayout: Callable[[Tensors], Tensors] | None = None  # saved tensors -> published tensors
-    in_v4: bool = True  # transformers 4.57 has this family too
+    in_v4: bool = True  # transformers 4.57 has this family too, with blocks at the paths that they have on disk
 
 
 def _base(d: Dims, layers: int = 2, **extra: Any) -> Json:
@@ -134,6 +134,8 @@ _LLAMA_VISION = {
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 8, "patch_size": 2}
+_JAMBA_LAYERS = {"layers": 4, "expert_layer_period": 3, "expert_layer_offset": 0, "attn_layer_period": 2}
+_JAMBA_LAYERS |= {"attn_layer_offset": 1, "mamba_d_state": 4, "mamba_expand": 1, "use_mamba_kernels": False}
 _OLD_LAYER_NAMES = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
@@ -482,6 +484,34 @@ FAMILIES: dict[str, Family] = {
         late_scale=3.0,
         in_v4=False,
     ),
+    "aria": Family(
+        "AriaForConditionalGeneration",
+        lambda d: _without(
+            _base(d, intermediate_size=d.inter, moe_num_experts=d.experts, moe_topk=d.top_k, mlp_bias=True),
+            "num_experts_per_tok",
+        ),
+        "experts.fc1.weight",
+        wrapper={"vision_config": _TOWER, "projector_patch_to_query_dict": {16: 4}},
+        rename=(r"^model\.language_model\.", "language_model.model."),
+        router="router",
+        transposed=True,
+        in_v4=False,
+    ),
+    "jamba": Family(
+        "JambaForCausalLM",
+        lambda d: _without(_base(d, intermediate_size=d.inter, num_experts=d.experts, **_JAMBA_LAYERS), "head_dim"),
+        _GATE_PROJ,
+        router="router",
+    ),
+    "openai_privacy_filter": Family(
+        "OpenAIPrivacyFilterForTokenClassification",
+        lambda d: _local(d, max_position_embeddings=131072),
+        _FUSED,
+        router="router",
+        transposed=True,
+        gain=5.0,
+        in_v4=False,
+    ),
 }
 
 
@@ -541,6 +571,8 @@ def run_block(name: str, model: nn.Module, path: str, x: Tensor, token_ids: Tens
     else:
         logits, weights, ids = seen["router"]
         logits = seen.get("logits", logits)
+    if name == "openai_privacy_filter":  # its router divides the weights by K, and its block multiplies the sum by K
+        weights = weights * router.top_k
     ids, order = ids.sort(-1)  # upstream promises no order; the cases use ascending ids
     return {
         "input": x,

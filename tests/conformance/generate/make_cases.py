@@ -22,22 +22,18 @@ os.environ.update(HF_HUB_OFFLINE="1", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="
 import peft
 import torch
 import transformers
-from safetensors.torch import load, save_file
 from torch import nn
 
 import lora
 import tokens
+from case_files import read_tensors, write_case, write_json, write_tensors
 from cases import CASES, Case
 from families import FAMILIES, VOCAB, Dims, Json, Tensors, moe_blocks, run_block
 from legacy_client import Legacy
 from quant import FORMATS
+from tokens import POOL, TOKENS
 
-TOKENS, POOL = 24, 4096
 SELECTION_BIAS = ("e_score_correction_bias", "expert_bias")
-
-
-def write_json(path: Path, value: Json) -> None:
-    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
 
 
 def randomize(case: Case, d: Dims, model: nn.Module) -> None:
@@ -102,26 +98,6 @@ def save_model(case: Case, d: Dims, directory: Path) -> dict[int, str]:
     if missing := {f"{prefix}.{probe}" for prefix in prefixes.values()} - read_tensors(directory).keys():
         raise RuntimeError(f"save_pretrained did not write the published layout: no {sorted(missing)}")
     return prefixes
-
-
-def read_tensors(directory: Path) -> Tensors:
-    return {k: t for file in sorted(directory.glob("*.safetensors")) for k, t in load(file.read_bytes()).items()}
-
-
-def write_tensors(directory: Path, tensors: Tensors, shards: int = 1) -> None:
-    """Replace the weights. Shards are dealt in turn, which parts each weight from its scale."""
-    names, weight_map = sorted(tensors), {}
-    for old in directory.glob("model*.safetensors*"):
-        old.unlink()
-    for i in range(shards):
-        file = "model.safetensors" if shards == 1 else f"model-{i + 1:05}-of-{shards:05}.safetensors"
-        save_file({k: tensors[k].contiguous() for k in names[i::shards]}, directory / file, {"format": "pt"})
-        weight_map |= dict.fromkeys(names[i::shards], file)
-    if shards > 1:
-        write_json(
-            directory / "model.safetensors.index.json",
-            {"metadata": {"total_size": sum(t.nbytes for t in tensors.values())}, "weight_map": weight_map},
-        )
 
 
 def quantize(case: Case, d: Dims, directory: Path, twin: Path, legacy: Legacy) -> str:
@@ -230,34 +206,7 @@ def make_case(case: Case, size: str, seed: int, root: Path, scratch: Path, legac
         reference["block_output_also_matches"] = reply["library"]
     if case.lora:
         reference["adapter"] = add_adapter(case, root, prefixes, golden, legacy)
-
-    save_file(
-        {f"layers.{n}.{k}": t.contiguous() for n, g in golden.items() for k, t in g.items()},
-        root / "expected.safetensors",
-    )
-    write_json(
-        root / "case.json",
-        {
-            "name": case.name,
-            "family": case.family,
-            "format": case.format,
-            "exercises": case.exercises,
-            "adapter": case.lora,
-            "seed": seed,
-            "size": size,
-            "tokens": TOKENS,
-            "hidden": d.hidden,
-            "intermediate": d.inter,
-            "experts": d.experts,
-            "top_k": d.top_k,
-            "moe_layers": sorted(golden),
-            "tensor_prefixes": {str(n): p for n, p in prefixes.items()},
-            "expert_order": "ascending id",
-            "reference": reference,
-        },
-    )
-    for file in root.rglob("*.safetensors"):  # the writer leaves them readable by the owner only
-        file.chmod(0o644)
+    write_case(root, case, size, seed, prefixes, golden, reference)
 
 
 def main() -> None:

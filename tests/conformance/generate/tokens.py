@@ -8,6 +8,7 @@ from torch import Tensor
 
 from families import Dims
 
+TOKENS, POOL = 24, 4096  # how many tokens a layer keeps, and of how many
 LOGIT_SLACK = 0.05  # every router logit may be off by this much...
 SCORE_SLACK = 0.004  # ...and every sigmoid or sqrt-softplus score by this much more
 
