@@ -1,3 +1,4 @@
+# Meson lists the cases when it configures, so run `meson setup --reconfigure` after adding one.
 case_dirs = run_command('find', meson.current_source_dir() / 'cases',
   '-mindepth', '1', '-maxdepth', '1', check: true).stdout().strip().split('\n')
 
