@@ -468,7 +468,6 @@ const struct model_family family_table[] = {
 		.blocks = { "mlp" },
 		.routers = { "router.classifier.weight" },
 		.layouts = { &proj, &fused },
-		.logit_bias = { { "router.classifier.bias" }, "router_bias", .off = true },
 		.select_bias = { { "router.e_score_correction_bias" } },
 		.layers_key = "num_layers",
 		.experts_keys = { "n_routed_experts" },
@@ -478,6 +477,7 @@ const struct model_family family_table[] = {
 		.default_scale = 6,
 		.identity_key = "zero_expert_num",
 		.default_identity_experts = 256,
+		.fixed_keys = { { "router_bias", false } }, /* vLLM adds that bias, and transformers does not */
 		.read_rest = read_longcat_rules,
 	},
 	{

@@ -149,6 +149,10 @@ START_TEST(dense_layer_with_a_router_is_refused)
 }
 END_TEST
 
+#define LONGCAT                                                                                                        \
+	"{'model_type': 'longcat_flash', 'num_layers': 1, 'n_routed_experts': 4, 'moe_topk': 2, "                      \
+	"'expert_ffn_hidden_size': 8, "
+
 static const struct {
 	enum form form;
 	const char *patch, *cause;
@@ -160,6 +164,10 @@ static const struct {
 	{ FORM_GPT_OSS, "{'hidden_act': 'gelu'}", "hidden_act is \"gelu\", but is served only as silu, swish" },
 	{ FORM_MIXTRAL, "{'model_type': 'aria', 'moe_num_experts': 4, 'moe_topk': 2, 'hidden_act': 'gelu'}",
 	  "hidden_act is \"gelu\", but is served only as silu, which the routed experts use" },
+	{ FORM_QWEN3, LONGCAT "'router_bias': true}", "router_bias is true" },
+	{ FORM_QWEN3, LONGCAT "'zero_expert_type': 'copy'}",
+	  "zero_expert_type is \"copy\", but is served only as identity" },
+	{ FORM_QWEN3, LONGCAT "'zero_expert_num': 8190}", "zero_expert_num is 8190" },
 	{ FORM_QWEN3, "{'hidden_act': null}", "hidden_act is null" },
 	{ FORM_QWEN3, "{'scoring_func': 'sigmoid'}", "scoring_func is \"sigmoid\"" },
 	{ FORM_DEEPSEEK_V3, "{'scoring_func': 'softmax'}", "scoring_func is \"softmax\"" },

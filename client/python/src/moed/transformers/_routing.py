@@ -40,6 +40,8 @@ def keep_logits(block: nn.Module) -> None:
     router = getattr(block, "gate", None) or getattr(block, "router", None)
     if isinstance(router, nn.Module):
         source = next((child for child in router.children() if isinstance(child, nn.Linear)), router)
+        if type(router).__name__ == "LongcatFlashTopkRouter":  # it uses its Linear's weight, and never calls it
+            source = router
         source.register_forward_hook(_keep)
 
 
