@@ -24,7 +24,7 @@ E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -
 SIGMOID_FAMILIES = {"cohere2_moe", "deepseek_v3", "glm4_moe", "hy_v4", "lfm2_moe", "llama4", "minimax_m2"}
 SIGMOID_FAMILIES |= {"minimax_m3_vl", "nemotron_h", "step3p7", "bailing_moe", "kimi_k3"}
 GPT_OSS_FAMILIES = {"gpt_oss", "openai_privacy_filter"}
-NEVER_RENORMALISED = {"deepseek_v2", "jamba", "llama4", "switch_transformers"}
+NEVER_RENORMALISED = {"deepseek_v2", "jamba", "llama4", "longcat_flash", "switch_transformers"}
 SINGLE_WEIGHT_KEPT = {"bailing_moe", "deepseek_v41", "kimi_k3"}
 TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_top_k", "moe_topk", "top_k_experts")
 MISTAKES = [
@@ -47,6 +47,7 @@ MISTAKES = [
     "silu_for_situ",
     "no_latent_norm",
     "no_expert_bias",
+    "no_identity",
     "score_on_output",
     "block_from_shape",
     "nibble_swap",
@@ -147,7 +148,9 @@ class Checkpoint:
 
     def layers(self) -> dict[int, str]:
         """Layer number -> tensor prefix. Layers past the configured count are MTP layers."""
-        count = self.key("num_hidden_layers", "n_layers") or len(self.key("layers_block_type", default=[]))
+        count = self.key("num_layers", "num_hidden_layers", "n_layers") or len(
+            self.key("layers_block_type", default=[])
+        )
         found = {}
         for name in self.t:
             if m := re.match(r"(encoder|decoder)\.block\.(\d+)\.layer\.\d\.mlp(?=\.experts\.)", name):
@@ -333,6 +336,7 @@ class Block:
             "e_score_correction_bias",
             "gate.bias_vl" if kind == "deepseek_v41" and self.mistake == "image_bias" else "gate.bias",
             "gate.expert_bias",
+            "router.e_score_correction_bias",
             "expert_bias",
             "router_bias",
             "moe_statics.e_score_correction_bias",
@@ -434,7 +438,9 @@ class Block:
             biases: tuple = (0.0, 0.0, 0.0)
             if self.kind in GPT_OSS_FAMILIES and self.mistake != "no_expert_bias":
                 biases = (*c.halves(self.need("experts.gate_up_proj_bias")[e]), self.need("experts.down_proj_bias")[e])
-            if self.kind == "llama4" and self.mistake != "score_on_output":
+            if self.kind == "longcat_flash" and e >= c.key("n_routed_experts"):
+                np.add.at(y, rows, w * inner[rows] * (self.mistake != "no_identity"))
+            elif self.kind == "llama4" and self.mistake != "score_on_output":
                 np.add.at(y, rows, self.ffn(self.round(inner[rows] * w), *c.expert(p, e)))
             else:
                 np.add.at(y, rows, w * self.ffn(inner[rows], *c.expert(p, e), biases))

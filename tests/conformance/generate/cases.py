@@ -215,6 +215,13 @@ CASES = [
         D(44, 26, 13, 5),
         "gpt-oss's names and arithmetic, but gate and up are not interleaved",
     ),
+    Case(
+        "longcat_flash",
+        "longcat_flash",
+        D(64, 24, 8, 3),
+        D(44, 26, 13, 5),
+        "ids from n_routed_experts upwards are experts that return their input; softmax with a selection bias",
+    ),
     Case("fp8_block", "qwen3_moe", D(256, 256, 4, 2), D(384, 128, 5, 3), "whole 128x128 blocks", "fp8_block", ONE),
     Case(
         "fp8_block_ragged",

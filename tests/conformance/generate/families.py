@@ -512,6 +512,25 @@ FAMILIES: dict[str, Family] = {
         gain=5.0,
         in_v4=False,
     ),
+    "longcat_flash": Family(
+        "LongcatFlashForCausalLM",
+        lambda d: _without(
+            _base(
+                d,
+                num_layers=2,
+                ffn_hidden_size=16,
+                expert_ffn_hidden_size=d.inter,
+                n_routed_experts=d.experts,
+                zero_expert_num=d.experts + 3,
+                moe_topk=d.top_k,
+                **_MLA,
+            ),
+            "num_hidden_layers",
+            "num_experts_per_tok",
+        ),
+        _GATE_PROJ,
+        router="router",
+    ),
 }
 
 
