@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import moed
-from moed.transformers import _split
+from blocks import assert_near, assert_same_layers, logits, watch_blocks
 from support import Daemon
 from tiny_models import moe_types, tiny_model
 
@@ -49,45 +49,6 @@ VARIANTS = [
 ]
 
 SERVED = [(name, {}) for name in moe_types() if name not in REFUSED] + WRAPPERS + VARIANTS
-TOKENS = torch.tensor([[5, 9, 14, 3, 7, 11, 8, 12]])
-
-
-def logits(model):
-    keywords = {"decoder_input_ids": TOKENS} if "decoder" in dict(model.base_model.named_children()) else {}
-    return getattr(model, "thinker", model)(input_ids=TOKENS, use_cache=False, **keywords).logits
-
-
-def assert_near(got, want):
-    assert (got - want).norm() < 1e-4 * want.norm()
-
-
-def watch_blocks(model):
-    """Returns a dict that a forward pass fills with the input and the output of each layer's MoE block."""
-    seen = {}
-
-    def watch(path, block):
-        entry = seen.setdefault(_split._layer_number(path, model.config), {})
-        if hasattr(block, "pre_feedforward_layernorm_2"):  # Gemma's block is a part of its layer
-            block.pre_feedforward_layernorm.register_forward_pre_hook(lambda _, x: entry.update(x=x[0]))
-            block.post_feedforward_layernorm.register_forward_pre_hook(lambda _, y: entry.update(y=y[0]))
-            return
-        block.register_forward_pre_hook(lambda _, x: entry.update(x=x[0].clone()))
-        block.register_forward_hook(lambda _, x, y: entry.update(y=(y[0] if isinstance(y, tuple) else y).clone()))
-        if shared := getattr(model.get_submodule(path.rpartition(".")[0]), "shared_mlp", None):
-            shared.register_forward_hook(lambda _, x, y: entry.update(y=entry["y"] + y))
-
-    for path, block in model.named_modules():
-        if "experts" in block._modules and not _split._OTHER_MODEL.search(path):
-            watch(path, block)
-    return seen
-
-
-def assert_same_layers(remote, seen):
-    assert sorted(remote.layers) == sorted(seen)
-    for number, entry in seen.items():
-        x = entry["x"].flatten(0, -2)
-        keywords = {"token_ids": TOKENS[0]} if remote.layers[number].vocabulary else {}
-        assert_near(remote.layer(number, x, **keywords), entry["y"].reshape(x.shape))
 
 
 @pytest.mark.parametrize(("model_type", "keys"), SERVED, ids=[" ".join([name, *keys]) for name, keys in SERVED])
