@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from hosting import LLAMA_BIN
 from programs import MOECTL, serving
+from pss import pss_megabytes
 
 REPETITIONS = 3
 RUN_STARTS = re.compile(r": (prompt|generation) run \d+/\d+$")
@@ -102,10 +103,6 @@ def compare(rounds: int, sockets: list[Path], model: Path, processes: int, promp
     return "| " + " | ".join(cells) + " |"
 
 
-def proportional_mb(pid: int) -> float:
-    return int(re.findall(r"^Pss:\s*(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M)[0]) * 1024 / 1e6
-
-
 def memory_mb(prefix: list[str], model: Path, processes: int, daemons: list[int]) -> float:
     """Returns the sum of the PSS of the daemons and of the processes, once each of those has generated some tokens."""
     words = [*map(str, bench_command(prefix, model, processes, 0, 32)), "--repetitions", "1000", "--progress"]
@@ -120,7 +117,7 @@ def memory_mb(prefix: list[str], model: Path, processes: int, daemons: list[int]
             stack.callback(running[-1].terminate)
         for process in running:
             assert process.stderr and any("generation run 2/" in line for line in process.stderr)
-        return sum(map(proportional_mb, [*daemons, *(process.pid for process in running)]))
+        return pss_megabytes([*daemons, *(process.pid for process in running)])
 
 
 def print_memory(options: argparse.Namespace) -> None:

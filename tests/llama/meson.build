@@ -15,7 +15,7 @@ llama_env = test_env + {
   'LLAMA_BIN': llama_bin,
   'LLAMA_SOURCE': ggml_source / '..',
   'STAND_IN_GPU': stand_in_gpu.full_path(),
-  'PYTHONPATH': '@0@/tests/docs:@0@/tests/e2e'.format(meson.project_source_root()),
+  'PYTHONPATH': '@0@/tests/docs:@0@/tests/e2e:@0@/tests/python'.format(meson.project_source_root()),
 }
 llama_needs = [ggml_moed, libmoe_cpu, moectl, moed]
 

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
-import re
 import statistics
 import tempfile
 import time
@@ -17,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from pss import pss_megabytes
 from support import Daemon
 
 PROMPT_TOKENS = 32
@@ -73,14 +73,8 @@ def generate(options: argparse.Namespace, socket: Path | None, threads: int, see
     parent.recv()
 
 
-def megabytes(pids: list[int | None]) -> float:
-    """PSS, in which a page that n processes share counts 1/n for each."""
-    texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-    return sum(int(re.findall(r"^Pss: +(\d+)", text, re.MULTILINE)[0]) for text in texts) * 1024 / 1e6
-
-
 @contextlib.contextmanager
-def workers(options: argparse.Namespace, socket: Path | None, count: int) -> Iterator[dict[Connection, int | None]]:
+def workers(options: argparse.Namespace, socket: Path | None, count: int) -> Iterator[dict[Connection, int]]:
     context = multiprocessing.get_context("spawn")
     threads = max(len(os.sched_getaffinity(0)) // count, 1)
     pids = {}
@@ -92,6 +86,7 @@ def workers(options: argparse.Namespace, socket: Path | None, count: int) -> Ite
             stack.callback(process.join)
             stack.callback(process.terminate)
             theirs.close()
+            assert process.pid
             pids[ours] = process.pid
         yield pids
 
@@ -110,7 +105,7 @@ def measure(options: argparse.Namespace, count: int, daemon: Daemon | None) -> S
         for pipe in pids:
             pipe.send(None)
         runs: list[list[float]] = [pipe.recv() for pipe in pids]
-        memory = megabytes([*pids.values(), *([daemon.process.pid] if daemon else [])])
+        memory = pss_megabytes([*pids.values(), *([daemon.process.pid] if daemon else [])])
 
     merged, busy_seconds = 1.0, 0.0
     if daemon:
