@@ -4,16 +4,19 @@
 
 static const struct architecture architectures[] = {
 	{ "afmoe", "afmoe", RENORMALIZE_DEFAULT_OFF },
+	{ "bailingmoe", "lara_mini", RENORMALIZE_DEFAULT_OFF },
 	{ "bailingmoe2", "bailing_moe", RENORMALIZE_DEFAULT_OFF },
 	{ "bailingmoe3", "bailing_hybrid", RENORMALIZE_DEFAULT_OFF },
 	{ "beam", "beam", RENORMALIZE_DEFAULT_OFF },
-	{ "cohere2moe", "cohere2_moe", RENORMALIZE_DEFAULT_OFF, .averages = true },
+	{ "cohere2moe", "cohere2_moe", RENORMALIZE_DEFAULT_OFF, .renormalizes_softmax = true, .averages = true },
 	{ "dbrx", "dbrx" },
-	{ "deepseek2", "deepseek_v3", RENORMALIZE_DEFAULT_OFF, .unbiased_model_type = "deepseek_v2" },
+	{ "deepseek2", "deepseek_v3", RENORMALIZE_DEFAULT_OFF, .unbiased_model_type = "deepseek_v2",
+	  .unbiased_renormalized_model_type = "mistral4" },
 	{ "deepseek2-ocr", "unlimited_ocr", RENORMALIZE_DEFAULT_OFF },
 	{ "deepseek32", "deepseek_v3", RENORMALIZE_DEFAULT_OFF },
 	{ "deepseek4", "deepseek_v4", RENORMALIZE_DEFAULT_ON },
 	{ "deepseek41", "deepseek_v41", RENORMALIZE_DEFAULT_OFF },
+	{ "diffusion-gemma", "diffusion_gemma" },
 	{ "dots1", "dots1", RENORMALIZE_DEFAULT_OFF },
 	{ "dots3note", "dots3_note", RENORMALIZE_DEFAULT_OFF },
 	{ "ernie4_5-moe", "ernie4_5_moe" },
@@ -32,6 +35,7 @@ static const struct architecture architectures[] = {
 	{ "hy_v4", "hy_v4", RENORMALIZE_DEFAULT_OFF },
 	{ "jamba", "jamba", RENORMALIZE_NEVER },
 	{ "kimi-k3", "kimi_k3", RENORMALIZE_DEFAULT_OFF },
+	{ "kimi-k31", "kimi_k3", RENORMALIZE_DEFAULT_OFF },
 	{ "kimi-linear", "kimi_linear" },
 	{ "laguna", "laguna", RENORMALIZE_DEFAULT_OFF },
 	{ "lfm2moe", "lfm2_moe", RENORMALIZE_DEFAULT_ON },
@@ -43,6 +47,7 @@ static const struct architecture architectures[] = {
 	{ "minimax-m2", "minimax_m2" },
 	{ "minimax-m3", "minimax_m3", RENORMALIZE_DEFAULT_OFF },
 	{ "mistral-large4", "mistral_large4", RENORMALIZE_DEFAULT_OFF },
+	{ "mistral3", "mixtral" },
 	{ "mistral4", "mistral4", RENORMALIZE_DEFAULT_OFF },
 	{ "nemotron_h_moe", "nemotron_h", RENORMALIZE_DEFAULT_OFF },
 	{ "olmoe", "olmoe", RENORMALIZE_DEFAULT_OFF },
@@ -142,7 +147,7 @@ static void copy_rules(struct model_family *named, const struct model_family *fa
 	named->keeps_single_weight = family->keeps_single_weight;
 	named->shared.unclamped = family->shared.unclamped;
 	named->renormalize_epsilon = family->renormalize_epsilon;
-	named->default_scale = family->default_scale ? 1 : 0;
+	named->default_scale = 1;
 	named->topk_methods[0] = family->topk_methods[family->topk_methods[1].name != NULL];
 	named->default_groups = named->default_top_groups = 1;
 	named->weigh_inputs = family->weigh_inputs;

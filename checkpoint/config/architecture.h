@@ -7,8 +7,11 @@ struct architecture {
 	const char *name;		   /* general.architecture */
 	const char *model_type;		   /* of the family whose rules it has */
 	enum renormalize_rule renormalize; /* The key that decides is expert_weights_norm. */
-	const char *unbiased_model_type;   /* of the family instead, if the routers have no selection bias; or NULL */
+	bool renormalizes_softmax;	   /* whatever that key says */
 	bool averages;			   /* as in struct model_config, if there is a shared expert */
+
+	/* Where set, one of these is the family of a file that has no selection bias, as that key is off or on. */
+	const char *unbiased_model_type, *unbiased_renormalized_model_type;
 };
 
 /* Returns -ENOTSUP for an unknown name. */

@@ -110,7 +110,6 @@ static void read_router(const struct reader *reader)
 	drop_zero(reader, family->router_keys.scale);
 	drop_zero(reader, family->router_keys.groups);
 	drop_zero(reader, family->router_keys.top_groups);
-	family->score = read_score(reader, family->score);
 	family->select_bias.off = !find_typical(reader, family->select_bias.names[0]) &&
 				  !find_typical(reader, family->select_bias.names[1]);
 	model_config_read_router(&reader->keys, reader->config);
@@ -158,6 +157,15 @@ static void read_sizes(const struct reader *reader)
 
 /* ---- The model ---- */
 
+static const char *choose_model_type(const struct reader *reader, const struct architecture *architecture)
+{
+	if (!architecture->unbiased_model_type || find_typical(reader, "exp_probs_b.bias"))
+		return architecture->model_type;
+	if (key_boolean_or(&reader->keys, "expert_weights_norm", false))
+		return architecture->unbiased_renormalized_model_type;
+	return architecture->unbiased_model_type;
+}
+
 static int read_family(const struct reader *reader, const char *name, struct error *err)
 {
 	struct model_config *config = reader->config;
@@ -166,12 +174,13 @@ static int read_family(const struct reader *reader, const char *name, struct err
 	int r = architecture_find(name, &architecture, err);
 	if (r < 0)
 		return r;
-
-	const bool unbiased = architecture->unbiased_model_type && !find_typical(reader, "exp_probs_b.bias");
-	r = family_find(unbiased ? architecture->unbiased_model_type : architecture->model_type, &config->family, err);
+	r = family_find(choose_model_type(reader, architecture), &config->family, err);
 	if (r < 0)
 		return r;
 	architecture_rename(architecture, &config->family);
+	config->family.score = read_score(reader, config->family.score);
+	if (architecture->renormalizes_softmax && config->family.score == ROUTER_SOFTMAX)
+		config->family.renormalize = RENORMALIZE_ALWAYS;
 	config->averages = architecture->averages && find_typical(reader, config->family.shared.layouts[0]->down);
 	snprintf(config->model_type, sizeof config->model_type, GGUF_FAMILY_PREFIX "%s", architecture->name);
 	return 0;

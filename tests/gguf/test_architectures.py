@@ -13,6 +13,7 @@ import pytest
 import moed
 from cases import CASES
 from check import serve
+from conversions import CONVERSIONS
 from models import Model, Tensor, Type, floats, read
 from programs import MOECTL, ROOT, run
 from verify import Checkpoint, read_safetensors, relative
@@ -20,9 +21,6 @@ from verify import Checkpoint, read_safetensors, relative
 FOLDER = ROOT / "tests/conformance/cases"
 ADAPTED = sorted(adapter.parent.name for adapter in FOLDER.glob("*/adapter"))
 TOLERANCE = 1e-4
-
-# The converter does not take a tiny model of these, and the manual says so.
-UNCONVERTED = {"dots3note", "minimax-01", "mistral4", "mistral-large4"}
 
 
 def converted(folder, case):
@@ -149,4 +147,5 @@ def test_every_architecture_is_tested(folder):
         json.loads(run(MOECTL, "inspect", "--json", make(folder, case)))["family"] for case, make in FILES.values()
     }
     assert tested <= {f"gguf:{name}" for name in served}
-    assert {name for name in served if f"gguf:{name}" not in tested and f'"{name}",' not in elsewhere} == UNCONVERTED
+    tested |= {f"gguf:{case.architecture}" for case in CONVERSIONS}
+    assert not {name for name in served if f"gguf:{name}" not in tested and f'"{name}",' not in elsewhere}

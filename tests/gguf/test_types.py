@@ -42,6 +42,14 @@ def load(daemon, path):
     return json.loads(daemon.ctl("models", "--json"))["models"][0]["layers"]
 
 
+def test_the_router_takes_its_scale_from_the_file_even_if_the_family_has_none(daemon, tmp_path):
+    model = qwen(experts_of("F32"))
+    load(daemon, model.but({".expert_weights_scale": 2.0}).write(tmp_path / "m.gguf"))
+    want = evaluate(model, X)
+    want |= {field: 2 * want[field] for field in ("output", "expert_weights")}
+    assert check_layer(daemon, 0, want, []) < TOLERANCE
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_layer_matches_and_is_batch_invariant(daemon, tmp_path, name):
     form, types = MODELS[name]

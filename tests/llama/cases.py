@@ -10,10 +10,15 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Changes:
-    config: dict[str, object] = field(default_factory=dict)  # keys to set in config.json
+    config: dict[str, object] = field(default_factory=dict)  # keys to set in the language model's config
+    saved_as: str = ""  # the class that config.json names instead, by which the converter chooses its own
+    flat: bool = False  # whether the language model's config becomes the outermost
+    architecture: str = ""  # to write in place of that of the converter's class
+    params: dict[str, object] = field(default_factory=dict)  # with any, the checkpoint is in Mistral's own format
     dropped: list[str] = field(default_factory=list)  # tensors to leave out
     kept: str = ""  # a regular expression; tensors whose names lack it are left out too
-    renamed: dict[str, str] = field(default_factory=dict)  # the converter's names for some tensors
+    renamed: dict[str, str] = field(default_factory=dict)  # regular expressions, and what replaces each in names
+    transposed: list[str] = field(default_factory=list)  # regular expressions for tensors whose last two axes swap
     random: Shapes = field(default_factory=dict)  # tensors to add or replace
     floats: dict[str, float] = field(default_factory=dict)  # GGUF keys that the converter no longer writes
 
@@ -40,8 +45,7 @@ def deepseek_v4() -> Changes:
     for mixer, rows in {"hc_head": 4, "layers.0.hc_attn": 24, "layers.0.hc_ffn": 24}.items():
         random |= {f"{mixer}_base": (rows,), f"{mixer}_fn": (rows, 1024)}
 
-    renamed = {"embed_tokens.weight": "embed.weight", "layers.0.attn.norm.weight": "layers.0.attn.kv_norm.weight"}
-    renamed |= {f"hc_head.hc_{part}": f"hc_head_{part}" for part in ("base", "fn", "scale")}
+    renamed = {"embed_tokens": "embed", r"attn\.norm": "attn.kv_norm", r"hc_head\.hc_": "hc_head_"}
     return Changes({"compress_ratios": [4], "hc_mult": 4}, renamed=renamed, random=random)
 
 

@@ -28,12 +28,19 @@ def import_converter(module: str) -> Any:
 def link_checkpoint(original: Path, changes: Changes, folder: Path) -> dict[str, Any]:
     """Makes a checkpoint in `folder` that shares the original's tensors, and returns its config."""
     for path in original.glob("*.safetensors*"):
-        (folder / path.name).symlink_to(path)
+        (folder / (path.name.replace("model", "consolidated") if changes.params else path.name)).symlink_to(path)
 
     config: dict[str, Any] = json.loads((original / "config.json").read_text())
+    config |= config.pop("thinker_config", {})
     text = config.get("text_config", config)
     text.update(changes.config)
-    (folder / "config.json").write_text(json.dumps(config))
+    if changes.saved_as:
+        config["architectures"] = [changes.saved_as]
+    if changes.flat:
+        config = text | {"architectures": config["architectures"]}
+    if changes.params:
+        config = dict(changes.params)
+    (folder / ("params.json" if changes.params else "config.json")).write_text(json.dumps(config))
 
     # Gemma's converter takes the size of the vocabulary from this file.
     tokenizer = {"model": {"vocab": list(range(text["vocab_size"]))}, "added_tokens": []}
@@ -49,7 +56,10 @@ def change_tensors(tensors: dict[str, Any], changes: Changes) -> None:
     for name in [*changes.dropped, *(name for name in tensors if not re.search(changes.kept, name))]:
         del tensors[name]
     for old, new in changes.renamed.items():
-        tensors[new] = tensors.pop(old)
+        for name in [name for name in tensors if re.search(old, name)]:
+            tensors[re.sub(old, new, name)] = tensors.pop(name)
+    for name in [name for name in tensors if any(re.search(pattern, name) for pattern in changes.transposed)]:
+        tensors[name] = tensors[name]().mT.contiguous
     for name, shape in changes.random.items():
         tensors[name] = (0.1 * torch.randn(shape, generator=generator)).clone
 
@@ -70,17 +80,33 @@ def convert(case: str, output: Path, outtype: str = "f32", **options: object) ->
     return convert_folder(CASES_FOLDER / case / "model", changes, output, outtype, model_name=case, **options)
 
 
+def mistral_class(params: dict[str, Any]) -> Any:
+    """These classes ask for the package mistral-common, but only the tokenizer that is replaced here uses it."""
+    module = import_converter("conversion.mistral4")
+    import_converter("conversion.base")._mistral_common_installed = True
+    return module.MistralLarge4Model if "dsa" in params else module.MistralMoeModel
+
+
+def transformers_class(config: dict[str, Any]) -> Any:
+    conversion = import_converter("conversion")
+    return conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
+
+
 def convert_folder(original: Path, changes: Changes, output: Path, outtype: str = "f32", **options: object) -> Path:
-    gguf, conversion = import_converter("gguf"), import_converter("conversion")
-    file_type = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
+    file_type = import_converter("gguf").LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
 
     with tempfile.TemporaryDirectory() as folder:
         config = link_checkpoint(original, changes, Path(folder))
-        base = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
-        members = {"model_arch": base.model_arch, "set_vocab": write_tokenizer, "no_mtp": base.supports_mtp_export}
-        converter = type(base.__name__, (base,), members)
+        base = mistral_class(config) if changes.params else transformers_class(config)
+        converter = type(base.__name__, (base,), {"model_arch": base.model_arch, "no_mtp": base.supports_mtp_export})
 
         model = converter(Path(folder), file_type, output, hparams=config, eager=True, **options)
+        model = getattr(model, "impl", model)  # Mistral 3's class only chooses another.
+        model.set_vocab = lambda: write_tokenizer(model)
+        model._get_suppress_tokens = list  # MiniMax's class would load the tokenizer.
+        if changes.architecture:
+            model.gguf_writer.arch = changes.architecture
+            model.gguf_writer.add_architecture()
         change_tensors(model.model_tensors, changes)
         for key, value in changes.floats.items():
             model.gguf_writer.add_float32(key, value)
