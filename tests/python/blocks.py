@@ -48,5 +48,5 @@ def assert_same_layers(remote: moed.Model, seen: Seen) -> None:
     assert sorted(remote.layers) == sorted(seen)
     for number, entry in seen.items():
         x = entry["x"].flatten(0, -2)
-        keywords = {"token_ids": TOKENS[0]} if remote.layers[number].vocabulary else {}
-        assert_near(remote.layer(number, x, **keywords), entry["y"].reshape(x.shape))
+        token_ids = TOKENS[0] if remote.layers[number].vocabulary else None
+        assert_near(remote.layer(number, x, token_ids=token_ids), entry["y"].reshape(x.shape))
