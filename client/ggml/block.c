@@ -15,6 +15,10 @@ enum {
 	CLAMP_MIN = 0,
 	CLAMP_MAX = 1
 };
+enum {
+	SCALE_FACTOR = 0,
+	SCALE_OFFSET = 1
+};
 
 /* ---- Which nodes are the back end's ---- */
 
@@ -201,6 +205,40 @@ static bool match_swiglu_step(struct matcher *m, const struct ggml_tensor *node)
 	       match_unary(m, gate->src[0], "SILU") && match_gate_and_up(m, gate->src[0]->src[0], up->src[0]);
 }
 
+static bool match_scale(struct matcher *m, const struct ggml_tensor *node, float factor)
+{
+	return expect(m, node, GGML_OP_SCALE) &&
+	       ((real_parameter(node, SCALE_FACTOR) == factor && real_parameter(node, SCALE_OFFSET) == 0) ||
+		reject(m, node));
+}
+
+/* The node is cap * tanh(input / cap). Returns that input, or NULL. */
+static const struct ggml_tensor *match_soft_cap(struct matcher *m, const struct ggml_tensor *node, float *ret_cap)
+{
+	*ret_cap = real_parameter(node, SCALE_FACTOR);
+	if (!match_scale(m, node, *ret_cap) || !match_unary(m, node->src[0], "TANH"))
+		return NULL;
+
+	const struct ggml_tensor *divided = node->src[0]->src[0];
+	return match_scale(m, divided, 1 / *ret_cap) ? divided->src[0] : NULL;
+}
+
+/* The node is (soft_cap(gate) * sigmoid(gate)) * up, where up may have a soft cap too. */
+static bool match_situ(struct matcher *m, const struct ggml_tensor *node)
+{
+	struct moe_experts_info *arithmetic = &m->block.arithmetic;
+	const struct ggml_tensor *gated = node->src[0], *sigmoid = gated->src[1], *up = node->src[1];
+	const struct ggml_tensor *gate = match_soft_cap(m, gated->src[0], &arithmetic->alpha);
+
+	m->n_nodes++;
+	arithmetic->activation = MOE_ACTIVATION_SITU;
+	if (!gate || !match_unary(m, sigmoid, "SIGMOID") || sigmoid->src[0] != gate)
+		return reject(m, sigmoid);
+	if (up->op == GGML_OP_SCALE)
+		up = match_soft_cap(m, up, &arithmetic->limit);
+	return up && match_gate_and_up(m, gate, up);
+}
+
 static bool match_ungated(struct matcher *m, const struct ggml_tensor *node, enum moe_activation activation)
 {
 	m->block.arithmetic.activation = activation;
@@ -213,7 +251,7 @@ static bool match_activation(struct matcher *m, const struct ggml_tensor *node)
 	if (node->op == GGML_OP_GLU)
 		return match_glu(m, node);
 	if (node->op == GGML_OP_MUL)
-		return match_swiglu_step(m, node);
+		return node->src[0]->op == GGML_OP_MUL ? match_situ(m, node) : match_swiglu_step(m, node);
 	if (node->op == GGML_OP_SQR)
 		return match_unary(m, node->src[0], "RELU") &&
 		       match_ungated(m, node->src[0], MOE_ACTIVATION_RELU_SQUARED);
@@ -240,6 +278,27 @@ static bool match_scales(struct matcher *m, const struct ggml_tensor *node)
 	       reject(m, node);
 }
 
+/* The node is down(activation / s) * s, where s is one number for each slot, computed from the activation alone. That
+ * keeps the activation within the range of F16. The daemon leaves s out, since it cancels. */
+static bool match_rescaled_down(struct matcher *m, const struct ggml_tensor *node)
+{
+	const struct ggml_tensor *product = node->src[0], *s = node->src[1];
+
+	m->n_nodes++;
+	if (product->op != GGML_OP_MUL_MAT_ID) /* s would multiply a bias too */
+		return reject(m, product);
+
+	const struct ggml_tensor *divided = match_product(m, product, EXPERTS_DOWN);
+	if (!divided || !expect(m, divided, GGML_OP_DIV) || divided->src[1] != s || s->ne[0] != 1)
+		return reject(m, node);
+
+	const struct ggml_tensor *activation = divided->src[0];
+	for (; s != activation; s = s->src[0], m->n_nodes++)
+		if (!s->src[0] || s->src[1])
+			return reject(m, s);
+	return match_activation(m, activation);
+}
+
 /* The node has every slot's output: [T][top_k][hidden]. */
 static bool match_slots(struct matcher *m, const struct ggml_tensor *node)
 {
@@ -248,13 +307,17 @@ static bool match_slots(struct matcher *m, const struct ggml_tensor *node)
 		m->block.weights = node->src[1];
 		node = node->src[0];
 	}
+	m->block.arithmetic.weighs_inputs = !m->block.weights;
 	if (node->op == GGML_OP_MUL && m->block.weights) {
+		if (!precedes_sum(node->src[1]))
+			return reject(m, node);
+		if (node->src[1]->op != GGML_OP_GET_ROWS)
+			return match_rescaled_down(m, node);
 		m->n_nodes++;
-		if (!(precedes_sum(node->src[1]) ? match_scales(m, node->src[1]) : reject(m, node)))
+		if (!match_scales(m, node->src[1]))
 			return false;
 		node = node->src[0];
 	}
-	m->block.arithmetic.weighs_inputs = !m->block.weights;
 
 	const struct ggml_tensor *activation = match_product(m, node, EXPERTS_DOWN);
 	return activation && match_activation(m, activation);

@@ -5,7 +5,8 @@
  *                  +-> up product ---+
  *
  * A bias may follow each product, and a scale for each expert may follow the down product. Gate and up may be halves of
- * one product, and some activations have no gate. If x has been weighted beforehand, the sum has no weights. */
+ * one product, and some activations have no gate. If x has been weighted beforehand, the sum has no weights. Some
+ * architectures scale the activation down before the down product, and its result up again. */
 #pragma once
 
 #include "client/ggml/held.h"

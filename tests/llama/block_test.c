@@ -91,6 +91,31 @@ static struct ggml_tensor *step(float gate_limit, float up_limit)
 	return ggml_mul(ctx, gate, ggml_clamp(ctx, product(up_weight, x), -up_limit, up_limit));
 }
 
+static struct ggml_tensor *soft_cap(struct ggml_tensor *input, float divisor, float factor)
+{
+	return ggml_scale(ctx, ggml_tanh(ctx, ggml_scale(ctx, input, 1 / divisor)), factor);
+}
+
+static struct ggml_tensor *situ(struct ggml_tensor *capped, struct ggml_tensor *gate, struct ggml_tensor *up)
+{
+	return sum(weighted_down(ggml_mul(ctx, ggml_mul(ctx, capped, ggml_sigmoid(ctx, gate)), up)));
+}
+
+static struct ggml_tensor *slot_scale(struct ggml_tensor *activation)
+{
+	return ggml_exp(ctx, ggml_pool_1d(ctx, ggml_abs(ctx, activation), GGML_OP_POOL_MAX, WIDTH, WIDTH, 0));
+}
+
+static struct ggml_tensor *divided_down(struct ggml_tensor *activation, struct ggml_tensor *divisor)
+{
+	return product(down_weight, ggml_div(ctx, activation, divisor));
+}
+
+static struct ggml_tensor *scaled_sum(struct ggml_tensor *slots, struct ggml_tensor *factor)
+{
+	return sum(ggml_mul(ctx, ggml_mul(ctx, slots, factor), weights));
+}
+
 START_TEST(the_block_ends_at_the_sum)
 {
 	struct ggml_tensor *y = sum(weighted_down(swiglu()));
@@ -131,6 +156,40 @@ START_TEST(the_arithmetic_is_read_from_the_graph)
 
 	assert_ok(match(sum(weighted_down(ggml_geglu_erf_split(ctx, gate, up)))));
 	ck_assert(found->activation == MOE_ACTIVATION_GEGLU && found->limit == INFINITY);
+}
+END_TEST
+
+START_TEST(situ_is_read_from_its_steps)
+{
+	const struct moe_experts_info *found = &block.arithmetic;
+	struct ggml_tensor *gate = product(gate_weight, x), *up = product(up_weight, x);
+
+	ck_assert_int_eq(match(situ(soft_cap(gate, 3, 3), gate, soft_cap(up, 25, 25))), 1);
+	ck_assert(found->activation == MOE_ACTIVATION_SITU && found->alpha == 3 && found->limit == 25);
+	ck_assert_int_eq(match(situ(soft_cap(gate, 3, 3), gate, up)), 1);
+	ck_assert(found->activation == MOE_ACTIVATION_SITU && found->alpha == 3 && found->limit == INFINITY);
+
+	assert_fails(match(situ(soft_cap(gate, 2, 3), gate, up)), -ENOTSUP, "(SCALE)");
+	assert_fails(match(situ(soft_cap(gate, 3, 3), gate, soft_cap(up, 2, 3))), -ENOTSUP, "(SCALE)");
+	assert_fails(match(situ(soft_cap(gate, 3, 3), up, up)), -ENOTSUP, "(SIGMOID)");
+}
+END_TEST
+
+START_TEST(a_scale_around_the_down_product_must_cancel)
+{
+	struct ggml_tensor *activation = swiglu(), *s = slot_scale(activation), *down = divided_down(activation, s);
+
+	ck_assert_int_eq(match(scaled_sum(down, s)), 1);
+	ck_assert(block.arithmetic.activation == MOE_ACTIVATION_SWIGLU && block.weights == weights && !block.scales);
+
+	assert_fails(match(scaled_sum(down, ggml_scale(ctx, s, 2))), -ENOTSUP, "(MUL)");
+	assert_fails(match(scaled_sum(product(down_weight, activation), s)), -ENOTSUP, "(SWIGLU)");
+
+	struct ggml_tensor *for_each_column = ggml_abs(ctx, activation);
+	assert_fails(match(scaled_sum(divided_down(activation, for_each_column), for_each_column)), -ENOTSUP, "(MUL)");
+
+	struct ggml_tensor *bias = hold("blk.5.ffn_down_exps.bias", HIDDEN, EXPERTS, 1);
+	assert_fails(match(scaled_sum(ggml_add_id(ctx, down, bias, ids), s)), -ENOTSUP, "(ADD_ID)");
 }
 END_TEST
 
@@ -201,6 +260,8 @@ int main(void)
 	tcase_add_test(tests, the_block_ends_at_the_sum);
 	tcase_add_loop_test(tests, x_is_rounded_only_if_gate_and_up_are_both_bf16, 0, 4);
 	tcase_add_test(tests, the_arithmetic_is_read_from_the_graph);
+	tcase_add_test(tests, situ_is_read_from_its_steps);
+	tcase_add_test(tests, a_scale_around_the_down_product_must_cancel);
 	tcase_add_test(tests, an_unknown_step_is_named);
 	tcase_add_test(tests, known_steps_with_other_operands_are_refused);
 	tcase_add_test(tests, a_graph_must_be_the_whole_block_and_no_more);
