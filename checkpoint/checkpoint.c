@@ -10,7 +10,7 @@
 #include "checkpoint/layer/identity.h"
 #include "checkpoint/layer/remainder.h"
 #include "checkpoint/lora/adapter_config.h"
-#include "checkpoint/quant/matrix.h"
+#include "checkpoint/quant/bind.h"
 #include "common/util.h"
 
 struct checkpoint {
@@ -53,11 +53,12 @@ static int settle_shared_width(struct checkpoint *checkpoint, struct error *err)
 	struct layer_block block;
 	int r = block_open(&block, config, &checkpoint->shards, "", config->layers.moe[0], LAYER_HEADERS_ONLY, err);
 
+	block.schemes = &checkpoint->storage.schemes;
 	for (size_t i = 0; r == 0 && i < FAMILY_MAX_CHOICES && rule->layouts[i]; i++) {
-		const struct tensor *up =
-			block_find(&block, tensor_name("%s.%s", rule->modules[0], rule->layouts[i]->up).text);
+		const struct weight up = { tensor_name("%s.%s", rule->modules[0], rule->layouts[i]->up),
+					   .rows = config->layer.routed.width, .cols = config->layer.hidden };
 
-		if (up && shape_equal(&up->shape, &SHAPE(config->layer.routed.width, config->layer.hidden)))
+		if (bind_weight(&block, &up, &(struct matrix){ 0 }, NULL) == 0)
 			config->layer.shared = (struct experts){ 1, config->layer.routed.width };
 	}
 	block_close(&block);
@@ -71,9 +72,12 @@ static int open_folder(struct checkpoint *checkpoint, struct error *err)
 
 	if (r == 0)
 		r = shards_open(&checkpoint->shards, checkpoint->path, checkpoint->storage.weights_file, err);
-	for (uint32_t number = 0; r == 0 && number < layers->count; number++)
+	for (uint32_t number = 0; r == 0 && number < layers->count; number++) {
+		if (layers->kinds[number] == LAYER_ROUTED && checkpoint->config.layer.routed.count == 1)
+			layers->kinds[number] = LAYER_UNDECIDED; /* Jamba says so of a dense model. */
 		if (layers->kinds[number] == LAYER_DENSE || layers->kinds[number] == LAYER_UNDECIDED)
 			r = look_for_router(checkpoint, number, err);
+	}
 	layer_list_gather(layers);
 	if (r == 0 && layers->n_moe == 0)
 		return error_set(err, -EINVAL, "%s: no layer has a router, so the model is dense; " DENSE_ADVICE,
@@ -210,10 +214,10 @@ static int fill_layer(struct open_layer *open, const struct checkpoint *checkpoi
 	int r = block_open(block, &checkpoint->config, &checkpoint->shards, "", number, mode, err);
 
 	block->schemes = &checkpoint->storage.schemes;
-	if (r == 0)
-		r = block_check_index(block, &checkpoint->shards, err);
-	if (r == 0)
-		r = describe_layer(&open->layer.desc, block, checkpoint->config.layers.kinds[number], err);
+	if (r < 0)
+		return r;
+	r = describe_layer(&open->layer.desc, block, checkpoint->config.layers.kinds[number], err);
+	r = block_check_index(block, &checkpoint->shards, r, err);
 	open->layer.desc.allow_integer_inputs = mode == LAYER_QUANTIZED_ACTIVATIONS;
 	open->layer.desc.allow_bf16_inputs = mode == LAYER_BF16_ACTIVATIONS;
 	if (r == 0)

@@ -124,7 +124,7 @@ int key_choice(const struct json_reader *reader, const char *key, const char *co
 
 		if (!word)
 			continue;
-		if (strcmp(word, json_text(key_value(reader, key))) == 0)
+		if (strcasecmp(word, json_text(key_value(reader, key))) == 0)
 			return (int)i;
 		name_list_add(&served, word);
 		first = first < 0 ? (int)i : first;

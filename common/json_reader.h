@@ -49,8 +49,9 @@ double key_real_or(const struct json_reader *reader, const char *key, double min
 /* Returns the fallback for an absent key. Null is false, as in Python. */
 bool key_boolean_or(const struct json_reader *reader, const char *key, bool fallback);
 
-/* Looks up the key's string in a table of words, and returns its index. The words lie `stride` bytes apart, and a NULL
- * one is skipped. An absent key gives the fallback; a negative fallback makes the key required. */
+/* Looks up the key's string in a table of words, in any letter case, and returns its index. The words lie `stride`
+ * bytes apart, and a NULL one is skipped. An absent key gives the fallback; a negative fallback makes the key required.
+ */
 int key_choice(const struct json_reader *reader, const char *key, const char *const *words, size_t stride, size_t count,
 	       int fallback);
 

@@ -36,6 +36,13 @@ void read_dbrx_rules(const struct json_reader *reader, struct model_config *conf
 		refuse_value(reader, -ENOTSUP, order, "is served only as 1 or null");
 }
 
+/* It is a floor under the sum of the chosen scores, which the published 1e-12 never reaches. */
+void read_ernie_rules(const struct json_reader *reader, struct model_config *config)
+{
+	if (json_object_get_double(key_value(reader, "moe_norm_min")) > 1e-6)
+		refuse_value(reader, -ENOTSUP, "moe_norm_min", "is served only up to 1e-6");
+}
+
 void read_longcat_rules(const struct json_reader *reader, struct model_config *config)
 {
 	static const char *const types[] = { "identity" };

@@ -6,4 +6,5 @@
 void read_aria_rules(const struct json_reader *reader, struct model_config *config);
 void read_cohere_rules(const struct json_reader *reader, struct model_config *config);
 void read_dbrx_rules(const struct json_reader *reader, struct model_config *config);
+void read_ernie_rules(const struct json_reader *reader, struct model_config *config);
 void read_longcat_rules(const struct json_reader *reader, struct model_config *config);

@@ -261,6 +261,7 @@ const struct model_family family_table[] = {
 		COUNTED_SHARED("moe_num_shared_experts", 2, .bias_key = "use_bias"),
 		.experts_keys = { "moe_num_experts", "num_experts" },
 		.top_k_key = "moe_k",
+		.read_rest = read_ernie_rules,
 		.layer_rule = LAYERS_RANGE,
 	},
 	{
@@ -487,7 +488,7 @@ const struct model_family family_table[] = {
 		.renormalize = RENORMALIZE_DEFAULT_ON,
 	},
 	{
-		.model_types = { "mimo_v2_flash" },
+		.model_types = { "mimo_v2_flash", "mimo_v2" },
 		MLP_AFTER_DENSE(1),
 		DEEPSEEK_V3_ROUTER(1, 1, 1),
 	},

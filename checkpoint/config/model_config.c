@@ -40,6 +40,9 @@ static uint32_t read_expert_count(const struct json_reader *reader, const struct
 			continue;
 		layer_list_reduce(reader, &config->layers, keys[i]);
 
+		if (json_is_integer_in(key_value(reader, keys[i]), 0, 0))
+			refuse(reader, -EINVAL, "%s is 0, so the model is dense; " DENSE_ADVICE, keys[i]);
+
 		const uint32_t given = key_integer(reader, keys[i], 1, LAYER_MAX_EXPERTS);
 		if (found && given != count)
 			refuse(reader, -EINVAL, "%s and %s differ", found, keys[i]);
@@ -401,6 +404,23 @@ static int parse_modelopt(void *schemes, json_object *json, struct error *err)
 	return err->code;
 }
 
+static int parse_gptq(void *schemes, json_object *json, struct error *err)
+{
+	struct json_reader reader = json_reader_start(json, err);
+
+	schemes_read_file(&reader, schemes);
+	return err->code;
+}
+
+/* The file may be left over beside plain weights, so a fault in it counts only once a matrix needs it. */
+static void load_gptq_file(struct schemes *schemes, const char *folder)
+{
+	struct error fault = { 0 };
+
+	if (json_file_parse(folder, GPTQ_FILE, parse_gptq, schemes, &fault) < 0)
+		schemes->unserved = fault;
+}
+
 static int check_folder(const char *folder, struct error *err)
 {
 	struct stat status;
@@ -424,6 +444,8 @@ int model_config_load(struct model_config *config, struct storage *storage, cons
 
 	if (r == 0)
 		r = json_file_parse(folder, CONFIG_FILE, parse_model, &(struct parse_target){ config, storage }, err);
+	if (r == 0 && !storage->schemes.has_method && folder_has(folder, GPTQ_FILE))
+		load_gptq_file(&storage->schemes, folder);
 	if (r == 0 && !storage->schemes.has_modelopt && folder_has(folder, MODELOPT_FILE))
 		r = json_file_parse(folder, MODELOPT_FILE, parse_modelopt, &storage->schemes, err);
 	return r;

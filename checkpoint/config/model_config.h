@@ -41,5 +41,5 @@ void model_config_read_limits(const struct json_reader *reader, const struct lay
 /* Reads the router's rules by the family's keys, once the config has the sizes and the layers. */
 void model_config_read_router(const struct json_reader *reader, struct model_config *config);
 
-/* Reads a folder's config.json, and ModelOpt's own file if there is one. An error names the file and the key. */
+/* Reads a folder's config.json, and a quantizer's own file if that is needed. An error names the file and the key. */
 int model_config_load(struct model_config *config, struct storage *storage, const char *folder, struct error *err);

@@ -10,17 +10,10 @@
 
 /* Where a stack of layers moves to when a model gains or loses a wrapper, or transformers renames it. */
 static const char *const stacks[] = {
-	"model.layers",
-	"model.language_model.layers",
-	"language_model.model.layers",
-	"language_model.layers",
-	"language_model.model.blocks",
-	"language.model.layers",
-	"thinker.model.layers",
-	"thinker.model.language_model.layers",
-	"backbone.layers",
-	"language_model.backbone.layers",
-	"layers",
+	"model.layers",		 "model.language_model.layers",	   "language_model.model.layers",
+	"language_model.layers", "language_model.model.blocks",	   "language.model.layers",
+	"llm.model.layers",	 "thinker.model.layers",	   "thinker.model.language_model.layers",
+	"backbone.layers",	 "language_model.backbone.layers", "layers",
 };
 
 struct tensor_name block_prefix(const char *root, const char *stack, uint32_t number, const char *block)
@@ -114,12 +107,22 @@ int block_open_all(struct layer_block *block, const struct model_config *config,
 	return list_members(block, shards, err);
 }
 
-int block_check_index(const struct layer_block *block, const struct shards *shards, struct error *err)
+/* Whether a block can be described without the tensor, and then computes something else. */
+static bool is_optional_term(const char *name)
 {
-	for (size_t i = 0; i < shards->n_disputes; i++)
-		if (is_member(block, shards->disputes[i].name))
-			return dispute_refuse(&shards->disputes[i], err);
-	return 0;
+	return fnmatch("*@(bias|g_idx|pre_quant_scale|weight_zero_point)", name, FNM_EXTMATCH) == 0;
+}
+
+int block_check_index(const struct layer_block *block, const struct shards *shards, int result, struct error *err)
+{
+	for (size_t i = 0; i < shards->n_disputes; i++) {
+		const struct dispute *dispute = &shards->disputes[i];
+
+		if (is_member(block, dispute->name) &&
+		    (result == -ENOENT || dispute->other || is_optional_term(dispute->name)))
+			return dispute_refuse(dispute, err);
+	}
+	return result;
 }
 
 void block_close(struct layer_block *block)

@@ -34,8 +34,8 @@ int block_open(struct layer_block *block, const struct model_config *config, con
 int block_open_all(struct layer_block *block, const struct model_config *config, const struct shards *shards,
 		   struct error *err);
 
-/* Refuses the block if the index and the files disagree on one of its tensors. */
-int block_check_index(const struct layer_block *block, const struct shards *shards, struct error *err);
+/* Passes on the `result` of describing the block, unless the index and the files disagree on a tensor that matters. */
+int block_check_index(const struct layer_block *block, const struct shards *shards, int result, struct error *err);
 
 /* Does nothing to a block that is closed already, or that failed to open. */
 void block_close(struct layer_block *block);

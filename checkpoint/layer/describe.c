@@ -350,7 +350,11 @@ static int describe_router(struct layer_desc *desc, struct layer_block *block, b
 int describe_layer(struct layer_desc *desc, struct layer_block *block, enum layer_kind kind, struct error *err)
 {
 	const struct model_config *config = block->config;
+	const struct tensor *of_mlx = block_find(block, "switch_mlp.gate_proj.weight");
 
+	if (of_mlx)
+		return tensor_refuse(of_mlx, -ENOTSUP, err,
+				     "is in MLX's layout, which is not served; " OTHER_FORMAT_ADVICE);
 	*desc = config->layer;
 	if (config->limits[block->number] != 0)
 		desc->activation.limit = config->limits[block->number];

@@ -175,6 +175,8 @@ static uint64_t hash_scheme(const struct scheme *scheme)
 	const struct format *format = scheme->format;
 	uint64_t hash = HASH_NUMBERS(HASH_START, format->coding, format->flip, format->outer_divides);
 
+	if (format->scales_divide)
+		hash = hash_text(hash, "divide");
 	hash = HASH_NUMBERS(hash, format->across_rows, format->transposed, format->field_order != NULL);
 	hash = HASH_NUMBERS(hash, scheme->block_rows, scheme->group, scheme->has_zeros, scheme->zero_offset);
 	return HASH_NUMBERS(hash, scheme->rounding, scheme->rounding_group, scheme->other_rounding);

@@ -1,28 +1,42 @@
 #include "checkpoint/layer/remainder.h"
 
 #include <fnmatch.h>
+#include <stdlib.h>
 
 #include "checkpoint/layer/mlp.h"
 #include "checkpoint/quant/bind.h"
 
-/* The layers for multi-token prediction have experts too. They follow the others, or have a name of their own. */
+/* The layers for multi-token prediction follow the others in their stack, or have a name of their own. */
+static void take_prediction_layers(struct layer_block *all, const struct layer_block *first)
+{
+	const char *prefix = first->prefix.text;
+	const size_t stack_length = strcspn(prefix, "0123456789");
+
+	for (size_t i = 0; i < all->tensors.count; i++) {
+		const char *name = all->tensors.items[i]->name;
+
+		all->taken[i] = all->taken[i] || fnmatch("?(*.)mtp[._]*", name, FNM_EXTMATCH) == 0 ||
+				(strncmp(name, prefix, stack_length) == 0 &&
+				 strtoul(name + stack_length, NULL, 10) >= all->config->layers.count);
+	}
+}
+
 static int take_routed(struct layer_block *all, const struct shards *shards, struct error *err)
 {
 	const struct model_config *config = all->config;
 	struct layer_block block;
 
-	for (uint32_t number = 0, found = 1; number < config->layers.count || found; number++) {
-		int r = block_open(&block, config, shards, "", number, LAYER_HEADERS_ONLY, err);
+	for (size_t n = 0; n < config->layers.n_moe; n++) {
+		int r = block_open(&block, config, shards, "", config->layers.moe[n], LAYER_HEADERS_ONLY, err);
 		if (r < 0)
 			return r;
-		found = block.tensors.count > 0;
 		for (size_t i = 0; i < block.tensors.count; i++)
 			if (is_routed_tensor(&config->family, block.tensors.items[i]->name + strlen(block.prefix.text)))
 				block_take(all, block.tensors.items[i]);
+		if (n == 0)
+			take_prediction_layers(all, &block);
 		block_close(&block);
 	}
-	for (size_t i = 0; i < all->tensors.count; i++)
-		all->taken[i] = all->taken[i] || fnmatch("*mtp*.experts.*", all->tensors.items[i]->name, 0) == 0;
 	return 0;
 }
 

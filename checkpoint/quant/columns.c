@@ -168,6 +168,16 @@ static int read_scales(const struct matrix *matrix, struct submatrix groups, str
 		     : spread_to_rows(matrix, groups, height, tensor_type_size(own.tensor->type), buffers, ret, err);
 }
 
+static void invert_scales(struct lines scales, struct submatrix groups)
+{
+	for (size_t group = 0; group < groups.n_cols; group++) {
+		float *line = (void *)line_at(scales, group);
+
+		for (size_t row = 0; row < groups.n_rows; row++)
+			line[row] = 1 / line[row];
+	}
+}
+
 int matrix_read_zeros(const struct matrix *matrix, struct submatrix groups, struct buffers *buffers, struct lines *ret,
 		      struct error *err)
 {
@@ -190,6 +200,8 @@ int matrix_read_columns(const struct matrices *stack, uint32_t index, struct sub
 	int r = read_codes(matrix, stack->cols, part, buffers, ret, err);
 	if (r == 0)
 		r = read_scales(matrix, groups, buffers, &ret->scales, err);
+	if (r == 0 && matrix->scheme->format->scales_divide)
+		invert_scales(ret->scales, groups);
 	if (r == 0 && matrix->quantization.asymmetric)
 		r = matrix_read_zeros(matrix, groups, buffers, &ret->zeros, err);
 	return r;

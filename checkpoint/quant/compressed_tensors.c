@@ -61,7 +61,8 @@ static void read_input_activations(const struct json_reader *input, struct schem
 	int bits = json_object_get_int(key_value(input, "num_bits"));
 	int group = json_object_get_int(key_value(input, "group_size"));
 	bool dynamic = json_object_get_boolean(key_value(input, "dynamic"));
-	bool is_float = key_holds(input, "type", "float"), fp8 = is_float && bits == 8;
+	bool is_float = key_holds(input, "type", "float") && key_boolean_or(input, "symmetric", true),
+	     fp8 = is_float && bits == 8;
 
 	if (fp8 && !dynamic && key_holds(input, "strategy", "tensor")) {
 		scheme->rounding = ROUNDING_E4M3_STATIC;

@@ -21,8 +21,9 @@ static bool same(const struct scheme *a, const struct scheme *b)
 {
 	return a->format == b->format && a->block_rows == b->block_rows && a->group == b->group &&
 	       a->has_zeros == b->has_zeros && a->shuffled == b->shuffled && a->zero_offset == b->zero_offset &&
-	       a->symmetric == b->symmetric && a->rounding == b->rounding && a->rounding_group == b->rounding_group &&
-	       a->power_of_two == b->power_of_two && a->other_rounding == b->other_rounding;
+	       a->zeros_borrow == b->zeros_borrow && a->symmetric == b->symmetric && a->rounding == b->rounding &&
+	       a->rounding_group == b->rounding_group && a->power_of_two == b->power_of_two &&
+	       a->other_rounding == b->other_rounding;
 }
 
 static void fail(const struct declaration *declaration, int code, const char *reason)

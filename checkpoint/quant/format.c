@@ -11,6 +11,15 @@ const struct format format_fp8 = {
 	.activation_scales = { "input_scale", "activation_scale" },
 };
 
+const struct format format_gptqmodel_fp8 = {
+	.coding = CODING_E4M3,
+	.codes = "weight",
+	.code_type = "F8_E4M3",
+	.scales = { "weight_scale_inv" },
+	.scale_type = "F32",
+	.scales_divide = true,
+};
+
 const struct format format_int8 = {
 	.coding = CODING_UINT8,
 	.codes = "weight",

@@ -17,6 +17,7 @@ struct format {
 
 	const char *scales[4];	/* the scales have any one of these names */
 	const char *scale_type; /* U8 stands for E8M0; NULL allows any float type, and E8M0 */
+	bool scales_divide;	/* They must then be F32. */
 	const char *outer_scale;
 	bool outer_divides; /* the outer scale and the activation scale divide, where others multiply */
 	const char *zeros;  /* I32, packed across rows */
@@ -30,9 +31,9 @@ struct format {
 	bool zero_bias;	       /* the exporter may add a bias of zeros */
 };
 
-extern const struct format format_fp8, format_int8, format_packed_int4, format_packed_int8, format_gptq4, format_gptq8,
-	format_awq, format_modelopt_int4, format_modelopt_mxfp4, format_modelopt_nvfp4, format_packed_nvfp4,
-	format_packed_mxfp4, format_gpt_oss_mxfp4, format_deepseek_fp4;
+extern const struct format format_fp8, format_gptqmodel_fp8, format_int8, format_packed_int4, format_packed_int8,
+	format_gptq4, format_gptq8, format_awq, format_modelopt_int4, format_modelopt_mxfp4, format_modelopt_nvfp4,
+	format_packed_nvfp4, format_packed_mxfp4, format_gpt_oss_mxfp4, format_deepseek_fp4;
 
 struct tensor_name {
 	char text[TENSOR_NAME_SIZE];

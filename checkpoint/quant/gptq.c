@@ -1,5 +1,5 @@
-/* The configs of GPTQ, AWQ and AutoRound. Each has keys for the whole model, which an override replaces for some
- * modules. */
+/* The configs of GPTQ, AWQ, GPTQModel's FP8 and AutoRound. Each has keys for the whole model, which an override
+ * replaces for some modules. */
 #include <stdlib.h>
 
 #include "checkpoint/quant/method.h"
@@ -107,6 +107,19 @@ static bool read_awq_scheme(const struct layered_keys *keys, struct scheme *sche
 	return true;
 }
 
+static bool read_gptqmodel_fp8_scheme(const struct layered_keys *keys, struct scheme *scheme)
+{
+	static const char *const methods[] = { "tensor", "row", "block" };
+	const char *method = "weight_scale_method", *block = "weight_block_size";
+
+	*scheme = (struct scheme){ &format_gptqmodel_fp8, KEY_WORD(holder(keys, method), method, methods, 1) != 0 };
+	if (key_holds(holder(keys, method), method, "block") || key_value(&keys->override, block))
+		read_block(holder(keys, block), block, scheme);
+	key_require(holder(keys, "weight_scale_semantics"), "weight_scale_semantics", "inverse");
+	key_require(holder(keys, "format"), "format", "float8_e4m3fn");
+	return true;
+}
+
 /* A key of `dynamic` is a regular expression, perhaps after "+:". After "-:" it names modules that are not quantized.
  */
 static void read_with_dynamic(const struct json_reader *reader, scheme_reader *read, struct schemes *schemes)
@@ -138,6 +151,11 @@ void read_awq(const struct json_reader *config, const struct json_reader *reader
 	read_with_dynamic(reader, read_awq_scheme, schemes);
 }
 
+void read_gptqmodel_fp8(const struct json_reader *config, const struct json_reader *reader, struct schemes *schemes)
+{
+	read_with_dynamic(reader, read_gptqmodel_fp8_scheme, schemes);
+}
+
 /* ---- AutoRound ---- */
 
 enum packing {
@@ -145,7 +163,16 @@ enum packing {
 	PACKING_GPTQ_V2,
 	PACKING_AWQ,
 	PACKING_FLOATS,
+	PACKING_FP8,
 };
+
+/* Before version 0.5, the packing is a part of the back end's name, such as "auto_round:gptq:exllamav2". */
+static enum packing packing_of_backend(const char *name)
+{
+	if (strstr(name, "awq"))
+		return PACKING_AWQ;
+	return strstr(name, "auto_round") && !strstr(name, "gptq") ? PACKING_GPTQ_V2 : PACKING_GPTQ;
+}
 
 static enum packing read_packing(const struct json_reader *reader)
 {
@@ -161,8 +188,12 @@ static enum packing read_packing(const struct json_reader *reader)
 		{ "auto_round:auto_awq", PACKING_AWQ },
 		{ "auto_round:awq", PACKING_AWQ },
 		{ "auto_round:llm_compressor", PACKING_FLOATS },
+		{ "auto_round:fp8", PACKING_FP8 },
+		{ "auto_round:fp8_static", PACKING_FP8 },
 	};
 
+	if (!key_value(reader, "packing_format"))
+		return packing_of_backend(json_text(key_value(reader, "backend")));
 	return packings[KEY_ROW(reader, "packing_format", packings, 0)].packing;
 }
 
@@ -182,6 +213,20 @@ static struct scheme float_scheme(const struct layered_keys *keys)
 	};
 }
 
+/* The group_size is a block's rows and columns, or 0 for one scale, or -1 for one in each row. */
+static struct scheme fp8_scheme(const struct layered_keys *keys)
+{
+	const struct json_reader *reader = holder(keys, "group_size");
+	json_object *size = key_value(reader, "group_size");
+	struct scheme scheme = { &format_fp8 };
+
+	if (json_length(size))
+		read_block(reader, "group_size", &scheme);
+	else if (!json_is_integer_in(size, 0, 0))
+		scheme = (struct scheme){ &format_fp8, 1, read_group(reader, 0) };
+	return scheme;
+}
+
 static bool read_auto_round_scheme(const struct layered_keys *keys, struct scheme *scheme)
 {
 	const int input_bits = json_object_get_int(key_value(holder(keys, "act_bits"), "act_bits"));
@@ -192,11 +237,15 @@ static bool read_auto_round_scheme(const struct layered_keys *keys, struct schem
 	const enum packing packing = read_packing(&keys->base);
 	if (packing == PACKING_FLOATS)
 		*scheme = float_scheme(keys);
+	else if (packing == PACKING_FP8)
+		*scheme = fp8_scheme(keys);
 	else
 		*scheme = packing == PACKING_AWQ ? awq_scheme(keys) : gptq_scheme(keys, packing == PACKING_GPTQ);
 	if (scheme->format == &format_packed_nvfp4 && input_bits == 4) {
 		scheme->rounding = ROUNDING_NVFP4;
 		scheme->rounding_group = NVFP4_GROUP;
+	} else if (packing == PACKING_FP8 && input_bits == 8) {
+		read_fp8_activations(&keys->base, scheme);
 	} else {
 		scheme->other_rounding = input_bits > 0 && input_bits < 16;
 	}

@@ -56,12 +56,13 @@ static int check_scale_type(struct match *match, struct error *err)
 		{ "F8_E8M0", SCALE_E8M0, true }, { "F8_E4M3", SCALE_E4M3 },  { "U8", SCALE_E8M0, true },
 	};
 	const char *wanted = match->scheme->format->scale_type, *found = match->scales->type;
-	bool e8m0 = wanted && strcmp(wanted, "F8_E4M3") != 0;
+	bool allowed[ARRAY_SIZE(types)] = { false }; /* by enum scale_type */
 
+	for (size_t i = 0; i < ARRAY_SIZE(types); i++)
+		allowed[types[i].type] |= wanted ? strcmp(wanted, types[i].name) == 0 : types[i].usual;
 	for (size_t i = 0; i < ARRAY_SIZE(types); i++) {
 		match->scale_type = types[i].type;
-		if (strcmp(found, types[i].name) == 0 &&
-		    (wanted ? types[i].type == (e8m0 ? SCALE_E8M0 : SCALE_E4M3) : types[i].usual))
+		if (strcmp(found, types[i].name) == 0 && allowed[types[i].type])
 			return 0;
 	}
 	return tensor_refuse(match->scales, -ENOTSUP, err, "is %s, but must be %s", found,

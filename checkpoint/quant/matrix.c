@@ -221,7 +221,7 @@ static void unpack_scales(const struct matrix *matrix, const uint8_t *stored, st
 		else
 			dtype_to_f32(scales, stored + first * dtype_size(dtype), dtype, run);
 		for (size_t i = 0; i < run; i++)
-			out[first + i].scale = scales[i];
+			out[first + i].scale = matrix->scheme->format->scales_divide ? 1 / scales[i] : scales[i];
 	}
 }
 

@@ -1,6 +1,9 @@
 #include "checkpoint/quant/method.h"
 
+#include <stdlib.h>
 #include <strings.h>
+
+#include "common/util.h"
 
 #define MAX_GROUP (1 << 20)
 #define GROUP_UNIT 16 /* see struct quantization */
@@ -27,20 +30,44 @@ uint32_t read_group(const struct json_reader *reader, uint32_t fallback)
 	return group;
 }
 
+/* A block is [ROWS, COLUMNS] or "ROWSxCOLUMNS". Returns 0 for anything else. */
+static long block_side(json_object *block, size_t axis)
+{
+	json_object *side = json_length(block) == 2 ? json_object_array_get_idx(block, axis) : NULL;
+	char *rest;
+	long sides[2] = { strtol(json_text(block), &rest, 10) };
+
+	if (side)
+		return json_is_integer_in(side, 1, MAX_GROUP) ? json_object_get_int(side) : 0;
+	sides[1] = *rest == 'x' ? strtol(rest + 1, &rest, 10) : 0;
+	return *rest ? 0 : sides[axis];
+}
+
 void read_block(const struct json_reader *reader, const char *key, struct scheme *scheme)
 {
 	json_object *block = key_value(reader, key);
-	json_object *rows = json_length(block) == 2 ? json_object_array_get_idx(block, 0) : NULL;
-	json_object *cols = rows ? json_object_array_get_idx(block, 1) : NULL;
+	const long rows = block_side(block, 0), cols = block_side(block, 1);
 
-	if (!json_is_integer_in(rows, 1, MAX_GROUP) || !json_is_integer_in(cols, 1, MAX_GROUP) ||
-	    json_object_get_int(cols) % GROUP_UNIT != 0) {
+	if (MIN(rows, cols) < 1 || MAX(rows, cols) > MAX_GROUP || cols % GROUP_UNIT != 0) {
 		refuse_value(reader, -ENOTSUP, key, "must be [rows, columns], with a multiple of %d columns",
 			     GROUP_UNIT);
 		return;
 	}
-	scheme->block_rows = json_object_get_int(rows);
-	scheme->group = json_object_get_int(cols);
+	scheme->block_rows = (uint32_t)rows;
+	scheme->group = (uint32_t)cols;
+}
+
+void read_fp8_activations(const struct json_reader *reader, struct scheme *scheme)
+{
+	const char *key = "activation_scheme";
+
+	scheme->rounding = key_holds(reader, key, "static") ? ROUNDING_E4M3_STATIC : ROUNDING_E4M3_DYNAMIC;
+	if (scheme->rounding == ROUNDING_E4M3_STATIC)
+		return;
+	scheme->rounding_group = scheme->group;
+	scheme->power_of_two = key_holds(reader, "scale_fmt", "ue8m0");
+	scheme->other_rounding = (scheme->group && scheme->group != FP8_GROUP) ||
+				 (key_value(reader, key) && !key_holds(reader, key, "dynamic"));
 }
 
 bool read_wide(const struct json_reader *reader, const char *key)

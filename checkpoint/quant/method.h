@@ -33,6 +33,9 @@ void key_require(const struct json_reader *reader, const char *key, const char *
 uint32_t read_group(const struct json_reader *reader, uint32_t fallback);
 void read_block(const struct json_reader *reader, const char *key, struct scheme *scheme);
 
+/* Reads activation_scheme and scale_fmt, for a scheme that has its group. */
+void read_fp8_activations(const struct json_reader *reader, struct scheme *scheme);
+
 /* Returns whether the key says 8 bits, and not 4. */
 bool read_wide(const struct json_reader *reader, const char *key);
 
@@ -40,4 +43,4 @@ bool has_members(json_object *object);
 
 /* `config` is the object that holds the quantization_config which `reader` reads. */
 typedef void method_reader(const struct json_reader *config, const struct json_reader *reader, struct schemes *schemes);
-method_reader read_auto_round, read_awq, read_compressed_tensors, read_gptq, read_modelopt;
+method_reader read_auto_round, read_awq, read_compressed_tensors, read_gptq, read_gptqmodel_fp8, read_modelopt;

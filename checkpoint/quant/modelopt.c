@@ -19,6 +19,7 @@ static void read_algorithm(struct declaration *declaration, const struct json_re
 		{ "W4A16_NVFP4", { &format_modelopt_nvfp4, 1, NVFP4_GROUP } },
 		{ "W4A8_AWQ", { &format_modelopt_int4, 1, 128, .rounding = ROUNDING_E4M3_STATIC } },
 		{ "W4A8_MXFP4_FP8", { &format_modelopt_mxfp4, 1, MX_GROUP, .other_rounding = true } },
+		{ "W4A8_NVFP4_FP8", { &format_modelopt_nvfp4, 1, MX_GROUP, .other_rounding = true } },
 		{ "W8A16", { &format_int8, 1 } },
 		{ "W8A8_SQ_PER_CHANNEL", { &format_int8, 1, .other_rounding = true } },
 	};

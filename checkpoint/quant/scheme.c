@@ -4,33 +4,35 @@
 #include "checkpoint/quant/method.h"
 #include "common/util.h"
 
-#define OTHER_FORMAT_ADVICE "download the original model, or its FP8, NVFP4, AWQ, GPTQ or GGUF release"
+/* An FP8 model may have experts of 4 bits. Returns their format, or else NULL. */
+static const struct format *read_expert_format(const struct json_reader *config, const struct json_reader *reader)
+{
+	static const struct {
+		const char *name;
+		const struct format *format;
+	} types[] = { { "fp8" }, { "fp4", &format_deepseek_fp4 }, { "mxfp4", &format_modelopt_mxfp4 } };
+	const char *key = key_holds(reader, "store_dtype", "mxfp4") ? "store_dtype" : "expert_dtype";
+	const struct json_reader *holder = key_value(reader, key) ? reader : config;
+
+	return key_value(holder, key) ? types[KEY_ROW(holder, key, types, 0)].format : NULL;
+}
 
 static void read_fp8(const struct json_reader *config, const struct json_reader *reader, struct schemes *schemes)
 {
-	static const char *const experts[] = { "fp8", "fp4" };
 	struct declaration declaration;
 	struct scheme *scheme = &declaration.scheme;
 
 	declaration_start(&declaration, reader);
-	*scheme = (struct scheme){ &format_fp8, .rounding = ROUNDING_E4M3_STATIC };
+	*scheme = (struct scheme){ &format_fp8 };
 	if (strstr(json_text(key_value(reader, "fmt")), "e5m2")) /* E4M3 has many spellings. */
 		refuse_value(&declaration.keys, -ENOTSUP, "fmt", "is served only as e4m3");
 	if (key_value(reader, "weight_block_size"))
 		read_block(&declaration.keys, "weight_block_size", scheme);
-	if (!key_holds(reader, "activation_scheme", "static")) {
-		scheme->rounding = ROUNDING_E4M3_DYNAMIC;
-		scheme->rounding_group = scheme->group;
-		scheme->power_of_two = key_holds(reader, "scale_fmt", "ue8m0");
-		scheme->other_rounding =
-			(scheme->group && scheme->group != FP8_GROUP) ||
-			(key_value(reader, "activation_scheme") && !key_holds(reader, "activation_scheme", "dynamic"));
-	}
+	read_fp8_activations(reader, scheme);
 	declare_default(schemes, &declaration);
 
-	const struct json_reader *holder = key_value(reader, "expert_dtype") ? reader : config;
-	if (key_value(holder, "expert_dtype") && KEY_WORD(holder, "expert_dtype", experts, 0) == 1) {
-		scheme->format = &format_deepseek_fp4;
+	scheme->format = read_expert_format(config, reader);
+	if (scheme->format) {
 		scheme->block_rows = 1;
 		scheme->group = MX_GROUP;
 		scheme->other_rounding |= scheme->rounding == ROUNDING_E4M3_STATIC;
@@ -85,9 +87,16 @@ void schemes_read_modelopt(const struct json_reader *file, struct schemes *schem
 	check_some_is_served(&reader, schemes);
 }
 
+/* AutoGPTQ's own file did not name the method at first. */
+static bool is_unnamed_gptq(const struct json_reader *reader)
+{
+	return !key_present(reader, "quant_method") && key_present(reader, "bits") && key_present(reader, "desc_act");
+}
+
 static bool is_mlx(const struct json_reader *reader)
 {
-	return !key_present(reader, "quant_method") && key_present(reader, "bits") && key_present(reader, "group_size");
+	return !key_present(reader, "quant_method") && key_present(reader, "bits") &&
+	       key_present(reader, "group_size") && !is_unnamed_gptq(reader);
 }
 
 static method_reader *find_method(const struct json_reader *reader)
@@ -108,6 +117,11 @@ static method_reader *find_method(const struct json_reader *reader)
 	};
 	const char *name = json_text(key_value(reader, "quant_method"));
 
+	if (is_unnamed_gptq(reader))
+		return read_gptq;
+	if (key_holds(reader, "quant_method", "fp8") &&
+	    (key_value(reader, "weight_scale_semantics") || key_value(reader, "weight_scale_method")))
+		return read_gptqmodel_fp8; /* Its tensors have the usual names, and another meaning. */
 	for (size_t i = 0; i < ARRAY_SIZE(methods); i++)
 		if (key_holds(reader, "quant_method", methods[i].name))
 			return methods[i].read;
@@ -122,19 +136,35 @@ static method_reader *find_method(const struct json_reader *reader)
 	return NULL;
 }
 
+static void read_method(const struct json_reader *config, const struct json_reader *reader, struct schemes *schemes)
+{
+	method_reader *read = find_method(reader);
+
+	schemes->has_method = true;
+	if (read)
+		read(config, reader, schemes);
+	check_some_is_served(reader, schemes);
+}
+
+void schemes_read_file(const struct json_reader *file, struct schemes *schemes)
+{
+	read_method(file, file, schemes);
+}
+
 void schemes_read(const struct json_reader *top, const struct json_reader *text, struct schemes *schemes)
 {
-	const struct json_reader *config = key_value(top, "quantization_config") ? top : text;
-	const struct json_reader reader = json_reader_enter(config, "quantization_config");
+	const char *key = "quantization_config";
+
+	/* compressed-tensors had a key of its own at first. */
+	if (!key_value(top, key) && json_object_object_get(key_value(top, "compression_config"), "config_groups"))
+		key = "compression_config";
+
+	const struct json_reader *config = key_value(top, key) ? top : text;
+	const struct json_reader reader = json_reader_enter(config, key);
 
 	if (is_mlx(&reader) || is_mlx(&(struct json_reader){ key_value(top, "quantization") }))
 		refuse(top, -ENOTSUP,
 		       "the weights are quantized in MLX's format, which is not served; " OTHER_FORMAT_ADVICE);
-	if (!has_members(reader.json))
-		return;
-
-	method_reader *read = find_method(&reader);
-	if (read)
-		read(key_value(config, "expert_dtype") ? config : text, &reader, schemes);
-	check_some_is_served(&reader, schemes);
+	if (has_members(reader.json))
+		read_method(key_value(config, "expert_dtype") ? config : text, &reader, schemes);
 }

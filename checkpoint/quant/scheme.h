@@ -6,7 +6,9 @@
 #include "common/json_reader.h"
 
 #define MODELOPT_FILE "hf_quant_config.json"
+#define GPTQ_FILE "quantize_config.json"
 #define MAX_SCHEMES 32
+#define OTHER_FORMAT_ADVICE "download the original model, or its FP8, NVFP4, AWQ, GPTQ or GGUF release"
 
 struct scheme {
 	const struct format *format;
@@ -38,6 +40,7 @@ struct schemes {
 	struct error unserved; /* why the default scheme, or else the first named one, is not served; its code is 0 if
 				  all are */
 	bool default_unserved, named_unserved;
+	bool has_method;   /* a quantization_config has been read */
 	bool has_modelopt; /* ModelOpt's keys have been read */
 };
 
@@ -47,6 +50,9 @@ void schemes_read(const struct json_reader *top, const struct json_reader *text,
 
 /* Reads the schemes of MODELOPT_FILE. */
 void schemes_read_modelopt(const struct json_reader *file, struct schemes *schemes);
+
+/* Reads a file that is a quantization_config by itself, such as GPTQ_FILE. */
+void schemes_read_file(const struct json_reader *file, struct schemes *schemes);
 
 void schemes_free(struct schemes *schemes);
 

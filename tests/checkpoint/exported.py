@@ -126,6 +126,33 @@ def fp8_block(rows: int, cols: int) -> tuple[Parts, Array]:
     return {"weight": codes, "weight_scale_inv": np.full((1, 1), 0.125, np.float32)}, values / 8
 
 
+def fp8(height: int = 0, width: int = 0, name: str = "weight_scale", divides: bool = False) -> Format:
+    """A scale covers so many rows and columns, where 0 stands for all. Its tensor has no axis of one element."""
+
+    def draw(rows: int, cols: int) -> tuple[Parts, Array]:
+        (codes, values), block = _e4m3(rows, cols), (height or rows, width or cols)
+        scales = rng.uniform(0.1, 0.2, (-(-rows // block[0]), -(-cols // block[1]))).astype(np.float32)
+        spread = scales.repeat(block[0], 0).repeat(block[1], 1)[:rows, :cols]
+        return {"weight": codes, name: (1 / scales if divides else scales).squeeze()}, values * spread
+
+    return draw
+
+
+def beside(form: Format, **parts: Array) -> Format:
+    """Adds parts that do not change the weights."""
+
+    def draw(rows: int, cols: int) -> tuple[Parts, Array]:
+        own, values = form(rows, cols)
+        return own | parts, values
+
+    return draw
+
+
+def int8(rows: int, cols: int) -> tuple[Parts, Array]:
+    codes, scales, values = _integers(rows, cols, 8, cols, _zeros(rows, cols, 8, cols, None))
+    return {"weight": (codes - 128).astype(np.int8), "weight_scale": scales}, values
+
+
 def _e8m0(rows: int, cols: int) -> tuple[Array, Array]:
     exponents = rng.integers(122, 125, (rows, cols // 32))
     return exponents.astype(np.uint8), 2.0 ** (exponents - 127).repeat(32, 1)
@@ -149,10 +176,10 @@ def mxfp4(rows: int, cols: int) -> tuple[Parts, Array]:
     return {"weight": codes, "weight_scale": exponents}, values * scales
 
 
-def nvfp4(rows: int, cols: int) -> tuple[Parts, Array]:
-    (codes, values), scales = _e2m1(rows, cols), rng.integers(48, 64, (rows, cols // 16))
+def nvfp4(rows: int, cols: int, group: int = 16) -> tuple[Parts, Array]:
+    (codes, values), scales = _e2m1(rows, cols), rng.integers(48, 64, (rows, cols // group))
     parts = {"weight": codes, "weight_scale": scales.astype(np.uint8).view(F8)}
-    return parts | {"weight_scale_2": np.array(1 / 32, np.float32)}, values * E4M3[scales].repeat(16, 1) / 32
+    return parts | {"weight_scale_2": np.array(1 / 32, np.float32)}, values * E4M3[scales].repeat(group, 1) / 32
 
 
 # ---- Models ----

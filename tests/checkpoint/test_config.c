@@ -168,6 +168,8 @@ static const struct {
 	{ FORM_QWEN3, LONGCAT "'zero_expert_type': 'copy'}",
 	  "zero_expert_type is \"copy\", but is served only as identity" },
 	{ FORM_QWEN3, LONGCAT "'zero_expert_num': 8190}", "zero_expert_num is 8190" },
+	{ FORM_QWEN3, "{'model_type': 'ernie4_5_moe', 'moe_k': 2, 'moe_layer_start_index': 0, 'moe_norm_min': 0.5}",
+	  "moe_norm_min is 0.5" },
 	{ FORM_QWEN3, "{'hidden_act': null}", "hidden_act is null" },
 	{ FORM_QWEN3, "{'scoring_func': 'sigmoid'}", "scoring_func is \"sigmoid\"" },
 	{ FORM_DEEPSEEK_V3, "{'scoring_func': 'softmax'}", "scoring_func is \"softmax\"" },

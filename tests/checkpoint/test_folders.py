@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from exported import ATTENTION, BLOCK, make, save
+from exported import ATTENTION, BLOCK, fp8, gptq, make, save
 
 
 def moectl(*words, **environment):
@@ -50,14 +50,47 @@ def test_the_index_decides_between_two_copies(overlay, tmp_path):
     assert {entry["name"] for entry in kept if entry["file"].endswith(overlay)} == newer.keys()
 
 
-def test_a_stale_index_matters_only_within_a_block(tmp_path):
+def test_a_stale_index_matters_only_for_what_could_change_a_block(tmp_path):
     model = make()
     files, index = {"m.safetensors": model.stored}, dict.fromkeys(model.stored, "m.safetensors")
-    folder = write_shards(tmp_path / "stale", model, files, index | {"mtp.norm.weight": "m.safetensors"})
+    unread = ["mtp.norm.weight", f"{BLOCK}.experts.gate_up_proj", f"{BLOCK}.experts.0.up_proj.input_scale"]
+    folder = write_shards(tmp_path / "stale", model, files, index | dict.fromkeys(unread, "m.safetensors"))
     assert identity(folder) == identity(model.save(tmp_path / "clean"))
 
-    write_shards(folder, model, files, index | {f"{BLOCK}.gate.bias": "m.safetensors"})
-    assert f"lacks tensor {BLOCK}.gate.bias" in refusal(folder)
+    for name in (f"{BLOCK}.gate.bias", f"{BLOCK}.experts.0.up_proj.g_idx", f"{BLOCK}.experts.1.up_proj.weight"):
+        files["m.safetensors"].pop(name, None)
+        write_shards(folder, model, files, index | {name: "m.safetensors"})
+        assert f"lacks tensor {name}" in refusal(folder)
+
+
+def test_the_stack_of_a_wrapper_is_found(tmp_path):
+    model = make()
+    model.config = {"model_type": "ovis2_6_moe", "llm_config": model.config}
+    want = identity(model.save(tmp_path))
+    model.stored = {f"llm.{name}": tensor for name, tensor in model.stored.items()}
+    assert identity(model.save(tmp_path)) == want
+
+
+def test_a_client_is_not_given_the_layers_that_predict_more_tokens(tmp_path):
+    model = make()
+    for module in ("model.layers.1.eh_proj", "mtp.fc", "model.mtp_layers.0.fc"):
+        model.add(module, 64, 64, fp8())
+    status, output, message = moectl("decode", model.save(tmp_path))
+    assert status == 0, message
+    assert {json.loads(line)["name"].rpartition(".layers.0.")[1] for line in output.splitlines()} == {".layers.0."}
+
+
+def test_gptq_s_own_file_stands_in_for_the_key(tmp_path):
+    keys = {"bits": 4, "group_size": 32, "desc_act": False}
+    model = make(keys, gptq())
+    want = identity(model.save(tmp_path))
+    del model.config["quantization_config"]
+    (model.save(tmp_path) / "quantize_config.json").write_text(json.dumps(keys))
+    assert identity(tmp_path) == want
+
+    (tmp_path / "quantize_config.json").write_text(json.dumps(keys | {"bits": 3}))
+    assert "quantize_config.json: bits is 3" in refusal(tmp_path)
+    assert identity(make().save(tmp_path)) != want
 
 
 def test_the_config_may_name_the_weights(tmp_path):
@@ -110,6 +143,11 @@ def test_variables_in_the_cache_s_path_are_expanded(root, tmp_path):
         ({"model_type": "llama"}, '"llama" is a dense model', "run this model without it"),
         ({"model_type": "llava", "text_config": {"model_type": "qwen3"}}, '"qwen3" is a dense', "without it"),
         ({"model_type": "gemma4", "num_hidden_layers": 2}, "the model is dense", "run this model without it"),
+        (
+            {"model_type": "granitemoe", "num_hidden_layers": 2, "hidden_size": 8, "num_local_experts": 0},
+            "dense",
+            "without it",
+        ),
         ({"model_type": "novel", "n_experts": 8}, '"novel" is not served', "page on models"),
     ],
 )
@@ -133,6 +171,19 @@ def test_a_format_that_is_not_served_gets_the_cause(keys, cause, tmp_path):
     model.config |= keys
     message = refusal(model.save(tmp_path))
     assert cause in message and "download the original model" in message
+
+
+def test_one_expert_without_a_router_is_a_dense_model(tmp_path):
+    model = make()
+    model.config |= {"num_experts": 1, "num_experts_per_tok": 1}
+    model.stored = {name: tensor for name, tensor in model.stored.items() if not name.startswith(BLOCK)}
+    assert "so the model is dense" in refusal(model.save(tmp_path))
+
+
+def test_mlx_is_known_by_its_names_too(tmp_path):
+    model = make()
+    model.stored[f"{BLOCK}.switch_mlp.gate_proj.weight"] = model.stored.pop(f"{BLOCK}.experts.0.gate_proj.weight")
+    assert "MLX's layout, which is not served; download the original" in refusal(model.save(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,12 @@ from exported import (
     HIDDEN,
     WIDTH,
     awq,
+    beside,
     by_word,
+    fp8,
     fp8_block,
     gptq,
+    int8,
     make,
     modelopt_int4,
     mxfp4,
@@ -42,6 +45,9 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 GPTQMODEL = GPTQ | {"sym": False, "meta": {"quantizer": ["gptqmodel:4.2.5"]}}
 AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "sym": True}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+GPTQMODEL_FP8 = {"quant_method": "fp8", "weight_scale_semantics": "inverse", "format": "float8_e4m3fn"}
+OLD_AUTO_ROUND = GPTQ | {"quant_method": "intel/auto-round", "sym": False}
+AUTO_ROUND_FP8 = {"quant_method": "auto-round", "bits": 8, "act_bits": 8, "packing_format": "auto_round:fp8"}
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 
 
@@ -74,7 +80,52 @@ def suffixed(part):
     return "" if part == "weight" else f"_{part}"
 
 
+def dividing(height, width):
+    return fp8(height, width, "weight_scale_inv", divides=True)
+
+
+def under_key(key, model):
+    model.config[key] = model.config.pop("quantization_config")
+    return model
+
+
 SERVED = {
+    "GPTQModel's FP8 per tensor": lambda: make(GPTQMODEL_FP8 | {"weight_scale_method": "tensor"}, dividing(0, 0)),
+    "GPTQModel's FP8 per block": lambda: make(
+        GPTQMODEL_FP8 | {"weight_scale_method": "block", "weight_block_size": [16, 32]}, dividing(16, 32)
+    ),
+    "GPTQModel's FP8 per row, and dynamic": lambda: make(
+        GPTQMODEL_FP8 | {"weight_scale_method": "row", "dynamic": {".*up_proj": {"weight_block_size": [32, 64]}}},
+        dividing(1, 0),
+        up_proj=dividing(32, 64),
+    ),
+    "old AutoRound's own packing": lambda: make(
+        OLD_AUTO_ROUND | {"backend": "auto_round:exllamav2"}, gptq(store=pack, lowest=0)
+    ),
+    "old AutoRound as GPTQ": lambda: make(OLD_AUTO_ROUND | {"backend": "auto_round:gptq:exllamav2"}, gptq(lowest=1)),
+    "old AutoRound as AWQ": lambda: make(OLD_AUTO_ROUND | {"backend": "auto_round:awq"}, awq),
+    "AutoRound's FP8": lambda: make(
+        AUTO_ROUND_FP8
+        | {"group_size": [32, 32], "extra_config": {".*up_proj": {"group_size": 0}, ".*o_proj": {"group_size": -1}}},
+        fp8(32, 32),
+        up_proj=fp8(),
+        o_proj=fp8(1),
+    ),
+    "GPTQ that names no method": lambda: make({"bits": 4, "group_size": 32, "desc_act": False}, gptq()),
+    "compressed-tensors' first key": lambda: under_key("compression_config", make(compressed(Linear=INT4), packed())),
+    "a block's size as text": lambda: make(
+        compressed(
+            "float-quantized", Linear={"num_bits": 8, "type": "float", "strategy": "block", "block_structure": "16x32"}
+        ),
+        fp8(16, 32),
+    ),
+    "zero points of activations": lambda: make(
+        compressed("int-quantized", Linear={"num_bits": 8, "strategy": "channel"}),
+        beside(int8, input_scale=np.ones(1, np.float32), input_zero_point=np.ones(1, np.int8)),
+    ),
+    "MXFP4 in an FP8 model": lambda: make(FP8 | {"store_dtype": "mxfp4"}, mxfp4, o_proj=fp8_block),
+    "an algorithm in lower case": lambda: make(modelopt("fp8_pb_wo"), fp8()),
+    "NVFP4 for FP8 inputs": lambda: make(modelopt("W4A8_NVFP4_FP8"), lambda rows, cols: nvfp4(rows, cols, 32)),
     "GPTQModel's zeros of 0": lambda: make(GPTQMODEL, gptq(store=by_word, lowest=0)),
     "GPTQModel's zeros of 0, in 8 bits": lambda: make(GPTQMODEL | {"bits": 8}, gptq(8, store=by_word, lowest=0)),
     "zeros above 0, from any writer": lambda: make(GPTQ, gptq(lowest=1)),
@@ -130,6 +181,7 @@ SERVED = {
 }
 
 REFUSED = {
+    'weight_scale_semantics is "direct"': lambda: make(GPTQMODEL_FP8 | {"weight_scale_semantics": "direct"}, fp8(1)),
     "has a zero point of 0": lambda: make(GPTQ, gptq(lowest=0)),
     "makes every zero point 1, but": lambda: make(
         GPTQ | {"sym": True}, gptq(store=lambda zeros, bits: pack(0 * zeros, bits))

@@ -56,7 +56,8 @@ def llm_compressor(source: Path, recipe: str, folder: Path) -> Any:
     data = torch.utils.data.DataLoader([{"input_ids": ids} for ids in samples()], batch_size=16)
     model, tokenizer = load(source), transformers.AutoTokenizer.from_pretrained(source)
     steps = modifier(targets="Linear", scheme=recipe, ignore=["lm_head"])
-    importlib.import_module("llmcompressor").oneshot(model=model, processor=tokenizer, recipe=steps, dataset=data)
+    oneshot = importlib.import_module("llmcompressor").oneshot
+    oneshot(model=model, processor=tokenizer, recipe=steps, dataset=data, pipeline="basic")
     with contextlib.ExitStack() as restore:
         for module in model.modules():
             if scheme := getattr(module, "quantization_scheme", None):

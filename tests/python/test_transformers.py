@@ -15,6 +15,7 @@ import transformers
 import moed
 import verify
 from support import CASES, Daemon, synth
+from tiny_models import tiny_model
 
 DESCRIPTIONS = {path.parent.name: json.loads(path.read_text()) for path in sorted(CASES.glob("*/case.json"))}
 QUANTIZED = [name for name, case in DESCRIPTIONS.items() if case["format"] not in ("bf16", "f16", "f32")]
@@ -191,6 +192,27 @@ def test_a_quantized_matrix_is_decoded_in_little_more_memory_than_it_keeps(tmp_p
         second = served(daemon, tmp_path, dtype=torch.bfloat16)
         assert counter("status", "VmHWM") - peak < 1.1 * 2 * first.lm_head.weight.nbytes / 1024
         assert (second.lm_head.weight == 0.5).all()
+
+
+def test_the_neighbours_of_a_quantized_matrix_are_kept(tmp_path):
+    """They are a router's selection bias, and scales for the KV cache. Transformers saves one shared expert of two."""
+    model = tiny_model("deepseek_v4", {"n_shared_experts": 2})
+    for weight in model.parameters():
+        weight.data = weight.data.to(torch.float8_e4m3fn).float()
+    model.save_pretrained(tmp_path)
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if re.search(r"(\.gate|shared_experts\.w\d|wkv)\.weight$", name)]:
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+        for part in ("weight_scale", "output_scale") if "wkv" in name else ("weight_scale",):
+            tensors[name.removesuffix("weight") + part] = torch.tensor(1.0)
+    assert {"gate", "w1", "wkv"} <= {name.split(".")[-2] for name in tensors if name.endswith("weight_scale")}
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    with Daemon("--model", tmp_path) as daemon, torch.no_grad():
+        got, want = (each(PROMPTS).logits for each in (served(daemon, tmp_path), model))
+    assert (got - want).norm() < 1e-4 * want.norm()
 
 
 def test_other_weights_of_the_same_shape_are_an_error(qwen, tmp_path):

@@ -24,7 +24,12 @@ _DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f1
 _EXPERT = re.compile(r"(^|\.)experts\.|\.block_sparse_moe\.(input|output)_linear\.")
 
 # The client quantizes neither activations nor the KV cache.
-_UNUSED = re.compile(r"\.(input_(global_)?scale|input_zero_point|activation_scale|(k|v|kv|q|prob)_(scale|zero_point))$")
+_UNUSED = re.compile(
+    r"\.((input|input_global|activation|output|prob_output|k|v|kv|q|prob)_(scale|zero_point)|[kv]_proj\.[kv]_bias)$"
+)
+
+# What a module may have beside its weight. Anything else could be a part of the quantization.
+_PARAMETERS = re.compile(r"bias|tid2eid")
 
 
 def is_expert(name: str) -> bool:
@@ -61,10 +66,10 @@ def read_local(folder: Path, dtype: torch.dtype) -> Local:
                 module, _, part = name.rpartition(".")
                 if _UNUSED.search(name):
                     local.needless.add(name)
-                elif f"{module}.weight" in decoded and part != "bias":
+                elif f"{module}.weight" in decoded and not _PARAMETERS.search(part):
                     raise unsupported(f"cannot decode {module}.weight: its {part} is not understood")
-                elif f"{module}.weight" in decoded and not tensor.any():  # some exporters give every matrix a bias
-                    local.needless.add(name)
+                elif f"{module}.weight" in decoded and part == "bias" and not tensor.any():
+                    local.needless.add(name)  # some exporters give every matrix a bias
     return local
 
 
