@@ -29,6 +29,8 @@ exported_pytest = ['-B', '-m', 'pytest', '-q', '-p', 'no:cacheprovider']
 
 test('exporters', find_program('python3'), args: exported_pytest + files('test_folders.py', 'test_formats.py', 'test_makers.py'),
   env: exported_env + {'DEVICE': 'cpu'}, depends: [moed, moectl], suite: 'cpu', timeout: 600)
+test('hub', find_program('python3'), args: exported_pytest + files('test_hub.py'), env: exported_env, depends: moectl,
+  suite: 'cpu', timeout: 120)
 if have_cuda
   test('exporters', find_program('python3'), args: exported_pytest + files('test_formats.py', 'test_makers.py'),
     env: exported_env + gpusim_env + {'DEVICE': 'cuda'}, depends: [moed, moectl, gpusim_libs],
