@@ -20,6 +20,8 @@ checkpoint_sources = files(
   'container/safetensors.c',
   'container/safetensors_write.c',
   'container/shards.c',
+  'container/snapshot.c',
+  'container/snapshot_choice.c',
   'container/tensor_write.c',
   'layer/block.c',
   'layer/describe.c',

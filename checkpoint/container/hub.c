@@ -1,6 +1,5 @@
 #include "checkpoint/container/hub.h"
 
-#include <dirent.h>
 #include <fnmatch.h>
 #include <limits.h>
 #include <pwd.h>
@@ -11,14 +10,14 @@
 
 #include "checkpoint/container/gguf.h"
 #include "checkpoint/container/gguf_choice.h"
-#include "checkpoint/container/shards.h"
+#include "checkpoint/container/snapshot_choice.h"
 #include "common/file.h"
 #include "common/log.h"
 #include "common/util.h"
 
 #define ID_SIZE 200		    /* the hub allows 96 bytes for each half */
 #define ID_WORD "%99[A-Za-z0-9_.-]" /* scans one half */
-#define COMMIT_LENGTH 40
+#define MIN_ABBREVIATION 4	    /* the fewest digits that Git takes for a commit */
 
 /* In huggingface_hub's order. */
 static const struct {
@@ -34,6 +33,12 @@ struct hub_id {
 	char organization[ID_SIZE / 2], name[ID_SIZE / 2];
 	char file[PATH_MAX], tag[NAME_MAX + 1]; /* At most one of the two is not empty. */
 	const char *revision;			/* NULL for the default branch */
+};
+
+struct lookup {
+	const char *name; /* The id as the user wrote it. */
+	struct hub_id id;
+	bool warns;
 };
 
 static const char *home(void)
@@ -108,29 +113,20 @@ static bool parse_id(const char *text, struct hub_id *id)
 	return id->revision ? *id->revision && !strstr(id->revision, "..") : *text == '\0';
 }
 
-static bool is_commit(const char *text)
+static const char *revision_of(const struct hub_id *id)
 {
-	return strlen(text) == COMMIT_LENGTH && strspn(text, "0123456789abcdef") == COMMIT_LENGTH;
+	return id->revision ? id->revision : DEFAULT_BRANCH;
 }
 
-/* A branch or a tag is a file in refs/ that holds its commit. */
 static bool find_commit(const char *repository, const char *revision, char commit[COMMIT_LENGTH + 1])
 {
 	char path[PATH_MAX];
-	struct file file;
 
 	snprintf(commit, COMMIT_LENGTH + 1, "%s", revision);
 	if (is_commit(revision))
 		return true;
-	if ((size_t)snprintf(path, sizeof path, "%s/refs/%s", repository, revision) >= sizeof path ||
-	    file_open(&file, path, NULL) < 0)
-		return false;
-
-	memset(commit, 0, COMMIT_LENGTH + 1);
-	bool ok = file_read(&file, 0, MIN(file.size, COMMIT_LENGTH), commit, NULL) == 0;
-	file_close(&file);
-	commit[strspn(commit, "0123456789abcdef")] = '\0';
-	return ok && *commit;
+	return (size_t)snprintf(path, sizeof path, "%s/refs/%s", repository, revision) < sizeof path &&
+	       ref_read(path, commit);
 }
 
 /* Returns the error, with the command that would fetch what is missing. */
@@ -162,131 +158,133 @@ static int refuse_absent(const char *name, const struct hub_id *id, const char *
 	return advise_download(id, err);
 }
 
-/* Returns 1 if the snapshot has what the id names, and otherwise 0 or an error. */
-static int find_in_snapshot(const struct hub_id *id, const char *snapshot, char **ret, struct error *err)
+/* The length of `name` without its revision. */
+static int stem_length(const char *name)
 {
-	if (*id->tag) {
-		int r = gguf_choose(snapshot, id->tag, ret, err);
-
-		return r == -ENOENT ? advise_download(id, err) : r;
-	}
-	if (*id->file ? !folder_has(snapshot, id->file) : access(snapshot, F_OK) < 0)
-		return 0;
-	*ret = *id->file ? path_join(snapshot, id->file) : strdup(snapshot);
-	return *ret ? 1 : error_no_memory(err);
+	return (int)strcspn(name, "@");
 }
 
-/* Whether a snapshot has the weights that the id stands for, and their config. */
-static bool is_complete(const struct hub_id *id, const char *snapshot)
+static int refuse_partial(const char *name, const struct hub_id *id, const struct snapshot *own,
+			  const struct snapshot_choice *choice, struct error *err)
 {
 	char *path = NULL;
 
-	if (*id->file)
-		return folder_has(snapshot, id->file);
-	if (!*id->tag && folder_has(snapshot, "adapter_config.json") &&
-	    folder_has(snapshot, "adapter_model.safetensors"))
-		return true;
-	if (!*id->tag && has_shards(snapshot))
-		return folder_has(snapshot, "config.json") && has_all_shards(snapshot);
-
-	const int r = gguf_choose(snapshot, *id->tag ? id->tag : NULL, &path, NULL);
+	if (*choice->others.text)
+		error_format(err, -ENOENT,
+			     "the cached snapshot of %s lacks %s, and the complete ones may be of other branches; name "
+			     "one as %.*s@COMMIT: %s",
+			     name, own->missing, stem_length(name), name, choice->others.text);
+	else if (!*id->tag || gguf_choose(own->folder, id->tag, &path, err) >= 0) /* That error lists the other tags. */
+		error_format(err, -ENOENT, "the cached snapshot of %s lacks %s", name, own->missing);
 	free(path);
-	return r != 0 && r != -ENOENT;
+	return advise_download(id, err);
 }
 
-/* Whether a commit is that of some branch, tag or pull request. `ref` is "" or a folder of refs/ with its slash. */
-static bool is_referenced(const char *repository, const char *ref, const char *commit)
+static void warn_of_choice(const char *name, const struct snapshot *own, const struct snapshot_choice *choice)
 {
-	char path[2 * PATH_MAX], found[COMMIT_LENGTH + 1];
-	bool referenced = false;
+	if (choice->is_proven)
+		log_warning("the cached snapshot of %s lacks %s, so a complete one with the same weights is used: %s",
+			    name, own->missing, choice->commit);
+	else if (!*choice->others.text)
+		log_warning("the cached snapshot of %s lacks %s, so its newest complete one is used: %s", name,
+			    own->missing, choice->commit);
+	else
+		log_warning(
+			"the cached snapshot of %s lacks %s, so its newest complete one is used: %s. The cache does "
+			"not record which branch that came from; to use other weights, name one as %.*s@COMMIT: %s",
+			name, own->missing, choice->commit, stem_length(name), name, choice->others.text);
+}
 
-	snprintf(path, sizeof path, "%s/refs/%s", repository, ref);
+/* A commit's hash, whole or abbreviated, stands only for that commit. */
+static bool is_pinned(const struct hub_id *id, const char *commit)
+{
+	const size_t length = strlen(revision_of(id));
 
-	DIR *dir = opendir(path);
-	for (const struct dirent *entry; dir && !referenced && (entry = readdir(dir));) {
-		if (*entry->d_name == '.')
-			continue;
-		snprintf(path, sizeof path, "%s%s", ref, entry->d_name);
-		referenced = find_commit(repository, path, found) && strcmp(found, commit) == 0;
-		snprintf(path, sizeof path, "%s%s/", ref, entry->d_name);
-		referenced = referenced || (!*ref && is_referenced(repository, path, commit));
+	return length >= MIN_ABBREVIATION && strncmp(commit, revision_of(id), length) == 0;
+}
+
+/* Replaces the commit of an incomplete snapshot with one that can stand in for it, or else refuses the id. */
+static int replace_commit(const struct lookup *lookup, const struct snapshot_request *request,
+			  const struct snapshot *own, char commit[COMMIT_LENGTH + 1], struct error *err)
+{
+	const struct hub_id *id = &lookup->id;
+	struct snapshot_choice choice = { 0 };
+
+	int r = is_pinned(id, commit) ? 0 : snapshot_choose(request, revision_of(id), own, &choice, err);
+	if (r < 0)
+		return r;
+	if (!*choice.commit)
+		return own->state == SNAPSHOT_PARTIAL ? refuse_partial(lookup->name, id, own, &choice, err) : 0;
+	if (lookup->warns)
+		warn_of_choice(lookup->name, own, &choice);
+	memcpy(commit, choice.commit, sizeof choice.commit);
+	return 0;
+}
+
+static int find_in_snapshot(const struct snapshot_request *request, const char *commit, char **ret, struct error *err)
+{
+	char folder[PATH_MAX];
+
+	snprintf(folder, sizeof folder, "%s/snapshots/%s", request->repository, commit);
+	if (*request->tag) {
+		const int r = gguf_choose(folder, request->tag, ret, err);
+
+		return r == 0 ? error_set(err, -ENOENT, "%s has no GGUF file", folder) : MIN(r, 0);
 	}
-	if (dir)
-		closedir(dir);
-	return referenced;
+	*ret = *request->file ? path_join(folder, request->file) : strdup(folder);
+	return *ret ? 0 : error_no_memory(err);
 }
 
-/* Fetching any file, such as a tokenizer, moves refs/main to the hub's newest commit, whose snapshot then has no
- * weights. This finds the snapshot that was completed last, other than those of other branches. */
-static bool find_complete(const struct hub_id *id, const char *repository, char commit[COMMIT_LENGTH + 1])
+/* Returns 1 if it has set *ret, and 0 if the cache does not know the id's revision. */
+static int find_in_cache(const struct lookup *lookup, const char *cache, char **ret, struct error *err)
 {
-	char path[2 * PATH_MAX];
-	struct stat status;
-	double newest = -1;
-
-	snprintf(path, sizeof path, "%s/snapshots", repository);
-
-	DIR *dir = opendir(path);
-	for (const struct dirent *entry; dir && (entry = readdir(dir));) {
-		snprintf(path, sizeof path, "%s/snapshots/%s", repository, entry->d_name);
-		if (!is_commit(entry->d_name) || stat(path, &status) < 0)
-			continue;
-
-		const double time = (double)status.st_mtim.tv_sec + (double)status.st_mtim.tv_nsec / NS_PER_S;
-		if (time > newest && !is_referenced(repository, "", entry->d_name) && is_complete(id, path)) {
-			newest = time;
-			memcpy(commit, entry->d_name, COMMIT_LENGTH + 1);
-		}
-	}
-	if (dir)
-		closedir(dir);
-	return newest >= 0;
-}
-
-static int find_in_cache(const char *name, const struct hub_id *id, const char *cache, char **ret, struct error *err)
-{
-	char repository[PATH_MAX + 2 * ID_SIZE], commit[COMMIT_LENGTH + 1], snapshot[sizeof repository + ID_SIZE];
+	const struct hub_id *id = &lookup->id;
+	char repository[PATH_MAX + 2 * ID_SIZE], commit[COMMIT_LENGTH + 1];
+	const struct snapshot_request request = { repository, id->file, id->tag };
+	struct snapshot own;
 
 	snprintf(repository, sizeof repository, "%s/models--%s--%s", cache, id->organization, id->name);
-	if (access(repository, X_OK) < 0 && errno == EACCES)
+
+	const bool is_cached = access(repository, X_OK) == 0;
+	if (!is_cached && errno == EACCES)
 		return error_errno(err, "%s/%s is no folder, and the Hugging Face cache at %s cannot be read",
 				   id->organization, id->name, cache);
-	if (!find_commit(repository, id->revision ? id->revision : "main", commit))
-		return refuse_absent(name, id, cache, err);
-	snprintf(snapshot, sizeof snapshot, "%s/snapshots/%s", repository, commit);
-	if (!id->revision && !is_complete(id, snapshot) && find_complete(id, repository, commit)) {
-		if (err)
-			log_warning("the cached snapshot of %s's main branch lacks weights, so its newest complete one "
-				    "is used: %s",
-				    name, commit);
-		snprintf(snapshot, sizeof snapshot, "%s/snapshots/%s", repository, commit);
-	}
+	if (!is_cached || !find_commit(repository, revision_of(id), commit))
+		return 0;
 
-	int r = find_in_snapshot(id, snapshot, ret, err);
-	return r == 0 ? refuse_absent(name, id, cache, err) : MIN(r, 0);
+	int r = snapshot_open(&own, &request, commit, err);
+	if (r == 0 && own.state != SNAPSHOT_COMPLETE)
+		r = replace_commit(lookup, &request, &own, commit, err);
+	snapshot_close(&own);
+	if (r == 0)
+		r = find_in_snapshot(&request, commit, ret, err);
+	return r < 0 ? r : 1;
 }
 
 /* llama.cpp downloads to huggingface_hub's cache, unless LLAMA_CACHE names another folder of the same layout. */
-static int find_in_caches(const char *name, const struct hub_id *id, char **ret, struct error *err)
+static int find_in_caches(const struct lookup *lookup, char **ret, struct error *err)
 {
 	const char *llama_cache = getenv("LLAMA_CACHE");
 	char cache[PATH_MAX];
 
 	find_cache(cache);
 
-	int r = find_in_cache(name, id, cache, ret, err);
-	if (r == -ENOENT && llama_cache && *llama_cache && find_in_cache(name, id, llama_cache, ret, NULL) == 0)
-		return 0;
-	return r;
+	int r = find_in_cache(lookup, cache, ret, err);
+	if ((r == 0 || r == -ENOENT) && llama_cache && *llama_cache) {
+		const int second = find_in_cache(lookup, llama_cache, ret, err);
+
+		r = second == 0 ? r : second;
+	}
+	return r == 0 ? refuse_absent(lookup->name, &lookup->id, cache, err) : MIN(r, 0);
 }
 
 int hub_resolve(const char *name, char **ret_path, struct error *err)
 {
+	struct lookup lookup = { .name = name, .warns = err != NULL };
 	struct stat status;
-	struct hub_id id;
 
-	if (parse_id(name, &id) && stat(name, &status) < 0 && (errno == ENOENT || errno == ENOTDIR))
-		return find_in_caches(name, &id, ret_path, err);
+	if (parse_id(name, &lookup.id) && stat(name, &status) < 0 && (errno == ENOENT || errno == ENOTDIR))
+		return find_in_caches(&lookup, ret_path, err);
 	if (!is_gguf_file(name) && stat(name, &status) < 0)
 		return error_errno(err, "cannot open the folder %s", name);
 	*ret_path = strdup(name);

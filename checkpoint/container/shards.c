@@ -288,30 +288,6 @@ bool has_shards(const char *folder)
 	return folder_has(folder, WEIGHTS_FILE) || folder_has(folder, WEIGHTS_INDEX_FILE);
 }
 
-bool has_all_shards(const char *folder)
-{
-	char *path = path_join(folder, WEIGHTS_INDEX_FILE);
-	json_object *index = NULL;
-
-	if (path && !folder_has(folder, WEIGHTS_FILE))
-		json_file_load(path, &index, NULL);
-	free(path);
-
-	json_object *map = json_object_object_get(index, "weight_map");
-	bool complete = json_object_is_type(map, json_type_object);
-	const char *last = "";
-
-	if (complete) {
-		json_object_object_foreach (map, tensor, file) {
-			complete = complete && tensor &&
-				   (strcmp(json_text(file), last) == 0 || folder_has(folder, json_text(file)));
-			last = json_text(file);
-		}
-	}
-	json_object_put(index);
-	return complete || folder_has(folder, WEIGHTS_FILE);
-}
-
 int shards_open(struct shards *shards, const char *folder, const char *name, struct error *err)
 {
 	if (!*name && !has_shards(folder))

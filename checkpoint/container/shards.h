@@ -34,9 +34,6 @@ int dispute_refuse(const struct dispute *dispute, struct error *err);
 /* Returns whether a folder has the safetensors file, or the index, that shards_open() looks for. */
 bool has_shards(const char *folder);
 
-/* Returns whether it also has every file that the index lists. */
-bool has_all_shards(const char *folder);
-
 /* *shards starts zeroed, and must be closed whatever the result. In shards_open(), `name` is that of the weights or of
  * their index, or else empty. */
 int shards_open(struct shards *shards, const char *folder, const char *name, struct error *err);
