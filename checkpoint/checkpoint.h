@@ -136,6 +136,9 @@ struct checkpoint_adapter {
 int adapter_open(const struct model_config *model, const char *name, struct checkpoint_adapter **ret,
 		 struct error *err);
 
+/* Returns whether a model's own folder also has an adapter. transformers applies such an adapter unasked. */
+bool adapter_lies_beside(const struct checkpoint *checkpoint);
+
 /* The contents of adapter_config.json and of adapter_model.safetensors, as a client has sent them. */
 struct adapter_upload_files {
 	struct file_upload config, weights;

@@ -31,6 +31,7 @@ checkpoint_sources = files(
   'layer/remainder.c',
   'lora/adapter.c',
   'lora/adapter_config.c',
+  'lora/names.c',
   'lora/updates.c',
   'quant/bind.c',
   'quant/columns.c',

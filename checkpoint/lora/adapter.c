@@ -10,12 +10,14 @@
 #include "common/util.h"
 
 #define N_UPDATES 6
+#define NO_FACTOR "is not a LoRA factor of any expert of this %s"
 
 struct open_adapter {
 	struct checkpoint_adapter adapter;
 	struct model_config model; /* Its family has the names of transformers, which PEFT uses, even for a GGUF. */
 	struct adapter_config config;
 	struct shards shards;
+	struct pool renamed; /* holds the tensors that have another name in the file */
 };
 
 struct layer_updates {
@@ -47,8 +49,14 @@ static int open_updates(struct layer_updates *layer, const struct open_adapter *
 	return r < 0 ? r : describe_updates(&layer->desc, &layer->block, &open->config, err);
 }
 
-/* `taken` is for each tensor of the file. */
-static void summarize(struct open_adapter *open, const struct layer_updates *layer, bool *taken)
+enum tensor_use {
+	USE_OUTSIDE, /* none of the blocks that were found has the tensor */
+	USE_LEFT,
+	USE_TAKEN,
+};
+
+/* `uses` has an entry for each tensor of the file. */
+static void summarize(struct open_adapter *open, const struct layer_updates *layer, enum tensor_use *uses)
 {
 	struct checkpoint_adapter *adapter = &open->adapter;
 	const struct tensor_list all = open->shards.tensors;
@@ -56,13 +64,8 @@ static void summarize(struct open_adapter *open, const struct layer_updates *lay
 	for (size_t i = 0; i < layer->block.tensors.count; i++) {
 		const struct tensor *tensor = layer->block.tensors.items[i];
 
-		if (layer->block.taken[i]) {
-			taken[tensors_under(all, tensor->name).items - all.items] = true;
-			adapter->bytes += tensor->size;
-		} else if (!*adapter->unapplied) {
-			snprintf(adapter->unapplied, sizeof adapter->unapplied, "%s",
-				 tensor->name + strlen(ADAPTER_ROOT));
-		}
+		uses[tensors_under(all, tensor->name).items - all.items] = layer->block.taken[i] ? USE_TAKEN : USE_LEFT;
+		adapter->bytes += layer->block.taken[i] ? tensor->size : 0;
 	}
 	for (size_t i = 0; i < N_UPDATES; i++) {
 		const struct update *update = update_at(&layer->desc, i);
@@ -74,13 +77,26 @@ static void summarize(struct open_adapter *open, const struct layer_updates *lay
 	adapter->rank = MAX(adapter->rank, largest_rank(&layer->desc));
 }
 
-/* The rest, such as attention's, are for the client. */
-static bool is_for_experts(const char *name)
+/* No client can update the routed experts. It can update the rest of a block, if it runs that part itself. */
+static int check_untaken(struct open_adapter *open, const struct tensor *tensor, enum tensor_use use, struct error *err)
 {
-	return strstr(name, "experts.") || strstr(name, ".shared_expert.") || strstr(name, "put_linear.");
+	const struct model_config *model = &open->model;
+	const enum model_part part = adapter_part_of(model, tensor->name);
+	char *unapplied = open->adapter.unapplied;
+
+	if (part == PART_ROUTED && use == USE_LEFT)
+		return tensor_refuse(tensor, -ENOTSUP, err, NO_FACTOR, model->model_type);
+	if (part == PART_ROUTED)
+		return tensor_refuse(
+			tensor, -ENOTSUP, err,
+			NO_FACTOR ": it lies in none of its MoE blocks, of which the first is %s*", model->model_type,
+			block_prefix("", model->family.stack, model->layers.moe[0], model->family.blocks[0]).text);
+	if ((part == PART_BLOCK || use == USE_LEFT) && !*unapplied)
+		snprintf(unapplied, ADAPTER_NAME_SIZE, "%s", tensor->name + strlen(ADAPTER_ROOT));
+	return 0;
 }
 
-static int check_layers(struct open_adapter *open, bool *taken, struct error *err)
+static int check_layers(struct open_adapter *open, enum tensor_use *uses, struct error *err)
 {
 	const struct layer_list *layers = &open->model.layers;
 	const struct tensor_list all = open->shards.tensors;
@@ -90,7 +106,7 @@ static int check_layers(struct open_adapter *open, bool *taken, struct error *er
 		int r = open_updates(&layer, open, layers->moe[i], LAYER_HEADERS_ONLY, err);
 
 		if (r == 0) {
-			summarize(open, &layer, taken);
+			summarize(open, &layer, uses);
 			r = adapter_identity_add(&open->adapter.identity, &layer.block, &layer.desc, layers->moe[i],
 						 err);
 		}
@@ -98,10 +114,11 @@ static int check_layers(struct open_adapter *open, bool *taken, struct error *er
 		if (r < 0)
 			return r;
 	}
-	for (size_t i = 0; i < all.count; i++)
-		if (!taken[i] && is_for_experts(all.items[i]->name))
-			return tensor_refuse(all.items[i], -ENOTSUP, err,
-					     "is not a LoRA factor of any expert of this %s", open->model.model_type);
+	for (size_t i = 0; i < all.count; i++) {
+		int r = uses[i] == USE_TAKEN ? 0 : check_untaken(open, all.items[i], uses[i], err);
+		if (r < 0)
+			return r;
+	}
 	return 0;
 }
 
@@ -121,7 +138,7 @@ static int open_folder(struct open_adapter *open, const char *folder, struct err
 static int finish_opening(struct open_adapter *open, const struct model_config *model, int result,
 			  struct checkpoint_adapter **ret, struct error *err)
 {
-	bool *taken = NULL;
+	enum tensor_use *uses = NULL;
 	int r = result;
 
 	open->model = *model;
@@ -129,11 +146,13 @@ static int finish_opening(struct open_adapter *open, const struct model_config *
 		r = family_find(model->family.model_types[0], &open->model.family, err);
 	if (r == 0)
 		r = fingerprint(open->shards.tensors, 0, &open->adapter.fingerprint, err);
+	if (r == 0) /* The fingerprint is of the names in the file. */
+		r = adapter_names_normalize(open->shards.tensors, &open->renamed, err);
 	if (r == 0) {
-		taken = calloc(open->shards.tensors.count + 1, sizeof *taken);
-		r = taken ? check_layers(open, taken, err) : error_no_memory(err);
+		uses = calloc(open->shards.tensors.count + 1, sizeof *uses);
+		r = uses ? check_layers(open, uses, err) : error_no_memory(err);
 	}
-	free(taken);
+	free(uses);
 	open->config.match_until_ns = 0; /* Reading the layers only repeats the matches that have been made. */
 	if (r < 0)
 		adapter_close(&open->adapter);
@@ -157,6 +176,11 @@ int adapter_open(const struct model_config *model, const char *name, struct chec
 	return finish_opening(open, model, r, ret, err);
 }
 
+bool adapter_lies_beside(const struct checkpoint *checkpoint)
+{
+	return folder_has(checkpoint_folder(checkpoint), ADAPTER_CONFIG_FILE);
+}
+
 int adapter_open_upload(const struct model_config *model, const struct adapter_upload_files *files,
 			struct checkpoint_adapter **ret, struct error *err)
 {
@@ -176,6 +200,7 @@ void adapter_close(struct checkpoint_adapter *adapter)
 	struct open_adapter *open = container_of(adapter, struct open_adapter, adapter);
 
 	shards_close(&open->shards);
+	pool_free(&open->renamed);
 	adapter_config_free(&open->config);
 	free(open);
 }

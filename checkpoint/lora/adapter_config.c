@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "checkpoint/lora/names.h"
 #include "common/budget.h"
 #include "common/json_reader.h"
 #include "common/util.h"
@@ -192,6 +193,10 @@ static void read_patterns(const struct json_reader *top, struct adapter_config *
 		pattern->alpha = key_real_or(&reader, key, 0, MAX_ALPHA, NAN);
 		if (r < 0)
 			refuse(&reader, r, "%s cannot be compiled as a regular expression", key);
+		if (adapter_wrapper_in(key))
+			refuse(&reader, -ENOTSUP,
+			       "%s names the wrapper %s, which is no part of the model; remove that word", key,
+			       adapter_wrapper_in(key));
 		n_expressions += pattern->code != NULL;
 		if (config->match_until_ns && n_expressions > MAX_UPLOADED_EXPRESSIONS) {
 			refuse(top, -E2BIG, "alpha_pattern has over %d regular expressions", MAX_UPLOADED_EXPRESSIONS);

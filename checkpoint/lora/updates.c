@@ -145,13 +145,16 @@ static int find_rank(const struct mlp_updates *found, const struct tensor *a, ui
 	return 0;
 }
 
-static int load_factor(struct layer_block *block, const struct tensor *tensor, uint32_t rows, uint32_t cols,
+/* A shape of three axes stands for a matrix too, whose columns are the last two. */
+static int load_factor(struct layer_block *block, const struct tensor *tensor, struct tensor_shape shape,
 		       struct factor *ret, struct error *err)
 {
+	const uint32_t rows = shape.dims[0], cols = shape.dims[1] * (shape.rank == 3 ? shape.dims[2] : 1);
+
 	*ret = (struct factor){ NULL, tensor->dtype, rows, cols, cols, 1 };
 	if (!dtype_is_float(tensor->dtype))
 		return tensor_refuse(tensor, -ENOTSUP, err, "is %s, but must be BF16, F16 or F32", tensor->type);
-	int r = tensor_check_shape(tensor, SHAPE(rows, cols), err);
+	int r = tensor_check_shape(tensor, shape, err);
 	block_take(block, tensor);
 	if (r < 0 || block->mode == LAYER_HEADERS_ONLY)
 		return r;
@@ -216,6 +219,13 @@ static void note_update(struct mlp_updates *found, const struct mlp_weight *piec
 	}
 }
 
+/* Unsloth may keep each expert's columns of B together. It says so in the config, or gives B an axis for the experts.
+ */
+static bool is_declared_grouped(const struct adapter_config *config, const struct mlp_weight *piece)
+{
+	return piece->weight.stacked && (piece->role == ROLE_DOWN ? config->grouped_down : config->grouped_gate_up);
+}
+
 static int take_pair(struct mlp_updates *found, const struct mlp_weight *piece, const struct pair *pair, uint32_t rank,
 		     struct error *err)
 {
@@ -223,8 +233,9 @@ static int take_pair(struct mlp_updates *found, const struct mlp_weight *piece, 
 	const uint32_t count = MAX(weight->stacked, 1);
 	const enum side side = find_side(found, piece);
 	const bool flipped = side == SIDE_OUTPUTS;
-	const bool grouped = weight->stacked &&
-			     (piece->role == ROLE_DOWN ? found->config->grouped_down : found->config->grouped_gate_up);
+	const uint32_t a_cols = flipped ? weight->rows : weight->cols, b_rows = flipped ? weight->cols : weight->rows;
+	const bool has_expert_axis = weight->stacked && pair->b->shape.rank == 3;
+	const bool grouped = has_expert_axis || is_declared_grouped(found->config, piece);
 	struct factor all_a, all_b;
 	float factor;
 
@@ -236,11 +247,11 @@ static int take_pair(struct mlp_updates *found, const struct mlp_weight *piece, 
 
 	int r = adapter_factor(found->config, pair->target.text, rank, &factor, err);
 	if (r == 0)
-		r = load_factor(found->block, pair->a, count * rank, flipped ? weight->rows : weight->cols, &all_a,
-				err);
+		r = load_factor(found->block, pair->a, SHAPE((uint64_t)count * rank, a_cols), &all_a, err);
 	if (r == 0)
-		r = load_factor(found->block, pair->b, flipped ? weight->cols : weight->rows, count * rank, &all_b,
-				err);
+		r = load_factor(found->block, pair->b,
+				has_expert_axis ? SHAPE(b_rows, count, rank) : SHAPE(b_rows, (uint64_t)count * rank),
+				&all_b, err);
 
 	/* An expert has consecutive rows of A, and in PEFT's own layout every count-th column of B. */
 	for (uint32_t i = 0; r == 0 && i < count; i++) {
@@ -268,6 +279,20 @@ static int take_weight(void *context, const struct mlp_weight *piece, struct err
 		return r;
 	r = find_rank(found, pair.a, piece->weight.stacked, &rank, err);
 	return r < 0 ? r : take_pair(found, piece, &pair, rank, err);
+}
+
+/* To quantize gpt-oss, Unsloth makes a list of modules of each stack: "experts.down_projs.3" of "experts.down_proj". */
+static int take_listed_weights(void *context, const struct mlp_weight *stack, struct error *err)
+{
+	struct mlp_weight piece = *stack;
+	int r = 0;
+
+	piece.weight.stacked = 0;
+	for (piece.expert = 0; r == 0 && piece.expert < stack->weight.stacked; piece.expert++) {
+		piece.weight.name = tensor_name("%ss.%u.weight", stack->weight.name.text, piece.expert);
+		r = take_weight(context, &piece, err);
+	}
+	return r;
 }
 
 static bool up_shares_a(const struct mlp_updates *found)
@@ -298,6 +323,8 @@ static int describe_experts(struct expert_updates *updates, struct mlp_updates f
 	for (size_t i = 0; r == 0 && i < FAMILY_MAX_CHOICES && layouts[i]; i++) {
 		found.mlps.layout = layouts[i];
 		r = mlps_visit(mlps, take_weight, &found, err);
+		if (r == 0 && layouts[i]->interleaved)
+			r = mlps_visit(mlps, take_listed_weights, &found, err);
 	}
 	updates->up_shares_a = up_shares_a(&found);
 	for (enum role i = 0; r == 0 && i < N_ROLES; i++) {

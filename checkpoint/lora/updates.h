@@ -3,8 +3,7 @@
 
 #include "checkpoint/layer/block.h"
 #include "checkpoint/lora/adapter_config.h"
-
-#define ADAPTER_ROOT "base_model.model." /* PEFT puts this before the model's names */
+#include "checkpoint/lora/names.h"
 
 /* Takes the tensors of the routed and shared experts. The description points into the block's pool. */
 int describe_updates(struct adapter_desc *desc, struct layer_block *block, const struct adapter_config *config,

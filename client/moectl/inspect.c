@@ -5,6 +5,7 @@
 #include "checkpoint/checkpoint.h"
 #include "client/moectl/document.h"
 #include "client/moectl/inspect_plan.h"
+#include "common/log.h"
 #include "common/util.h"
 
 static const char *adapter_name;
@@ -156,6 +157,10 @@ static int run(const struct globals *globals, char **operands, struct error *err
 		r = add_adapter(root, checkpoint, err);
 	if (r == 0 && with_plan)
 		r = add_plan(json_add(root, "plan", json_object_new_object()), checkpoint, max_batch_tokens, err);
+	if (r == 0 && !adapter_name && adapter_lies_beside(checkpoint))
+		log_warning("the folder also has a LoRA adapter, which is not loaded with the model; to check or load "
+			    "it, add --adapter %s",
+			    operands[0]);
 	if (r == 0)
 		document_print(root, print_model);
 	else

@@ -284,6 +284,20 @@ static void warn_if_nothing_is_rounded(const struct load *load, const struct mod
 			    name, device);
 }
 
+static void warn_of_adapter_beside(const struct opened *opened)
+{
+	const struct catalog_entry *model = &opened->model->entry;
+
+	if (!adapter_lies_beside(opened->checkpoint))
+		return;
+	for (const struct opened *other = opened; other; other = TAILQ_NEXT(other, link))
+		if (other->adapter && other->model == opened->model &&
+		    other->adapter->entry.files_hash == model->files_hash)
+			return;
+	log_warning("%s: its folder also has a LoRA adapter, which is not loaded; to load it, add --adapter NAME=%s",
+		    model->source.name, model->source.folder);
+}
+
 static int fill_model(struct load *load, const struct opened *opened, struct error *err)
 {
 	struct model *model = opened->model;
@@ -309,6 +323,7 @@ static int fill_model(struct load *load, const struct opened *opened, struct err
 		}
 	}
 	warn_if_nothing_is_rounded(load, model);
+	warn_of_adapter_beside(opened);
 	return 0;
 }
 
