@@ -9,8 +9,8 @@ python_needs = [libmoe, libmoe_cpu, libmoe_cuda, moectl, moed]
 pytest = [python, '-m', 'pytest', '-q', '-p', 'no:cacheprovider']
 
 foreach name : [
-  'abi', 'client', 'derivatives', 'direct', 'families', 'hook', 'identity', 'lifetime', 'package', 'policies', 'torch',
-  'transformers', 'uploads',
+  'abi', 'adapters', 'client', 'derivatives', 'direct', 'families', 'hook', 'identity', 'lifetime', 'package',
+  'policies', 'torch', 'transformers', 'uploads',
 ]
   test('python ' + name, runner, args: pytest + files('test_@0@.py'.format(name)),
     env: python_env, depends: python_needs, suite: name == 'package' ? ['python', 'slow'] : 'python', timeout: 900)

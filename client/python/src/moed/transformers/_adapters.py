@@ -14,8 +14,8 @@ from .._adapter_files import CONFIG_FILE, WEIGHTS_FILE, AdapterFiles
 from .._errors import invalid, wrong_weights
 from .._model import Adapter, Model, UploadedAdapter
 from .._values import Feature
-from . import _checkpoint, _lora
-from ._weights import is_expert
+from . import _checkpoint, _lora, _lora_read
+from ._lora_names import is_for_daemon
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ def from_folder(model: Any, folder: Path, name: str | None) -> LoadedAdapter:
     description = _checkpoint.inspect(model._folder, "--adapter", folder)
     tensors = safetensors.torch.load_file(folder / WEIGHTS_FILE)
     remote = None
-    if any(map(is_expert, tensors)) and not (remote := _open_same(model.moed, name, description)):
+    if any(map(is_for_daemon, tensors)) and not (remote := _open_same(model.moed, name, description)):
         if Feature.UPLOADS not in model.moed.client.daemon().features:
             raise wrong_weights(
                 f"the daemon does not hold the adapter {folder}, and takes none from clients; start it with "
@@ -40,7 +40,7 @@ def from_folder(model: Any, folder: Path, name: str | None) -> LoadedAdapter:
             )
         return from_files(model, _adapter_files.read(folder, None), name or "default")
     config = json.loads((folder / CONFIG_FILE).read_bytes())
-    return LoadedAdapter(_lora.read(str(folder / WEIGHTS_FILE), config, tensors, model, model._matrix_shapes), remote)
+    return LoadedAdapter(_lora_read.read(str(folder / WEIGHTS_FILE), config, tensors, model), remote)
 
 
 def from_files(model: Any, files: AdapterFiles, name: str, old: LoadedAdapter = NO_ADAPTER) -> LoadedAdapter:
@@ -52,12 +52,15 @@ def from_files(model: Any, files: AdapterFiles, name: str, old: LoadedAdapter = 
         config, tensors = json.loads(files.config), safetensors.torch.load(files.weights)
     except (ValueError, safetensors.SafetensorError) as failure:
         raise invalid(f"the files of the adapter {name} are damaged: {failure}") from None
-    local = _lora.read(f"the adapter {name}", config, tensors, model, model._matrix_shapes)
+    local = _lora_read.read(f"the adapter {name}", config, tensors, model)
+    if any(map(_lora_read.is_copy, tensors)):  # A copy of the head alone can take most of a client's quota.
+        factors = {key: tensor for key, tensor in tensors.items() if not _lora_read.is_copy(key)}
+        files = AdapterFiles(files.config, safetensors.torch.save(factors))
     if isinstance(old.remote, UploadedAdapter):
         old.remote._replace(files)
         return LoadedAdapter(local, old.remote)
     remote = model.moed.upload_adapter(files.weights, files.config, name=name)
-    return LoadedAdapter(local, remote if any(map(is_expert, tensors)) else None)
+    return LoadedAdapter(local, remote if any(map(is_for_daemon, tensors)) else None)
 
 
 def _open_same(model: Model, name: str | None, description: _checkpoint.Json) -> Adapter | None:

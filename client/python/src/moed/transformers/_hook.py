@@ -73,13 +73,9 @@ def load_any(
     if arguments or base is None:
         raise unsupported(f"moed loads a {model_class.__name__} only from a folder or a hub id, and by keywords")
 
-    adapter_name = keywords.pop("adapter_name", "default")
     for spent in ("adapter_kwargs", "trust_remote_code"):
         keywords.pop(spent, None)
-    loaded = from_pretrained(base, model_class=model_class, **keywords)
-    if adapter:
-        (loaded[0] if keywords.get("output_loading_info") else loaded).load_adapter(adapter, adapter_name)
-    return loaded
+    return from_pretrained(base, model_class=model_class, _adapter=adapter, **keywords)
 
 
 def _base_and_adapter(source: Any, adapter_keywords: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, Any]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
 import shlex
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 import transformers
 
 from .. import _settings
+from .._adapter_files import CONFIG_FILE as ADAPTER_CONFIG_FILE
 from .._client import Client
 from .._errors import NotFoundError, WrongWeightsError, invalid, unsupported, wrong_weights
 from .._model import Model
@@ -51,6 +54,9 @@ def from_pretrained(
     checkpoint's own architecture. A hub id must be in the local cache. `name` is the daemon's name for the model; by
     default it is found by its weights. `priority` and `deadline` hold for each call of a layer. A `client` from
     `moed.connect()` takes the place of `socket`, `deadline` and `reconnect_timeout`. Other keywords go to transformers.
+
+    As in transformers, a LoRA adapter in the model's folder is loaded too, under the name `adapter_name`, and an
+    adapter's own folder stands for its base model with that adapter.
     """
     for keyword in sorted(_REFUSED_KEYWORDS & keywords.keys()):
         if keywords.pop(keyword):
@@ -61,8 +67,13 @@ def from_pretrained(
         socket=socket, name=name, priority=priority, deadline=deadline, reconnect_timeout=reconnect_timeout
     )
     dtype = keywords.pop("torch_dtype", None) or dtype
+    adapter_name = keywords.pop("adapter_name", "default")
 
     folder = locate_model(path_or_hub_id, revision, cache_dir)
+    if "_adapter" in keywords:  # the hook has looked for one, as transformers does
+        adapter = keywords.pop("_adapter")
+    else:
+        folder, adapter = _model_and_adapter(os.fspath(path_or_hub_id), folder, cache_dir)
     description = _checkpoint.inspect(folder)
     model_class = _concrete_class(model_class, folder)
     remote = open_model(client or settings.connect(), settings.name, folder, description)
@@ -82,7 +93,32 @@ def from_pretrained(
     for module in model.modules():
         if isinstance(module, Experts):
             module.priority = settings.priority
+    if adapter:
+        model.load_adapter(adapter, adapter_name)
     return loaded
+
+
+def _model_and_adapter(source: str, folder: Path, cache_dir: str | os.PathLike[str] | None) -> tuple[Path, Path | None]:
+    if not (folder / ADAPTER_CONFIG_FILE).exists():
+        return folder, None
+    if Path(source, "config.json").exists():
+        return folder, folder
+    try:
+        base = os.fspath(json.loads((folder / ADAPTER_CONFIG_FILE).read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError):
+        base = None
+    if base == source:
+        return folder, folder
+    if (folder / "config.json").exists() and any(folder.glob("model*.safetensors")):
+        warnings.warn(
+            f"{source} has both a model and an adapter for {base or 'another'}. moed loads the model alone, since the "
+            "adapter may be merged into it already; if it is not, call load_adapter() with the same id",
+            stacklevel=3,
+        )
+        return folder, None
+    if not base:
+        raise invalid(f"{source} is an adapter that names no base model; load the model, and call load_adapter()")
+    return locate_model(base, None, cache_dir), folder
 
 
 def locate_model(

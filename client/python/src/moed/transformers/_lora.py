@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import math
-import re
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from .._errors import invalid, unsupported
-from ._weights import is_expert
-
-_DEFAULT_ALPHA = 8
-_WRAPPERS = re.compile(r"^((model|language_model|thinker)\.)+")
-_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Update:
-    """W becomes W + B A. Both are in float32, as PEFT keeps them, and B includes the scale."""
+    """W becomes W + B A. Both are in float32, as PEFT keeps them, and B includes the scale.
+
+    For a convolution, each row of A is a kernel.
+    """
 
     a: Tensor
     b: Tensor
@@ -33,9 +27,27 @@ def merge(weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return (weight + (b @ a).to(weight.device)).to(weight.dtype)
 
 
-def add_product(y: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def takes_product(module: nn.Module) -> bool:
+    """Whether add_product() knows the module. The update is merged into the weight of any other."""
+    return type(module) is nn.Linear or isinstance(module, (nn.Embedding, *CONVOLUTIONS))
+
+
+def add_product(module: Any, y: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Adds the update's share to `y`, which is the module's output for `x`."""
     a, b = a.to(y.device), b.to(y.device)
-    return (y + x.to(a) @ a.T @ b.T).to(y.dtype)
+    if isinstance(module, nn.Embedding):
+        product = b[x] @ a * getattr(module, "embed_scale", 1)
+    elif isinstance(module, CONVOLUTIONS):
+        twin: Any = copy.copy(module)
+        twin._parameters, channels = {"weight": a, "bias": None}, 1 - a.dim()
+        product = (type(twin).forward(twin, x.to(a)).movedim(channels, -1) @ b.T).movedim(-1, channels)
+    else:
+        product = x.to(a) @ a.T @ b.T
+    return (y + product).to(y.dtype)
+
+
+def input_of(arguments: Any, keywords: dict[str, Any]) -> Any:
+    return arguments[0] if arguments else next(iter(keywords.values()))
 
 
 class _Merge(nn.Module):
@@ -64,7 +76,7 @@ class _AdaptedLinear(nn.Module):
         self.in_features, self.out_features = base.in_features, base.out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        return add_product(self.base(x), x, self.update.a, self.update.b)
+        return add_product(self.base, self.base(x), x, self.update.a, self.update.b)
 
     @property
     def weight(self) -> Tensor:
@@ -76,61 +88,38 @@ class _AdaptedLinear(nn.Module):
         return self.base.bias
 
 
+def _add_own_product(module: Any, arguments: Any, keywords: dict[str, Any], output: Tensor) -> Tensor:
+    """A hook, since models read many attributes of their embeddings and convolutions, which a wrapper would hide."""
+    return add_product(module, output, input_of(arguments, keywords), module.lora.a, module.lora.b)
+
+
 def apply(model: nn.Module, updates: dict[str, Update]) -> None:
     for path, update in updates.items():
         module: Any = model.get_submodule(path)
         if type(module) is nn.Linear:
             model.set_submodule(path, _AdaptedLinear(module, update))
+        elif takes_product(module):
+            module.lora = _Merge(update, module.weight)
+            module.lora.hook = module.register_forward_hook(_add_own_product, prepend=True, with_kwargs=True)
         else:
             parametrize.register_parametrization(module, "weight", _Merge(update, module.weight))
 
 
 def remove(model: nn.Module, updates: dict[str, Update]) -> None:
     for path in updates:
-        module = model.get_submodule(path)
+        module: Any = model.get_submodule(path)
         if isinstance(module, _AdaptedLinear):
             model.set_submodule(path, module.base)
+        elif takes_product(module):
+            module.lora.hook.remove()
+            del module.lora
         else:
             parametrize.remove_parametrizations(module, "weight", leave_parametrized=False)
 
 
-def read(
-    file: str, config: dict[str, Any], tensors: dict[str, Tensor], model: Any, shapes: dict[str, torch.Size]
-) -> dict[str, Update]:
-    """Returns the updates by module path. `file` is for messages, and `shapes` has the model's matrices by their names.
-
-    The daemon's loader refuses the options that would change the arithmetic.
-    """
-    factors: dict[str, dict[str, Tensor]] = {}
-    for name in filter(lambda name: not is_expert(name), tensors):
-        if not (match := _FACTOR.fullmatch(name)):
-            raise unsupported(f"{file}: {name} is not a LoRA factor of a matrix, so moed cannot apply it")
-        factors.setdefault(match[1], {})[match[2]] = tensors[name].to(torch.float32, copy=True)
-
-    renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
-    unwrapped = {_WRAPPERS.sub("", name): name for name in shapes}
-    updates = {}
-    for target, pair in factors.items():
-        name = f"{target}.weight"
-        if name not in shapes:  # the adapter may use the checkpoint's names, as transformers 4 did
-            name, _ = rename_source_key(name, renamings, [], model.base_model_prefix, shapes)
-        if name not in shapes:  # or it may have been trained with or without a multimodal model's wrapper
-            name = unwrapped.get(_WRAPPERS.sub("", name), name)
-        if name not in shapes:
-            raise invalid(f"{file} changes {target}, and the model has no such matrix")
-        a, b = pair.get("A"), pair.get("B")
-        rows, columns = shapes[name]
-        if a is None or b is None or a.shape[1:] != (columns,) or b.shape != (rows, len(a)):
-            raise invalid(f"{file}: the factors of {target} do not make a matrix of {rows} by {columns}")
-        updates[name.removesuffix(".weight")] = Update(a, b * _scale(config, target, len(a)))
-    return updates
-
-
-def _scale(config: dict[str, Any], target: str, rank: int) -> float:
-    alpha: float = config.get("lora_alpha", _DEFAULT_ALPHA)
-    as_parameter = any(f".{target}.weight".endswith(f".{name}") for name in config.get("target_parameters") or ())
-    for pattern, value in (config.get("alpha_pattern") or {}).items():
-        if re.fullmatch(rf"(.*\.)?({pattern})", f"{target}.weight" if as_parameter else target):
-            alpha = value
-            break
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+def own_parameter(module: Any, name: str) -> Tensor | None:
+    """Returns a module's weight or bias without any update that is applied."""
+    if parametrize.is_parametrized(module, name):
+        module, name = module.parametrizations[name], "original"
+    parameter: Tensor | None = getattr(module.base if isinstance(module, _AdaptedLinear) else module, name, None)
+    return parameter

@@ -16,7 +16,7 @@ from .. import _adapter_files
 from .._errors import invalid, unsupported
 from .._model import Model
 from ..torch import Experts
-from . import _adapters, _checkpoint, _lora, _routing, _row_adapters, _split
+from . import _adapters, _checkpoint, _lora, _lora_names, _routing, _row_adapters, _split
 from ._adapters import NO_ADAPTER, LoadedAdapter
 from ._weights import is_expert
 
@@ -37,12 +37,7 @@ class ServedModel(nn.Module):
         _split.split(self, self.moed)
         ignored = getattr(self, "_keys_to_ignore_on_load_unexpected", None) or ()
         self._keys_to_ignore_on_load_unexpected = {*ignored, *(f"^{re.escape(n)}$" for n in self._needless_tensors)}
-        self._matrix_shapes = {
-            f"{path}.weight": weight.shape
-            for path, module in self.named_modules()
-            if (weight := module._parameters.get("weight")) is not None and weight.dim() == 2
-            if not isinstance(module, nn.Embedding)
-        }
+        self._weight_shapes = _lora_names.weight_shapes(self)
         self._adapters: dict[str, LoadedAdapter] = {}
         self._chosen_adapter: str | None = None
         self._applied_adapter: str | None = None

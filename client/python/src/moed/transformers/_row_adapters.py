@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .._errors import invalid, unsupported
 from ..torch import Experts
 from ._adapters import LoadedAdapter
-from ._lora import Update, add_product, merge
+from ._lora import Update, add_product, input_of, merge, takes_product
 
 # Neighbouring rows with one update, and how many they are.
 _Runs = list[tuple[Update | None, int]]
@@ -41,7 +41,7 @@ def applied(model: nn.Module, adapters: Sequence[LoadedAdapter]) -> Iterator[Non
             module = model.get_submodule(path)
             updates = itertools.groupby(adapter.local.get(path) for adapter in adapters)
             runs = [(update, len(list(rows))) for update, rows in updates]
-            if type(module) is nn.Linear:
+            if takes_product(module):
                 hook = functools.partial(_add_products, runs)
             else:
                 hook = functools.partial(_run_merged, runs, _merged_copies(module, runs))
@@ -60,10 +60,9 @@ def _split(tensor: Tensor, runs: _Runs) -> tuple[Tensor, ...]:
     return torch.split(tensor, [count * len(tensor) // rows for _, count in runs])
 
 
-def _add_products(runs: _Runs, _module: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Tensor:
-    inputs = arguments[0] if arguments else keywords["input"]
-    parts = zip(runs, _split(inputs, runs), _split(output, runs), strict=True)
-    return torch.cat([add_product(y, x, update.a, update.b) if update else y for (update, _), x, y in parts])
+def _add_products(runs: _Runs, module: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Tensor:
+    parts = zip(runs, _split(input_of(arguments, keywords), runs), _split(output, runs), strict=True)
+    return torch.cat([add_product(module, y, x, update.a, update.b) if update else y for (update, _), x, y in parts])
 
 
 def _merged_copies(module: Any, runs: _Runs) -> dict[Update, nn.Module]:
