@@ -309,3 +309,11 @@ def test_an_adapters_folder_or_id_stands_for_its_model(serve, tmp_path):
     shutil.copytree(served.folder, snapshot, dirs_exist_ok=True)
     with pytest.warns(UserWarning, match="has both a model and an adapter"):
         assert_near(logits(moed.transformers.from_pretrained("org/tuned", **options)), logits(served.model))
+
+
+def test_an_update_to_a_decoder_s_experts_leaves_the_encoder_s_alone(serve, tmp_path):
+    """DiffusionGemma's encoder and decoder have the same weights, and so one layer in the daemon."""
+    served = serve("diffusion_gemma")
+    targets = [name for name, _ in served.model.named_parameters(remove_duplicate=False) if ".experts." in name]
+    tuned = served.tune(tmp_path, target_modules=[], target_parameters=[name for name in targets if "decoder" in name])
+    assert_near(logits(served.load(tmp_path)), logits(tuned))

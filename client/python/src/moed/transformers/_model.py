@@ -15,7 +15,6 @@ from torch import nn
 from .. import _adapter_files
 from .._errors import invalid, unsupported
 from .._model import Model
-from ..torch import Experts
 from . import _adapters, _checkpoint, _lora, _lora_names, _routing, _row_adapters, _split
 from ._adapters import NO_ADAPTER, LoadedAdapter
 from ._weights import is_expert
@@ -173,9 +172,8 @@ class ServedModel(nn.Module):
             _lora.remove(self, self._adapters[self._applied_adapter].local)
         adapter = self._adapters[name] if name else NO_ADAPTER
         _lora.apply(self, adapter.local)
-        for module in self.modules():
-            if isinstance(module, Experts):
-                module.adapter = adapter.remote
+        for experts in _split.adapted_experts(self):
+            experts.adapter = adapter.remote
         self._applied_adapter = name
 
 

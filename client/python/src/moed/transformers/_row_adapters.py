@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import invalid, unsupported
-from ..torch import Experts
 from ._adapters import LoadedAdapter
 from ._lora import Update, add_product, input_of, merge, takes_product
+from ._split import adapted_experts
 
 # Neighbouring rows with one update, and how many they are.
 _Runs = list[tuple[Update | None, int]]
@@ -46,10 +46,9 @@ def applied(model: nn.Module, adapters: Sequence[LoadedAdapter]) -> Iterator[Non
             else:
                 hook = functools.partial(_run_merged, runs, _merged_copies(module, runs))
             stack.enter_context(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
-        for module in model.modules():
-            if isinstance(module, Experts):
-                stack.callback(setattr, module, "adapter", module.adapter)
-                module.adapter = [adapter.remote for adapter in adapters]
+        for experts in adapted_experts(model):
+            stack.callback(setattr, experts, "adapter", experts.adapter)
+            experts.adapter = [adapter.remote for adapter in adapters]
         yield
 
 

@@ -76,6 +76,11 @@ def split(model: Any, remote: Model) -> None:
             del tied[name]
 
 
+def adapted_experts(model: nn.Module) -> list[BlockExperts]:
+    """DiffusionGemma runs each layer in its encoder and then in its decoder, and an adapter names only the latter."""
+    return list({module.layer: module for module in model.modules() if isinstance(module, BlockExperts)}.values())
+
+
 def _layer_number(path: str, config: Any) -> int:
     match = re.search(r"(?:^|\.)(?:layers|blocks|(encoder|decoder)\.block)\.(\d+)(\.|$)", path)
     if not match:
