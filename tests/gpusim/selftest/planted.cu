@@ -153,7 +153,7 @@ extern "C" __global__ void lane_results(LaneArgs args)
 	out.ticket = atomicAdd(args.tickets, 1);
 }
 
-static __attribute__((noipa)) int64_t add_terms(Terms terms)
+static __attribute__((noinline, used)) int64_t add_terms(Terms terms)
 {
 	int64_t sum = 0;
 
