@@ -87,6 +87,7 @@ moectl_sources = files(
   'moectl/features.c',
   'moectl/heat_map.c',
   'moectl/inspect.c',
+  'moectl/inspect_layers.c',
   'moectl/inspect_plan.c',
   'moectl/main.c',
   'moectl/placement.c',

@@ -4,6 +4,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "client/moectl/document.h"
+#include "client/moectl/inspect_layers.h"
 #include "client/moectl/inspect_plan.h"
 #include "common/log.h"
 #include "common/util.h"
@@ -22,60 +23,22 @@ static const struct flag flags[] = {
 	{ NULL },
 };
 
-/* The keys are those of `moectl models`, wherever it has them. */
-static int add_layer(json_object *out, const struct checkpoint_layer *layer, struct error *err)
-{
-	const struct layer_desc *desc = &layer->desc;
-	uint64_t identity;
-
-	int r = checkpoint_layer_identity(layer, &identity, err);
-	if (r < 0)
-		return r;
-	json_add_count(out, "hidden", desc->hidden);
-	json_add_count(out, "width", desc->routed.width);
-	json_add_count(out, "experts", layer_experts(desc));
-	json_add_count(out, "identity_experts", desc->identity_experts);
-	json_add_count(out, "top_k", desc->router.top_k);
-	json_add_count(out, "shared_width", desc->shared.width);
-	json_add_text(out, "format", layer->format);
-	if (layer->shared_format)
-		json_add_text(out, "shared_format", layer->shared_format);
-	json_add_count(out, "disk_bytes", layer->bytes);
-	json_add_count(out, "weight_bytes", layer->resident_bytes);
-	json_add_hex(out, "fingerprint", layer->fingerprint);
-	json_add_hex(out, "identity", identity);
-	return 0;
-}
-
 static int add_model(json_object *root, struct checkpoint *checkpoint, struct error *err)
 {
 	uint64_t disk_bytes = 0, weight_bytes = 0;
-	size_t count;
-	const uint32_t *numbers = model_config_layers(checkpoint_config(checkpoint), &count);
+	const json_object *layer;
 
 	json_add_text(root, "folder", checkpoint_folder(checkpoint));
 	json_add_text(root, "family", model_config_family(checkpoint_config(checkpoint)));
 
-	json_object *layers = json_add(root, "layers", json_object_new_array());
-	for (size_t i = 0; i < count; i++) {
-		json_object *out = json_add(layers, NULL, json_object_new_object());
-		struct checkpoint_layer *layer;
-
-		int r = out ? checkpoint_layer_open_as(checkpoint, numbers[i], LAYER_HEADERS_ONLY, &layer, err)
-			    : error_no_memory(err);
-		if (r < 0)
-			return r;
-		json_add_count(out, "layer", numbers[i]);
-		r = add_layer(out, layer, err);
-		disk_bytes += layer->bytes;
-		weight_bytes += layer->resident_bytes;
-		checkpoint_layer_close(layer);
-		if (r < 0)
-			return r;
+	int r = add_layers(json_add(root, "layers", json_object_new_array()), checkpoint, err);
+	for (size_t i = 0; (layer = item(root, "layers", i)); i++) {
+		disk_bytes += count(layer, "disk_bytes");
+		weight_bytes += count(layer, "weight_bytes");
 	}
 	json_add_count(root, "disk_bytes", disk_bytes);
 	json_add_count(root, "weight_bytes", weight_bytes);
-	return 0;
+	return r;
 }
 
 static int add_adapter(json_object *root, const struct checkpoint *checkpoint, struct error *err)

@@ -147,6 +147,15 @@ def test_one_expert_without_a_router_is_a_dense_model(tmp_path):
     assert "so the model is dense" in refusal(model.save(tmp_path))
 
 
+def test_the_first_layer_that_fails_is_named(tmp_path):
+    model = make()
+    model.config["num_hidden_layers"] = 40
+    model.stored = {
+        name.replace(".0.", f".{layer}.", 1): tensor for layer in range(11) for name, tensor in model.stored.items()
+    }
+    assert "model.layers.11.mlp.gate.weight is missing" in refusal(model.save(tmp_path))
+
+
 def test_mlx_is_known_by_its_names_too(tmp_path):
     model = make()
     model.stored[f"{BLOCK}.switch_mlp.gate_proj.weight"] = model.stored.pop(f"{BLOCK}.experts.0.gate_proj.weight")
