@@ -121,6 +121,11 @@ static int by_name(const void *left, const void *right)
 	return strcmp((*a)->name, (*b)->name);
 }
 
+void tensors_sort(struct tensor_list list)
+{
+	qsort(list.items, list.count, sizeof(struct tensor *), by_name);
+}
+
 static void list_tensors(struct tensor_list *list, const struct tensor *tensors, size_t count)
 {
 	for (size_t i = 0; i < count; i++)
@@ -192,7 +197,7 @@ static int merge_files(struct shards *shards, json_object *map, struct error *er
 	for (size_t i = 0; i < n_parts; i++)
 		list_tensors(&shards->tensors, shards->gguf->parts[i]->tensors, shards->gguf->parts[i]->count);
 
-	qsort(all, count, sizeof(struct tensor *), by_name);
+	tensors_sort(shards->tensors);
 	return drop_copies(shards, map, err);
 }
 

@@ -47,3 +47,6 @@ struct tensor_list tensors_under(struct tensor_list list, const char *prefix);
 
 /* Returns NULL if there is no such tensor. */
 const struct tensor *tensors_find(struct tensor_list list, const char *name);
+
+/* Puts the list in the order of names, which the lookups need. */
+void tensors_sort(struct tensor_list list);

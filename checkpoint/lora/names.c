@@ -99,13 +99,6 @@ static int rename_tensor(const struct tensor **entry, struct pool *pool, struct 
 	return pool->failed ? error_no_memory(err) : 0;
 }
 
-static int by_name(const void *left, const void *right)
-{
-	const struct tensor *const *a = left, *const *b = right;
-
-	return strcmp((*a)->name, (*b)->name);
-}
-
 int adapter_names_normalize(struct tensor_list tensors, struct pool *pool, struct error *err)
 {
 	for (size_t i = 0; i < tensors.count; i++) {
@@ -113,9 +106,9 @@ int adapter_names_normalize(struct tensor_list tensors, struct pool *pool, struc
 		if (r < 0)
 			return r;
 	}
-	qsort(tensors.items, tensors.count, sizeof(struct tensor *), by_name);
+	tensors_sort(tensors);
 	for (size_t i = 1; i < tensors.count; i++)
-		if (by_name(&tensors.items[i - 1], &tensors.items[i]) == 0)
+		if (strcmp(tensors.items[i - 1]->name, tensors.items[i]->name) == 0)
 			return tensor_refuse(tensors.items[i], -EINVAL, err,
 					     "is there twice, under names that differ only in a prefix or a wrapper");
 	return 0;
