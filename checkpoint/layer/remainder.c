@@ -6,10 +6,10 @@
 #include "checkpoint/layer/mlp.h"
 #include "checkpoint/quant/bind.h"
 
-/* The layers for multi-token prediction follow the others in their stack, or have a name of their own. */
-static void take_prediction_layers(struct layer_block *all, const struct layer_block *first)
+/* The layers for multi-token prediction follow the others in their stack, or have a name of their own. `prefix` is that
+ * of any block in the stack. */
+static void take_prediction_layers(struct layer_block *all, const char *prefix)
 {
-	const char *prefix = first->prefix.text;
 	const size_t stack_length = strcspn(prefix, "0123456789");
 
 	for (size_t i = 0; i < all->tensors.count; i++) {
@@ -24,6 +24,7 @@ static void take_prediction_layers(struct layer_block *all, const struct layer_b
 static int take_routed(struct layer_block *all, const struct shards *shards, struct error *err)
 {
 	const struct model_config *config = all->config;
+	struct tensor_name first_prefix = { "" };
 	struct layer_block block;
 
 	for (size_t n = 0; n < config->layers.n_moe; n++) {
@@ -34,9 +35,10 @@ static int take_routed(struct layer_block *all, const struct shards *shards, str
 			if (is_routed_tensor(&config->family, block.tensors.items[i]->name + strlen(block.prefix.text)))
 				block_take(all, block.tensors.items[i]);
 		if (n == 0)
-			take_prediction_layers(all, &block);
+			first_prefix = block.prefix;
 		block_close(&block);
 	}
+	take_prediction_layers(all, first_prefix.text); /* This comes last, so that it matches few names. */
 	return 0;
 }
 
