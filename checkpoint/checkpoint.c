@@ -73,8 +73,9 @@ static int open_folder(struct checkpoint *checkpoint, struct error *err)
 	if (r == 0)
 		r = shards_open(&checkpoint->shards, checkpoint->path, checkpoint->storage.weights_file, err);
 	for (uint32_t number = 0; r == 0 && number < layers->count; number++) {
+		/* The config of a dense Jamba gives it one expert, so only a router shows that a layer has any. */
 		if (layers->kinds[number] == LAYER_ROUTED && checkpoint->config.layer.routed.count == 1)
-			layers->kinds[number] = LAYER_UNDECIDED; /* Jamba says so of a dense model. */
+			layers->kinds[number] = LAYER_UNDECIDED;
 		if (layers->kinds[number] == LAYER_DENSE || layers->kinds[number] == LAYER_UNDECIDED)
 			r = look_for_router(checkpoint, number, err);
 	}

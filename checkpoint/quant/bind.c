@@ -76,7 +76,8 @@ static int read_rounding(struct layer_block *block, const struct match *match, s
 	float *scales = NULL;
 
 	block_take(block, match_part(block, match, part));
-	block_take(block, match_part(block, match, "input_zero_point")); /* Only other_rounding has a use for it. */
+	/* Exact inputs need no zero point, and a scheme that rounds with one is refused below. */
+	block_take(block, match_part(block, match, "input_zero_point"));
 	if (block->mode != LAYER_QUANTIZED_ACTIVATIONS || match->weight.as_floats)
 		return 0;
 	if (scaled && !part && scheme->format->activation_scales[0] && !scheme->other_rounding)

@@ -61,8 +61,8 @@ static void read_input_activations(const struct json_reader *input, struct schem
 	int bits = json_object_get_int(key_value(input, "num_bits"));
 	int group = json_object_get_int(key_value(input, "group_size"));
 	bool dynamic = json_object_get_boolean(key_value(input, "dynamic"));
-	bool is_float = key_holds(input, "type", "float") && key_boolean_or(input, "symmetric", true),
-	     fp8 = is_float && bits == 8;
+	bool symmetric_float = key_holds(input, "type", "float") && key_boolean_or(input, "symmetric", true);
+	bool fp8 = symmetric_float && bits == 8;
 
 	if (fp8 && !dynamic && key_holds(input, "strategy", "tensor")) {
 		scheme->rounding = ROUNDING_E4M3_STATIC;
@@ -71,7 +71,8 @@ static void read_input_activations(const struct json_reader *input, struct schem
 	} else if (fp8 && dynamic && key_holds(input, "strategy", "group") && group == FP8_GROUP) {
 		scheme->rounding = ROUNDING_E4M3_DYNAMIC;
 		scheme->rounding_group = FP8_GROUP;
-	} else if (is_float && bits == 4 && key_holds(input, "strategy", "tensor_group") && group == NVFP4_GROUP) {
+	} else if (symmetric_float && bits == 4 && key_holds(input, "strategy", "tensor_group") &&
+		   group == NVFP4_GROUP) {
 		scheme->rounding = ROUNDING_NVFP4;
 		scheme->rounding_group = NVFP4_GROUP;
 	} else { /* a back end's own rounding to INT8 is finer than any dynamic one */

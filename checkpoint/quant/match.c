@@ -56,7 +56,7 @@ static int check_scale_type(struct match *match, struct error *err)
 		{ "F8_E8M0", SCALE_E8M0, true }, { "F8_E4M3", SCALE_E4M3 },  { "U8", SCALE_E8M0, true },
 	};
 	const char *wanted = match->scheme->format->scale_type, *found = match->scales->type;
-	bool allowed[ARRAY_SIZE(types)] = { false }; /* by enum scale_type */
+	bool allowed[SCALE_E8M0 + 1] = { false }; /* A type is allowed under either of its names. */
 
 	for (size_t i = 0; i < ARRAY_SIZE(types); i++)
 		allowed[types[i].type] |= wanted ? strcmp(wanted, types[i].name) == 0 : types[i].usual;
